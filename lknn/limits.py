@@ -1,0 +1,10 @@
+"""The largest inputs that lknn accepts. docs/reference.md lists them for users."""
+
+MAX_COLUMNS = 65_536  # keeps the scan's 8-bit dot products inside 32-bit sums
+MAX_K = 10_000
+MAX_CLASSES = 1_000_000
+MAX_PROBA_CLASSES = 10_000
+MAX_CATEGORIES = 1_000  # distinct values in one category column
+MAX_LINE_BYTES = 16 << 20
+MAX_MAGNITUDE = 1e150  # squares must stay finite in float64
+MAX_RADIUS_NEIGHBORS = 1_000_000  # for one query
