@@ -1,0 +1,26 @@
+"""Users' files, in and out."""
+
+from lknn.formats.discovery import find_files
+from lknn.formats.inference import infer_schema
+from lknn.formats.records import Batch, Coded, Column, InputFile, Schema, ValueType
+from lknn.formats.result_names import result_locations
+from lknn.formats.results import read_result, write_result
+from lknn.formats.sources import Source, open_source
+from lknn.formats.spilling import spill
+
+__all__ = [
+    "Batch",
+    "Coded",
+    "Column",
+    "InputFile",
+    "Schema",
+    "Source",
+    "ValueType",
+    "find_files",
+    "infer_schema",
+    "open_source",
+    "read_result",
+    "result_locations",
+    "spill",
+    "write_result",
+]

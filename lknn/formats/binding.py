@@ -1,0 +1,106 @@
+"""Finding the training schema's columns in one table file."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from lknn.errors import InputError
+from lknn.formats import cells
+from lknn.formats.names import Names, is_unnamed
+from lknn.formats.problems import no_rows, shown, wrong_width
+from lknn.formats.records import Schema
+from lknn.formats.tables import Table
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Positions among the file's columns."""
+
+    label: int | None
+    target: int | None
+    id: int | None
+    vectors: int | None = None
+    numbers: list[int] = field(default_factory=list)
+    flags: frozenset[int] = frozenset()  # those of `numbers` that are flags
+    categories: list[int] = field(default_factory=list)
+
+    @property
+    def positions(self) -> list[int]:
+        used = {self.label, self.target, self.id, self.vectors, *self.numbers, *self.categories}
+        return sorted(at for at in used if at is not None)
+
+    @property
+    def parsed(self) -> frozenset[int]:
+        """The columns that are needed only as numbers."""
+        wanted = {at for at in (*self.numbers, self.target) if at is not None}
+        return frozenset(wanted - self.flags - {self.label, self.id})
+
+
+def bind(table: Table, schema: Schema, training: bool) -> Binding:
+    listed = table.names if table.has_header else _names_by_position(table, schema)
+    names = Names(table.location, listed)
+    binding = Binding(
+        label=names.find_role(schema.label, "--label", training),
+        target=names.find_role(schema.target, "--target", training),
+        id=names.find_role(schema.id, "--id", training),
+    )
+    if not schema.columns:
+        return _bind_vectors(table, schema, names, listed, binding)
+    found = {
+        column: names.require(column.name, "a feature of the training files")
+        for column in schema.columns
+    }
+    shared = [at for at, count in Counter(found.values()).items() if count > 1]
+    if shared:
+        raise InputError(
+            f"{table.location}: column {shown(listed[shared[0]])} could be either of two training "
+            "columns whose names differ only in letter case. The file needs both."
+        )
+    return replace(
+        binding,
+        numbers=[found[column] for column in schema.numbers],
+        flags=frozenset(at for column, at in found.items() if column.kind == "flag"),
+        categories=[found[column] for column in schema.categories],
+    )
+
+
+def _names_by_position(table: Table, schema: Schema) -> list[str]:
+    """A file with no header has the training table's columns, or those less the answers or ids."""
+    count = len(table.names)
+    if not schema.columns:
+        return table.names
+    named = [name for name in schema.layout if not is_unnamed(name)]
+    unanswered = [name for name in named if name not in (schema.label, schema.target)]
+    features = {column.name for column in schema.columns}
+    layouts = (
+        named,
+        list(schema.layout),
+        unanswered,
+        [name for name in unanswered if name != schema.id],
+        [name for name in named if name in features],
+    )
+    for layout in layouts:
+        if len(layout) == count:
+            return layout
+    raise InputError(
+        f"{table.location} seems to have no header, and has {count} columns. The training table "
+        f"has {len(named)}, of which {len(features)} are features.\n"
+        "Add a header that names the columns, or check --header and --delimiter."
+    )
+
+
+def _bind_vectors(
+    table: Table, schema: Schema, names: Names, listed: list[str], binding: Binding
+) -> Binding:
+    taken = (binding.label, binding.target, binding.id)
+    rest = [at for at, name in enumerate(listed) if at not in taken and not is_unnamed(name)]
+    sample = table.sample(rest)
+    if sample is None:
+        raise no_rows(table.location)
+    lists = [at for at in rest if cells.is_list(sample.columns[at].type)]
+    if len(lists) == 1:
+        return replace(binding, vectors=lists[0])
+    if lists:
+        return replace(binding, vectors=names.require(schema.vectors or "", "the vectors"))
+    if len(rest) != schema.width:
+        raise wrong_width(table.location, len(rest), schema.width)
+    return replace(binding, numbers=rest)

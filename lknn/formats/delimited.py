@@ -1,0 +1,141 @@
+"""CSV and TSV files.
+
+Arrow parses each block of lines. A block that it refuses, or might misread, is split by the
+standard library instead, which is slower but forgives more and knows each row's line.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import islice
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from lknn.config import ReadOptions
+from lknn.errors import InputError
+from lknn.formats import dialect
+from lknn.formats.heading import HEADING_ROWS, Record, find_heading
+from lknn.formats.problems import no_rows
+from lknn.formats.spelling import MISSING_NUMBER, DecimalMark
+from lknn.formats.tables import Chunk, Table
+from lknn.formats.text import BLOCK_CHARACTERS, find_encoding, open_lines
+
+HEADING_CHARACTERS = 1 << 16
+HEADING_LINES = 10  # read however long they are
+NULL_SPELLINGS = sorted(
+    {case(word) for word in MISSING_NUMBER for case in (str, str.upper, str.title)}
+)
+
+
+class DelimitedTable(Table):
+    def __init__(self, location: str, options: ReadOptions, known: Collection[str]) -> None:
+        self.location = location
+        self._encoding = find_encoding(location, options.encoding)
+        with open_lines(location, self._encoding) as lines:
+            top = lines.read(HEADING_CHARACTERS)
+            top += b"".join(lines.read() for _ in range(HEADING_LINES))
+            self._delimiter = dialect.find_delimiter(top.decode(), options.delimiter)
+            numbered = list(islice(self._records(top, 1, lines.read), HEADING_ROWS))
+        if dialect.EXCEL_HINT.match(top.decode()):
+            del numbered[0]
+        records = [[cell.strip() for cell in record] for _, record in numbered]
+        heading = find_heading(location, records, options.header, known)
+        if heading.records == len(records):
+            raise no_rows(location)
+        self.names, self.has_header = heading.names, heading.has_header
+        self.decimal = DecimalMark(location, options.decimal, self._delimiter != ";")
+        self._first_data_line = numbered[heading.records][0]
+
+    def chunks(self, positions: Sequence[int], numbers: Collection[int]) -> Iterator[Chunk]:
+        with open_lines(self.location, self._encoding) as lines:
+            for _ in range(1, self._first_data_line):
+                lines.read()
+            while True:
+                line, block = lines.line, lines.read(BLOCK_CHARACTERS)
+                if not block:
+                    return
+                yield self._parse_with_arrow(
+                    block, line, positions, numbers
+                ) or self._parse_by_record(block, line, positions, lines.read)
+
+    def _records(
+        self, block: bytes, line: int, next_line: Callable[[], bytes] = bytes
+    ) -> Iterator[tuple[int, Record]]:
+        return dialect.read_records(self.location, block.decode(), line, self._delimiter, next_line)
+
+    def _parse_with_arrow(
+        self, block: bytes, line: int, positions: Sequence[int], numbers: Collection[int]
+    ) -> Chunk | None:
+        has_quotes = b'"' in block
+        if has_quotes and f'{self._delimiter} "'.encode() in block:
+            return None
+        if has_quotes and (b'\n "' in block or b'  "' in block or block.startswith(b' "')):
+            return None
+        if self._delimiter == " " and (b"  " in block or b" \n" in block or b"\n " in block):
+            return None
+        if self.decimal.mark is None and not self.decimal.presume_point and b"." in block:
+            numbers = ()  # as text, so that the mark is settled from the values
+        try:
+            columns = self._arrow_columns(block, numbers)
+        except pa.ArrowInvalid:
+            # An unusual number needs only the slower conversion, not the slower split.
+            return self._parse_with_arrow(block, line, positions, ()) if numbers else None
+        if (has_quotes and any(map(_spans_lines, columns))) or _may_have_blank_row(columns):
+            return None
+
+        def place(row: int) -> str:
+            return f"line {next(islice(self._records(block, line), row, None))[0]}"
+
+        return Chunk(len(columns[0]), {at: columns[at] for at in positions}, place)
+
+    def _arrow_columns(self, block: bytes, numbers: Collection[int]) -> list[pa.Array]:
+        types = {
+            str(at): pa.float64() if at in numbers else pa.string() for at in range(len(self.names))
+        }
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(block),
+            pyarrow.csv.ReadOptions(
+                column_names=list(types), use_threads=False, block_size=len(block) + 1
+            ),
+            pyarrow.csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(
+                column_types=types,
+                null_values=NULL_SPELLINGS,
+                decimal_point=self.decimal.mark or ".",
+            ),
+        )
+        batches = table.combine_chunks().to_batches()
+        return batches[0].columns if batches else [pa.array([], kind) for kind in types.values()]
+
+    def _parse_by_record(
+        self, block: bytes, line: int, positions: Sequence[int], next_line: Callable[[], bytes]
+    ) -> Chunk:
+        numbered = list(self._records(block, line, next_line))
+        width = len(self.names)
+        for line, record in numbered:
+            if len(record) != width:
+                raise InputError(
+                    f"{self.location}, line {line}: this row has {len(record)} cells, but the "
+                    f"{'header' if self.has_header else 'first row'} has {width}.\n"
+                    f"Correct or remove it, and quote values that hold {self._delimiter!r}. "
+                    "If that is not the file's separator, set --delimiter."
+                )
+        columns = {at: pa.array([row[at] for _, row in numbered], pa.string()) for at in positions}
+        return Chunk(len(numbered), columns, lambda row: f"line {numbered[row][0]}")
+
+
+def _spans_lines(column: pa.Array) -> bool:
+    return column.type == pa.string() and bool(pc.any(pc.match_substring(column, "\n")).as_py())
+
+
+def _may_have_blank_row(columns: list[pa.Array]) -> bool:
+    """A row of bare separators is no data row, but once parsed it looks like a row of NA."""
+    blank = pa.scalar(True)
+    for column in columns:
+        if column.type == pa.string():
+            blank = pc.and_(blank, pc.equal(pc.utf8_trim_whitespace(column), ""))
+        else:
+            blank = pc.and_(blank, column.is_null())
+        if not pc.any(blank).as_py():
+            return False
+    return True

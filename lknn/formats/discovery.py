@@ -1,0 +1,133 @@
+"""From the files, folders and globs that a user names to the list of a job's inputs."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lknn import paths
+from lknn.errors import InputError
+from lknn.formats import suffixes
+from lknn.formats.problems import reading
+from lknn.formats.records import InputFile
+
+Entry = dict[str, Any]  # what fsspec says of one path
+SKIPPED_PREFIXES = (".", "_", "~$")  # hidden files, markers such as _SUCCESS, Office's locks
+
+
+def find_files(patterns: Sequence[str], exclude: Sequence[str] = ()) -> list[InputFile]:
+    """The inputs in the order given, and in natural order within a folder or a glob."""
+    if not patterns:
+        raise InputError("No input files were given.")
+    excluded = {identity(paths.absolute(folder)) for folder in exclude}
+    found: dict[str, InputFile] = {}
+    for pattern in patterns:
+        location = paths.absolute(pattern)
+        with reading(location):
+            files = list(_expand(location, excluded))
+        if not files:
+            raise InputError(
+                f"{location}: no data files were found there. lknn reads {suffixes.SUPPORTED}."
+            )
+        for file in files:
+            found.setdefault(identity(file.location), file)
+    return list(found.values())
+
+
+def identity(location: str) -> str:
+    """The same string for every path that leads to one file."""
+    return location if paths.is_remote(location) else os.path.realpath(location)
+
+
+def _natural_key(location: str) -> list[tuple[list[str | int], str]]:
+    def runs(name: str) -> list[str | int]:
+        parts = re.split(r"([0-9]+)", name.casefold())
+        return [int(part) if at % 2 else part for at, part in enumerate(parts)]
+
+    return [(runs(name), name) for name in location.split("/")]
+
+
+def _located(name: str, beside: str) -> str:
+    return ("s3://" if paths.is_remote(beside) else "") + name.rstrip("/")
+
+
+def _expand(location: str, excluded: set[str]) -> Iterator[InputFile]:
+    fs = paths.filesystem(location)
+    if fs.isdir(location):
+        yield from _walk(location, excluded, frozenset())
+    elif fs.exists(location):
+        suffixes.format_of(location)
+        yield _file(location, fs.info(location))
+    elif glob.has_magic(location):
+        yield from _glob(location, excluded)
+    else:
+        raise InputError(f"{location}: no such file or folder. Check the path.")
+
+
+def _glob(pattern: str, excluded: set[str]) -> Iterator[InputFile]:
+    entries = paths.filesystem(pattern).glob(pattern, detail=True)
+    matches = {_located(name, pattern): entry for name, entry in entries.items()}
+    parts = pattern.split("/")
+    fixed = next(at for at, part in enumerate(parts) if glob.has_magic(part))
+    asked_suffix = suffixes.split_name(pattern)[1]
+    walked: set[str] = set()
+    for location in sorted(matches, key=_natural_key):
+        names = location.split("/")
+        lineage = ["/".join(names[: end + 1]) for end in range(fixed, len(names))]
+        # A pattern such as _part*.csv asks for names that are otherwise skipped.
+        asked = any(part.startswith(SKIPPED_PREFIXES) for part in parts[fixed:])
+        if not asked and any(name.startswith(SKIPPED_PREFIXES) for name in names[fixed:]):
+            continue
+        if any(step in walked or identity(step) in excluded for step in lineage):
+            continue
+        suffix = suffixes.split_name(location)[1]
+        if _is_folder(location, matches[location]):
+            walked.add(location)
+            yield from _walk(location, excluded, frozenset())
+        elif suffix in suffixes.FORMATS or (
+            suffix == asked_suffix and suffix in suffixes.FORMATS_BY_REQUEST
+        ):
+            yield _file(location, matches[location])
+
+
+def _is_folder(location: str, entry: Entry) -> bool:
+    return os.path.isdir(location) if entry.get("islink") else entry["type"] == "directory"
+
+
+def _walk(folder: str, excluded: set[str], ancestors: frozenset[str]) -> Iterator[InputFile]:
+    if identity(folder) in ancestors:  # a link back up the tree
+        return
+    listing = paths.filesystem(folder).ls(folder, detail=True)
+    entries = {_located(entry["name"], folder): entry for entry in listing}
+    entries.pop(folder, None)
+    if any(f"{folder}/{marker}" in entries for marker in suffixes.ZARR_MARKERS):
+        yield _zarr_folder(folder)
+        return
+    for location in sorted(entries, key=_natural_key):
+        if location.rpartition("/")[2].startswith(SKIPPED_PREFIXES):
+            continue
+        if _is_folder(location, entries[location]):
+            if identity(location) not in excluded:
+                yield from _walk(location, excluded, ancestors | {identity(folder)})
+        elif suffixes.split_name(location)[1] in suffixes.FORMATS:
+            yield _file(location, entries[location])
+
+
+def _stamp(entry: Entry) -> str:
+    return f"{entry['size']}-{entry.get('ETag') or entry.get('mtime')}"
+
+
+def _file(location: str, entry: Entry) -> InputFile:
+    if entry.get("islink"):
+        with reading(location):
+            entry = paths.filesystem(location).info(identity(location))
+    return InputFile(location, entry["size"], _stamp(entry))
+
+
+def _zarr_folder(folder: str) -> InputFile:
+    entries = paths.filesystem(folder).find(identity(folder), detail=True)
+    stamps = "\n".join(f"{name} {_stamp(entry)}" for name, entry in sorted(entries.items()))
+    size = sum(entry["size"] for entry in entries.values())
+    return InputFile(folder, size, hashlib.sha256(os.fsencode(stamps)).hexdigest()[:32])

@@ -1,0 +1,110 @@
+"""Telling title rows, the header and the data apart at the top of a sheet of text cells."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from lknn.errors import InputError
+from lknn.formats.names import fold
+from lknn.formats.problems import no_rows, shown
+from lknn.formats.spelling import is_number, is_word
+
+HEADING_ROWS = 200
+TYPED_ROWS = 30  # enough to see which columns hold numbers
+Record = list[str]
+
+
+@dataclass(frozen=True)
+class Heading:
+    names: list[str]
+    has_header: bool
+    records: int  # those that precede the data: titles and the header
+
+
+def usual_width(records: Sequence[Record]) -> int:
+    """The commonest width, by cells, so that many short notes do not outvote a small table."""
+    counts = Counter(map(len, records))
+    return max(counts, key=lambda width: (counts[width] > 1, counts[width] * width))
+
+
+def find_heading(
+    location: str, records: Sequence[Record], header: bool | None, known: Collection[str]
+) -> Heading:
+    """`records` are the first rows that are not blank, trimmed. `known` are expected names."""
+    if not records:
+        raise no_rows(location)
+    known = {fold(name) for name in known if name}
+    width = usual_width(records)
+    used = max(_extent(record) for record in records if len(record) == width)
+    titles = 0
+    while titles < len(records) - 1 and _may_be_title(records[titles], width, used):
+        titles += 1
+    if titles and (header is False or not _is_header(records[titles:], known)):
+        # With no header below them, all but one-cell lines may be short rows or a short header.
+        lone = [len(record) == 1 and width > 2 for record in records[:titles]]
+        titles = [*lone, False].index(False)
+    first, body = records[titles], records[titles + 1 :]
+    if header is None:
+        header = _is_header(records[titles:], known)
+    if header is None:
+        raise InputError(
+            f"{location}: its first row, {shown(', '.join(first))}, may be a header or data.\n"
+            "Say which with --header or --no-header."
+        )
+    if not header:
+        return Heading([f"column{position + 1}" for position in range(len(first))], False, titles)
+    if _extent(first) <= width and all(_extent(record) <= len(first) for record in body):
+        first = (first + [""] * width)[:width]  # a trailing separator on one side only
+    return Heading(_column_names(first, body), True, titles + 1)
+
+
+def _extent(record: Record) -> int:
+    return next((end for end in range(len(record), 0, -1) if record[end - 1]), 0)
+
+
+def _may_be_title(record: Record, width: int, used: int) -> bool:
+    filled = [cell for cell in record if cell]
+    if not filled or not is_word(filled[0]):
+        return False
+    if len(record) != width:
+        return _extent(record) != used
+    return _extent(record) < used and len(filled) <= max(2, used // 2)
+
+
+def _is_header(records: Sequence[Record], known: set[str]) -> bool | None:
+    """Whether the first record names the columns; None if it might equally be data."""
+    first, body = records[0], records[1 : TYPED_ROWS + 1]
+    if any(fold(cell) in known and is_word(cell) for cell in first):
+        return True
+    columns = [[row[at] for row in body if at < len(row) and row[at]] for at in range(len(first))]
+    numeric = [at for at, cells in enumerate(columns) if _mostly_numbers(cells)]
+    if not numeric:
+        repeated = all(cell in cells for cell, cells in zip(first, columns, strict=True))
+        return not repeated and not any(map(is_number, first))
+    above = [first[at] for at in numeric]
+    numbers = [cell for cell in above if is_number(cell)]
+    if any(map(is_word, above)):
+        # Years and counters name columns, but 1.5 beside a word may be a row with a slip in it.
+        mostly_words = 2 * len(numbers) <= len(above)
+        return True if mostly_words or all(map(str.isdigit, numbers)) else None
+    # pandas numbers the columns of an array from 0.
+    counters = [cell for cell in first if is_number(cell)]
+    if len(counters) < 2 or counters != [str(count) for count in range(len(counters))]:
+        return False
+    fractions = any("." in cell or "," in cell for at in numeric for cell in columns[at])
+    expected = known.issuperset(counters)
+    return True if expected or not first[0] or (fractions and len(counters) > 2) else None
+
+
+def _mostly_numbers(cells: list[str]) -> bool:
+    return sum(map(is_number, cells)) > sum(map(is_word, cells))
+
+
+def _column_names(header: Record, body: Sequence[Record]) -> list[str]:
+    """A leading column with no name is an index. A later one that holds data needs a name."""
+    names = list(header)
+    first_named = next((at for at, name in enumerate(names) if name), 0)
+    for at in range(first_named, len(names)):
+        if not names[at] and any(at < len(row) and row[at] for row in body):
+            names[at] = f"column{at + 1}"
+    return names

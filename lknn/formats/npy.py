@@ -1,0 +1,113 @@
+"""Arrays stored as plain bytes (.npy, members of .npz, .fvecs), read a range of rows at a time."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import IO
+
+import numpy as np
+
+from lknn.errors import InputError
+from lknn.formats.problems import no_rows
+
+VECS_TYPES = {".fvecs": "<f4", ".bvecs": "u1", ".ivecs": "<i4"}
+
+
+def _cut_short(where: str) -> InputError:
+    return InputError(f"{where} is cut short: it ends inside its data. Save or copy it again.")
+
+
+def _read(stream: IO[bytes], offset: int, count: int, dtype: np.dtype, where: str) -> np.ndarray:
+    stream.seek(offset)
+    data = stream.read(count * dtype.itemsize)
+    if len(data) < count * dtype.itemsize:
+        raise _cut_short(where)
+    return np.frombuffer(data, dtype)
+
+
+class NpyArray:
+    def __init__(self, where: str, stream: IO[bytes], size: int) -> None:
+        self._where = where
+        self._stream = stream
+        read_header: Callable = (
+            np.lib.format.read_array_header_1_0
+            if np.lib.format.read_magic(stream) == (1, 0)
+            else np.lib.format.read_array_header_2_0
+        )
+        self.shape, self._by_column, self.dtype = read_header(stream)
+        self._offset = stream.tell()
+        needed = self._offset + math.prod(self.shape) * self.dtype.itemsize
+        if size < needed and not self.dtype.hasobject:
+            raise _cut_short(where)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        if self.dtype.hasobject:
+            raise InputError(
+                f"{self._where} holds pickled Python objects, which lknn never loads. "
+                "Save it again after .astype(str) for text or .astype(float) for numbers."
+            )
+        start, stop, _ = rows.indices(self.shape[0])
+        count, width = stop - start, math.prod(self.shape[1:])
+        if not self._by_column:
+            return self._values(start * width, count * width).reshape(count, *self.shape[1:])
+        stream = self._seekable()
+        columns = [self._values(at * self.shape[0] + start, count, stream) for at in range(width)]
+        return np.concatenate(columns).reshape(count, *self.shape[1:], order="F")
+
+    def _seekable(self) -> IO[bytes]:
+        return self._stream
+
+    def _values(self, first: int, count: int, stream: IO[bytes] | None = None) -> np.ndarray:
+        offset = self._offset + first * self.dtype.itemsize
+        return _read(stream or self._stream, offset, count, self.dtype, self._where)
+
+
+class NpzMember(NpyArray):
+    """Seeking back in a zip member reads it again, so one stored by column is unpacked to disk."""
+
+    def __init__(self, where: str, stream: IO[bytes], size: int, cleanup: ExitStack) -> None:
+        super().__init__(where, stream, size)
+        self._cleanup = cleanup
+        self._unpacked: IO[bytes] | None = None
+
+    def _seekable(self) -> IO[bytes]:
+        if self._unpacked is None:
+            self._unpacked = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            self._stream.seek(0)
+            shutil.copyfileobj(self._stream, self._unpacked)
+        return self._unpacked
+
+
+class VecsArray:
+    """Each row is its length, as an int32, and then its values."""
+
+    def __init__(self, location: str, stream: IO[bytes], size: int, suffix: str) -> None:
+        if size == 0:
+            raise no_rows(location)
+        self._location = location
+        self._stream = stream
+        self.dtype = np.dtype(VECS_TYPES[suffix])
+        width = int(_read(stream, 0, 1, np.dtype("<i4"), location)[0])
+        row_bytes = 4 + width * self.dtype.itemsize
+        if width <= 0 or size % row_bytes:
+            raise InputError(
+                f"{location}: its {size:,} bytes are not a whole number of vectors of length "
+                f"{width}. It is cut short, or its vectors differ in length. Save it again."
+            )
+        self._row = np.dtype([("length", "<i4"), ("values", self.dtype, (width,))])
+        self.shape = (size // row_bytes, width)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        offset = start * self._row.itemsize
+        records = _read(self._stream, offset, stop - start, self._row, self._location)
+        uneven = np.flatnonzero(records["length"] != self.shape[1])
+        if len(uneven):
+            raise InputError(
+                f"{self._location}, row {start + uneven[0]}: the vector has "
+                f"{records['length'][uneven[0]]} numbers, but the first has {self.shape[1]}. "
+                "All vectors must be of one length."
+            )
+        return records["values"]

@@ -1,0 +1,32 @@
+"""Choosing the reader for a table file."""
+
+from collections.abc import Collection
+
+from lknn import paths
+from lknn.config import ReadOptions
+from lknn.formats.delimited import DelimitedTable
+from lknn.formats.jsonl import JsonLinesTable
+from lknn.formats.parquet import ParquetTable
+from lknn.formats.problems import no_rows
+from lknn.formats.suffixes import format_of
+from lknn.formats.tables import Table
+from lknn.formats.xlsx import XlsxTable
+
+
+def open_table(location: str, options: ReadOptions, known: Collection[str]) -> Table:
+    """`known` are the names that the file is expected to have: they help to find its header."""
+    if paths.filesystem(location).size(location) == 0:
+        raise no_rows(location)
+    table: Table
+    match format_of(location):
+        case "delimited":
+            table = DelimitedTable(location, options, known)
+        case "jsonl":
+            table = JsonLinesTable(location, options)
+        case "xlsx":
+            table = XlsxTable(location, options, known)
+        case _:
+            table = ParquetTable(location, options)
+    if table.rows == 0:
+        raise no_rows(location)
+    return table

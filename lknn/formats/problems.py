@@ -1,0 +1,77 @@
+"""What readers say when a user's file cannot be read."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+from lknn import limits
+from lknn.errors import InputError, LknnError
+
+SHOWN_CHARACTERS = 40
+
+
+class BadCellError(Exception):
+    """A value that does not fit its column. Whoever knows the file says where it lies."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(cause)
+        self.row = row
+
+
+def shown(value: object) -> str:
+    """A user's value, short and with control characters escaped."""
+    text = str(value)
+    return repr(text if len(text) <= SHOWN_CHARACTERS else text[:SHOWN_CHARACTERS] + "...")
+
+
+@contextmanager
+def reading(location: str) -> Iterator[None]:
+    """Blame the file for whatever a parsing library raises: they share no base class."""
+    try:
+        yield
+    except (LknnError, MemoryError, ConnectionError, TimeoutError):
+        raise
+    except FileNotFoundError as error:
+        raise InputError(f"{location}: no such file. Check the path.") from error
+    except PermissionError as error:
+        raise InputError(f"{location}: permission to read it was denied.") from error
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200] or type(error).__name__
+        raise InputError(
+            f"{location} cannot be read: {cause}\n"
+            "It may be cut short, damaged, or not in the format that its suffix says. "
+            "Save or copy it again."
+        ) from error
+
+
+def import_extra(module: str, extra: str, location: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{location}: this format needs lknn's `{extra}` extra (the {module} package)."
+        ) from error
+
+
+def no_rows(location: str) -> InputError:
+    return InputError(f"{location} is empty: it has no data rows. Save it again or leave it out.")
+
+
+def check_width(location: str, width: int) -> None:
+    if width == 0:
+        raise InputError(
+            f"{location} has no feature columns. Check --features, --ignore and --delimiter."
+        )
+    if width > limits.MAX_COLUMNS:
+        raise InputError(
+            f"{location} has {width:,} columns, and lknn takes at most {limits.MAX_COLUMNS:,}. "
+            "Use fewer features."
+        )
+
+
+def wrong_width(location: str, found: int, wanted: int) -> InputError:
+    return InputError(
+        f"{location} has {found} features in a row, but the training rows have {wanted}. "
+        "Every file must hold the same features."
+    )

@@ -1,0 +1,68 @@
+"""Where each input's result goes."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+from lknn import paths
+from lknn.errors import InputError
+from lknn.formats.discovery import identity
+from lknn.formats.problems import shown
+from lknn.formats.records import InputFile
+from lknn.formats.suffixes import TEXT_FORMATS, format_of, split_name
+
+RESULT_FORMATS = ("csv", "parquet", "zarr")
+
+
+def result_locations(inputs: Sequence[InputFile], out: str, format: str | None) -> list[str]:
+    """OUT/<the input's path below the inputs' common folder>, with the format's suffix."""
+    if format not in (None, *RESULT_FORMATS):
+        raise InputError(f"--format must be csv, parquet or zarr, not {shown(format)}.")
+    out = paths.absolute(out)
+    parts = [[part for part in file.location.split("/") if part] for file in inputs]
+    shared = len(os.path.commonprefix([names[:-1] for names in parts]))
+    below = ["/".join(names[shared:]) for names in parts]
+    endings = [f".{format or _usual_format(file.location)}" for file in inputs]
+    results = [f"{out}/{name}" for name in _distinct_names(below, endings)]
+    _refuse_overwriting(inputs, results)
+    return results
+
+
+def _usual_format(location: str) -> str:
+    return "csv" if format_of(location) in (*TEXT_FORMATS, "xlsx") else "parquet"
+
+
+def _folders(location: str) -> list[str]:
+    return [location[:at] for at, character in enumerate(location) if character == "/"]
+
+
+def _distinct_names(inputs: list[str], endings: list[str]) -> list[str]:
+    """Inputs that would share a result keep their own suffix too: a.csv.csv and a.tsv.csv."""
+    plain = [split_name(name)[0] + ending for name, ending in zip(inputs, endings, strict=True)]
+    folders = {folder.casefold() for name in inputs for folder in _folders(name)}
+    # Letter case is disregarded, as it is by some file systems.
+    claims = Counter([*(name.casefold() for name in plain), *folders])
+    names = []
+    for name, full, ending in zip(plain, inputs, endings, strict=True):
+        if claims[name.casefold()] > 1:
+            name, copy = full + ending, 1
+            while claims[name.casefold()]:
+                copy += 1
+                name = f"{full}.{copy}{ending}"
+            claims[name.casefold()] += 1
+        names.append(name)
+    return names
+
+
+def _refuse_overwriting(inputs: Sequence[InputFile], results: list[str]) -> None:
+    files = {identity(file.location): file.location for file in inputs}
+    holders = {folder: name for real, name in files.items() for folder in _folders(real)}
+    for result in results:
+        real = identity(result)
+        # A Zarr input or result is a folder, so either may lie inside the other.
+        touched = [files.get(step) for step in (real, *_folders(real))] + [holders.get(real)]
+        if victim := next(filter(None, touched), None):
+            raise InputError(
+                f"The result {result} would overwrite the input {victim}. "
+                "Choose another folder for --out."
+            )

@@ -1,0 +1,102 @@
+"""Writing a job's result as CSV, Parquet or Zarr, and reading one back."""
+
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from lknn import paths
+from lknn.errors import InputError
+from lknn.formats import cells
+from lknn.formats.zarr_results import read_zarr, write_zarr
+
+FORMULA = r"^(\s*[=+\-@]|[\t\r])"
+HARMLESS = r"^([+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?%?|[+\-/]+|[=@])$"
+GATHERED_ROWS = 1 << 16  # small tables would make small row groups and rewrite Zarr chunks
+GATHERED_BYTES = 32 << 20
+
+
+def write_result(location: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    """Write the tables as one result, which appears whole or not at all."""
+    suffix = _suffix(location)
+    gathered = _gathered(schema, tables)
+    if suffix == "zarr":
+        write_zarr(location, schema, gathered)
+        return
+    with paths.write_whole(location) as stream:
+        if suffix == "csv":
+            _write_csv(stream, schema, gathered)
+            return
+        with pq.ParquetWriter(stream, schema, write_page_checksum=True) as writer:
+            for table in gathered:
+                writer.write_table(table)
+
+
+def read_result(location: str, schema: pa.Schema | None = None) -> pa.Table:
+    """A whole result. A CSV column that `schema` does not name has its type guessed."""
+    suffix = _suffix(location)
+    if suffix == "zarr":
+        return read_zarr(location)
+    content = pa.BufferReader(paths.filesystem(location).cat_file(location))
+    if suffix == "parquet":
+        return pq.ParquetFile(content).read()
+    return pyarrow.csv.read_csv(
+        content,
+        parse_options=pyarrow.csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False),
+        convert_options=pyarrow.csv.ConvertOptions(
+            column_types=schema and _with_plain_text(schema),
+            null_values=[""],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
+        ),
+    )
+
+
+def _suffix(location: str) -> str:
+    suffix = location.rpartition(".")[2].lower()
+    if suffix not in ("csv", "parquet", "zarr"):
+        raise InputError(f"{location}: a result's name must end in .csv, .parquet or .zarr.")
+    return suffix
+
+
+def _gathered(schema: pa.Schema, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    held, rows, size = [], 0, 0
+    for table in tables:
+        held.append(table if table.schema == schema else table.cast(schema))
+        rows += table.num_rows
+        size += table.get_total_buffer_size()
+        if rows >= GATHERED_ROWS or size >= GATHERED_BYTES:
+            yield pa.concat_tables(held)
+            held, rows, size = [], 0, 0
+    if held:
+        yield pa.concat_tables(held)
+
+
+def _with_plain_text(schema: pa.Schema) -> pa.Schema:
+    def plain(kind: pa.DataType) -> pa.DataType:
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        return pa.string() if cells.is_text(kind) else kind
+
+    return pa.schema((field.name, plain(field.type)) for field in schema)
+
+
+def _inert(text: pa.Array) -> pa.Array:
+    """An apostrophe before whatever a spreadsheet would run as a formula."""
+    formula = pc.match_substring_regex(text, FORMULA)
+    if not pc.any(formula).as_py():
+        return text
+    formula = pc.and_not(formula, pc.match_substring_regex(text, HARMLESS))
+    return pc.if_else(formula, pc.binary_join_element_wise("'", text, ""), text)
+
+
+def _write_csv(stream: IO[bytes], schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    names = _inert(pa.array(schema.names, pa.string())).to_pylist()
+    written = pa.schema(zip(names, _with_plain_text(schema).types, strict=True))
+    with pyarrow.csv.CSVWriter(stream, written) as writer:
+        for table in tables:
+            columns = map(cells.decoded, table.columns)
+            inert = [_inert(c) if c.type == pa.string() else c for c in columns]
+            writer.write_table(pa.Table.from_arrays(inert, schema=written))

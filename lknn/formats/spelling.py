@@ -1,0 +1,82 @@
+"""How people spell numbers, flags and missing values in text."""
+
+import re
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lknn.errors import InputError
+from lknn.formats.problems import shown
+
+# In a category column "none" or "-" is more likely to be a category.
+MISSING_CATEGORY = ("", "na", "n/a", "nan", "null", "?", "#n/a", "<na>", "\\n")
+MISSING_NUMBER = (*MISSING_CATEGORY, "none", "-", ".")
+TRUE_WORDS = ("true", "yes")
+FALSE_WORDS = ("false", "no")
+OTHER_MARK = {".": ",", ",": "."}
+
+
+def number_pattern(mark: str) -> str:
+    """Matches a lower-case number with this decimal mark, its thousands grouped or not."""
+    whole = f"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{OTHER_MARK[mark]} '][0-9]{{3}})+)"
+    digits = f"(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:e[+-]?[0-9]+)?"
+    return f"^[+-]?(?:{digits}|inf|infinity|nan)$"
+
+
+ANY_NUMBER = f"{number_pattern('.')}|{number_pattern(',')}"
+_any_number = re.compile(ANY_NUMBER)
+
+
+def is_number(cell: str) -> bool:
+    return _any_number.match(cell.lower().replace("\N{MINUS SIGN}", "-")) is not None
+
+
+def is_word(cell: str) -> bool:
+    return cell.lower() not in MISSING_NUMBER and not is_number(cell)
+
+
+def null_where(mask: pa.Array, values: pa.Array) -> pa.Array:
+    return pc.if_else(mask, pa.scalar(None, values.type), values)
+
+
+def plain(text: pa.Array) -> pa.Array:
+    """Trimmed lower-case text with ASCII digits, signs and spaces; null where it is missing."""
+    if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        text = pc.replace_substring(pc.utf8_normalize(text, "NFKC"), "\N{MINUS SIGN}", "-")
+    text = pc.ascii_lower(pc.ascii_trim_whitespace(text))
+    return null_where(pc.is_in(text, pa.array(MISSING_NUMBER)), text)
+
+
+class DecimalMark:
+    """One file's decimal mark: given, or settled by the first numbers that show it."""
+
+    def __init__(self, location: str, given: str | None, presume_point: bool = True) -> None:
+        if given not in (None, *OTHER_MARK):
+            raise InputError(f"--decimal must be '.' or ',', not {shown(given)}.")
+        self.mark = given
+        # Whether 1.234 is a fraction when no other value settles it.
+        self.presume_point = presume_point
+        self._location = location
+
+    def settle(self, columns: dict[str, pa.Array]) -> None:
+        if self.mark is not None:
+            return
+        votes = dict.fromkeys(OTHER_MARK, 0)
+        doubt = None
+        for name, text in columns.items():
+            marked = plain(text.filter(pc.match_substring_regex(text, "[.,]")))
+            point, comma = (pc.match_substring_regex(marked, number_pattern(m)) for m in ".,")
+            votes["."] += pc.sum(pc.and_not(point, comma), min_count=0).as_py()
+            votes[","] += pc.sum(pc.and_not(comma, point), min_count=0).as_py()
+            either = marked.filter(pc.and_(point, comma))
+            if self.presume_point:
+                either = either.filter(pc.match_substring(either, ","))
+            if len(either) and doubt is None:
+                doubt = f"{shown(either[0])} in column {shown(name)}"
+        if any(votes.values()):
+            self.mark = max(votes, key=votes.__getitem__)
+        elif doubt:
+            raise InputError(
+                f"{self._location}: {doubt} may be a fraction or a number of thousands.\n"
+                "Give the decimal mark: --decimal '.' or --decimal ','."
+            )

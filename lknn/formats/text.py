@@ -1,0 +1,97 @@
+"""A text file as whole lines, whatever its compression, encoding and line ends."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import charset_normalizer
+import pyarrow as pa
+
+from lknn import limits, paths
+from lknn.errors import InputError
+from lknn.formats.problems import shown
+from lknn.formats.suffixes import split_name
+
+ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb18030"]
+ENCODING_SAMPLE_BYTES = 1 << 20
+BLOCK_CHARACTERS = 2 << 20
+
+
+@contextmanager
+def _open_bytes(location: str) -> Iterator[IO[bytes]]:
+    with paths.filesystem(location).open(location, "rb", block_size=8 << 20) as file:
+        compression = split_name(location)[2]
+        yield io.BufferedReader(pa.input_stream(file, compression)) if compression else file
+
+
+def find_encoding(location: str, given: str | None) -> str:
+    if given is not None:
+        try:
+            return codecs.lookup(given).name
+        except LookupError:
+            raise InputError(f"--encoding {shown(given)} is unknown. Try utf-8.") from None
+    with _open_bytes(location) as stream:
+        sample = stream.read(ENCODING_SAMPLE_BYTES)
+    if len(sample) == ENCODING_SAMPLE_BYTES and (end := sample.rfind(b"\n")) > 0:
+        sample = sample[: end + end % 2]  # whole characters, in UTF-16 too
+    match = charset_normalizer.from_bytes(sample, cp_isolation=ENCODINGS).best()
+    if match is None:
+        raise InputError(
+            f"{location} is not UTF-8, UTF-16, Windows-1252 or GBK text. "
+            "If it is text, name its encoding with --encoding."
+        )
+    return match.encoding
+
+
+class Lines:
+    """Hands out whole lines, each ended by a line feed. `line` numbers the next one, from 1."""
+
+    def __init__(self, location: str, stream: IO[str], encoding: str) -> None:
+        self.line = 1
+        self._location = location
+        self._stream = stream
+        self._encoding = encoding
+
+    def read(self, characters: int = 0) -> bytes:
+        """That many characters and the rest of their line, as UTF-8. Empty at the end."""
+        text = self._stream.read(characters)
+        rest = self._stream.readline(limits.MAX_LINE_BYTES + 1)
+        text += rest
+        if len(rest) > limits.MAX_LINE_BYTES - characters and (
+            len(text) - text.rfind("\n", 0, -1) > limits.MAX_LINE_BYTES
+        ):
+            raise InputError(
+                f"{self._place(text, len(text) - 1)} is longer than "
+                f"{limits.MAX_LINE_BYTES >> 20} MiB. Put each row on a line of its own."
+            )
+        if self.line == 1:
+            text = text.removeprefix("\ufeff")
+        if text and not text.endswith("\n"):
+            text += "\n"
+        try:
+            block = text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"{self._place(text, error.start)} is not {self._encoding} text. "
+                "Name the file's encoding with --encoding, for example --encoding cp1252."
+            ) from error
+        if (nul := text.find("\0")) >= 0:
+            raise InputError(
+                f"{self._place(text, nul)} holds a zero byte: the file is damaged, or is UTF-16 "
+                "without a byte-order mark. Save it again, or try --encoding utf-16-le."
+            )
+        self.line += block.count(b"\n")
+        return block
+
+    def _place(self, text: str, offset: int) -> str:
+        line = self.line + text.count("\n", 0, offset)
+        return f"{self._location}, line {line}"
+
+
+@contextmanager
+def open_lines(location: str, encoding: str) -> Iterator[Lines]:
+    with _open_bytes(location) as stream:
+        # Bad bytes are escaped here and refused by Lines, which knows their line.
+        yield Lines(location, io.TextIOWrapper(stream, encoding, "surrogateescape"), encoding)

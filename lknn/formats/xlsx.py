@@ -1,0 +1,92 @@
+"""Excel workbooks. A sheet holds at most a million rows, and is read whole."""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import reduce
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lknn import paths
+from lknn.config import ReadOptions
+from lknn.errors import InputError
+from lknn.formats.heading import HEADING_ROWS, Record, find_heading
+from lknn.formats.names import fold
+from lknn.formats.problems import import_extra, no_rows, shown
+from lknn.formats.spelling import DecimalMark
+from lknn.formats.tables import Chunk, Table
+
+
+class _Sheet:
+    """A sheet's cells as text, and which of its rows are not blank."""
+
+    def __init__(self, workbook: Any, name: str) -> None:
+        self.name = name
+        sheet = workbook.load_sheet(name, header_row=None, skip_rows=0, dtypes="string")
+        self.visible = sheet.visible == "visible"
+        self.text = [pc.utf8_trim_whitespace(c.fill_null("")) for c in sheet.to_arrow().columns]
+        filled = [pc.not_equal(column, "") for column in self.text]
+        self.filled = pc.indices_nonzero(reduce(pc.or_, filled) if filled else pa.array([False]))
+
+    def top(self) -> list[Record]:
+        columns = [column.take(self.filled[:HEADING_ROWS]).to_pylist() for column in self.text]
+        return [list(record) for record in zip(*columns, strict=True)]
+
+    def mentions(self, names: Collection[str]) -> int:
+        cells = {fold(cell) for record in self.top() for cell in record}
+        return sum(fold(name) in cells for name in names if name)
+
+
+class XlsxTable(Table):
+    def __init__(self, location: str, options: ReadOptions, known: Collection[str]) -> None:
+        fastexcel = import_extra("fastexcel", "xlsx", location)
+        workbook = fastexcel.read_excel(paths.filesystem(location).cat_file(location))
+        sheet = _data_sheet(location, [_Sheet(workbook, n) for n in workbook.sheet_names], known)
+        heading = find_heading(location, sheet.top(), options.header, known)
+        self.location = location
+        self.names, self.has_header = heading.names, heading.has_header
+        self.decimal = DecimalMark(location, options.decimal)
+        self._data_rows = sheet.filled[heading.records :]
+        self.rows = len(self._data_rows)
+        self._text = sheet.text
+        # The text of a number is rounded to nine places, so numbers are loaded as such too.
+        loaded = workbook.load_sheet(sheet.name, header_row=None, skip_rows=0, dtypes="float")
+        self._numbers = loaded.to_arrow().columns
+
+    def chunks(self, positions: Sequence[int], numbers: Collection[int]) -> Iterator[Chunk]:
+        columns = {at: self._column(at, at in numbers) for at in positions}
+        rows = self._data_rows
+        yield Chunk(len(rows), columns, lambda row: f"sheet row {rows[row].as_py() + 1}")
+
+    def _column(self, position: int, holds_numbers: bool) -> pa.Array:
+        text = self._text[position].take(self._data_rows)
+        if not holds_numbers:
+            return text
+        numbers = self._numbers[position].take(self._data_rows)
+        if not pc.any(pc.and_(numbers.is_null(), pc.not_equal(text, ""))).as_py():
+            return numbers
+        # Some numbers are typed as text. The exponent keeps the others from looking grouped.
+        exact = numbers.cast(pa.string())
+        exact = pc.replace_substring_regex(exact, r"^(-?\d+\.\d+)$", r"\1e0")
+        if self.decimal.mark == ",":
+            exact = pc.replace_substring(exact, ".", ",")
+        return pc.coalesce(exact, text)
+
+
+def _data_sheet(location: str, sheets: list[_Sheet], known: Collection[str]) -> _Sheet:
+    """The one sheet that holds the table, among covers, notes and hidden sheets."""
+    filled = [sheet for sheet in sheets if len(sheet.filled)]
+    if not filled:
+        raise no_rows(location)
+    merits = [
+        (sheet.visible, len(sheet.filled) > 1, len(sheet.text) > 1, sheet.mentions(known))
+        for sheet in filled
+    ]
+    best = [sheet for sheet, merit in zip(filled, merits, strict=True) if merit == max(merits)]
+    if len(best) > 1:
+        listed = ", ".join(shown(sheet.name) for sheet in best[:5])
+        raise InputError(
+            f"{location}: several sheets hold a table ({listed}). "
+            "Save the one to use as a file of its own."
+        )
+    return best[0]
