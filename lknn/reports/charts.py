@@ -1,0 +1,169 @@
+"""The report's line and scatter charts, each as a data URI.
+
+No chart holds users' text. Labels, column names and legends are HTML beside the image, where the
+browser has fonts for every script and nothing reads `$x$` as mathematics.
+"""
+
+import base64
+import io
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+
+INK, MUTED, RULE, BLUE, ORANGE = "#1d2733", "#5b6776", "#e3e7ec", "#2563a8", "#c2570c"
+LINE_COLORS = (BLUE, "#2f8f5b", "#8a55b0", "#b8961a", "#1a9cb0", "#c04c7c", "#7b5a45", MUTED)
+
+
+def new_axes(xlabel: str = "", ylabel: str = "", height: float = 3.0, grid: bool = True) -> Axes:
+    """Axes with fixed margins, since a layout engine would draw each figure twice."""
+    width, left, bottom = 4.6, 0.78 if ylabel else 0.6, 0.5 if xlabel else 0.28
+    inner_width, inner_height = width - left - 0.28, height - bottom - 0.2
+    axes = Figure(figsize=(width, height)).add_axes(
+        (left / width, bottom / height, inner_width / width, inner_height / height)
+    )
+    axes.spines[:].set_color("#c5ccd5")
+    axes.spines[["top", "right"]].set_visible(not grid)
+    axes.tick_params(length=0, pad=5, labelsize=9, labelcolor=MUTED)
+    axes.set_axisbelow(True)
+    if grid:
+        axes.grid(color=RULE, linewidth=0.7)
+    for axis, label in ((axes.xaxis, xlabel), (axes.yaxis, ylabel)):
+        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axis.set_label_text(label, fontsize=9.5, color=INK)
+    # Placing these by hand spares matplotlib from measuring every tick label.
+    axes.xaxis.set_label_coords(0.5, -0.3 / inner_height)
+    axes.yaxis.set_label_coords(-0.6 / inner_width, 0.5)
+    axes.set_title("", y=1)
+    return axes
+
+
+def data_uri(axes: Axes) -> str:
+    """The figure as SVG for an <img>, which keeps one chart's ids and styles from another's."""
+    svg = io.BytesIO()
+    axes.figure.canvas.print_figure(
+        svg, format="svg", dpi=150, facecolor="white", metadata={"Date": None}
+    )
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def recall_curve(curve: dict[str, list[float]], threshold: float | None) -> str:
+    axes = _against_threshold(curve["threshold"], curve["recall"], threshold, "Recall")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return data_uri(axes)
+
+
+def work_curve(curve: dict[str, list[float]], threshold: float | None) -> str:
+    axes = _against_threshold(curve["threshold"], curve["scanned"], threshold, "Rows scanned")
+    axes.set_ylim(bottom=0)
+    axes.yaxis.set_major_formatter(FuncFormatter(_short_count))
+    return data_uri(axes)
+
+
+def _against_threshold(
+    thresholds: Sequence[float], values: Sequence[float], chosen: float | None, ylabel: str
+) -> Axes:
+    """Plots exponents on a linear axis: a log axis builds hundreds of ticks and loads mathtext."""
+    # Zero has no logarithm, so it stands one decade below the smallest threshold.
+    zero = min((value for value in (*thresholds, chosen) if value), default=1.0) / 10
+    exponents = np.log10(np.maximum(thresholds, zero))
+    axes = new_axes("Threshold", ylabel)
+    axes.plot(exponents, values, color=BLUE, linewidth=1.8)
+    if chosen is not None:
+        exponent = math.log10(max(chosen, zero))
+        axes.axvline(exponent, color=ORANGE, linewidth=0.9, linestyle="--")
+        axes.plot(exponent, np.interp(exponent, exponents, values), "o", color=ORANGE)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda power, _: f"{10.0**power:.2g}"))
+    return axes
+
+
+def _short_count(count: float, _position: int) -> str:
+    for unit, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if count >= unit:
+            return f"{count / unit:g}{suffix}"
+    return f"{count:g}"
+
+
+def predicted_against_true(pairs: Sequence[tuple[float, float]]) -> str:
+    predicted, true = np.array(pairs).T
+    axes = new_axes("True", "Predicted", height=3.6)
+    axes.plot(true, predicted, "o", color=BLUE, alpha=0.4, ms=3.2, mew=0, rasterized=True)
+    ends = np.min(pairs), np.max(pairs)
+    axes.plot(ends, ends, color=ORANGE, linewidth=1)
+    return data_uri(axes)
+
+
+def error_histogram(pairs: Sequence[tuple[float, float]]) -> str:
+    return histogram([predicted - true for predicted, true in pairs], "Predicted minus true", 3.6)
+
+
+def histogram(values: Sequence[float], xlabel: str, height: float = 3.0) -> str:
+    # Margins keep the bins apart in float64 when the values are large and nearly all the same.
+    low, high = min(values), max(values)
+    margin = max(abs(low), abs(high)) * 1e-9 if high > low else max(abs(low) * 0.1, 0.5)
+    counts, edges = np.histogram(values, bins=31, range=(low - margin, high + margin))
+    axes = new_axes(xlabel, "Sampled rows", height)
+    axes.stairs(counts, edges, fill=True, color=BLUE, alpha=0.85)
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return data_uri(axes)
+
+
+def confidence_histogram(counts: Sequence[int]) -> str:
+    axes = new_axes("Confidence", "Rows")
+    axes.stairs(counts, np.linspace(0, 1, len(counts) + 1), fill=True, color=BLUE, alpha=0.85)
+    axes.set_xlim(0, 1)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(FuncFormatter(_short_count))
+    return data_uri(axes)
+
+
+def pca_variance(shares: Sequence[float]) -> str:
+    axes = new_axes("Components", "Variance kept")
+    axes.plot(np.cumsum([0, *shares]), color=BLUE, marker="o" if len(shares) <= 30 else "", ms=3.5)
+    axes.set_ylim(0, 1.03)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return data_uri(axes)
+
+
+def score_lines(ranked: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One line for each metric and weighting, best first, as far as the colours last."""
+    lines: dict[str, list[dict[str, Any]]] = {}
+    for candidate in ranked:
+        lines.setdefault(f"{candidate['metric']}, {candidate['weights']}", []).append(candidate)
+    return [
+        {"name": name, "color": color, "candidates": sorted(members, key=lambda one: one["k"])}
+        for (name, members), color in zip(lines.items(), LINE_COLORS, strict=False)
+    ]
+
+
+def score_against_k(lines: Sequence[dict[str, Any]], best: dict[str, Any], scoring: str) -> str:
+    axes = new_axes("k", "Accuracy" if scoring == "accuracy" else "RMSE", height=3.3)
+    tried = sorted({candidate["k"] for line in lines for candidate in line["candidates"]})
+    place: Callable[[Any], Any] = np.log if tried[-1] > 20 * tried[0] else np.asarray
+    for line in reversed(lines):
+        k, score, spread = np.array(
+            [(one["k"], one["score"], one["spread"] or 0) for one in line["candidates"]], float
+        ).T
+        axes.plot(place(k), score, color=line["color"], marker="o", ms=3, linewidth=1.4)
+        if line is lines[0]:
+            axes.fill_between(place(k), score - spread, score + spread, fc=BLUE, alpha=0.12)
+    axes.plot(place(best["k"]), best["score"], "o", ms=11, mfc="none", mec=ORANGE, mew=1.8)
+
+    ticks = [best["k"]]
+    gap = (place(tried[-1]) - place(tried[0])) / 10
+    for candidate_k in tried:
+        if all(abs(place(candidate_k) - place(tick)) > gap for tick in ticks):
+            ticks.append(candidate_k)
+    axes.set_xticks(place(ticks), [str(tick) for tick in ticks])
+    if scoring == "accuracy":
+        low, high = axes.get_ylim()
+        axes.set_ylim(low, min(high, 1 + (high - low) / 20))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return data_uri(axes)

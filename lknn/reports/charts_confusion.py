@@ -1,0 +1,78 @@
+"""Views of a sparse confusion matrix that stay readable however many classes it has."""
+
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.ticker import MaxNLocator
+
+from lknn.reports.charts import BLUE, ORANGE, data_uri, new_axes
+
+WHOLE_TABLE_CLASSES = 30
+EXCERPT_CLASSES = 20
+PAIRS = 12
+OVERVIEW_SIDE = 250
+
+Entries = Sequence[Sequence[int]]  # [true class, predicted class, count]
+
+
+@dataclass(frozen=True)
+class ConfusionTable:
+    """Classes are positions in the report's list of classes."""
+
+    classes: list[int]
+    counts: dict[tuple[int, int], int]  # among `classes` only
+    support: Counter[int]
+    pairs: Entries  # the most frequent mistakes, most frequent first
+
+
+def confusion_table(entries: Entries, class_count: int) -> ConfusionTable:
+    """The whole matrix if it fits a page, else the part among the most confused classes."""
+    support: Counter[int] = Counter()
+    for true, _, count in entries:
+        support[true] += count
+    mistakes = heapq.nlargest(
+        EXCERPT_CLASSES**2,
+        (entry for entry in entries if entry[0] != entry[1]),
+        key=lambda entry: entry[2],
+    )
+    if class_count <= WHOLE_TABLE_CLASSES:
+        classes = list(range(class_count))
+    else:
+        # In this order the two classes of a pair sit side by side, next to the diagonal.
+        confused = [position for entry in mistakes for position in entry[:2]]
+        largest = [position for position, _ in support.most_common(EXCERPT_CLASSES)]
+        classes = list(dict.fromkeys(confused + largest))[:EXCERPT_CLASSES]
+    shown = set(classes)
+    counts = {(true, guess): n for true, guess, n in entries if true in shown and guess in shown}
+    return ConfusionTable(classes, counts, support, mistakes[:PAIRS])
+
+
+def confusion_overview(entries: Entries, class_count: int) -> str:
+    """Every class in one image. Beyond OVERVIEW_SIDE classes, adjacent ones share a square."""
+    true, predicted, count = np.array(entries).T
+    side = min(class_count, OVERVIEW_SIDE)
+    row, column = true * side // class_count, predicted * side // class_count
+    share = count / np.bincount(row, count)[row]
+    image = np.ones((side, side, 4))
+    # The square root and the tinted low end keep a rare mistake visible beside the diagonal.
+    for chosen, colors in (
+        (true != predicted, ["#f6cfae", ORANGE, "#5e2400"]),
+        (true == predicted, ["#c9dcf1", BLUE]),
+    ):
+        shares = np.zeros((side, side))
+        np.add.at(shares, (row[chosen], column[chosen]), share[chosen])
+        shade = LinearSegmentedColormap.from_list("", colors)
+        image[shares > 0] = shade(np.sqrt(shares[shares > 0]))
+
+    axes = new_axes("Predicted class number", "True class number", height=4.24, grid=False)
+    edge = class_count + 0.5
+    axes.imshow(
+        image, extent=(0.5, edge, edge, 0.5), origin="upper", aspect="auto", interpolation="none"
+    )
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    return data_uri(axes)

@@ -1,0 +1,62 @@
+"""Decision regions: what each k would predict over a plane, under the training rows."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import Normalize, to_hex, to_rgba_array
+
+from lknn.reports.charts import data_uri, new_axes
+
+# No greys: their tints would pass for the white of a tied vote.
+CLASS_COLORS = [
+    to_hex(colormaps[name](position))
+    for name, positions in (
+        ("tab10", (0, 1, 2, 3, 4, 5, 6, 8, 9)),
+        ("tab20b", (0, 4, 8, 12, 16, 2, 6, 10, 14, 18)),
+        ("Dark2", (0, 3, 5, 1)),
+        ("Set1", (1, 2, 3)),
+    )
+    for position in positions
+]
+TARGET_COLORS = [to_hex(color) for color in colormaps["viridis"](np.linspace(0, 1, 9))]
+REGION_OPACITY = 0.42
+
+
+def target_range(regions: dict[str, Any]) -> tuple[float, float]:
+    """One colour scale for the rows and all the maps, so that they can be compared."""
+    grids = [np.ravel(region_map["values"]) for region_map in regions["maps"]]
+    values = np.concatenate([regions["points"]["value"], *grids]).astype(float)
+    return float(np.nanmin(values)), float(np.nanmax(values))
+
+
+def decision_regions(regions: dict[str, Any], region_map: dict[str, Any]) -> str:
+    points = regions["points"]
+    if regions["classes"] is None:
+        scale = Normalize(*target_range(regions))
+        image = colormaps["viridis"](scale(np.array(region_map["values"], float)))
+        point_colors = colormaps["viridis"](scale(np.array(points["value"], float)))
+        image[..., 3] *= 0.8
+    else:
+        palette = to_rgba_array(CLASS_COLORS)
+        votes = np.array(region_map["values"], int)
+        image = palette[votes % len(palette)]
+        image[..., 3] = np.where(votes < 0, 0, REGION_OPACITY)
+        point_colors = palette[np.array(points["value"], int) % len(palette)]
+
+    axes = new_axes(height=4.0, grid=False)
+    axes.tick_params(labelsize=12)  # three maps share a row, so each is shown reduced
+    axes.ticklabel_format(scilimits=(-2, 4))
+    extent = regions["extent"]
+    axes.imshow(image, extent=extent, origin="lower", aspect="auto", interpolation="none")
+    axes.scatter(
+        points["x"],
+        points["y"],
+        s=22 if len(points["x"]) <= 500 else 9,
+        c=point_colors,
+        edgecolors="#1d2733",
+        linewidths=0.3,
+        rasterized=True,
+    )
+    axes.set(xlim=extent[:2], ylim=extent[2:])
+    return data_uri(axes)

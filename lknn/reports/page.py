@@ -1,0 +1,214 @@
+"""report.html from report.json: what the page says first, and which rows its tables show."""
+
+import heapq
+import threading
+from typing import Any, NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from lknn.reports import charts, charts_confusion, charts_regions
+
+Report = dict[str, Any]
+
+MAX_FILES = 200
+MAX_CLASSES = 250
+MAX_CANDIDATES = 100
+MAX_NOTES = 10
+UNKNOWN = "\N{EN DASH}"
+
+# Matplotlib's figures share font and text caches, which are not thread-safe.
+_DRAWING = threading.Lock()
+
+
+class Headline(NamedTuple):
+    name: str
+    value: str
+    detail: str
+
+
+def render(report: Report) -> str:
+    """One self-contained page, whose size does not grow with the number of files or classes."""
+    template = _TEMPLATES.get_template("tune.html" if report["job"] == "tune" else "job.html")
+    with _DRAWING:
+        return template.render(
+            report=report, title=title(report), headlines=headlines(report), faults=problems(report)
+        )
+
+
+def title(report: Report) -> str:
+    if report["job"] == "tune":
+        return "Tuning report"
+    if report["job"] == "neighbors":
+        return "Neighbour search report"
+    return f"{report['task'].capitalize()} report"
+
+
+def headlines(report: Report) -> list[Headline]:
+    """How many rows, how accurate, how close to exact and how long."""
+    files = counted(sum(not file.get("error") for file in report["files"]), "file")
+    time = duration(report["seconds"])
+    if report["job"] == "tune":
+        best, folds = report["best"], report["folds"]
+        name, show = ("Accuracy", percent) if report["scoring"] == "accuracy" else ("RMSE", number)
+        validation = (
+            f"± {show(best['spread'])} over {folds} folds"
+            if folds
+            else f"on {percent(report['holdout'])} of the rows, held out"
+        )
+        return [
+            Headline("Rows", count(report["rows"]), f"from {files}"),
+            Headline("Best k", count(best["k"]), f"{best['metric']}, {best['weights']} weights"),
+            Headline(name, show(best["score"]), validation),
+            Headline("Time", time, counted(len(report["candidates"]), "candidate")),
+        ]
+    rate = report["rows"] / report["seconds"] if report["seconds"] else None
+    return [
+        Headline("Rows answered", count(report["rows"]), f"from {files}"),
+        _quality(report),
+        _exactness(report),
+        Headline("Time", time, f"{number(rate, 3)} rows a second" if rate else ""),
+    ]
+
+
+def _quality(report: Report) -> Headline:
+    if report["job"] == "neighbors":
+        if report["radius"] is not None:
+            return Headline("Radius", number(report["radius"]), f"{report['metric']} distance")
+        return Headline("Neighbours", count(report["k"]), f"for each query, {report['metric']}")
+    classifier = report["task"] == "classification"
+    name = "Accuracy" if classifier else "RMSE"
+    if not report["labelled"]:
+        return Headline(name, UNKNOWN, f"no row had a true {'label' if classifier else 'target'}")
+    value = percent(report["accuracy"]) if classifier else number(report["rmse"])
+    return Headline(name, value, f"on {counted(report['labelled'], 'labelled row')}")
+
+
+def _exactness(report: Report) -> Headline:
+    name, recall = "Neighbour recall", report["recall"]
+    if recall["sample"]:
+        interval = f"{percent(recall['low'])} to {percent(recall['high'])}"
+        return Headline(name, percent(recall["measured"]), f"95% interval {interval}")
+    if report["engine"] == "learned":
+        return Headline(name, UNKNOWN, "no query was audited")
+    return Headline(name, "Exact", "no neighbour was missed")
+
+
+def problems(report: Report) -> list[str]:
+    """What went wrong, worst first. The sentences hold no text of the user's."""
+    if report["job"] == "tune":
+        return []
+    found, recall = [], report["recall"]
+    if failed := sum(bool(file["error"]) for file in report["files"]):
+        found.append(f"{count(failed)} of {counted(len(report['files']), 'file')} failed.")
+    if report["unanswered"]:
+        found.append(f"{counted(report['unanswered'], 'row')} got no answer.")
+    if recall["sample"] and recall["target"] and recall["high"] < recall["target"]:
+        found.append(
+            f"Recall is {percent(recall['measured'])}, "
+            f"below the target of {percent(recall['target'])}."
+        )
+    if far := sum(bool(file.get("far")) for file in report["files"]):
+        found.append(f"The rows of {counted(far, 'file')} lie far from the training data.")
+    return found
+
+
+def files_to_show(report: Report, limit: int = MAX_FILES) -> list[dict[str, Any]]:
+    """Files with problems first, then the others in input order."""
+    return heapq.nsmallest(
+        limit,
+        report["files"],
+        key=lambda file: (not file.get("error"), not file.get("far"), not file.get("unanswered")),
+    )
+
+
+def classes_to_show(report: Report) -> list[tuple[int, dict[str, Any]]]:
+    """Classes with their positions: lowest F1 first, or without labels the most predicted."""
+
+    def concern(numbered: tuple[int, dict[str, Any]]) -> tuple[bool, float, int]:
+        _, scores = numbered
+        if not report["labelled"]:
+            return False, 0, -scores["predicted"]
+        return not scores["support"], scores["f1"] or 0, -(scores["support"] or 0)
+
+    return heapq.nsmallest(MAX_CLASSES, enumerate(report["classes"]), key=concern)
+
+
+def ranked_candidates(report: Report) -> list[dict[str, Any]]:
+    """The chosen candidate, then the others from best to worst."""
+    sign = -1 if report["scoring"] == "accuracy" else 1
+    return sorted(
+        report["candidates"],
+        key=lambda candidate: (
+            any(candidate[key] != report["best"][key] for key in ("k", "weights", "metric")),
+            sign * candidate["score"],
+        ),
+    )
+
+
+def labelled_pairs(sample: dict[str, list[Any]]) -> list[tuple[float, float]]:
+    return [
+        pair for pair in zip(sample["predicted"], sample["true"], strict=False) if None not in pair
+    ]
+
+
+def count(value: int | None) -> str:
+    return UNKNOWN if value is None else f"{value:,}"
+
+
+def counted(value: int, noun: str) -> str:
+    return f"{value:,} {noun}{'' if value == 1 else 's'}"
+
+
+def percent(share: float | None) -> str:
+    """Never rounds to all or nothing: one mistake in a million is not 100%."""
+    if share is None:
+        return UNKNOWN
+    if 0 < share < 0.0001:
+        return "<0.01%"
+    if 0.9999 < share < 1:
+        return ">99.99%"
+    decimals = 0 if share in (0, 1) else 1 if 0.001 <= share <= 0.999 else 2
+    return f"{share:.{decimals}%}"
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e12 else f"{value:.{digits}g}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.{2 if seconds < 10 else 1}f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def clip(value: object, length: int = 120) -> str:
+    """Users' text at a bounded length. The middle goes, as paths tend to differ at their ends."""
+    # A file name that is not UTF-8 arrives with surrogates, which could not be written.
+    text = str(value).encode(errors="backslashreplace").decode()
+    return text if len(text) <= length else f"{text[: length // 2]}…{text[-(length // 2) :]}"
+
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("lknn.reports"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters.update(
+    count=count, counted=counted, percent=percent, number=number, duration=duration, clip=clip
+)
+_TEMPLATES.globals.update(
+    charts=charts,
+    charts_confusion=charts_confusion,
+    charts_regions=charts_regions,
+    files_to_show=files_to_show,
+    classes_to_show=classes_to_show,
+    ranked_candidates=ranked_candidates,
+    labelled_pairs=labelled_pairs,
+    MAX_CANDIDATES=MAX_CANDIDATES,
+    MAX_NOTES=MAX_NOTES,
+)

@@ -1,0 +1,131 @@
+import copy
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from lknn.reports import charts, charts_confusion, charts_regions, page
+from tests.reports import samples
+from tests.reports.browser import open_in_chromium
+
+
+def opened(report, folder, width=1200):
+    path = folder / "report.html"
+    path.write_text(page.render(report), encoding="utf-8")
+    seen = open_in_chromium(path, width)
+    assert seen.console_errors == []
+    assert seen.requests == []
+    assert seen.broken_images == 0
+    assert not seen.scrolls_sideways
+    return seen
+
+
+def test_first_screen_gives_the_figures_and_the_problems(tmp_path):
+    report = samples.troubled()
+    seen = opened(report, tmp_path)
+    for expected in (
+        "12,000",
+        f"{report['accuracy']:.1%}",
+        "95% interval 94.0% to 96.0%",
+        "8.42 s",
+        "1 of 3 files failed",
+        "3 rows got no answer",
+        "below the target of 99.0%",
+        "1 file lie far",
+    ):
+        assert expected in seen.first_screen
+    assert "Nothing went wrong" not in seen.text
+    assert f"queries/{samples.HOSTILE}" in seen.text
+    assert f"not 4: {samples.HOSTILE}" in seen.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("200-classes", [samples.HOSTILE, "species 199", "All 200 classes"]),
+        ("regressor", ["29,155", "Exact", "Predicted against true"]),
+        ("tune-classifier", ["97.5%", "k = 7 (best)", "price in $ or $^", "体重 <kg>", "<script>"]),
+    ],
+)
+def test_page_fits_a_phone_and_shows_text_as_text(kind, expected, tmp_path):
+    seen = opened(samples.KINDS[kind](), tmp_path, width=375)
+    assert "Nothing went wrong" in seen.first_screen
+    assert [text for text in expected if text not in seen.text] == []
+
+
+@pytest.mark.parametrize("kind", samples.KINDS)
+def test_every_kind_is_self_contained_and_leaves_the_report_alone(kind):
+    report = samples.KINDS[kind]()
+    before = copy.deepcopy(report)
+    html = page.render(report)
+    assert report == before
+    assert "<script" not in html
+    assert "None" not in re.sub(r'"data:[^"]*"', "", html)
+    assert all(url.startswith(("data:", "#")) for url in re.findall(r'(?:src|href)="(.*?)"', html))
+
+
+def test_a_huge_job_gives_a_small_page_with_its_problems():
+    report = samples.classifier(100_000)
+    report["files"] = [samples.file_entry(f"{number}.csv") for number in range(10_000)]
+    report["files"][-1] |= {"error": "truncated" * 10_000}
+    report["files"][-2] |= {"far": True}
+    report["classes"][-1] |= {"label": "the worst", "f1": 0.0, "support": 50}
+    html = page.render(report)
+    assert len(html) < 600_000
+    assert html.index("/9999.csv") < html.index("/9998.csv") < html.index("/0.csv")
+    for expected in ("the worst", "9,800 more in report.json", "99,750 more in report.json"):
+        assert expected in html
+
+
+def test_a_job_in_which_every_file_failed():
+    report = samples.classifier(labelled=False) | {"rows": 0, "seconds": 0.0, "classes": []}
+    report |= {"scanned_per_query": None, "stages": {"read": 0.0}}
+    report["recall"]["sample"] = 0
+    report["files"] = [samples.file_entry("caf\udce9.csv", error="empty", far_share=None)]
+    html = page.render(report).encode()
+    assert b"1 of 1 file failed" in html
+    assert b"no query was audited" in html
+
+
+@pytest.mark.filterwarnings("error")
+def test_charts_of_degenerate_data():
+    charts.recall_curve({"threshold": [0.0, 0.1], "recall": [1.0, 1.0]}, 0.0)
+    charts.work_curve({"threshold": [0.5], "scanned": [0.0]}, None)
+    charts.predicted_against_true([(2.0, 2.0)])
+    charts.histogram([1e18, 1e18], "Predicted")
+    charts.confidence_histogram([0] * 20)
+    only = {"k": 1, "weights": "uniform", "metric": "cosine", "score": 1.0, "spread": None}
+    charts.score_against_k(charts.score_lines([only]), only, "accuracy")
+    regions = {"classes": None, "extent": [0, 1, 0, 1], "maps": [{"k": 1, "values": [[3.0]]}]}
+    regions["points"] = {"x": [0.5], "y": [0.5], "value": [3.0]}
+    charts_regions.decision_regions(regions, regions["maps"][0])
+
+
+def test_an_excerpt_of_the_confusion_starts_with_the_worst_pair():
+    entries = [[position, position, 10] for position in range(200)] + [[3, 4, 2], [150, 7, 9]]
+    table = charts_confusion.confusion_table(entries, 200)
+    assert table.classes[:4] == [150, 7, 3, 4]
+    assert len(table.classes) == charts_confusion.EXCERPT_CLASSES
+    assert table.pairs == [[150, 7, 9], [3, 4, 2]]
+    assert table.support[150] == 19
+
+
+def test_recall_is_a_problem_only_when_its_whole_interval_misses_the_target():
+    report = samples.neighbors()
+    report["recall"] |= {"measured": 0.988, "high": 0.991}
+    assert page.problems(report) == []
+    report["recall"] |= {"high": 0.989}
+    assert page.problems(report) == ["Recall is 98.8%, below the target of 99.0%."]
+    report["recall"] |= {"target": None}
+    assert page.problems(report) == []
+
+
+def test_a_share_is_never_rounded_to_all_or_nothing():
+    shown = [page.percent(share) for share in (0, 1e-6, 0.0004, 0.5, 0.9996, 0.999999, 1)]
+    assert shown == ["0%", "<0.01%", "0.04%", "50.0%", "99.96%", ">99.99%", "100%"]
+
+
+def test_threads_render_side_by_side():
+    with ThreadPoolExecutor(3) as pool:
+        pages = list(pool.map(page.render, [samples.neighbors()] * 3))
+    assert len({len(html) for html in pages}) == 1
