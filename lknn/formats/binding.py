@@ -78,9 +78,11 @@ def _names_by_position(table: Table, schema: Schema) -> list[str]:
         [name for name in unanswered if name != schema.id],
         [name for name in named if name in features],
     )
-    for layout in layouts:
-        if len(layout) == count:
-            return layout
+    # A last column that is blank is a trailing separator, or failing that has no values.
+    for filled in (sum(map(bool, table.names)), count):
+        for layout in layouts:
+            if len(layout) == filled:
+                return layout
     raise InputError(
         f"{table.location} seems to have no header, and has {count} columns. The training table "
         f"has {len(named)}, of which {len(features)} are features.\n"

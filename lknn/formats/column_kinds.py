@@ -42,6 +42,8 @@ def column_kind(sample: Chunk, position: int) -> Kind | Doubt:
     if not cells.is_text(column.type):
         return Doubt(f"holds {column.type} values", "--ignore it")
 
+    if _is_plain_numbers(column):
+        return "number"
     text = spelling.plain(column)
     values = text.drop_null()
     numbers = _count(values, spelling.ANY_NUMBER)
@@ -59,6 +61,16 @@ def column_kind(sample: Chunk, position: int) -> Kind | Doubt:
             "correct or empty that cell, or use --ignore or --categories",
         )
     return _text_kind(column, values)
+
+
+def _is_plain_numbers(column: pa.Array) -> bool:
+    """A shortcut for wide tables, where matching patterns column by column would take long."""
+    try:
+        numbers = column.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return False
+    zero_padded = pc.and_(pc.starts_with(column, "0"), pc.greater_equal(numbers, 1.0))
+    return not pc.any(zero_padded).as_py()
 
 
 def _text_kind(column: pa.Array, values: pa.Array) -> Kind | Doubt:

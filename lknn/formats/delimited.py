@@ -14,7 +14,7 @@ import pyarrow.csv
 from lknn.config import ReadOptions
 from lknn.errors import InputError
 from lknn.formats import dialect
-from lknn.formats.heading import HEADING_ROWS, Record, find_heading
+from lknn.formats.heading import HEADING_ROWS, Record, find_heading, refuse_totals
 from lknn.formats.problems import no_rows
 from lknn.formats.spelling import MISSING_NUMBER, DecimalMark
 from lknn.formats.tables import Chunk, Table
@@ -50,13 +50,25 @@ class DelimitedTable(Table):
         with open_lines(self.location, self._encoding) as lines:
             for _ in range(1, self._first_data_line):
                 lines.read()
+            chunk, filled = None, b""
             while True:
                 line, block = lines.line, lines.read(BLOCK_CHARACTERS)
                 if not block:
-                    return
-                yield self._parse_with_arrow(
-                    block, line, positions, numbers
-                ) or self._parse_by_record(block, line, positions, lines.read)
+                    break
+                parsed = self._parse_with_arrow(block, line, positions, numbers)
+                parsed = parsed or self._parse_by_record(block, line, positions, lines.read)
+                if parsed.rows:
+                    chunk, filled = parsed, block
+                    yield chunk
+        if chunk is not None:
+            self._refuse_totals(chunk, filled)
+
+    def _refuse_totals(self, last: Chunk, block: bytes) -> None:
+        text = block.decode()
+        line = text.rstrip(f"{self._delimiter} \n").rpartition("\n")[2]
+        if "total" in line.lower():
+            record = line.replace('"', "").split(self._delimiter)
+            refuse_totals(f"{self.location}, {last.place(last.rows - 1)}", record, text.count)
 
     def _records(
         self, block: bytes, line: int, next_line: Callable[[], bytes] = bytes
@@ -82,6 +94,8 @@ class DelimitedTable(Table):
             return self._parse_with_arrow(block, line, positions, ()) if numbers else None
         if (has_quotes and any(map(_spans_lines, columns))) or _may_have_blank_row(columns):
             return None
+        if numbers and self.decimal.mark is None and b"." in block:
+            self.decimal.mark = "."
 
         def place(row: int) -> str:
             return f"line {next(islice(self._records(block, line), row, None))[0]}"

@@ -1,7 +1,7 @@
-"""Telling title rows, the header and the data apart at the top of a sheet of text cells."""
+"""Telling the data from the titles and header above it and the totals below it."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from lknn.errors import InputError
@@ -11,6 +11,7 @@ from lknn.formats.spelling import is_number, is_word
 
 HEADING_ROWS = 200
 TYPED_ROWS = 30  # enough to see which columns hold numbers
+TOTAL_WORDS = ("total", "totals", "grand total")
 Record = list[str]
 
 
@@ -52,10 +53,23 @@ def find_heading(
             "Say which with --header or --no-header."
         )
     if not header:
-        return Heading([f"column{position + 1}" for position in range(len(first))], False, titles)
+        names = [f"column{position + 1}" for position in range(len(first))]
+        if max(map(_extent, records[titles:])) == len(first) - 1 > 0:
+            names[-1] = ""  # a separator at the end of every line
+        return Heading(names, False, titles)
     if _extent(first) <= width and all(_extent(record) <= len(first) for record in body):
         first = (first + [""] * width)[:width]  # a trailing separator on one side only
     return Heading(_column_names(first, body), True, titles + 1)
+
+
+def refuse_totals(where: str, last: Record, occurrences: Callable[[str], int]) -> None:
+    """A last row that begins with Total is not data, unless other rows have that word too."""
+    word = next((cell.strip() for cell in last if cell.strip()), "")
+    if fold(word).rstrip(":") in TOTAL_WORDS and occurrences(word) == 1:
+        raise InputError(
+            f"{where}: the last row begins with {shown(word)}, as a row of totals does.\n"
+            "Remove it, or move it up if it is data."
+        )
 
 
 def _extent(record: Record) -> int:
@@ -74,7 +88,9 @@ def _may_be_title(record: Record, width: int, used: int) -> bool:
 def _is_header(records: Sequence[Record], known: set[str]) -> bool | None:
     """Whether the first record names the columns; None if it might equally be data."""
     first, body = records[0], records[1 : TYPED_ROWS + 1]
-    if any(fold(cell) in known and is_word(cell) for cell in first):
+    # One match among many names may be chance: a label X under a column named x.
+    matches = [cell for cell in first if fold(cell) in known]
+    if any(map(is_word, matches)) and 2 * len(matches) > min(len(known), len(first)):
         return True
     columns = [[row[at] for row in body if at < len(row) and row[at]] for at in range(len(first))]
     numeric = [at for at, cells in enumerate(columns) if _mostly_numbers(cells)]

@@ -63,8 +63,6 @@ def _table_schema(table: Table, roles: Roles) -> Schema:
     sample = table.sample(features)
     if sample is None:
         raise no_rows(table.location)
-    if not table.has_header and not roles.features:
-        features = _without_trailing_blank(features, sample)
 
     schema = Schema(
         width=0,
@@ -100,13 +98,6 @@ def _feature_positions(
                 "so it cannot be a feature too. Take it out of --features."
             )
     return [at for at in chosen if at not in ignored]
-
-
-def _without_trailing_blank(features: list[int], sample: Chunk) -> list[int]:
-    """A separator at the end of every line is not a column."""
-    last = sample.columns[features[-1]]
-    blank = len(features) > 1 and pc.all(pc.equal(pc.utf8_trim_whitespace(last), "")).as_py()
-    return features[:-1] if blank else features
 
 
 def _vector_width(table: Table, sample: Chunk, features: list[int]) -> int:

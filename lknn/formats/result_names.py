@@ -1,6 +1,6 @@
 """Where each input's result goes."""
 
-import os
+import posixpath
 from collections import Counter
 from collections.abc import Sequence
 
@@ -19,9 +19,10 @@ def result_locations(inputs: Sequence[InputFile], out: str, format: str | None) 
     if format not in (None, *RESULT_FORMATS):
         raise InputError(f"--format must be csv, parquet or zarr, not {shown(format)}.")
     out = paths.absolute(out)
-    parts = [[part for part in file.location.split("/") if part] for file in inputs]
-    shared = len(os.path.commonprefix([names[:-1] for names in parts]))
-    below = ["/".join(names[shared:]) for names in parts]
+    # Buckets stand beside local top-level folders, so that a job may mix the two.
+    rooted = [file.location.replace("s3://", "/s3/", 1) for file in inputs]
+    common = posixpath.commonpath([posixpath.dirname(path) for path in rooted] or ["/"])
+    below = [posixpath.relpath(path, common) for path in rooted]
     endings = [f".{format or _usual_format(file.location)}" for file in inputs]
     results = [f"{out}/{name}" for name in _distinct_names(below, endings)]
     _refuse_overwriting(inputs, results)

@@ -18,9 +18,10 @@ OTHER_MARK = {".": ",", ",": "."}
 
 def number_pattern(mark: str) -> str:
     """Matches a lower-case number with this decimal mark, its thousands grouped or not."""
-    whole = f"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{OTHER_MARK[mark]} '][0-9]{{3}})+)"
-    digits = f"(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:e[+-]?[0-9]+)?"
-    return f"^[+-]?(?:{digits}|inf|infinity|nan)$"
+    fraction = f"(?:[{mark}][0-9]*)?"
+    grouped = f"[1-9][0-9]{{0,2}}(?:[{OTHER_MARK[mark]} '][0-9]{{3}})+{fraction}"
+    ungrouped = f"(?:[0-9]+{fraction}|[{mark}][0-9]+)(?:e[+-]?[0-9]+)?"
+    return f"^[+-]?(?:{ungrouped}|{grouped}|inf|infinity|nan)$"
 
 
 ANY_NUMBER = f"{number_pattern('.')}|{number_pattern(',')}"
@@ -62,7 +63,7 @@ class DecimalMark:
         if self.mark is not None:
             return
         votes = dict.fromkeys(OTHER_MARK, 0)
-        doubt = None
+        doubt, presumed = None, False
         for name, text in columns.items():
             marked = plain(text.filter(pc.match_substring_regex(text, "[.,]")))
             point, comma = (pc.match_substring_regex(marked, number_pattern(m)) for m in ".,")
@@ -70,6 +71,7 @@ class DecimalMark:
             votes[","] += pc.sum(pc.and_not(comma, point), min_count=0).as_py()
             either = marked.filter(pc.and_(point, comma))
             if self.presume_point:
+                presumed = presumed or len(either) > 0
                 either = either.filter(pc.match_substring(either, ","))
             if len(either) and doubt is None:
                 doubt = f"{shown(either[0])} in column {shown(name)}"
@@ -80,3 +82,5 @@ class DecimalMark:
                 f"{self._location}: {doubt} may be a fraction or a number of thousands.\n"
                 "Give the decimal mark: --decimal '.' or --decimal ','."
             )
+        elif presumed:
+            self.mark = "."

@@ -10,11 +10,15 @@ import pyarrow.compute as pc
 from lknn import paths
 from lknn.config import ReadOptions
 from lknn.errors import InputError
-from lknn.formats.heading import HEADING_ROWS, Record, find_heading
+from lknn.formats.heading import HEADING_ROWS, Record, find_heading, refuse_totals
 from lknn.formats.names import fold
 from lknn.formats.problems import import_extra, no_rows, shown
-from lknn.formats.spelling import DecimalMark
+from lknn.formats.spelling import DecimalMark, null_where
 from lknn.formats.tables import Chunk, Table
+
+
+def _load(workbook: Any, name: str, cell_type: str) -> Any:
+    return workbook.load_sheet(name, header_row=None, skip_rows=0, dtypes=cell_type)
 
 
 class _Sheet:
@@ -22,7 +26,7 @@ class _Sheet:
 
     def __init__(self, workbook: Any, name: str) -> None:
         self.name = name
-        sheet = workbook.load_sheet(name, header_row=None, skip_rows=0, dtypes="string")
+        sheet = _load(workbook, name, "string")
         self.visible = sheet.visible == "visible"
         self.text = [pc.utf8_trim_whitespace(c.fill_null("")) for c in sheet.to_arrow().columns]
         filled = [pc.not_equal(column, "") for column in self.text]
@@ -45,13 +49,23 @@ class XlsxTable(Table):
         heading = find_heading(location, sheet.top(), options.header, known)
         self.location = location
         self.names, self.has_header = heading.names, heading.has_header
-        self.decimal = DecimalMark(location, options.decimal)
+        self.decimal = DecimalMark(location, options.decimal, presume_point=False)
         self._data_rows = sheet.filled[heading.records :]
         self.rows = len(self._data_rows)
         self._text = sheet.text
         # The text of a number is rounded to nine places, so numbers are loaded as such too.
-        loaded = workbook.load_sheet(sheet.name, header_row=None, skip_rows=0, dtypes="float")
-        self._numbers = loaded.to_arrow().columns
+        # That load also parses text such as 3.750; loaded as booleans, text cells are null.
+        floats, booleans = (_load(workbook, sheet.name, k).to_arrow() for k in ("float", "boolean"))
+        self._numbers = [
+            null_where(stored.is_null(), numbers)
+            for numbers, stored in zip(floats.columns, booleans.columns, strict=True)
+        ]
+        last = sheet.filled[-1].as_py()
+        refuse_totals(
+            f"{location}, sheet row {last + 1}",
+            [column[last].as_py() for column in sheet.text],
+            lambda word: sum(pc.sum(pc.equal(column, word)).as_py() for column in sheet.text),
+        )
 
     def chunks(self, positions: Sequence[int], numbers: Collection[int]) -> Iterator[Chunk]:
         columns = {at: self._column(at, at in numbers) for at in positions}
