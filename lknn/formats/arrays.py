@@ -135,10 +135,12 @@ def _members(location: str, cleanup: ExitStack) -> dict[str, Array]:
 
 def zarr_store(location: str, read_only: bool) -> Any:
     import zarr.storage
+    from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
     if paths.is_remote(location):
-        options = paths.filesystem(location).storage_options
-        return zarr.storage.FsspecStore.from_url(location, options, read_only=read_only)
+        # Given the URL, Zarr would open an S3 session of its own and never close it.
+        shared = AsyncFileSystemWrapper(paths.filesystem(location), asynchronous=True)
+        return zarr.storage.FsspecStore(shared, read_only, location.removeprefix("s3://"))
     return zarr.storage.LocalStore(location, read_only=read_only)
 
 

@@ -2,6 +2,7 @@
 
 import gzip
 
+import dask.array as da
 import fsspec.config
 import numpy as np
 import pandas as pd
@@ -38,7 +39,7 @@ def test_inputs(bucket):
         stream.write(gzip.compress(b"a,b\n0,1\n2,3\n4,5\n"))
     with paths.write_whole(f"{bucket}/in/b.npz") as stream:
         np.savez(stream, X=X)
-    spill(X, f"{bucket}/in/sub")
+    spill(da.from_array(X), f"{bucket}/in/sub")
     spill(pd.DataFrame(X), f"{bucket}/in/sub")
     files = find_files([f"{bucket}/in"])
     assert [file.location.removeprefix(f"{bucket}/in/") for file in files] == [
