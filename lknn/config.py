@@ -1,6 +1,53 @@
-"""A job's options."""
+"""A job's options. The command line, the Python functions, config files and flows share them."""
 
+import dataclasses
+import difflib
+import math
+import os
+import tomllib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from lknn.errors import InputError
+from lknn.limits import MAX_K
+
+Engine = Literal["auto", "kdtree", "scan", "learned"]
+Weights = Literal["uniform", "distance"]
+Scale = Literal["auto", "none", "minmax", "zscore"]
+Missing = Literal["error", "drop", "impute"]
+Device = Literal["auto", "cpu", "cuda"]
+Format = Literal["csv", "parquet", "zarr"]
+
+T = TypeVar("T")
+
+_COUNT = (lambda n: n >= 1, "at least 1")
+_K = (lambda k: k == "auto" or 1 <= k <= MAX_K, f"from 1 to {MAX_K:,}")
+_RANGES = {
+    "k": _K,
+    "max_k": _K,
+    "p": (lambda p: 1 <= p < math.inf, "at least 1, and finite (else use chebyshev)"),
+    "pca": (
+        lambda n: 0 < n < 1 or (n >= 1 and float(n).is_integer()),
+        "a whole number of components, or a share of variance below 1",
+    ),
+    "recall": (lambda r: 0 < r <= 1, "above 0 and at most 1"),
+    "threshold": (lambda t: 0 <= t <= 1, "from 0 to 1"),
+    "radius": (lambda r: 0 <= r < math.inf, "finite and not negative"),
+    "holdout": (lambda share: 0 < share < 1, "between 0 and 1"),
+    "folds": (lambda n: 2 <= n <= 100, "from 2 to 100"),
+    "seed": (lambda seed: 0 <= seed < 1 << 63, "not negative"),
+    **dict.fromkeys(("workers", "partition_rows", "cell_rows"), _COUNT),
+    **dict.fromkeys(("router_layers", "router_width", "train_steps"), _COUNT),
+}
+_EXCLUSIVE = [
+    ("label", "target"),
+    ("features", "ignore"),
+    ("k", "radius"),
+    ("recall", "threshold"),
+    ("folds", "holdout"),
+    ("scheduler", "workers"),
+]
 
 
 @dataclass(frozen=True)
@@ -23,3 +70,159 @@ class Roles:
     features: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Where a job runs. None of these changes an exact answer."""
+
+    scheduler: str | None = None
+    workers: int | None = None
+    memory: str | int | None = None
+    device: Device = "auto"
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What the stored rows, and their order, depend on."""
+
+    p: float = 2.0
+    scale: Scale = "auto"
+    pca: float | None = None
+    missing: Missing = "error"
+    partition_rows: int | None = None
+    cell_rows: int | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Training:
+    """What only the router depends on."""
+
+    train_queries: tuple[str, ...] = ()
+    router_layers: int | None = None
+    router_width: int | None = None
+    train_steps: int | None = None
+
+
+@dataclass(frozen=True)
+class BuildOptions(RunOptions, ReadOptions, Training, Preparation, Roles):
+    k: int | Literal["auto"] = 5
+    weights: Weights | None = None  # uniform, or with k auto whichever scores better
+    metric: tuple[str, ...] = ("euclidean",)  # several only with k auto
+    engine: Engine = "auto"
+    recall: float = 0.99
+
+
+@dataclass(frozen=True)
+class TuneOptions(RunOptions, ReadOptions, Preparation, Roles):
+    max_k: int = 30
+    weights: Weights | None = None
+    metric: tuple[str, ...] = ("euclidean",)
+    folds: int | None = None
+    holdout: float | None = None
+
+
+@dataclass(frozen=True)
+class QueryOptions(RunOptions, ReadOptions):
+    """None means: what the index was built with."""
+
+    k: int | None = None
+    engine: Engine | None = None
+    recall: float | None = None
+    threshold: float | None = None
+    missing: Missing | None = None
+    format: Format | None = None
+
+
+@dataclass(frozen=True)
+class PredictOptions(QueryOptions):
+    weights: Weights | None = None
+    proba: bool = False
+
+
+@dataclass(frozen=True)
+class NeighborsOptions(QueryOptions):
+    radius: float | None = None
+
+
+def narrow(options: Any, kind: type[T]) -> T:
+    """The part of some options that belongs to one of their base classes."""
+    return kind(**{name: getattr(options, name) for name in _names(kind)})
+
+
+def parse_options(kind: type[T], given: Mapping[str, Any], config: str | None = None) -> T:
+    """Check options by name, type and range. Those given override the config file's."""
+    from pydantic import TypeAdapter, ValidationError
+
+    values = {name: value for name, value in given.items() if value is not None}
+    if config is not None:
+        overridden = {b for pair in _EXCLUSIVE for a, b in (pair, pair[::-1]) if a in values}
+        stored = _read_config(config, kind)
+        values = {name: stored[name] for name in stored.keys() - overridden} | values
+    _refuse_unknown(values, _names(kind), "")
+    for name, value in values.items():
+        if isinstance(getattr(kind, name), tuple) and isinstance(value, str):
+            values[name] = [value] if name == "train_queries" else _split(value)
+    try:
+        options = TypeAdapter(kind).validate_python(values)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        reasons = [problem["msg"] for problem in error.errors() if problem["loc"][0] == name]
+        raise InputError(f"{flag(name)} {values[name]!r}: {'; or: '.join(reasons)}.") from None
+    check_options(options)
+    return options
+
+
+def check_options(options: Any) -> None:
+    for name, (allows, rule) in _RANGES.items():
+        value = getattr(options, name, None)
+        if value is not None and not allows(value):
+            raise InputError(f"{flag(name)} is {value}, but must be {rule}.")
+    for pair in _EXCLUSIVE:
+        if all(getattr(options, name, None) not in (None, ()) for name in pair):
+            raise InputError(f"Give {flag(pair[0])} or {flag(pair[1])}, not both.")
+
+
+def flag(name: str) -> str:
+    return f"-{name}" if len(name) == 1 else f"--{name.replace('_', '-')}"
+
+
+def _names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def _split(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def _refuse_unknown(values: Mapping[str, Any], known: list[str], where: str) -> None:
+    for name in values.keys() - set(known):
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise InputError(f"{where}{name!r} is not an option of this job.{hint}")
+
+
+def _read_config(path: str, kind: Any) -> dict[str, Any]:
+    """Top-level keys serve every job that has them; a job's own table overrides those."""
+    jobs = {
+        "build": BuildOptions,
+        "predict": PredictOptions,
+        "neighbors": NeighborsOptions,
+        "tune": TuneOptions,
+    }
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            document = tomllib.loads(file.read())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot read this config file: {error}") from None
+
+    def keys(table: Mapping[str, Any]) -> dict[str, Any]:
+        return {key.replace("-", "_"): value for key, value in table.items()}
+
+    tables = {job: document.pop(job) for job in jobs if isinstance(document.get(job), dict)}
+    own = keys(next((tables.get(job, {}) for job in jobs if jobs[job] is kind), {}))
+    shared = keys(document)
+    _refuse_unknown(shared, [name for other in jobs.values() for name in _names(other)], f"{path}: ")
+    _refuse_unknown(own, _names(kind), f"{path}: ")
+    return {name: shared[name] for name in shared.keys() & _names(kind)} | own

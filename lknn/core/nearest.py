@@ -1,0 +1,189 @@
+"""Keeping each query's nearest rows. Order is by distance, then by row number."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lknn.core.jit import inlined, kernel, plain
+
+NO_ROW = np.iinfo(np.int64).max
+_SORTED_UP_TO = 32  # beyond this k a heap moves fewer entries than a sorted list
+
+
+class Neighbors(NamedTuple):
+    """Query i's neighbours, nearest first, are at `starts[i]:starts[i + 1]`."""
+
+    starts: np.ndarray
+    distances: np.ndarray
+    numbers: np.ndarray  # among all the training rows, as given
+    places: np.ndarray  # where the searched rows hold them
+
+    @property
+    def counts(self) -> np.ndarray:
+        return np.diff(self.starts)
+
+    @property
+    def owners(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.starts) - 1), self.counts)
+
+    @property
+    def ranks(self) -> np.ndarray:
+        return np.arange(len(self.numbers)) - np.repeat(self.starts[:-1], self.counts)
+
+    def keep(self, wanted: np.ndarray) -> "Neighbors":
+        starts = np.r_[0, np.cumsum(wanted)][self.starts]
+        return Neighbors(starts, self.distances[wanted], self.numbers[wanted], self.places[wanted])
+
+    def without(self, own_numbers: np.ndarray, k: int | None) -> "Neighbors":
+        """Leave each query's own row out by its number, and keep at most k of the others."""
+        others = self.keep(self.numbers != np.repeat(own_numbers, self.counts))
+        return others if k is None else others.keep(others.ranks < k)
+
+
+def concatenate(blocks: Sequence[Neighbors]) -> Neighbors:
+    if len(blocks) == 1:
+        return blocks[0]
+    starts = np.r_[0, np.cumsum(np.concatenate([block.counts for block in blocks]))]
+    return Neighbors(starts, *(np.concatenate([block[i] for block in blocks]) for i in (1, 2, 3)))
+
+
+class Collector(NamedTuple):
+    """Where a search puts its rows: a max-heap for each query, whose root is the cut-off.
+
+    A radius search has heaps of one entry that never changes, and lists its rows instead.
+    """
+
+    distances: np.ndarray
+    numbers: np.ndarray
+    places: np.ndarray
+    listed: np.ndarray  # (room, 3): query, number, place
+    listed_distances: np.ndarray
+    listed_count: np.ndarray  # counts on when the room runs out
+
+    @property
+    def overflowed(self) -> bool:
+        return bool(self.listed_count[0] > len(self.listed))
+
+
+def make_collector(queries: int, k: int = 1, radius: float = np.inf, room: int = 0) -> Collector:
+    shape = (queries, k)
+    return Collector(
+        np.full(shape, radius, np.float64),
+        np.full(shape, NO_ROW),
+        np.zeros(shape, np.int64),
+        np.empty((room, 3), np.int64),
+        np.empty(room),
+        np.zeros(1, np.int64),
+    )
+
+
+def collected(best: Collector) -> Neighbors:
+    queries, k = best.distances.shape
+    if len(best.listed):
+        count = best.listed_count[0]
+        owners, numbers, places = best.listed[:count].T
+        return _sort_pairs(queries, owners, best.listed_distances[:count], numbers, places)
+    _sort_heaps(best)
+    starts = np.arange(queries + 1) * k
+    found = Neighbors(starts, best.distances.ravel(), best.numbers.ravel(), best.places.ravel())
+    return found.keep(found.numbers != NO_ROW) if (best.numbers[:, -1] == NO_ROW).any() else found
+
+
+def merge(
+    queries: int, owners: np.ndarray, distances: np.ndarray, numbers: np.ndarray, k: int | None
+) -> Neighbors:
+    """The k nearest (or all) of some pairs in any order. Places are positions among the pairs."""
+    if k is None:
+        return _sort_pairs(queries, owners, distances, numbers, np.arange(len(owners)))
+    best = make_collector(queries, k)
+    _offer_all(best, plain(owners, np.int64), plain(distances), plain(numbers))
+    return collected(best)
+
+
+def _sort_pairs(
+    queries: int, owners: np.ndarray, distances: np.ndarray, numbers: np.ndarray, places: np.ndarray
+) -> Neighbors:
+    order = np.lexsort((numbers, distances, owners))
+    starts = np.r_[0, np.cumsum(np.bincount(owners, minlength=queries))]
+    return Neighbors(starts, distances[order], numbers[order], places[order])
+
+
+@inlined
+def _is_farther(best: Collector, query: int, slot: int, distance: float, number: int) -> bool:
+    held = best.distances[query, slot]
+    return held > distance or (held == distance and best.numbers[query, slot] > number)
+
+
+@inlined
+def _entry(best: Collector, query: int, slot: int) -> tuple[float, int, int]:
+    return best.distances[query, slot], best.numbers[query, slot], best.places[query, slot]
+
+
+@inlined
+def _put(best: Collector, query: int, slot: int, entry: tuple[float, int, int]) -> None:
+    best.distances[query, slot], best.numbers[query, slot], best.places[query, slot] = entry
+
+
+@inlined
+def _sift(best: Collector, query: int, size: int, entry: tuple[float, int, int]) -> None:
+    slot = 0
+    while 2 * slot + 1 < size:
+        child = 2 * slot + 1
+        left = _entry(best, query, child)
+        if child + 1 < size and _is_farther(best, query, child + 1, left[0], left[1]):
+            child += 1
+        if not _is_farther(best, query, child, entry[0], entry[1]):
+            break
+        _put(best, query, slot, _entry(best, query, child))
+        slot = child
+    _put(best, query, slot, entry)
+
+
+@inlined
+def offer(best: Collector, query: int, distance: float, number: int, place: int) -> bool:
+    """Keep the row if it is among the nearest so far. Says whether the cut-off may have moved."""
+    if not _is_farther(best, query, 0, distance, number):
+        return False
+    if len(best.listed):
+        at = best.listed_count[0]
+        best.listed_count[0] = at + 1
+        if at < len(best.listed):
+            best.listed[at, 0], best.listed[at, 1], best.listed[at, 2] = query, number, place
+            best.listed_distances[at] = distance
+        return False
+    k = best.distances.shape[1]
+    if k > _SORTED_UP_TO:
+        _sift(best, query, k, (distance, number, place))
+        return True
+    # Unsigned positions spare each access a test for a negative index.
+    slot, last, one = np.uint64(0), np.uint64(k - 1), np.uint64(1)
+    while slot < last and _is_farther(best, query, slot + one, distance, number):
+        _put(best, query, slot, _entry(best, query, slot + one))
+        slot += one
+    _put(best, query, slot, (distance, number, place))
+    return True
+
+
+@kernel
+def _offer_all(
+    best: Collector, owners: np.ndarray, distances: np.ndarray, numbers: np.ndarray
+) -> None:
+    for pair in range(len(owners)):
+        offer(best, owners[pair], distances[pair], numbers[pair], pair)
+
+
+@kernel
+def _sort_heaps(best: Collector) -> None:
+    queries, k = best.distances.shape
+    for query in range(queries):
+        if k <= _SORTED_UP_TO:
+            for slot in range(k // 2):
+                farther = _entry(best, query, slot)
+                _put(best, query, slot, _entry(best, query, k - 1 - slot))
+                _put(best, query, k - 1 - slot, farther)
+            continue
+        for size in range(k - 1, 0, -1):
+            last = _entry(best, query, size)
+            _put(best, query, size, _entry(best, query, 0))
+            _sift(best, query, size, last)

@@ -1,0 +1,264 @@
+"""The scan's compact copy of the rows, and the queries in the same coordinates.
+
+Each row is kept as signed bytes, around its cell's centre and with a step of its own. How far
+that moves it is measured, so the scan can prove a row too far without reading the real one.
+Panels depend on the CPU, so they are made when an index is loaded and never stored.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from lknn.core.jit import aligned_zeros, inlined, kernel
+from lknn.core.metrics import Metric
+from lknn.core.simd import F32, I8, I32, LANES, Array, Code, Value, Variable, vectorized
+from lknn.core.tiles import (
+    DOT,
+    EQUAL_WORDS,
+    QUERY_LEVELS,
+    QUERY_ZERO,
+    ROW_LEVELS,
+    SHARED_BITS,
+    SIZE,
+    STEP,
+    SUM,
+)
+
+POINT_LANES = 16  # points are padded with zeros to a multiple of this
+DIRECT_ROWS = 4  # a cell this small gets no panel: its true distances cost less
+# Rows are zoomed to at most 2**40 and queries clamped to 2**50, so float32 squares are finite.
+_ROW_EXPONENT, _CLAMP = 40, 2.0**50
+UNDERFLOW = 1e-15
+
+
+class Panels(NamedTuple):
+    words: np.ndarray  # see tiles.py
+    terms: np.ndarray
+    starts: np.ndarray  # each cell's first panel
+    centres: np.ndarray  # (cells, padded width) float32
+    radii: np.ndarray  # no row of the cell is farther from its centre
+    errors: np.ndarray  # no row of the cell moved by more than this many of its steps
+    origin: np.ndarray
+    zoom: float
+    margin: float  # the share of a float32 sum that rounding can change
+
+
+def make_panels(rows: np.ndarray, cell_starts: np.ndarray, metric: Metric) -> Panels:
+    sizes, width = np.diff(cell_starts), rows.shape[1]
+    starts = np.r_[0, np.cumsum(np.where(sizes > DIRECT_ROWS, -(-sizes // LANES), 0))]
+    counted = metric.tile in (SHARED_BITS, EQUAL_WORDS)
+    words = aligned_zeros((starts[-1], (width if counted else -(-width // 4)) + 1, LANES), np.int32)
+    terms = aligned_zeros((starts[-1], 2, LANES), np.float32)
+    centres = aligned_zeros((len(sizes), 0 if counted else padded(width)), np.float32)
+    empty = np.zeros(len(sizes))
+    margin = 1e-5 + width * 1.2e-7
+    panels = Panels(words, terms, starts, centres, empty, empty.copy(), empty[:0], 1.0, margin)
+    if counted:
+        _interleave(_as_words(rows), metric.sizes(rows, width), cell_starts, panels)
+        return panels
+    vectors, factors = metric.vectors(rows, width)
+    some = slice(None, None, max(1, len(rows) // 256))
+    origin = np.median(vectors[some] * factors[some, None], axis=0)
+    zoom = math.ldexp(1, min(_ROW_EXPONENT - math.frexp(_extent(vectors, factors, origin))[1], 900))
+    panels = panels._replace(origin=origin, zoom=zoom)
+    scratch = np.zeros((2, width))
+    _quantise(vectors, factors, cell_starts, metric.tile, metric.p, panels, scratch)
+    return panels
+
+
+def make_points(
+    queries: np.ndarray, width: int, metric: Metric, panels: Panels
+) -> tuple[np.ndarray, np.ndarray]:
+    """The queries as the tiles read them, and how far rounding moved each."""
+    moved = np.zeros(len(queries))
+    if metric.tile in (SHARED_BITS, EQUAL_WORDS):
+        return _as_words(queries).view(np.float32), moved
+    points = aligned_zeros((len(queries), padded(width)), np.float32)
+    # Clamping to a box that holds every row brings a query no farther from any of them.
+    place(*metric.vectors(queries, width), panels.origin, panels.zoom, _CLAMP, points)
+    _rounding(points, moved)
+    return points, moved
+
+
+def padded(width: int, multiple: int = POINT_LANES) -> int:
+    return -(-width // multiple) * multiple
+
+
+def _as_words(encoded: np.ndarray) -> np.ndarray:
+    if encoded.dtype == np.uint32:
+        return encoded.view(np.int32)
+    # Equal values stay equal in float32; adding zero makes -0.0 and 0.0 one word.
+    with np.errstate(over="ignore"):
+        return (encoded.astype(np.float32) + np.float32(0)).view(np.int32)
+
+
+@kernel
+def place(
+    vectors: np.ndarray,
+    factors: np.ndarray,
+    origin: np.ndarray,
+    zoom: float,
+    clamp: float,
+    points: np.ndarray,
+) -> None:
+    """Move vectors in float64, so that a huge offset costs no float32 precision."""
+    for row in range(len(vectors)):
+        factor = factors[row]
+        for column in range(len(origin)):
+            moved = (vectors[row, column] * factor - origin[column]) * zoom
+            points[row, column] = min(max(moved, -clamp), clamp)
+
+
+@kernel
+def _rounding(points: np.ndarray, moved: np.ndarray) -> None:
+    for query in range(len(points)):
+        moved[query] = _summed_size(points, query) * 2.0**-22 + UNDERFLOW
+
+
+@kernel
+def _extent(vectors: np.ndarray, factors: np.ndarray, origin: np.ndarray) -> float:
+    largest = 0.0
+    for row in range(len(vectors)):
+        for column in range(len(origin)):
+            largest = max(largest, abs(vectors[row, column] * factors[row] - origin[column]))
+    return largest
+
+
+@kernel
+def _interleave(rows: np.ndarray, sizes: np.ndarray, cell_starts: np.ndarray, out: Panels) -> None:
+    for cell in range(len(cell_starts) - 1):
+        if out.starts[cell] == out.starts[cell + 1]:
+            continue
+        for offset in range(cell_starts[cell + 1] - cell_starts[cell]):
+            row, panel = cell_starts[cell] + offset, out.starts[cell] + offset // LANES
+            out.terms[panel, SIZE, offset % LANES] = sizes[row]
+            for word in range(rows.shape[1]):
+                out.words[panel, word, offset % LANES] = rows[row, word]
+
+
+@kernel
+def _quantise(
+    vectors: np.ndarray,
+    factors: np.ndarray,
+    cell_starts: np.ndarray,
+    tile: int,
+    p: float,
+    out: Panels,
+    scratch: np.ndarray,
+) -> None:
+    width, mean, residual = vectors.shape[1], scratch[0], scratch[1]
+    for cell in range(len(cell_starts) - 1):
+        start, stop = cell_starts[cell], cell_starts[cell + 1]
+        if out.starts[cell] == out.starts[cell + 1]:
+            continue
+        mean[:] = 0
+        for row in range(start, stop):
+            for column in range(width):
+                mean[column] += vectors[row, column] * factors[row] - out.origin[column]
+        for column in range(width):
+            out.centres[cell, column] = mean[column] / (stop - start) * out.zoom
+        # Lanes past the cell's end are never near, in the tile that looks at sizes.
+        out.terms[out.starts[cell + 1] - 1, SIZE, :] = np.inf
+        for row in range(start, stop):
+            for column in range(width):
+                point = (vectors[row, column] * factors[row] - out.origin[column]) * out.zoom
+                residual[column] = point - out.centres[cell, column]
+            panel, lane = out.starts[cell] + (row - start) // LANES, (row - start) % LANES
+            _quantise_row(residual, tile, p, out, cell, panel, lane)
+        # The second term covers float32 rounding in `query - centre` and in decoding.
+        rounding = ROW_LEVELS * width ** (1 / p) * 2.0**-21
+        out.errors[cell] = out.errors[cell] * (1 + out.margin) + rounding
+
+
+@inlined
+def _quantise_row(
+    residual: np.ndarray, tile: int, p: float, out: Panels, cell: int, panel: int, lane: int
+) -> None:
+    largest = summed = squared = 0.0
+    for value in residual:
+        largest, summed, squared = max(largest, abs(value)), summed + abs(value), squared + value**2
+    radius = math.sqrt(squared) if tile == DOT else summed if tile == SUM else largest
+    out.radii[cell] = max(out.radii[cell], radius * (1 + out.margin))
+
+    step = np.float64(np.float32(max(largest, 1e-20) / ROW_LEVELS))
+    inverse, total, size, summed_error, squared_error = 1 / step, 0, 0, 0.0, 0.0
+    for column in range(len(residual)):
+        level = np.int64(np.rint(residual[column] * inverse))
+        error = abs(residual[column] * inverse - level)
+        summed_error, squared_error = summed_error + error, squared_error + error**2
+        total, size = total + level, size + level**2
+        out.words[panel, column // 4, lane] |= (level & 255) << 8 * (column % 4)
+    out.words[panel, -1, lane] = -QUERY_ZERO * total  # cancels the queries' unsigned offset
+    out.terms[panel, STEP, lane] = step
+    # No error exceeds sqrt(width) steps, so this takes off its square; see `scan._bound`.
+    out.terms[panel, SIZE, lane] = step**2 * (size * (1 - out.margin) - len(residual))
+    error = math.sqrt(squared_error) if tile == DOT else 0.5 * (2 * summed_error) ** (1 / p)
+    out.errors[cell] = max(out.errors[cell], error)
+
+
+@vectorized(types.float32)
+def _summed_size(code: Code, points: Array, query: Value) -> Value:
+    total = Variable(code.constant(0, F32, POINT_LANES))
+    with code.loop(0, points.shape[1], POINT_LANES) as column:
+        total.value = total.value + abs(points.load((query, column), POINT_LANES))
+    return total.value.total()
+
+
+def _residual(points: Array, query: Value, centres: Array, cell: Value, column: Value) -> Value:
+    return points.load((query, column), POINT_LANES) - centres.load((cell, column), POINT_LANES)
+
+
+@vectorized(types.UniTuple(types.float32, 2))
+def centre_query(
+    code: Code, points: Array, query: Value, centres: Array, cell: Value, probes: Array, slot: Value
+) -> Any:
+    """Write query - centre to the slot as float32. Returns its largest and its summed size."""
+    largest, summed = (Variable(code.constant(0, F32, POINT_LANES)) for _ in range(2))
+    with code.loop(0, points.shape[1], POINT_LANES) as column:
+        residual = _residual(points, query, centres, cell, column)
+        probes[slot, column] = residual
+        largest.value = largest.value.maximum(abs(residual))
+        summed.value = summed.value + abs(residual)
+    return largest.value.fold(Value.maximum), summed.value.total()
+
+
+@vectorized(types.UniTuple(types.float32, 2))
+def measure_query(code: Code, points: Array, query: Value, centres: Array, cell: Value) -> Any:
+    """The largest part of query - centre, and its squared length."""
+    largest, squared = (Variable(code.constant(0, F32, POINT_LANES)) for _ in range(2))
+    with code.loop(0, points.shape[1], POINT_LANES) as column:
+        residual = _residual(points, query, centres, cell, column)
+        largest.value = largest.value.maximum(abs(residual))
+        squared.value = residual.times_plus(residual, squared.value)
+    return largest.value.fold(Value.maximum), squared.value.total()
+
+
+@vectorized(types.UniTuple(types.float32, 3))
+def quantise_query(
+    code: Code,
+    points: Array,
+    query: Value,
+    centres: Array,
+    cell: Value,
+    largest: Value,
+    probes: Array,
+    slot: Value,
+) -> Any:
+    """Write query - centre to the slot as unsigned bytes.
+
+    Returns the step and, in steps, the bytes' squared length and how far rounding moved them.
+    """
+    step = largest.maximum(1e-20) * (1 / QUERY_LEVELS)
+    inverse = step.like(1) / step
+    size, error = (Variable(code.constant(0, F32, POINT_LANES)) for _ in range(2))
+    with code.loop(0, points.shape[1], POINT_LANES) as column:
+        exact = _residual(points, query, centres, cell, column) * inverse
+        # Adding 1.5 * 2**23 rounds to an integer and leaves that integer in the low byte.
+        shifted = exact + (3 << 22 | QUERY_ZERO)
+        level = shifted - (3 << 22 | QUERY_ZERO)
+        probes[slot, column >> 2] = shifted.view(I32).to(I8)
+        size.value = level.times_plus(level, size.value)
+        error.value = (exact - level).times_plus(exact - level, error.value)
+    return step, size.value.total(), error.value.total().call("llvm.sqrt")

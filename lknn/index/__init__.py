@@ -1,0 +1,1 @@
+"""The index in memory: its cells, its engines, and the planner that picks among them."""

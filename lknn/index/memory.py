@@ -1,0 +1,145 @@
+"""An index built and searched in one process, from the pieces that the distributed stages use."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lknn.core.metrics import Metric
+from lknn.core.nearest import Neighbors
+from lknn.core.sketch import fit_sketch, sample_size
+from lknn.index.cells import arrange, default_cell_rows, keeps_plain_tree
+from lknn.index.planner import (
+    SURVEY_QUERIES,
+    TRIAL_QUERIES,
+    Costs,
+    Planner,
+    require_engine,
+    require_k,
+    worth_checking,
+)
+from lknn.index.probing import nearest_cells, probe_ranks
+from lknn.index.shard import Search, Shard
+from lknn.learned.calibration import (
+    Calibration,
+    calibrate,
+    calibration_neighbors,
+    check_size,
+    checked_threshold,
+    held_out_count,
+)
+from lknn.learned.router import Router, network_inputs
+from lknn.learned.schedule import Lesson, label_neighbors, make_schedule, training_queries
+
+
+@dataclass(frozen=True)
+class Index:
+    shard: Shard
+    planner: Planner
+    costs: Costs
+    router: Router | None = None
+    calibration: Calibration | None = None
+
+    @classmethod
+    def build(
+        cls,
+        rows: np.ndarray,
+        metric: Metric,
+        k: int = 5,
+        engine: str = "auto",
+        recall: float = 1.0,
+        seed: int = 0,
+        device: str = "cpu",
+        threads: int = 1,
+        cell_rows: int | None = None,
+    ) -> "Index":
+        require_engine(engine, metric)
+        rng, values = np.random.default_rng(seed), metric.encode_rows(rows)
+        count, width = values.shape
+        sketch = fit_sketch(metric, values[sample(rng, count, sample_size(width, metric))], rng)
+        cell_rows = cell_rows or default_cell_rows(count, sketch.width)
+        plain_tree = keeps_plain_tree(metric, width, engine)
+        cells, _ = arrange(values, np.arange(count), metric, sketch, cell_rows, plain_tree, rng)
+        shard, k = Shard(metric, sketch, cells), min(k, count)
+        planner = Planner(metric, width, sketch.width, count, len(shard.span))
+        trial = cells.values[sample(rng, count, TRIAL_QUERIES)]
+        work = {name: shard.search(trial, Search(name, k))[1] for name in planner.trial_engines}
+        costs = planner.costs({name: counts / len(trial) for name, counts in work.items()}, k)
+        index = cls(shard, planner, costs)
+        if count > 1 and (engine == "learned" or (engine == "auto" and recall < 1)):
+            return index._learn(k, engine, recall, seed, device, threads)
+        return index
+
+    def plan(
+        self,
+        queries: np.ndarray,
+        k: int,
+        engine: str = "auto",
+        recall: float = 1.0,
+        threads: int = 1,
+    ) -> Search:
+        """Choose how to search encoded queries, and keep the recall promise on a sample of them."""
+        require_k(k, self.planner.rows)
+        exact = Search(self.costs.engine if engine in ("auto", "learned") else engine, k)
+        if engine not in ("auto", "learned") or recall == 1 or not len(queries):
+            return exact
+        if self.router is None or self.calibration is None:
+            return exact
+        stored = self.calibration.threshold(recall, k)
+        cost = self.planner.learned_cost(self.router, self.calibration, stored, k)
+        if engine == "auto" and not worth_checking(len(queries), self.costs.exact, cost, recall):
+            return exact
+        some = queries[sample(np.random.default_rng(0), len(queries), check_size(recall))]
+        places = self.shard.search(some, exact, threads=threads)[0].places.reshape(-1, k)
+        needed = self.router.needed(self._points(some), self.shard.cell_of(places))
+        logit = checked_threshold(stored, needed, recall, whole_job=len(some) == len(queries))
+        return Search("learned", k, logit=logit) if logit > -math.inf else exact
+
+    def search(self, queries: np.ndarray, search: Search, threads: int = 1) -> Neighbors:
+        require_engine(search.engine, self.shard.metric)
+        return self.shard.search(queries, search, self.router, threads=threads)[0]
+
+    def _points(self, encoded: np.ndarray) -> np.ndarray:
+        return self.shard.sketch.points(self.shard.metric, encoded)
+
+    def _neighbor_cells(
+        self, places: np.ndarray, k: int, threads: int, probes: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Take stored rows as queries: their points, and the cells of their k neighbours."""
+        cells = self.shard.cells
+        queries = cells.values[places]
+        points = self._points(queries)
+        listed = nearest_cells(cells.centroids, points, probes) if probes else None
+        search = Search("scan" if probes else self.costs.engine, k + 1)
+        found, _ = self.shard.search(queries, search, probes=listed, threads=threads)
+        found = found.without(cells.numbers[places], k)
+        whole = found.counts == k
+        return points[whole], self.shard.cell_of(found.keep(whole[found.owners]).places).reshape(-1, k)
+
+    def _learn(
+        self, k: int, engine: str, recall: float, seed: int, device: str, threads: int
+    ) -> "Index":
+        rows, cells, planner = self.planner.rows, self.shard.cells, self.planner
+        shuffled, held = np.random.default_rng([seed, 1]).permutation(rows), held_out_count(rows)
+        neighbors = label_neighbors(k, rows, planner.cells)
+        surveyed = self._neighbor_cells(shuffled[:SURVEY_QUERIES], neighbors, threads)
+        ranks = probe_ranks(cells.centroids, *surveyed)
+        if engine == "auto" and not planner.router_pays(self.costs, ranks, recall, k):
+            return self
+        from lknn.learned.training import pick_device, train
+
+        taught = np.sort(shuffled[held:][: training_queries(planner.cells)])
+        probes = planner.label_probes(self.costs, ranks)
+        points, labels = self._neighbor_cells(taught, neighbors, threads, probes)
+        one_group = np.array([0, planner.cells])
+        lesson = Lesson(
+            network_inputs(points), labels, cells.centroids, np.diff(cells.starts), one_group
+        )
+        router = train(lesson, make_schedule(lesson), seed, pick_device(device), threads)
+        known = self._neighbor_cells(shuffled[:held], calibration_neighbors(k, rows), threads)
+        return replace(self, router=router, calibration=calibrate(router, *known))
+
+
+def sample(rng: np.random.Generator, population: int, most: int) -> np.ndarray:
+    """Up to `most` distinct positions, in random order."""
+    return rng.choice(population, min(most, population), replace=False)

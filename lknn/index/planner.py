@@ -1,0 +1,121 @@
+"""Choosing an engine from counted work, never from a clock, so that runs repeat.
+
+Costs are in nanoseconds a query on the machine of docs/performance.md; only their ratios matter.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lknn.core.metrics import MINKOWSKI, Metric
+from lknn.core.tiles import DOT, EQUAL_WORDS, LARGEST, POWER, SHARED_BITS, SUM
+from lknn.errors import InputError
+from lknn.index.probing import LABEL_RECALL, MOST_PROBES, probes_for
+from lknn.learned.calibration import Calibration, check_size
+from lknn.learned.router import Router
+
+TRIAL_QUERIES = 128
+SURVEY_QUERIES = 1024
+_TREE_COLUMNS = 24  # the tree is not worth a trial past this
+_CHEAP = 10_000  # reading and writing a query costs about as much, so no router can pay
+_TILE_COST = {DOT: 0.005, SUM: 0.025, LARGEST: 0.025, POWER: 0.09, SHARED_BITS: 0.03, EQUAL_WORDS: 0.025}
+_MULTIPLICATION = 0.018
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What the exact engines cost on an index. `kdtree` is None where it was not tried."""
+
+    scan: float
+    kdtree: float | None
+
+    @property
+    def engine(self) -> str:
+        return "kdtree" if self.kdtree is not None and self.kdtree < self.scan else "scan"
+
+    @property
+    def exact(self) -> float:
+        return min(self.scan, self.kdtree or math.inf)
+
+
+@dataclass(frozen=True)
+class Planner:
+    metric: Metric
+    width: int  # of the encoded rows
+    sketch_width: int
+    rows: int
+    cells: int
+
+    @property
+    def trial_engines(self) -> tuple[str, ...]:
+        has_chance = self.width <= _TREE_COLUMNS or self.cells == self.rows
+        return ("scan", "kdtree") if self.metric.has_tree and has_chance else ("scan",)
+
+    def costs(self, work: dict[str, np.ndarray], k: int) -> Costs:
+        """From each trial engine's counts for a mean query."""
+        tree = None
+        if "kdtree" in work:
+            rows, nodes, _ = work["kdtree"]
+            tree = float(nodes * (30 + 2 * self.width) + rows * self._comparison + 60 * k)
+        centroids = self.cells * self.sketch_width * _MULTIPLICATION
+        return Costs(float(self._scan(*work["scan"]) + centroids), tree)
+
+    def router_pays(self, costs: Costs, ranks: np.ndarray, recall: float, k: int) -> bool:
+        """Whether a router, which beats centroids by a little, would beat exact search."""
+        probes = probes_for(ranks[:, :k], recall)
+        if math.isinf(probes):
+            probes = self.cells / 4 if self.cells > 4 * MOST_PROBES else self.cells
+        return recall < 1 and costs.exact > max(_CHEAP, 1.3 * self._probing(0.8 * probes, k))
+
+    def label_probes(self, costs: Costs, ranks: np.ndarray) -> int | None:
+        """How many cells to search for a training query's labels; None for an exact search."""
+        probes = int(min(probes_for(ranks, LABEL_RECALL), MOST_PROBES))
+        wide = self._probing(probes, ranks.shape[1]) + 150 * probes
+        return probes if self.cells < self.rows and costs.exact > max(_CHEAP, 1.5 * wide) else None
+
+    def learned_cost(self, router: Router, calibration: Calibration, logit: float, k: int) -> float:
+        rows, cells = calibration.work(logit) if logit > -math.inf else (self.rows, self.cells)
+        return self._scan(rows, cells, _survivors(k)) + router.multiplications * _MULTIPLICATION
+
+    def _probing(self, probes: float, k: int) -> float:
+        scanning = self._scan(probes * self.rows / self.cells, probes, _survivors(k))
+        return scanning + min(self.cells, 4096) * self.sketch_width * _MULTIPLICATION
+
+    @property
+    def _comparison(self) -> float:
+        return 2 + self.width * (20 if self.metric.code == MINKOWSKI else 0.25)
+
+    def _scan(self, rows: float, cells: float, true_distances: float) -> float:
+        return (
+            rows * (0.04 + self.width * _TILE_COST[self.metric.tile])
+            + cells * (8 + 0.1 * self.width)
+            + true_distances * (25 + self._comparison)
+        )
+
+
+def _survivors(k: int) -> float:
+    return 8.0 * k
+
+
+def worth_checking(queries: int, exact_cost: float, learned_cost: float, recall: float) -> bool:
+    """Whether a job saves more by the router than its check and audit cost."""
+    checked = min(2 * check_size(recall), queries)
+    return queries * learned_cost + checked * exact_cost < queries * exact_cost
+
+
+def require_engine(engine: str, metric: Metric) -> None:
+    if engine == "kdtree" and not metric.has_tree:
+        raise InputError(
+            f"The kd-tree cannot bound the {metric.name} distance. "
+            "Use the engine scan, learned or auto."
+        )
+
+
+def require_k(k: int, rows: int, itself_left_out: bool = False) -> None:
+    if k > rows - itself_left_out:
+        others = " other" if itself_left_out else ""
+        raise InputError(
+            f"k is {k}, but a query has only {rows - itself_left_out}{others} training rows to "
+            "choose from. Use a smaller k, or more rows."
+        )

@@ -1,0 +1,180 @@
+"""Consecutive partitions, loaded together, and the three engines that search them."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lknn.core.dense import all_visits, nearest_centroid, visits_of
+from lknn.core.jit import plain
+from lknn.core.kdtree import Tree, make_tree, search_tree
+from lknn.core.metrics import Metric
+from lknn.core.nearest import Collector, Neighbors, collected, concatenate, make_collector
+from lknn.core.panels import Panels, make_panels
+from lknn.core.scan import Route, Rows, make_queries, scan
+from lknn.core.sketch import Sketch
+from lknn.errors import InputError
+from lknn.index.cells import Cells
+from lknn.learned.router import Choice, Router
+from lknn.limits import MAX_RADIUS_NEIGHBORS
+
+_BLOCK_BYTES = 16 << 20  # of queries and their heaps, which every cell reads at random
+_TREE_BLOCK_BYTES = 64 << 20
+_MOST_PAIRS = 1 << 21  # listed at once by a radius search
+
+
+@dataclass(frozen=True)
+class Search:
+    """What to find: the k nearest rows, or all within a radius."""
+
+    engine: str
+    k: int | None = None
+    radius: float = np.inf
+    logit: float = -np.inf  # the learned engine's threshold
+
+
+class Shard:
+    """Searching changes nothing in a shard, so threads can share it."""
+
+    def __init__(
+        self, metric: Metric, sketch: Sketch, cells: Cells, partition_cells: Sequence[int] = ()
+    ) -> None:
+        """`partition_cells` numbers, among the whole index's cells, each partition's first cell
+        and then the cell after the last."""
+        self.metric, self.sketch, self.cells = metric, sketch, cells
+        self.partition_cells = np.array(partition_cells or [0, len(cells.starts) - 1])
+        self.span = range(self.partition_cells[0], self.partition_cells[-1])
+        arrays = plain(cells.values), plain(cells.numbers, np.int64), plain(cells.starts, np.int64)
+        self._rows = Rows(*arrays, metric.code, metric.tile, metric.p)
+        self._lock = threading.Lock()
+        self._panels: Panels | None = None
+        self._tree: Tree | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Panels suit one CPU only, so they are made again after unpickling.
+        return Shard, (self.metric, self.sketch, self.cells, self.partition_cells.tolist())
+
+    @property
+    def panels(self) -> Panels:
+        with self._lock:
+            if self._panels is None:
+                self._panels = make_panels(self._rows.values, self._rows.cell_starts, self.metric)
+            return self._panels
+
+    @property
+    def tree(self) -> Tree:
+        with self._lock:
+            if self._tree is None:
+                self._tree = make_tree(self._rows, self.partition_cells - self.span.start)
+            return self._tree
+
+    def cell_of(self, places: np.ndarray) -> np.ndarray:
+        return self.span.start + np.searchsorted(self.cells.starts, places, side="right") - 1
+
+    def search(
+        self,
+        queries: np.ndarray,
+        search: Search,
+        router: Router | None = None,
+        probes: np.ndarray | None = None,
+        threads: int = 1,
+    ) -> tuple[Neighbors, np.ndarray]:
+        """The neighbours of encoded queries, and the work that was counted (see `core.scan`).
+
+        With `probes`, the scan looks only in the cells listed for each query, nearest first.
+        """
+        if self._rows.values.dtype == np.float64:
+            queries = queries.astype(np.float64, copy=False)
+        budget = _TREE_BLOCK_BYTES if search.engine == "kdtree" else _BLOCK_BYTES
+        most = max(budget // (4 * queries.shape[1] + 24 * (search.k or 1) + 64), 16)
+        # Wide queries must still come in numbers that fill the tiles of their cells.
+        most = max(most, min(16 * len(self.span), (1 << 26) // (queries.shape[1] + 6 * (search.k or 1)) // 4))
+        blocks = max(-(-len(queries) // most), min(threads, -(-len(queries) // 256)), 1)
+        edges = np.arange(blocks + 1) * len(queries) // blocks
+
+        def answer(block: int) -> tuple[Neighbors, np.ndarray]:
+            some = slice(edges[block], edges[block + 1])
+            listed = None if probes is None else probes[some]
+            return self._answer(plain(queries[some]), search, router, listed)
+
+        if threads > 1:
+            with ThreadPoolExecutor(threads) as pool:
+                return _joined(pool.map(answer, range(blocks)))
+        return _joined(map(answer, range(blocks)))
+
+    def _answer(
+        self, queries: np.ndarray, search: Search, router: Router | None, probes: np.ndarray | None
+    ) -> tuple[Neighbors, np.ndarray]:
+        room = 0 if search.k else 32 * len(queries) + 1024
+        while True:
+            best = make_collector(len(queries), search.k or 1, search.radius, room)
+            work = np.zeros(3, np.int64)
+            if len(queries):
+                self._collect(queries, search, router, probes, best, work)
+            if not best.overflowed:
+                return collected(best), work
+            room = int(best.listed_count[0])
+            if room > MAX_RADIUS_NEIGHBORS * len(queries):
+                raise InputError(
+                    f"More than {MAX_RADIUS_NEIGHBORS:,} rows lie within {search.radius:g} of a "
+                    "query. Use a smaller radius, or -k."
+                )
+            if room > _MOST_PAIRS:
+                halves = np.array_split(queries, 2)
+                return _joined(self._answer(half, search, None, None) for half in halves)
+
+    def _collect(
+        self,
+        queries: np.ndarray,
+        search: Search,
+        router: Router | None,
+        probes: np.ndarray | None,
+        best: Collector,
+        work: np.ndarray,
+    ) -> None:
+        if search.engine == "kdtree":
+            search_tree(self._rows, self.tree, queries, best, work)
+            return
+        choices: Iterable[Choice]
+        if probes is not None:
+            choices = [self._probe(probes)]
+        elif search.engine == "learned":
+            assert router is not None and search.k is not None
+            points = self.sketch.points(self.metric, queries)
+            choices = router.route(points, search.logit, search.k, self.span)
+        else:
+            everyone = np.arange(len(queries))
+            route = Route(self.span.start, everyone, all_visits(len(self.span), len(queries)))
+            points = self.sketch.points(self.metric, queries)
+            choices = [Choice(route, nearest_centroid(points, self.cells.centroids))]
+        passes = [self._two_passes(choice) for choice in choices]
+        prepared = make_queries(queries, self.sketch.row_width, self.metric, self.panels)
+        for routes in zip(*passes, strict=True):
+            for route in routes:
+                scan(self._rows, self.panels, prepared, route, best, work)
+
+    def _probe(self, probes: np.ndarray) -> Choice:
+        owners, ranks = np.nonzero((probes >= self.span.start) & (probes < self.span.stop))
+        which, firsts, visitors = np.unique(owners, return_index=True, return_inverse=True)
+        cells = probes[owners, ranks] - self.span.start
+        visits = visits_of(len(self.span), len(which), visitors, cells)
+        return Choice(Route(self.span.start, which, visits), cells[firsts])
+
+    def _two_passes(self, choice: Choice) -> tuple[Route, Route]:
+        """Each query's best cell, then its others, which then meet a tight cut-off."""
+        (first_cell, which, visits), best = choice
+        firsts = visits_of(len(visits), len(which), np.arange(len(which)), best)
+        firsts &= visits
+        visits ^= firsts
+        start = max(first_cell, self.span.start)
+        ours = slice(start - first_cell, self.span.stop - first_cell)
+        start -= self.span.start
+        return Route(start, which, firsts[ours]), Route(start, which, visits[ours])
+
+
+def _joined(answers: Iterable[tuple[Neighbors, np.ndarray]]) -> tuple[Neighbors, np.ndarray]:
+    neighbors, work = zip(*answers, strict=True)
+    return concatenate(neighbors), np.sum(work, axis=0)

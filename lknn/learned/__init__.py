@@ -1,0 +1,1 @@
+"""The network that routes queries to cells. Only `training` imports torch."""

@@ -1,0 +1,99 @@
+"""From queries with known neighbours to a threshold that delivers a recall.
+
+The scan is exact within a cell, so a true neighbour is found exactly when its cell is visited.
+`needed[i, j]` is the highest threshold, as a logit, at which query i visits the cell of its
+j-th neighbour.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lknn.learned.router import Router
+
+_HELD_OUT = 4000
+_MOST_NEIGHBORS = 128
+_STORED_MARGIN = 1.65  # standard errors; a job's own check adds the stricter one
+_CHECK_MARGIN = 2.5
+_ROUNDING = 1e-3  # between `Router.needed` and the routing kernel
+_CURVE_POINTS = 24
+
+
+@dataclass(frozen=True)
+class Calibration:
+    needed: np.ndarray  # of held-out queries, float16
+    logits: np.ndarray  # ascending thresholds, at which the next two were counted
+    rows: np.ndarray
+    cells: np.ndarray
+
+    def threshold(self, recall: float, k: int) -> float:
+        # Rounding to float16 moves a logit by up to one part in 2,048.
+        logit = safe_threshold(self.needed[:, :k].astype(np.float32), recall, _STORED_MARGIN)
+        return logit - abs(logit) / 2048 if math.isfinite(logit) else logit
+
+    def recalls(self, k: int) -> np.ndarray:
+        return np.array([(self.needed[:, :k] >= logit).mean() for logit in self.logits])
+
+    def work(self, logit: float) -> tuple[float, float]:
+        """The rows and the cells that a query visits."""
+        rows, cells = (np.interp(logit, self.logits, counts) for counts in (self.rows, self.cells))
+        return float(rows), float(cells)
+
+
+def held_out_count(queries: int) -> int:
+    return min(_HELD_OUT, max(queries // 4, 1))
+
+
+def calibration_neighbors(k: int, rows: int) -> int:
+    return min(max(k, 32), _MOST_NEIGHBORS, rows - 1)
+
+
+def calibrate(router: Router, points: np.ndarray, cells: np.ndarray) -> Calibration:
+    """`cells[i]` holds the cells of query i's true neighbours, nearest first."""
+    needed = np.maximum(router.needed(points, cells), -6e4)
+    finite = needed[np.isfinite(needed)]
+    lowest = np.quantile(finite, 0.0005) if len(finite) else -8.0
+    logits = np.linspace(min(lowest, -4.0) - 1, 0, _CURVE_POINTS)
+    rows, cells = np.array([router.count_work(points[:: -(-len(points) // 512)], logit, 1) for logit in logits]).T
+    return Calibration(np.minimum(needed, 6e4).astype(np.float16), logits, rows, cells)
+
+
+def check_size(recall: float) -> int:
+    """Enough queries to expect twenty misses, so that the check can vouch for `recall`."""
+    return round(min(max(20 / max(1 - recall, 1e-9), 1000), 20_000))
+
+
+def checked_threshold(stored: float, needed: np.ndarray, recall: float, whole_job: bool) -> float:
+    """The stored threshold, widened if a job's own queries need that. It is never narrowed."""
+    return min(stored, safe_threshold(needed, recall, 0 if whole_job else _CHECK_MARGIN))
+
+
+def safe_threshold(needed: np.ndarray, recall: float, margin: float) -> float:
+    """The highest threshold whose recall is `margin` standard errors above the target.
+
+    Minus infinity, which is exact search, if the sample cannot vouch for any.
+    """
+    candidates = np.r_[-np.inf, np.unique(np.minimum(needed, 30))]
+    low, high = 0, len(candidates)
+    while high - low > 1:
+        middle = (low + high) // 2
+        if recall_interval(needed >= candidates[middle], margin)[1] >= recall:
+            low = middle
+        else:
+            high = middle
+    return float(candidates[low]) - _ROUNDING
+
+
+def recall_interval(found: np.ndarray, margin: float = 1.96) -> tuple[float, float, float]:
+    """The recall of (queries, k) hits, with the ends of its Wilson interval.
+
+    One query's misses come together, so the sample counts for less than queries x k trials.
+    """
+    shares, count = found.mean(axis=1), len(found)
+    recall = float(found.mean())
+    trials = count * (recall * (1 - recall) + 1 / count) / (shares.var() + 1 / count)
+    pull = margin**2 / trials
+    middle = (recall + pull / 2) / (1 + pull)
+    half = math.sqrt(pull * recall * (1 - recall) + pull**2 / 4) / (1 + pull)
+    return recall, min(max(middle - half, 0.0), recall), max(min(middle + half, 1.0), recall)

@@ -1,0 +1,181 @@
+"""The trained network, as arrays. Routing needs no torch.
+
+    hidden = ReLU layers over a query's sketch
+    gates  = linear([sketch, hidden])     one sigmoid for each group of partitions
+    code   = linear([sketch, hidden])
+    scores = linear(code)                 one for each cell
+
+A cell's sigmoid takes its score, less the log-sum-exp of its group's scores, plus the log of
+its group's gate. It estimates the share of the query's neighbours that lie in the cell. Only
+groups whose gates reach the threshold are scored, so routing stays cheap as an index grows.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lknn.core.dense import Head, choose, multiply, visits_of
+from lknn.core.scan import Route
+
+_CHUNK = 1024  # queries whose hidden layers stay in cache
+_GIVE_UP = 1e3  # a threshold lowered by this much becomes no threshold
+
+
+class Layer(NamedTuple):
+    weights: np.ndarray  # (inputs, outputs)
+    biases: np.ndarray
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        outputs = multiply(inputs, self.weights)
+        outputs += self.biases
+        return outputs
+
+
+class Choice(NamedTuple):
+    """One group's route, and for each of its queries the cell to scan first."""
+
+    route: Route
+    best: np.ndarray
+
+
+def network_inputs(points: np.ndarray) -> np.ndarray:
+    """The sketch with far points drawn in, and one more column that says by how much.
+
+    Without this, a few outliers take most of the gradient. The column also lets a linear
+    layer shrink a cell's bias along with the point, which keeps the cells' order.
+    """
+    lengths = np.einsum("ij,ij->i", points, points) / points.shape[1]
+    shrink = (np.float32(2) / (1 + lengths))[:, None] ** np.float32(0.5)
+    return np.hstack([points * shrink, shrink])
+
+
+@dataclass(frozen=True)
+class Router:
+    hidden: tuple[Layer, ...]
+    code: Layer
+    gates: Layer | None  # None for a single group
+    cell_weights: np.ndarray  # (cells, code width)
+    cell_biases: np.ndarray
+    cell_sizes: np.ndarray
+    group_starts: np.ndarray  # each group's first cell, then the number of cells
+
+    def route(
+        self, points: np.ndarray, threshold: float, at_least: int, cells: range | None = None
+    ) -> Iterator[Choice]:
+        """Route to the groups that hold any of `cells`. `threshold` is a logit.
+
+        With `at_least` rows asked for, each query also visits the best cell of its best group,
+        and its threshold is lowered until the cells hold that many.
+        """
+        codes, gates = self._encode(points)
+        homes = gates.argmax(axis=1)
+        group_rows = np.add.reduceat(self.cell_sizes, self.group_starts[:-1])
+        everywhere = group_rows[homes] < at_least
+        for group, (first, last) in enumerate(self._groups()):
+            if cells is not None and (last <= cells.start or first >= cells.stop):
+                continue
+            at_home = (homes == group) | everywhere
+            which = np.flatnonzero(at_home | (gates[:, group] >= threshold))
+            if len(which):
+                wanted = at_home[which] * min(at_least, group_rows[group])
+                limits = threshold - gates[which, group]
+                yield _route_group(codes, which, first, self._head(first, last), limits, wanted)
+
+    def needed(self, points: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        """The highest threshold at which query i still visits `cells[i, j]`."""
+        codes, gates = self._encode(points)
+        homes, needed = gates.argmax(axis=1), np.empty(cells.shape, np.float32)
+        for group, (first, last) in enumerate(self._groups()):
+            owners, ranks = np.nonzero((cells >= first) & (cells < last))
+            which, turns = np.unique(owners, return_inverse=True)
+            head, own = self._head(first, last), cells[owners, ranks] - first
+            _, best, _, normalisers = choose(codes, which, head, np.inf)
+            logits = _scores(codes, owners, head, own) - normalisers[turns]
+            at_home = homes[owners] == group
+            logits = np.where(at_home, logits, np.minimum(logits, 0)) + gates[owners, group]
+            needed[owners, ranks] = np.where(at_home & (own == best[turns]), np.inf, logits)
+        return needed
+
+    def count_work(self, points: np.ndarray, threshold: float, at_least: int) -> tuple[float, float]:
+        """The mean number of rows, and of cells, that a query visits."""
+        rows = cells = 0
+        for route, _ in self.route(points, threshold, at_least):
+            visitors = np.bitwise_count(route.visits).sum(axis=1, dtype=np.int64)
+            rows += visitors @ self.cell_sizes[route.first_cell :][: len(visitors)]
+            cells += visitors.sum()
+        return float(rows / len(points)), float(cells / len(points))
+
+    @property
+    def multiplications(self) -> int:
+        """For a query that opens one gate."""
+        layers = [*self.hidden, self.code, *([self.gates] if self.gates else [])]
+        head = self.cell_weights.size // (len(self.group_starts) - 1)
+        return head + sum(layer.weights.size for layer in layers)
+
+    def _encode(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each query's code, and the logarithms of its gates."""
+        codes = np.empty((len(points), len(self.code.biases)), np.float32)
+        gates = np.zeros((len(points), len(self.group_starts) - 1), np.float32)
+        for start in range(0, len(points), _CHUNK):
+            chunk = slice(start, start + _CHUNK)
+            hidden = inputs = network_inputs(points[chunk])
+            for layer in self.hidden:
+                hidden = np.maximum(layer(hidden), 0)
+            features = np.hstack([inputs, hidden])
+            codes[chunk] = self.code(features)
+            if self.gates:
+                gates[chunk] = -np.logaddexp(0, -self.gates(features))
+        return codes, gates
+
+    def _groups(self) -> list[tuple[int, int]]:
+        return list(itertools.pairwise(self.group_starts.tolist()))
+
+    def _head(self, first: int, last: int) -> Head:
+        biases, sizes = self.cell_biases[first:last], self.cell_sizes[first:last]
+        # Cells are ranked by their share over their size: a large one costs more to visit.
+        ranking = biases - np.log(sizes / self.cell_sizes.mean())
+        return Head(self.cell_weights[first:last], biases, ranking.astype(np.float32), sizes)
+
+
+def _scores(codes: np.ndarray, owners: np.ndarray, head: Head, cells: np.ndarray) -> np.ndarray:
+    scores = head.ranking_biases[cells]
+    for start in range(0, len(cells), 16 * _CHUNK):
+        some = slice(start, start + 16 * _CHUNK)
+        scores[some] += np.einsum("ij,ij->i", codes[owners[some]], head.weights[cells[some]])
+    return scores
+
+
+def _route_group(
+    codes: np.ndarray,
+    which: np.ndarray,
+    first: int,
+    head: Head,
+    limits: np.ndarray,
+    wanted: np.ndarray,
+) -> Choice:
+    visits, best, covered, _ = choose(codes, which, head, limits)
+    short = np.flatnonzero(np.maximum(covered, head.sizes[best]) < wanted)
+    step = 0.5
+    if len(short):
+        while len(short):
+            limits[short] = np.minimum(limits[short], 0) - step if step < _GIVE_UP else -np.inf
+            covered = choose(codes, which[short], head, limits[short]).covered
+            short, step = short[(covered < wanted[short]) & (step < _GIVE_UP)], step * 1.5
+        visits = choose(codes, which, head, limits).visits
+    at_home = np.flatnonzero(wanted)
+    visits |= visits_of(len(visits), len(which), at_home, best[at_home])
+    return Choice(Route(first, which, visits), best)
+
+
+def to_logit(threshold: float) -> float:
+    if threshold in (0, 1):
+        return math.inf if threshold else -math.inf
+    return math.log(threshold / (1 - threshold))
+
+
+def to_threshold(logit: float) -> float:
+    return math.exp(-np.logaddexp(0, -logit))

@@ -1,0 +1,65 @@
+"""What a router learns from, how large it is, and how long it trains."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lknn.core.panels import padded
+
+_GROUP_CELLS = 4096
+_QUERIES_PER_CELL = 48
+_PASSES = 3
+_BATCH = 256
+_FEWEST_STEPS = 300
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """`labels[i]` holds the cells of the neighbours of the query with `inputs[i]`."""
+
+    inputs: np.ndarray  # from `network_inputs`
+    labels: np.ndarray
+    centroids: np.ndarray
+    cell_sizes: np.ndarray
+    group_starts: np.ndarray
+
+
+@dataclass(frozen=True)
+class Schedule:
+    layers: int  # hidden ones
+    width: int
+    code_width: int
+    steps: int
+    batch: int = _BATCH
+
+
+def group_partitions(partition_cells: np.ndarray) -> np.ndarray:
+    """The first cell of each group of consecutive partitions, then the number of cells."""
+    starts = [0]
+    for first, last in zip(partition_cells[1:-1], partition_cells[2:], strict=True):
+        if last - starts[-1] > _GROUP_CELLS:
+            starts.append(first)
+    return np.array([*starts, partition_cells[-1]])
+
+
+def label_neighbors(k: int, rows: int, cells: int) -> int:
+    """Many neighbours give a smoother label; with a row a cell, the label is the answer itself."""
+    return min(k if cells == rows else max(k, 30), 100, rows - 1)
+
+
+def training_queries(cells: int) -> int:
+    return max(_QUERIES_PER_CELL * cells, 20_000)
+
+
+def make_schedule(
+    lesson: Lesson, layers: int | None = None, width: int | None = None, steps: int | None = None
+) -> Schedule:
+    """Gates must tell groups apart unaided by centroids, which takes a wider network."""
+    gated = len(lesson.group_starts) > 2
+    passes = _PASSES * (2 if gated else 1)
+    return Schedule(
+        layers or 2,
+        width or (128 if gated else 32),
+        padded(lesson.inputs.shape[1], 8) + 8,
+        steps or max(_FEWEST_STEPS, passes * len(lesson.inputs) // _BATCH),
+    )

@@ -1,0 +1,1 @@
+"""Dask, memory budgets, resumable parts and progress. Nothing here knows of kNN."""

@@ -1,0 +1,44 @@
+"""Sizes that follow from a worker's memory."""
+
+from dataclasses import dataclass
+
+from dask.utils import format_bytes, parse_bytes
+
+from lknn.errors import InputError
+
+BASELINE = 460 << 20  # Python, Dask, Numba and Arrow, and torch on the worker that trains
+_LEAST_PER_THREAD = 128 << 20
+
+
+@dataclass(frozen=True)
+class Budget:
+    memory: int
+    threads: int
+
+    @staticmethod
+    def allows(memory: int, threads: int) -> bool:
+        return memory >= BASELINE + threads * _LEAST_PER_THREAD
+
+    def __post_init__(self) -> None:
+        if not self.allows(self.memory, self.threads):
+            least = BASELINE + self.threads * _LEAST_PER_THREAD
+            raise InputError(
+                f"A worker has {format_bytes(self.memory)} for {self.threads} thread(s), and needs "
+                f"at least {format_bytes(least)}. Raise --memory, or use fewer workers or threads."
+            )
+
+    @property
+    def worker(self) -> int:
+        """For data. Dask stops a worker at 95% of its memory."""
+        return int((self.memory - BASELINE) * 0.85)
+
+    @property
+    def task(self) -> int:
+        return self.worker // self.threads
+
+
+def parse_memory(size: str | int) -> int:
+    try:
+        return int(parse_bytes(size))
+    except ValueError:
+        raise InputError(f"--memory {size!r} is not a size. Write it like 4GB or 800MiB.") from None

@@ -1,0 +1,124 @@
+"""Getting a Dask client: the named scheduler's, the caller's, or an embedded cluster's."""
+
+import contextlib
+import logging
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import dask
+import distributed
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster
+from distributed.system import MEMORY_LIMIT
+
+from lknn.config import RunOptions
+from lknn.errors import InputError
+from lknn.runtime import cache
+from lknn.runtime.budget import Budget, parse_memory
+
+_CONNECT_SECONDS = 15
+_LOOPBACK = "127.0.0.1"
+_EMBEDDED = {
+    # Tasks return only small records, so there is nothing to spill, and a pause would never end.
+    "distributed.worker.memory.target": False,
+    "distributed.worker.memory.spill": False,
+    "distributed.worker.memory.pause": False,
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.admin.tick.limit": "1h",  # compiling a kernel holds the interpreter
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+}
+
+
+@contextlib.contextmanager
+def connect(options: RunOptions) -> Iterator[tuple[Client, bool]]:
+    """Yields a client, and whether its cluster was started for this job alone."""
+    if options.scheduler is not None:
+        try:
+            client = Client(options.scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"Cannot reach the Dask scheduler at {options.scheduler}: {error}") from None
+        with client:
+            yield client, False
+    elif options.workers is None and (own := _callers_client()):
+        yield own, False
+    else:
+        with _embedded(options) as client:
+            yield client, True
+
+
+def visible_gpus() -> list[str]:
+    """Asked of the driver's own tool, since importing torch takes seconds."""
+    if not (tool := shutil.which("nvidia-smi")):
+        return []
+    listing = subprocess.run([tool, "-L"], capture_output=True, text=True, check=False).stdout
+    present = [str(n) for n in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if named is None or not present:
+        return present
+    return [gpu for gpu in named.split(",") if gpu.strip() not in ("", "-1")]
+
+
+def _callers_client() -> Client | None:
+    try:
+        return distributed.get_client()
+    except ValueError:
+        return None
+
+
+@contextlib.contextmanager
+def _embedded(options: RunOptions) -> Iterator[Client]:
+    """Threads of this process, which share one copy of the index; or with --workers, processes."""
+    gpus = [] if options.device == "cpu" else visible_gpus()
+    if options.device == "cuda" and not gpus:
+        raise InputError("--device cuda was given, but this machine shows no GPU. Use auto or cpu.")
+    processes = options.workers or 0
+    memory = int(MEMORY_LIMIT * 0.8) // max(processes + len(gpus), 1)
+    memory = memory if options.memory is None else parse_memory(options.memory)
+    threads = 1 if processes else CPU_COUNT
+    while threads > 1 and not Budget.allows(memory, threads):
+        threads -= 1
+    Budget(memory, threads)  # refuses an impossible one before any process starts
+    settings: dict[str, Any] = {"resources": {"GPU": 1}} if gpus and not processes else {}
+    with (
+        dask.config.set(_EMBEDDED),
+        tempfile.TemporaryDirectory(prefix="lknn-dask-") as scratch,
+        LocalCluster(
+            n_workers=processes or 1,
+            threads_per_worker=threads,
+            processes=bool(processes),
+            memory_limit=memory,
+            host=_LOOPBACK,
+            # Whoever reaches a scheduler can run code as its user: throwaway keys keep out
+            # the machine's other users.
+            protocol="tls://",
+            security=True,
+            dashboard_address=f"{_LOOPBACK}:0",
+            worker_dashboard_address=f"{_LOOPBACK}:0",
+            scheduler_kwargs={"dashboard": False},
+            silence_logs=logging.CRITICAL,
+            local_directory=scratch,
+            **settings,
+        ) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        if processes and gpus:
+            _add_gpu_workers(cluster, gpus)
+            client.wait_for_workers(processes + len(gpus))
+        try:
+            yield client
+        finally:
+            cache.clear()
+
+
+def _add_gpu_workers(cluster: LocalCluster, gpus: list[str]) -> None:
+    for gpu in gpus:
+        own = {"resources": {"GPU": 1}, "env": {"CUDA_VISIBLE_DEVICES": gpu}}
+        spec = {"cls": cluster.new_spec["cls"], "options": cluster.new_spec["options"] | own}
+        cluster.worker_spec[f"gpu-{gpu}"] = spec
+    cluster.scale(len(cluster.worker_spec))

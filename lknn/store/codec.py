@@ -1,0 +1,92 @@
+"""Dataclasses to JSON and arrays, and back. Nothing is pickled, so reading runs no code."""
+
+import base64
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from pydantic import ConfigDict, TypeAdapter
+
+from lknn.store.groups import TEXT, Group, digest, write_group
+
+T = TypeVar("T")
+_ARRAY = "$array"
+
+
+def save(location: str, value: Any) -> None:
+    """As a Zarr group: each array is named by its path of fields, the rest is attributes."""
+    arrays: dict[str, np.ndarray] = {}
+
+    def refer(path: str, array: np.ndarray) -> str:
+        arrays[path] = array
+        return path
+
+    write_group(location, arrays, _flatten(value, "", refer))
+
+
+def load(location: str, kind: type[T]) -> T:
+    group = Group(location)
+    return _adapter(kind).validate_python([_restore(group.value, group.read)])[0]
+
+
+def to_json(value: Any) -> Any:
+    """With any arrays written in line."""
+    return _flatten(value, "", _inline)
+
+
+def from_json(plain: Any, kind: type[T]) -> T:
+    return _adapter(kind).validate_python([_restore(plain, _from_inline)])[0]
+
+
+def fingerprint(*values: Any) -> str:
+    return digest(to_json(values))[:24]
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    # Pydantic takes a config for a list of dataclasses, though not for a dataclass itself.
+    return TypeAdapter(list[kind], config=ConfigDict(arbitrary_types_allowed=True))
+
+
+def _flatten(value: Any, path: str, on_array: Callable[[str, np.ndarray], Any]) -> Any:
+    def child(key: Any, item: Any) -> Any:
+        return _flatten(item, f"{path}.{key}" if path else str(key), on_array)
+
+    if isinstance(value, np.ndarray):
+        return {_ARRAY: on_array(path, value)}
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: child(key, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [child(position, item) for position, item in enumerate(value)]
+    if callable(value):
+        return f"{value.__module__}.{value.__qualname__}"  # only ever part of a fingerprint
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _restore(plain: Any, to_array: Callable[[Any], np.ndarray]) -> Any:
+    if isinstance(plain, list):
+        return [_restore(item, to_array) for item in plain]
+    if not isinstance(plain, dict):
+        return plain
+    if _ARRAY in plain:
+        return to_array(plain[_ARRAY])
+    return {key: _restore(item, to_array) for key, item in plain.items()}
+
+
+def _inline(path: str, array: np.ndarray) -> list[Any]:
+    if array.dtype.kind == "T":
+        return ["text", array.shape, array.tolist()]
+    return [array.dtype.str, array.shape, base64.b64encode(array.tobytes()).decode()]
+
+
+def _from_inline(plain: list[Any]) -> np.ndarray:
+    kind, shape, content = plain
+    if kind == "text":
+        return np.array(content, TEXT)
+    return np.frombuffer(base64.b64decode(content), kind).reshape(shape).copy()

@@ -1,0 +1,172 @@
+"""Zarr groups that are written once, by one writer, and checked whenever they are read."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import zarr
+from zarr.abc.store import Store
+from zarr.codecs import Crc32cCodec
+from zarr.storage import FsspecStore, LocalStore, WrapperStore
+
+from lknn import paths
+from lknn.errors import DamagedStoreError
+
+_CHUNK_BYTES = 2 << 20
+_CHUNKS_AT_ONCE = 8
+
+TEXT = np.dtypes.StringDType()
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+class _StrictStore(WrapperStore[Store]):
+    """Zarr reads a missing chunk as zeros, unless its store objects."""
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        content = await super().get(key, prototype, byte_range)
+        if content is None and "/c/" in key:
+            raise ValueError("it is missing")
+        return content
+
+
+def _store(location: str, read_only: bool = False) -> Store:
+    if paths.is_remote(location):
+        return FsspecStore.from_url(location, read_only=read_only)
+    return LocalStore(location, read_only=read_only)
+
+
+def _describe(array: Any) -> list[Any]:
+    return ["text" if array.dtype.kind == "T" else array.dtype.name, *array.shape]
+
+
+def write_group(location: str, arrays: Mapping[str, np.ndarray], value: Any = None) -> None:
+    """Arrays are chunked along their rows. The group's own metadata is written last."""
+    store = _store(location)
+    content = {"arrays": {name: _describe(a) for name, a in arrays.items()}, "value": value}
+    for name, array in arrays.items():
+        if array.size:
+            count = -(-array.nbytes // _CHUNK_BYTES)
+            stored = zarr.create_array(
+                zarr.storage.StorePath(store, name),
+                shape=array.shape,
+                dtype=str if array.dtype.kind == "T" else array.dtype,
+                chunks=(-(-len(array) // count), *array.shape[1:]),
+                compressors=Crc32cCodec(),
+                config={"write_empty_chunks": True},
+            )
+            step = stored.chunks[0] * _CHUNKS_AT_ONCE
+            for start in range(0, len(array), step):
+                stored[start : start + step] = array[start : start + step]
+    attributes = {"lknn": content, "sha256": digest(content)}
+    metadata = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+    paths.write_json(f"{location}/zarr.json", metadata)
+
+
+class Group:
+    def __init__(self, location: str) -> None:
+        self.location = location
+        try:
+            attributes = paths.read_json(f"{location}/zarr.json")["attributes"]
+            if digest(attributes["lknn"]) != attributes["sha256"]:
+                raise ValueError("its checksum is wrong")
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise damaged(f"{location}/zarr.json", error) from None
+        self.value: Any = attributes["lknn"]["value"]
+        self.arrays: dict[str, list[Any]] = attributes["lknn"]["arrays"]
+
+    def empty(self, name: str, rows: int) -> np.ndarray:
+        kind, _, *others = self.arrays[name]
+        return np.empty((rows, *others), TEXT if kind == "text" else kind)
+
+    def read(
+        self, name: str, start: int = 0, stop: int | None = None, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        stop = self.arrays[name][1] if stop is None else stop
+        out = self.empty(name, stop - start) if out is None else out
+        if out.size:
+            for first, slab in self._slabs(name, start, stop):
+                out[first - start : first - start + len(slab)] = slab
+        return out
+
+    def verify(self) -> None:
+        for name, (_, *shape) in self.arrays.items():
+            for _ in self._slabs(name, 0, shape[0]) if all(shape) else ():
+                pass
+
+    def _slabs(self, name: str, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
+        array = self._open(name)
+        chunk = array.chunks[0]
+        step = chunk * _CHUNKS_AT_ONCE
+        for edge in range(start - start % chunk, stop, step):
+            first, last = max(edge, start), min(edge + step, stop)
+            try:
+                yield first, np.asarray(array[first:last])
+            except ValueError:
+                for row in range(edge, last, chunk):
+                    self._read_chunk(array, name, row // chunk)
+                raise
+
+    def _open(self, name: str) -> Any:
+        try:
+            store = _StrictStore(_store(self.location, read_only=True))
+            array = zarr.open_array(store, path=name, zarr_format=3, mode="r")
+            if _describe(array) != self.arrays[name]:
+                raise ValueError("its shape or type has changed")
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise damaged(f"{self.location}/{name}/zarr.json", error) from None
+        return array
+
+    def _read_chunk(self, array: Any, name: str, chunk: int) -> None:
+        try:
+            array.blocks[chunk]
+        except ValueError as error:
+            key = "/".join(["c", str(chunk), *"0" * (array.ndim - 1)])
+            raise damaged(f"{self.location}/{name}/{key}", error) from None
+
+
+def damaged(location: str, cause: Exception) -> DamagedStoreError:
+    reason = "it is missing" if isinstance(cause, FileNotFoundError) else str(cause).split(". ")[0]
+    return DamagedStoreError(
+        f"{location} is damaged: {reason}.\nRestore it from a copy, or build the index again."
+    )
+
+
+class Range(NamedTuple):
+    """Some rows of a group's arrays."""
+
+    location: str
+    start: int
+    stop: int
+
+
+def read_ranges(ranges: Sequence[Range], names: Sequence[str]) -> dict[str, np.ndarray]:
+    """The ranges end to end, for each of the named arrays that the groups have."""
+    total, at = sum(stop - start for _, start, stop in ranges), 0
+    arrays: dict[str, np.ndarray] = {}
+    for location, start, stop in ranges:
+        group = Group(location)
+        for name in group.arrays.keys() & set(names):
+            if name not in arrays:
+                arrays[name] = np.zeros_like(group.empty(name, 0), shape=(total, *group.arrays[name][2:]))
+            wider = group.empty(name, 0).dtype
+            if not np.can_cast(wider, arrays[name].dtype):
+                arrays[name] = arrays[name].astype(np.promote_types(wider, arrays[name].dtype))
+            group.read(name, start, stop, arrays[name][at : at + stop - start])
+        at += stop - start
+    return arrays
+
+
+def slice_ranges(ranges: Sequence[Range], start: int, stop: int) -> tuple[Range, ...]:
+    """Rows `start:stop` of the ranges laid end to end."""
+    kept, at = [], 0
+    for location, first, last in ranges:
+        low, high = max(start - at, 0), min(stop - at, last - first)
+        if low < high:
+            kept.append(Range(location, first + low, first + high))
+        at += last - first
+    return tuple(kept)

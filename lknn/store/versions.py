@@ -1,0 +1,148 @@
+"""An index folder: immutable versions, and a small pointer that names the current one."""
+
+import contextlib
+import datetime
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from lknn import paths
+from lknn.errors import DamagedStoreError, InputError
+from lknn.store.codec import from_json, to_json
+from lknn.store.groups import Group, damaged, digest
+from lknn.store.locks import locked
+from lknn.store.manifest import Manifest
+
+FORMAT = 1
+POINTER = "lknn-index.json"
+_OWN_NAMES = (POINTER, "lock", "versions", "parts")
+
+
+def open_index(root: str) -> Manifest:
+    """The current version. Its locations stay valid while it is current or the one before."""
+    if not paths.exists(f"{root}/{POINTER}"):
+        problem = "is not an lknn index" if paths.exists(root) else "does not exist"
+        raise InputError(f"{root} {problem}. Make one with `lknn build`.")
+    if (version := _pointer(root)["current"]) is None:
+        raise InputError(f"{root}: its first build has not finished. Run `lknn build` again.")
+    return _read_manifest(root, version)
+
+
+def find_damage(manifest: Manifest) -> list[str]:
+    """Read every chunk of a version. Gives the first fault in each damaged part."""
+    faults = []
+    for part in manifest.parts:
+        try:
+            Group(part).verify()
+        except DamagedStoreError as error:
+            faults.append(str(error).splitlines()[0])
+    return faults
+
+
+def new_version() -> tuple[str, str]:
+    """A version's name, and the time."""
+    now = datetime.datetime.now(datetime.UTC)
+    return f"{now:%Y%m%dT%H%M%SZ}-{uuid.uuid4().hex[:6]}", now.isoformat(timespec="seconds")
+
+
+@dataclass(frozen=True)
+class IndexWriter:
+    root: str
+    _confirm_lock: Callable[[], None]
+
+    @property
+    def workspace(self) -> str:
+        return f"{self.root}/parts"
+
+    def sound_version(self) -> Manifest | None:
+        """The current version, unless there is none or it is damaged."""
+        try:
+            version = _pointer(self.root)["current"]
+            manifest = version and _read_manifest(self.root, version)
+        except DamagedStoreError:
+            return None
+        return manifest if manifest and not find_damage(manifest) else None
+
+    def publish(self, manifest: Manifest) -> None:
+        relative = to_json(manifest.relocated(lambda part: part.removeprefix(f"{self.root}/")))
+        document = {"format": FORMAT, "manifest": relative, "sha256": digest(relative)}
+        paths.write_json(f"{self.root}/versions/{manifest.version}.json", document, indent=1)
+        self._confirm_lock()
+        _write_pointer(self.root, manifest.version, _pointer(self.root)["current"])
+
+    def tidy(self) -> None:
+        """Delete all but the current version and the one before, which jobs may still be using."""
+        self._confirm_lock()
+        pointer, used = _pointer(self.root), set()
+        for name in paths.children(f"{self.root}/versions"):
+            if (version := name.removesuffix(".json")) in (pointer["current"], pointer["previous"]):
+                with contextlib.suppress(DamagedStoreError):
+                    used |= set(_read_manifest(self.root, version).parts)
+            else:
+                paths.remove(f"{self.root}/versions/{name}")
+        for stage in paths.children(self.workspace):
+            parts = {f"{self.workspace}/{stage}/{name}" for name in paths.children(f"{self.workspace}/{stage}")}
+            for unused in parts - used if parts & used else [f"{self.workspace}/{stage}"]:
+                paths.remove(unused)
+
+
+@contextlib.contextmanager
+def writing_index(root: str) -> Iterator[IndexWriter]:
+    """Lock an index for a build. Scratch data stays after an interruption, to be resumed from,
+    and goes after success or bad input."""
+    existed = paths.exists(root)
+    if not paths.exists(f"{root}/{POINTER}"):
+        strangers = [name for name in paths.children(root) if name != "lock" and POINTER not in name]
+        if strangers:
+            raise InputError(
+                f"{root} holds files, such as {strangers[0]!r}, and is not an lknn index. "
+                "Give --index a new or empty folder."
+            )
+    with locked(root) as confirm:
+        if not paths.exists(f"{root}/{POINTER}"):
+            _write_pointer(root, None, None)
+        pointer, writer = _pointer(root), IndexWriter(root, confirm)
+        try:
+            yield writer
+        except InputError:
+            if pointer["current"] is not None:
+                with contextlib.suppress(DamagedStoreError):
+                    _read_manifest(root, pointer["current"])  # else its parts look like scratch
+                    writer.tidy()
+            else:
+                for name in _OWN_NAMES[::-1]:
+                    paths.remove(f"{root}/{name}")
+                if not existed and not paths.children(root):
+                    paths.remove(root)
+            raise
+        writer.tidy()
+
+
+def _write_pointer(root: str, current: str | None, previous: str | None) -> None:
+    paths.write_json(f"{root}/{POINTER}", {"format": FORMAT, "current": current, "previous": previous})
+
+
+def _read_document(location: str, *keys: str) -> dict[str, Any]:
+    try:
+        document = paths.read_json(location)
+        if document["format"] <= FORMAT:
+            return {key: document[key] for key in keys}
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise damaged(location, error) from None
+    raise InputError(
+        f"{location} is in index format {document['format']}, and this lknn reads up to "
+        f"{FORMAT}. Upgrade lknn."
+    )
+
+
+def _pointer(root: str) -> dict[str, Any]:
+    return _read_document(f"{root}/{POINTER}", "current", "previous")
+
+
+def _read_manifest(root: str, version: str) -> Manifest:
+    location = f"{root}/versions/{version}.json"
+    document = _read_document(location, "manifest", "sha256")
+    if digest(document["manifest"]) != document["sha256"]:
+        raise damaged(location, ValueError("its checksum is wrong"))
+    return from_json(document["manifest"], Manifest).relocated(lambda part: f"{root}/{part}")
