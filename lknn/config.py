@@ -223,6 +223,8 @@ def _read_config(path: str, kind: Any) -> dict[str, Any]:
     tables = {job: document.pop(job) for job in jobs if isinstance(document.get(job), dict)}
     own = keys(next((tables.get(job, {}) for job in jobs if jobs[job] is kind), {}))
     shared = keys(document)
-    _refuse_unknown(shared, [name for other in jobs.values() for name in _names(other)], f"{path}: ")
+    _refuse_unknown(
+        shared, [name for other in jobs.values() for name in _names(other)], f"{path}: "
+    )
     _refuse_unknown(own, _names(kind), f"{path}: ")
     return {name: shared[name] for name in shared.keys() & _names(kind)} | own

@@ -5,6 +5,7 @@ MAX_K = 10_000
 MAX_CLASSES = 1_000_000
 MAX_PROBA_CLASSES = 10_000
 MAX_CATEGORIES = 1_000  # distinct values in one category column
+MAX_PARTITIONS = 10_000
 MAX_LINE_BYTES = 16 << 20
 MAX_MAGNITUDE = 1e150  # squares must stay finite in float64
 MAX_RADIUS_NEIGHBORS = 1_000_000  # for one query

@@ -176,7 +176,7 @@ def choose(
     _choose(
         plain(points, np.float32),
         plain(which, np.int64),
-        Head(*(plain(part, np.float32) for part in head[:3]), plain(head.sizes, np.int32)),
+        Head(*map(plain, head, (np.float32, np.float32, np.float32, np.int32))),
         limits,
         out,
         np.empty(spaces, np.float32),

@@ -197,7 +197,7 @@ def _search(
                 node = np.uint64(tree.nodes[node, CHILD] + second)
                 depth += 1
             start, stop = np.uint64(tree.nodes[node, START]), np.uint64(tree.nodes[node, STOP])
-            compared += np.int64(stop - start)
+            compared += int(np.int64(stop - start))
             for place in range(start, stop):
                 if rows.code == EUCLIDEAN:
                     squared = squared_gap(rows.values, place, queries, query)

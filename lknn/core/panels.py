@@ -185,7 +185,7 @@ def _quantise_row(
     step = np.float64(np.float32(max(largest, 1e-20) / ROW_LEVELS))
     inverse, total, size, summed_error, squared_error = 1 / step, 0, 0, 0.0, 0.0
     for column in range(len(residual)):
-        level = np.int64(np.rint(residual[column] * inverse))
+        level = int(np.rint(residual[column] * inverse))
         error = abs(residual[column] * inverse - level)
         summed_error, squared_error = summed_error + error, squared_error + error**2
         total, size = total + level, size + level**2

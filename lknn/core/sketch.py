@@ -37,7 +37,9 @@ class Sketch:
             vectors, factors = metric.vectors(encoded[start : start + step], self.row_width)
             placed = np.empty(vectors.shape, np.float32)
             place(vectors, factors, self.origin, self.zoom, _CLAMP, placed)
-            points[start : start + step] = placed if self.axes is None else multiply(placed, self.axes)
+            points[start : start + step] = (
+                placed if self.axes is None else multiply(placed, self.axes)
+            )
         return points
 
 

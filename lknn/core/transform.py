@@ -31,7 +31,11 @@ class Transform:
     def apply(self, numbers: np.ndarray, categories: Sequence[np.ndarray] = ()) -> np.ndarray:
         """A category's code is -1 where it is missing or was never seen: it then matches none."""
         values = numbers
-        if self.fill is not None and (absent := np.isnan(values)).any():
+        if (
+            self.fill is not None
+            and values.dtype.kind == "f"
+            and (absent := np.isnan(values)).any()
+        ):
             values = np.where(absent, self.fill, values)
         if self.shift is not None:
             values = values - self.shift
@@ -46,7 +50,9 @@ class Transform:
             values = multiply(values - self.centre, self.matrix)
         return values
 
-    def scaled(self, moments: ColumnMoments, rows: int, scale: str, which: np.ndarray) -> "Transform":
+    def scaled(
+        self, moments: ColumnMoments, rows: int, scale: str, which: np.ndarray
+    ) -> "Transform":
         """Add min-max or z-score scaling of the columns in the mask `which`."""
         if scale == "none" or not which.any():
             return self

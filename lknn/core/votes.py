@@ -29,6 +29,14 @@ def vote(classes: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return out
 
 
+def running_winners(classes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Column j is what `vote` gives for the nearest j + 1 neighbours."""
+    classes, count = plain(classes, np.int32), int(classes.max(initial=0)) + 1
+    winners = np.empty_like(classes)
+    _run_votes(classes, plain(weights, np.float64), np.zeros(count), np.full(count, -1), winners)
+    return winners
+
+
 def class_shares(classes: np.ndarray, weights: np.ndarray, class_count: int) -> np.ndarray:
     """(queries, classes): for callers who asked for every class's probability."""
     slots = classes + np.arange(len(classes))[:, None] * class_count
@@ -67,3 +75,26 @@ def _vote(
                 else:
                     tied[query] = True
             totals[member] = 0
+
+
+@kernel
+def _run_votes(
+    classes: np.ndarray,
+    weights: np.ndarray,
+    totals: np.ndarray,
+    first_ranks: np.ndarray,
+    winners: np.ndarray,
+) -> None:
+    for query in range(len(classes)):
+        leader = classes[query, 0]
+        for rank, member in enumerate(classes[query]):
+            totals[member] += weights[query, rank]
+            if first_ranks[member] < 0:
+                first_ranks[member] = rank
+            if first_ranks[member] < first_ranks[leader]:
+                leader = member if totals[member] >= totals[leader] * _TIED else leader
+            elif totals[leader] < totals[member] * _TIED:
+                leader = member
+            winners[query, rank] = leader
+        for member in classes[query]:
+            totals[member], first_ranks[member] = 0, -1

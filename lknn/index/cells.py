@@ -54,4 +54,6 @@ def arrange(
         order, starts = refine_cells(points, order, starts, rng)
     if metric.has_tree:
         order_within_cells(values, order, starts, leaf_rows(values.shape[1]))
-    return Cells(values[order], numbers[order], starts, cell_centroids(points, order, starts)), order
+    return Cells(
+        values[order], numbers[order], starts, cell_centroids(points, order, starts)
+    ), order

@@ -114,7 +114,9 @@ class Index:
         found, _ = self.shard.search(queries, search, probes=listed, threads=threads)
         found = found.without(cells.numbers[places], k)
         whole = found.counts == k
-        return points[whole], self.shard.cell_of(found.keep(whole[found.owners]).places).reshape(-1, k)
+        return points[whole], self.shard.cell_of(found.keep(whole[found.owners]).places).reshape(
+            -1, k
+        )
 
     def _learn(
         self, k: int, engine: str, recall: float, seed: int, device: str, threads: int

@@ -19,7 +19,14 @@ TRIAL_QUERIES = 128
 SURVEY_QUERIES = 1024
 _TREE_COLUMNS = 24  # the tree is not worth a trial past this
 _CHEAP = 10_000  # reading and writing a query costs about as much, so no router can pay
-_TILE_COST = {DOT: 0.005, SUM: 0.025, LARGEST: 0.025, POWER: 0.09, SHARED_BITS: 0.03, EQUAL_WORDS: 0.025}
+_TILE_COST = {
+    DOT: 0.005,
+    SUM: 0.025,
+    LARGEST: 0.025,
+    POWER: 0.09,
+    SHARED_BITS: 0.03,
+    EQUAL_WORDS: 0.025,
+}
 _MULTIPLICATION = 0.018
 
 

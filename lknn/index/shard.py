@@ -22,7 +22,7 @@ from lknn.learned.router import Choice, Router
 from lknn.limits import MAX_RADIUS_NEIGHBORS
 
 _BLOCK_BYTES = 16 << 20  # of queries and their heaps, which every cell reads at random
-_TREE_BLOCK_BYTES = 64 << 20
+_LARGEST_BLOCK_BYTES = 48 << 20
 _MOST_PAIRS = 1 << 21  # listed at once by a radius search
 
 
@@ -88,10 +88,7 @@ class Shard:
         """
         if self._rows.values.dtype == np.float64:
             queries = queries.astype(np.float64, copy=False)
-        budget = _TREE_BLOCK_BYTES if search.engine == "kdtree" else _BLOCK_BYTES
-        most = max(budget // (4 * queries.shape[1] + 24 * (search.k or 1) + 64), 16)
-        # Wide queries must still come in numbers that fill the tiles of their cells.
-        most = max(most, min(16 * len(self.span), (1 << 26) // (queries.shape[1] + 6 * (search.k or 1)) // 4))
+        most = self._block_size(queries.shape[1], search)
         blocks = max(-(-len(queries) // most), min(threads, -(-len(queries) // 256)), 1)
         edges = np.arange(blocks + 1) * len(queries) // blocks
 
@@ -104,6 +101,14 @@ class Shard:
             with ThreadPoolExecutor(threads) as pool:
                 return _joined(pool.map(answer, range(blocks)))
         return _joined(map(answer, range(blocks)))
+
+    def _block_size(self, width: int, search: Search) -> int:
+        query_bytes, cells = 4 * width + 24 * (search.k or 1) + 64, len(self.span)
+        if search.engine == "kdtree":
+            return max(_LARGEST_BLOCK_BYTES // query_bytes, 1)
+        # Wide queries must still come in numbers that fill the tiles of their cells.
+        wanted = max(_BLOCK_BYTES // query_bytes, 16 * cells)
+        return max(min(wanted, _LARGEST_BLOCK_BYTES // (query_bytes + cells // 4)), 1)
 
     def _answer(
         self, queries: np.ndarray, search: Search, router: Router | None, probes: np.ndarray | None

@@ -55,7 +55,9 @@ def calibrate(router: Router, points: np.ndarray, cells: np.ndarray) -> Calibrat
     finite = needed[np.isfinite(needed)]
     lowest = np.quantile(finite, 0.0005) if len(finite) else -8.0
     logits = np.linspace(min(lowest, -4.0) - 1, 0, _CURVE_POINTS)
-    rows, cells = np.array([router.count_work(points[:: -(-len(points) // 512)], logit, 1) for logit in logits]).T
+    rows, cells = np.array(
+        [router.count_work(points[:: -(-len(points) // 512)], logit, 1) for logit in logits]
+    ).T
     return Calibration(np.minimum(needed, 6e4).astype(np.float16), logits, rows, cells)
 
 
@@ -78,20 +80,20 @@ def safe_threshold(needed: np.ndarray, recall: float, margin: float) -> float:
     low, high = 0, len(candidates)
     while high - low > 1:
         middle = (low + high) // 2
-        if recall_interval(needed >= candidates[middle], margin)[1] >= recall:
+        shares = (needed >= candidates[middle]).mean(axis=1)
+        if interval_of_shares(shares, margin)[1] >= recall:
             low = middle
         else:
             high = middle
     return float(candidates[low]) - _ROUNDING
 
 
-def recall_interval(found: np.ndarray, margin: float = 1.96) -> tuple[float, float, float]:
-    """The recall of (queries, k) hits, with the ends of its Wilson interval.
+def interval_of_shares(shares: np.ndarray, margin: float = 1.96) -> tuple[float, float, float]:
+    """The recall, from each query's share of its neighbours, and the ends of its Wilson interval.
 
     One query's misses come together, so the sample counts for less than queries x k trials.
     """
-    shares, count = found.mean(axis=1), len(found)
-    recall = float(found.mean())
+    recall, count = float(shares.mean()), len(shares)
     trials = count * (recall * (1 - recall) + 1 / count) / (shares.var() + 1 / count)
     pull = margin**2 / trials
     middle = (recall + pull / 2) / (1 + pull)

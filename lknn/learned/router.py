@@ -72,18 +72,32 @@ class Router:
         and its threshold is lowered until the cells hold that many.
         """
         codes, gates = self._encode(points)
+        for group, which, wanted in self._open_groups(gates, threshold, at_least, cells):
+            first, last = self.group_starts[group : group + 2].tolist()
+            limits = threshold - gates[which, group]
+            yield _route_group(codes, which, first, self._head(first, last), limits, wanted)
+
+    def visitors(
+        self, points: np.ndarray, threshold: float, at_least: int, cells: range
+    ) -> np.ndarray:
+        """A mask of the queries whose gates let them reach any of `cells`."""
+        visiting = np.zeros(len(points), bool)
+        for _, which, _ in self._open_groups(self._encode(points)[1], threshold, at_least, cells):
+            visiting[which] = True
+        return visiting
+
+    def _open_groups(
+        self, gates: np.ndarray, threshold: float, at_least: int, cells: range | None
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each group, the queries that enter it, and the rows that each must visit there."""
         homes = gates.argmax(axis=1)
         group_rows = np.add.reduceat(self.cell_sizes, self.group_starts[:-1])
         everywhere = group_rows[homes] < at_least
         for group, (first, last) in enumerate(self._groups()):
-            if cells is not None and (last <= cells.start or first >= cells.stop):
-                continue
-            at_home = (homes == group) | everywhere
-            which = np.flatnonzero(at_home | (gates[:, group] >= threshold))
-            if len(which):
-                wanted = at_home[which] * min(at_least, group_rows[group])
-                limits = threshold - gates[which, group]
-                yield _route_group(codes, which, first, self._head(first, last), limits, wanted)
+            if cells is None or (first < cells.stop and last > cells.start):
+                at_home = (homes == group) | everywhere
+                if len(which := np.flatnonzero(at_home | (gates[:, group] >= threshold))):
+                    yield group, which, at_home[which] * min(at_least, group_rows[group])
 
     def needed(self, points: np.ndarray, cells: np.ndarray) -> np.ndarray:
         """The highest threshold at which query i still visits `cells[i, j]`."""
@@ -100,7 +114,9 @@ class Router:
             needed[owners, ranks] = np.where(at_home & (own == best[turns]), np.inf, logits)
         return needed
 
-    def count_work(self, points: np.ndarray, threshold: float, at_least: int) -> tuple[float, float]:
+    def count_work(
+        self, points: np.ndarray, threshold: float, at_least: int
+    ) -> tuple[float, float]:
         """The mean number of rows, and of cells, that a query visits."""
         rows = cells = 0
         for route, _ in self.route(points, threshold, at_least):

@@ -1,5 +1,6 @@
 """What a router learns from, how large it is, and how long it trains."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,7 +37,7 @@ class Schedule:
 def group_partitions(partition_cells: np.ndarray) -> np.ndarray:
     """The first cell of each group of consecutive partitions, then the number of cells."""
     starts = [0]
-    for first, last in zip(partition_cells[1:-1], partition_cells[2:], strict=True):
+    for first, last in itertools.pairwise(partition_cells[1:]):
         if last - starts[-1] > _GROUP_CELLS:
             starts.append(first)
     return np.array([*starts, partition_cells[-1]])
@@ -63,3 +64,8 @@ def make_schedule(
         padded(lesson.inputs.shape[1], 8) + 8,
         steps or max(_FEWEST_STEPS, passes * len(lesson.inputs) // _BATCH),
     )
+
+
+def training_bytes(cells: int, width: int) -> int:
+    """The heads with their gradients and Adam's moments, and a batch's scores in a few copies."""
+    return 20 * cells * (min(width, 256) + 16) + 16 * _BATCH * min(cells, 1 << 20)

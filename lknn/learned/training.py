@@ -118,7 +118,8 @@ class _Trainer:
         code[:, :width] = torch.eye(len(code), width)
         self.network.gates.weight.zero_()
         for head, own in zip(self.network.heads, np.split(weights, self.starts[1:-1]), strict=True):
-            head.weight *= 0.1
+            assert isinstance(head, nn.Linear)
+            head.weight.mul_(0.1)
             head.weight[:, :width] = torch.from_numpy(own)
 
     def step(self, step: int) -> None:

@@ -42,7 +42,9 @@ def connect(options: RunOptions) -> Iterator[tuple[Client, bool]]:
         try:
             client = Client(options.scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError, TypeError) as error:
-            raise InputError(f"Cannot reach the Dask scheduler at {options.scheduler}: {error}") from None
+            raise InputError(
+                f"Cannot reach the Dask scheduler at {options.scheduler}: {error}"
+            ) from None
         with client:
             yield client, False
     elif options.workers is None and (own := _callers_client()):

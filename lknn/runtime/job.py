@@ -22,7 +22,7 @@ from lknn.runtime.budget import Budget, parse_memory
 from lknn.runtime.cluster import connect
 from lknn.runtime.progress import Progress
 from lknn.runtime.workers import Task, Workers
-from lknn.store.codec import fingerprint, from_json, to_json
+from lknn.store.codec import fingerprint, from_json, save, to_json
 from lknn.version import VERSION
 
 T = TypeVar("T")
@@ -79,8 +79,13 @@ class Job:
         affinities: Sequence[Hashable] | None = None,
         gpu: bool = False,
         returns: Any = None,
+        supply: Callable[[list[int]], Sequence[tuple[Any, ...]]] | None = None,
     ) -> list[T]:
-        """Call `function(folder, *part)` on the workers, for each part that has no record yet."""
+        """Call `function(folder, *part)` on the workers, for each part that has no record yet.
+
+        `supply` is given the positions of those parts, and returns further arguments for each:
+        ones that the result does not depend on.
+        """
         returns = returns or typing.get_type_hints(function)["return"]
         stems = [self.folder(function, part) for part in parts]
         names = set(paths.children(f"{self.workspace}/{self._stage}"))
@@ -90,17 +95,31 @@ class Job:
                 with contextlib.suppress(ValueError):  # a record cut short is no record
                     results[position] = from_json(paths.read_json(f"{stem}.json"), returns)
         pending = [position for position in range(len(parts)) if position not in results]
+        extras = supply(pending) if supply and pending else [()] * len(pending)
         tasks = [
-            Task(_run_part, (function, stems[i], parts[i]), affinities[i] if affinities else None)
-            for i in pending
+            Task(
+                _run_part,
+                (function, stems[i], parts[i] + extra),
+                affinities[i] if affinities else None,
+            )
+            for i, extra in zip(pending, extras, strict=True)
         ]
         results.update(zip(pending, self.dispatch(tasks, gpu), strict=True))
         return [results[position] for position in range(len(parts))]
+
+    def keep(self, value: Any) -> str:
+        """Store a value that many tasks will need, and give its location."""
+        return self.run(_keep, [(value,)])[0]
 
     def dispatch(self, tasks: Sequence[Task], gpu: bool = False) -> list[Any]:
         """Run tasks that keep no record."""
         self.hooks.progress.expect(len(tasks))
         return self.workers.run(self._stage, tasks, self.hooks.progress.advance, gpu)
+
+
+def _keep(folder: str, value: Any) -> str:
+    save(folder, value)
+    return folder
 
 
 def _run_part(function: Callable[..., T], stem: str, part: tuple[Any, ...]) -> T:

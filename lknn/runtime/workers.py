@@ -44,7 +44,9 @@ class Workers:
             self._seen_at = time.monotonic()
             if not self._seen:
                 if self._seen_at > deadline:
-                    raise LknnError(f"The Dask scheduler has had no worker for {_WAIT_FOR_WORKERS} s.")
+                    raise LknnError(
+                        f"The Dask scheduler has had no worker for {_WAIT_FOR_WORKERS} s."
+                    )
                 time.sleep(0.2)
         return self._seen
 
@@ -83,7 +85,9 @@ class Workers:
 
         expected, visible = VERSION, [location for location in locations if paths.exists(location)]
         futures = {
-            name: self.client.submit(look, visible, workers=[name], allow_other_workers=True, pure=False)
+            name: self.client.submit(
+                look, visible, workers=[name], allow_other_workers=True, pure=False
+            )
             for name in self.present()
         }
         answers = {name: future.exception() or future.result() for name, future in futures.items()}
@@ -110,7 +114,7 @@ class Workers:
                 while queues and not failures and busy[worker] < threads:
                     position, busy[worker] = self._take(queues, worker), busy[worker] + 1
                     running[self._submit(name, tasks[position], worker, gpu)] = position, worker
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(TimeoutError), self.client.as_current():
                 distributed.wait(list(running), _REFRESH_SECONDS, "FIRST_COMPLETED")
             for future in [future for future in running if future.done()]:
                 position, _ = running.pop(future)

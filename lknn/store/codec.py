@@ -28,7 +28,7 @@ def save(location: str, value: Any) -> None:
 
 def load(location: str, kind: type[T]) -> T:
     group = Group(location)
-    return _adapter(kind).validate_python([_restore(group.value, group.read)])[0]
+    return _validated(_restore(group.value, group.read), kind)
 
 
 def to_json(value: Any) -> Any:
@@ -37,11 +37,15 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(plain: Any, kind: type[T]) -> T:
-    return _adapter(kind).validate_python([_restore(plain, _from_inline)])[0]
+    return _validated(_restore(plain, _from_inline), kind)
 
 
 def fingerprint(*values: Any) -> str:
     return digest(to_json(values))[:24]
+
+
+def _validated(plain: Any, kind: Any) -> Any:
+    return _adapter(kind).validate_python([plain])[0]
 
 
 @functools.cache
@@ -62,6 +66,8 @@ def _flatten(value: Any, path: str, on_array: Callable[[str, np.ndarray], Any]) 
         value = value._asdict()
     if isinstance(value, dict):
         return {key: child(key, item) for key, item in value.items()}
+    if isinstance(value, set):
+        return sorted(value)
     if isinstance(value, list | tuple):
         return [child(position, item) for position, item in enumerate(value)]
     if callable(value):

@@ -10,6 +10,7 @@ from lknn.core.folds import Folds
 from lknn.store.codec import load
 from lknn.store.groups import TEXT, Group
 
+_RECORD_VALUES = 1 << 21
 _DROPPED = -2  # the fold of a row with a missing value
 
 
@@ -59,9 +60,8 @@ class Fold:
 
 @dataclass(frozen=True)
 class Records:
-    """Some rows of a dataset. `kept` covers them all; the others are for the kept ones only."""
+    """Some of a dataset's kept rows, with categories as codes of the vocabulary."""
 
-    kept: np.ndarray
     row_numbers: np.ndarray
     numbers: np.ndarray
     categories: tuple[np.ndarray, ...]
@@ -91,18 +91,21 @@ class Dataset:
     def runs(self, rows: int) -> list["Dataset"]:
         return [self.slice(start, start + rows) for start in range(0, len(self), rows)]
 
-    def records(self) -> Iterator[Records]:
-        """Block by block, so that a long run never sits in memory."""
-        known = load_vocabulary(self.vocabulary).categories
+    def records(self, width: int = 1) -> Iterator[Records]:
+        """A block at a time; or less, where encoding will widen the rows to `width`."""
+        known, step = load_vocabulary(self.vocabulary).categories, max(_RECORD_VALUES // width, 1)
         for block, group, span in self._spans():
             kept = self._kept(block, group, span)
-            numbers = group.read("numbers", *span)
-            categories = tuple(
-                recode(group.read(f"categories.{i}.names"), names)[group.read(f"categories.{i}", *span)[kept]]
-                for i, names in enumerate(known)
-            )
+            rows = slice(None) if kept.all() else kept
+            numbers = group.read("numbers", *span)[rows]
             row_numbers = block.first + span[0] + np.flatnonzero(kept)
-            yield Records(kept, row_numbers, numbers if kept.all() else numbers[kept], categories)
+            categories = []
+            for position, names in enumerate(known):
+                codes = group.read(f"categories.{position}", *span)[rows]
+                categories.append(recode(group.read(f"categories.{position}.names"), names)[codes])
+            for start in range(0, max(len(numbers), 1), step):
+                some = slice(start, start + step)
+                yield Records(row_numbers[some], numbers[some], tuple(c[some] for c in categories))
 
     def kept(self) -> np.ndarray:
         return np.concatenate([self._kept(*span) for span in self._spans()])
@@ -112,7 +115,9 @@ class Dataset:
         kind = TEXT if isinstance(absent, str) else None
         return np.concatenate(
             [
-                group.read(name, *span) if name in group.arrays else np.full(span[1] - span[0], absent, kind)
+                group.read(name, *span)
+                if name in group.arrays
+                else np.full(span[1] - span[0], absent, kind)
                 for _, group, span in self._spans()
             ]
         )
@@ -136,7 +141,9 @@ class Dataset:
         return recode(names, load_vocabulary(self.vocabulary).classes)[codes]
 
     def fold_numbers(self, folds: Folds) -> np.ndarray:
-        return np.concatenate([_deal(b, group, folds)[slice(*span)] for b, group, span in self._spans()])
+        return np.concatenate(
+            [_deal(b, group, folds)[slice(*span)] for b, group, span in self._spans()]
+        )
 
     def _spans(self) -> Iterator[tuple[Block, Group, tuple[int, int]]]:
         for block in self.blocks:

@@ -152,7 +152,9 @@ def read_ranges(ranges: Sequence[Range], names: Sequence[str]) -> dict[str, np.n
         group = Group(location)
         for name in group.arrays.keys() & set(names):
             if name not in arrays:
-                arrays[name] = np.zeros_like(group.empty(name, 0), shape=(total, *group.arrays[name][2:]))
+                arrays[name] = np.zeros_like(
+                    group.empty(name, 0), shape=(total, *group.arrays[name][2:])
+                )
             wider = group.empty(name, 0).dtype
             if not np.can_cast(wider, arrays[name].dtype):
                 arrays[name] = arrays[name].astype(np.promote_types(wider, arrays[name].dtype))

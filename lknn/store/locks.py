@@ -25,7 +25,9 @@ def locked(folder: str) -> Iterator[Callable[[], None]]:
 
 def _busy(location: str) -> InputError:
     folder = location.rsplit("/", 1)[0]
-    return InputError(f"Another lknn job is writing to {folder}. Wait for it, or use another folder.")
+    return InputError(
+        f"Another lknn job is writing to {folder}. Wait for it, or use another folder."
+    )
 
 
 @contextlib.contextmanager
@@ -90,7 +92,9 @@ def _lease(location: str) -> Iterator[Callable[[], None]]:
     def confirm() -> None:
         renew()
         if lost.is_set():
-            raise LknnError(f"Another job took over {location} while this one stalled. Run it again.")
+            raise LknnError(
+                f"Another job took over {location} while this one stalled. Run it again."
+            )
 
     renewer = threading.Thread(target=keep_renewing, daemon=True)
     renewer.start()

@@ -78,7 +78,7 @@ class Manifest:
     @property
     def parts(self) -> list[str]:
         layout = self.layout
-        optional = [layout.router, self.learned and self.learned.calibration]
+        optional = [layout.router, self.learned.calibration if self.learned else None]
         partitions = [partition.location for partition in layout.partitions]
         return [layout.vocabulary, layout.model, *partitions, *filter(None, optional)]
 

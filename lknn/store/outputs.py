@@ -8,8 +8,6 @@ from lknn import paths
 from lknn.errors import InputError
 from lknn.store.locks import locked
 
-REPORTS = ("report.json", "report.html")
-
 
 @dataclass(frozen=True)
 class OutputFolder:
@@ -23,13 +21,18 @@ class OutputFolder:
     def workspace(self) -> str:
         return f"{self.private}/parts"
 
+    @property
+    def reports(self) -> tuple[str, str]:
+        return f"{self.root}/report.json", f"{self.root}/report.html"
+
     def check(self, locations: Sequence[str]) -> None:
         """Refuse to replace a file that no lknn job wrote here."""
         ours = self._written()
         for location in locations:
             if self._name(location) not in ours and paths.exists(location):
                 raise InputError(
-                    f"{location} exists and was not written by lknn. Move it, or choose another --out."
+                    f"{location} exists and was not written by lknn. "
+                    "Move it, or choose another --out."
                 )
 
     def claim(self, locations: Sequence[str]) -> None:
@@ -47,8 +50,8 @@ class OutputFolder:
 
 
 @contextlib.contextmanager
-def writing_output(root: str, locations: Sequence[str]) -> Iterator[OutputFolder]:
-    """Lock the folder for a job that will write `locations` and the reports.
+def writing_output(root: str) -> Iterator[OutputFolder]:
+    """Lock the folder for a job.
 
     Scratch data stays after an interruption, to be resumed from, and goes after success or
     bad input.
@@ -56,7 +59,7 @@ def writing_output(root: str, locations: Sequence[str]) -> Iterator[OutputFolder
     folder, existed = OutputFolder(root), paths.exists(root)
     if existed and paths.filesystem(root).isfile(root):
         raise InputError(f"{root} is a file. Give --out a folder.")
-    folder.check([*locations, *(f"{root}/{name}" for name in REPORTS)])
+    folder.check(folder.reports)
     with locked(folder.private):
         try:
             yield folder

@@ -82,7 +82,10 @@ class IndexWriter:
             else:
                 paths.remove(f"{self.root}/versions/{name}")
         for stage in paths.children(self.workspace):
-            parts = {f"{self.workspace}/{stage}/{name}" for name in paths.children(f"{self.workspace}/{stage}")}
+            parts = {
+                f"{self.workspace}/{stage}/{name}"
+                for name in paths.children(f"{self.workspace}/{stage}")
+            }
             for unused in parts - used if parts & used else [f"{self.workspace}/{stage}"]:
                 paths.remove(unused)
 
@@ -93,7 +96,9 @@ def writing_index(root: str) -> Iterator[IndexWriter]:
     and goes after success or bad input."""
     existed = paths.exists(root)
     if not paths.exists(f"{root}/{POINTER}"):
-        strangers = [name for name in paths.children(root) if name != "lock" and POINTER not in name]
+        strangers = [
+            name for name in paths.children(root) if name != "lock" and POINTER not in name
+        ]
         if strangers:
             raise InputError(
                 f"{root} holds files, such as {strangers[0]!r}, and is not an lknn index. "
@@ -120,7 +125,9 @@ def writing_index(root: str) -> Iterator[IndexWriter]:
 
 
 def _write_pointer(root: str, current: str | None, previous: str | None) -> None:
-    paths.write_json(f"{root}/{POINTER}", {"format": FORMAT, "current": current, "previous": previous})
+    paths.write_json(
+        f"{root}/{POINTER}", {"format": FORMAT, "current": current, "previous": previous}
+    )
 
 
 def _read_document(location: str, *keys: str) -> dict[str, Any]:

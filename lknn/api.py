@@ -1,0 +1,180 @@
+"""The commands as Python functions. Options are the command line's, with underscores.
+
+Data is a path, folder, glob or s3:// URL, a list of those, or a NumPy, pandas or Dask object.
+A Dask client that the caller has open is used; otherwise a cluster is started for the call.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from lknn import paths, pipeline
+from lknn.config import BuildOptions, NeighborsOptions, PredictOptions, TuneOptions, parse_options
+from lknn.errors import InputError
+from lknn.formats import read_result
+from lknn.runtime.job import Hooks
+
+if TYPE_CHECKING:
+    import pandas
+
+Location = str | os.PathLike[str]
+
+
+class Report(Mapping[str, Any]):
+    """The contents of report.json. Keys can also be read as attributes."""
+
+    def __init__(self, figures: dict[str, Any]) -> None:
+        self._figures = figures
+
+    def __getitem__(self, key: str) -> Any:
+        return self._figures[key]
+
+    def __getattr__(self, key: str) -> Any:
+        if key.startswith("_") or key not in self._figures:
+            raise AttributeError(key)
+        return self._figures[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._figures)
+
+    def __len__(self) -> int:
+        return len(self._figures)
+
+    def __repr__(self) -> str:
+        shown = ("job", "rows", "engine", "accuracy", "rmse", "best")
+        return f"Report({', '.join(f'{key}={self[key]!r}' for key in shown if key in self)})"
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Every result file of a `predict` or `neighbors` job, end to end, in memory."""
+        schema = pa.schema([(name, pa.string()) for name in self["text_columns"]])
+        tables = [read_result(file["output"], schema) for file in self["files"] if file["output"]]
+        return pa.concat_tables(tables, promote_options="permissive").to_pandas()
+
+
+class FilesFailedError(InputError):
+    """Some query files were bad. The others' results, and the report, were written."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(failure_message(report))
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FilesFailedError, (self.report,)
+
+
+def failure_message(report: Mapping[str, Any]) -> str:
+    errors = [file["error"] for file in report["files"] if file.get("error")]
+    heading = f"{len(errors)} of {len(report['files'])} files failed; the others were answered."
+    more = ["The report lists the rest."] if len(errors) > 3 else []
+    return "\n".join([heading, *errors[:3], *more]) if errors else ""
+
+
+def build(
+    data: Any, index: Location, *, config: Location | None = None, **options: Any
+) -> dict[str, Any]:
+    """Build an index, and describe it as `info` does.
+
+    With data in memory, `label`, `target` and `id` may be arrays in place of names.
+    """
+    inputs = _inputs(data, options)
+    parsed = parse_options(BuildOptions, options, _text(config))
+    manifest, _ = pipeline.build(inputs, os.fspath(index), parsed, Hooks())
+    return pipeline.describe(os.fspath(index), manifest)
+
+
+def predict(
+    index: Location, data: Any, out: Location, *, config: Location | None = None, **options: Any
+) -> Report:
+    """Classify or regress. With data in memory, `label`, `target` and `id` may give arrays."""
+    inputs = _query_inputs(index, data, options)
+    return _answer(index, inputs, out, parse_options(PredictOptions, options, _text(config)))
+
+
+def neighbors(
+    index: Location,
+    data: Any = None,
+    out: Location | None = None,
+    *,
+    config: Location | None = None,
+    **options: Any,
+) -> Report:
+    """Find each query's nearest rows; with no data, those of the index's own rows."""
+    if out is None:
+        raise InputError("neighbors() needs `out`, the folder for its results.")
+    inputs = None if data is None else _query_inputs(index, data, options)
+    return _answer(index, inputs, out, parse_options(NeighborsOptions, options, _text(config)))
+
+
+def tune(data: Any, out: Location, *, config: Location | None = None, **options: Any) -> Report:
+    """Score k, weights and metrics by cross-validation. The winner is the report's `best`."""
+    inputs = _inputs(data, options)
+    parsed = parse_options(TuneOptions, options, _text(config))
+    return Report(pipeline.tune(inputs, os.fspath(out), parsed, Hooks()))
+
+
+def info(index: Location) -> dict[str, Any]:
+    return pipeline.describe(os.fspath(index))
+
+
+def verify(index: Location) -> None:
+    """Read the whole index, and raise `DamagedStoreError` if any of it is missing or changed."""
+    pipeline.verify(os.fspath(index))
+
+
+def _answer(
+    index: Location,
+    inputs: pipeline.Inputs | None,
+    out: Location,
+    options: PredictOptions | NeighborsOptions,
+) -> Report:
+    report = Report(pipeline.answer(os.fspath(index), inputs, os.fspath(out), options, Hooks()))
+    if failure_message(report):
+        raise FilesFailedError(report)
+    return report
+
+
+def _text(location: Location | None) -> str | None:
+    return None if location is None else os.fspath(location)
+
+
+def _as_locations(data: Any) -> list[str] | None:
+    items = data if isinstance(data, list | tuple) else [data]
+    if items and all(isinstance(item, str | os.PathLike) for item in items):
+        return [paths.absolute(item) for item in items]
+    return None
+
+
+def _inputs(
+    data: Any, options: dict[str, Any], names: Mapping[str, str] | None = None
+) -> pipeline.Inputs:
+    """Arrays among the options become columns of the data, and their names take their place."""
+    if options.get("train_queries") is not None:
+        if (given := _as_locations(options["train_queries"])) is None:
+            raise InputError("train_queries must name files. Save the array first, as a .npy file.")
+        options["train_queries"] = given
+    columns = {}
+    for role in ("label", "target", "id"):
+        if not isinstance(values := options.get(role), str | None):
+            options[role] = (names or {}).get(role) or str(getattr(values, "name", None) or role)
+            columns[options[role]] = values
+    if (locations := _as_locations(data)) is None:
+        return pipeline.InMemory(data, columns)
+    if columns:
+        raise InputError("With files, label, target and id must be the names of columns.")
+    return locations
+
+
+def _query_inputs(index: Location, data: Any, options: dict[str, Any]) -> pipeline.Inputs:
+    given: dict[str, Any] = {
+        role: options.pop(role) for role in ("label", "target", "id") if role in options
+    }
+    names = info(index) if given else {}
+    for role, values in given.items():
+        if names[role] is None or isinstance(values, str):
+            raise InputError(
+                f"{role} can only give an array of values here, for an index that was built with "
+                "one. Columns are found by the names that the build was given."
+            )
+    return _inputs(data, given, names)

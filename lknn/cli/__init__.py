@@ -1,0 +1,29 @@
+"""The command line. Nothing heavy is imported until a command runs."""
+
+import os
+import signal
+import sys
+from types import FrameType
+
+from lknn.errors import InputError, LknnError
+
+
+def main() -> None:
+    from lknn.cli.commands import app
+
+    signal.signal(signal.SIGTERM, _stop)
+    try:
+        app()
+    except Exception as error:
+        if os.environ.get("LKNN_DEBUG"):
+            raise
+        message = str(error)
+        if not isinstance(error, LknnError):
+            message = f"{type(error).__name__}: {error}\nSet LKNN_DEBUG=1 for a traceback."
+        print(f"lknn: {message}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _stop(number: int, frame: FrameType | None) -> None:
+    """Unwind as Ctrl-C does, so that workers and servers are stopped on the way out."""
+    sys.exit(128 + number)

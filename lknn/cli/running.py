@@ -1,0 +1,65 @@
+"""Running a parsed command, directly or as a Prefect flow."""
+
+import os
+from typing import Any
+
+from lknn import paths
+from lknn.cli.bars import watching
+from lknn.cli.summaries import show_index, show_report
+from lknn.config import BuildOptions, NeighborsOptions, PredictOptions, TuneOptions, parse_options
+from lknn.errors import InputError
+from lknn.runtime.progress import Progress
+
+_OPTIONS = {
+    "build": BuildOptions,
+    "predict": PredictOptions,
+    "neighbors": NeighborsOptions,
+    "tune": TuneOptions,
+}
+
+
+def run_command(command: str, given: dict[str, Any]) -> None:
+    places: dict[str, Any] = {"files": [paths.absolute(file) for file in given.pop("files") or []]}
+    places |= {name: paths.absolute(given.pop(name)) for name in ("index", "out") if name in given}
+    as_flow, config = given.pop("prefect"), given.pop("config")
+    options: Any = parse_options(_OPTIONS[command], given, config)
+    with watching() as progress:
+        result = (run_flow if as_flow else _run_directly)(command, places, options, progress)
+    if command == "build":
+        show_index(result)
+        return
+    from lknn.api import failure_message
+
+    show_report(result, places["out"])
+    if message := failure_message(result):
+        raise InputError(message)
+
+
+def _run_directly(
+    command: str, places: dict[str, Any], options: Any, progress: Progress
+) -> dict[str, Any]:
+    from lknn import pipeline
+    from lknn.runtime.job import Hooks
+
+    files, hooks = places["files"], Hooks(progress)
+    if command == "build":
+        manifest, changed = pipeline.build(files, places["index"], options, hooks)
+        return pipeline.describe(places["index"], manifest) | {"changed": changed}
+    if command == "tune":
+        return pipeline.tune(files, places["out"], options, hooks)
+    return pipeline.answer(places["index"], files or None, places["out"], options, hooks)
+
+
+def run_flow(
+    command: str, places: dict[str, Any], options: Any, progress: Progress
+) -> dict[str, Any]:
+    # lknn shows progress and errors itself. Prefect's own log still goes to its server.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    from lknn import flows
+    from lknn.api import FilesFailedError
+
+    try:
+        with flows.watched_by(progress):
+            return dict(getattr(flows, command)(**places, options=options))
+    except FilesFailedError as error:
+        return dict(error.report)

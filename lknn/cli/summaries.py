@@ -1,0 +1,95 @@
+"""The few lines that close a command, on stdout."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import typer
+
+
+def show_index(index: Mapping[str, Any]) -> None:
+    kinds = {
+        "classification": f"classifier of {index['label']!r}, {index['classes']:,} classes",
+        "regression": f"regressor of {index['target']!r}",
+        "search": "plain index",
+    }
+    method = [
+        index["metric"] + (f" (p = {index['p']:g})" if index["p"] else ""),
+        f"k = {index['k']}",
+    ]
+    method += [f"{index['weights']} weights"] if index["task"] != "search" else []
+    method += [f"scale {index['scale']}"]
+    if shares := index["pca_variance"]:
+        method += [f"PCA to {len(shares)} ({sum(shares):.1%} of the variance)"]
+    engine = f"{index['engine']} (exact)"
+    if (router := index["router"]) and index["engine"] == "learned":
+        engine = (
+            f"learned, about {router['scanned_per_query']:,.0f} rows a query for recall "
+            f"{index['recall']:g}; trained on {router['device']}"
+        )
+    unchanged = ", unchanged: same files and options" if index.get("changed") is False else ""
+    _show(
+        {
+            "Kind": kinds[index["task"]],
+            "Rows": f"{index['rows']:,} x {index['columns']:,} columns"
+            + _counts(dropped=index["dropped"], imputed=index["imputed"]),
+            "Method": ", ".join(method),
+            "Engine": engine,
+            "Layout": f"{index['partitions']:,} partition(s), {index['cells']:,} cells, "
+            f"{index['bytes'] / 1e6:,.1f} MB",
+            "Version": index["version"] + unchanged,
+            "Index": index["path"],
+        }
+    )
+
+
+def show_report(report: Mapping[str, Any], out: str) -> None:
+    lines = _tuning(report) if report["job"] == "tune" else _answers(report, out)
+    for note in report["notes"]:
+        _show({"Note": note})
+    _show(lines | {"Report": f"{out}/report.html"})
+
+
+def _tuning(report: Mapping[str, Any]) -> dict[str, str]:
+    best = report["best"]
+    how = f"{report['folds']} folds" if report["folds"] else f"a holdout of {report['holdout']:.0%}"
+    name, form = ("Accuracy", ".2%") if report["scoring"] == "accuracy" else ("RMSE", ".6g")
+    return {
+        "Tried": f"{len(report['candidates'])} candidates on {report['rows']:,} rows, by {how}",
+        "Best": f"-k {best['k']} --weights {best['weights']} --metric {best['metric']}",
+        name: f"{best['score']:{form}} (spread {best['spread']:{form}})",
+    }
+
+
+def _answers(report: Mapping[str, Any], out: str) -> dict[str, str]:
+    recall, files = report["recall"], report["files"]
+    lines = {
+        "Rows": f"{report['rows']:,} from {len(files):,} file(s), in {report['seconds']:.1f} s"
+        + _counts(unanswered=report["unanswered"], imputed=report["imputed"]),
+        "Engine": f"{report['engine']}, {report['scanned_per_query']:,.0f} of "
+        f"{report['index']['rows']:,} rows compared with a query",
+        "Recall": "1 (exact)",
+    }
+    if recall["sample"]:
+        target = "" if recall["target"] is None else f"; target {recall['target']:g}"
+        lines["Recall"] = (
+            f"{recall['measured']:.4f} measured on {recall['sample']:,} queries "
+            f"(95%: {recall['low']:.4f} to {recall['high']:.4f}){target}"
+        )
+    if far := sum(file["far"] for file in files):
+        lines["Warning"] = f"{far} file(s) lie far from the training rows; see the report"
+    if "accuracy" in report:
+        lines["Accuracy"] = f"{report['accuracy']:.2%} of {report['labelled']:,} labelled rows"
+    if "rmse" in report:
+        fit = "" if report["r2"] is None else f", R2 {report['r2']:.4f}"
+        lines["RMSE"] = f"{report['rmse']:.6g} (MAE {report['mae']:.6g}{fit})"
+    return lines | {"Results": files[0]["output"] if len(files) == 1 else out}
+
+
+def _counts(**counts: int) -> str:
+    found = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+    return f" ({found})" if found else ""
+
+
+def _show(lines: Mapping[str, str]) -> None:
+    for name, text in lines.items():
+        typer.echo(f"{typer.style(name.ljust(9), bold=True)} {text}")

@@ -1,0 +1,93 @@
+"""scikit-learn's parameters in lknn's terms. One that lknn cannot honour is refused by name."""
+
+import numbers
+from typing import Any, get_args
+
+import numpy as np
+from joblib import effective_n_jobs
+
+from lknn.config import Device, Engine
+from lknn.core.metrics import Metric, make_metric
+from lknn.core.moments import Scatter, principal_axes, whitening
+from lknn.core.transform import Transform
+from lknn.errors import InputError
+from lknn.limits import MAX_K
+
+_ALIASES = {
+    "l2": "euclidean",
+    "l1": "manhattan",
+    "cityblock": "manhattan",
+    "infinity": "chebyshev",
+    "p": "minkowski",
+}
+_ALGORITHMS = {"auto": "auto", "brute": "scan", "kd_tree": "kdtree"}
+_METRIC_PARAMS = {"minkowski": {"p"}, "mahalanobis": {"V", "VI"}}
+LEAF_SIZE = 30
+
+
+def require_choice(name: str, value: Any, choices: Any) -> None:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise InputError(f"lknn does not support {name}={value!r}. Use one of {listed}.")
+
+
+def require_count(value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or not 1 <= int(value) <= MAX_K:
+        raise InputError(f"n_neighbors must be an integer from 1 to {MAX_K}, not {value!r}.")
+    return int(value)
+
+
+def require_radius(value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise InputError(f"radius must be a number that is not negative, not {value!r}.")
+    return float(value)
+
+
+def choose_engine(estimator: Any) -> str:
+    require_choice("algorithm", estimator.algorithm, _ALGORITHMS)
+    require_choice("engine", estimator.engine, get_args(Engine))
+    require_choice("device", estimator.device, get_args(Device))
+    if estimator.leaf_size != LEAF_SIZE:
+        raise InputError("lknn does not support leaf_size: it sizes its own leaves. Leave it out.")
+    if not isinstance(estimator.recall, numbers.Real) or not 0 < float(estimator.recall) <= 1:
+        raise InputError(f"recall must be above 0 and at most 1, not {estimator.recall!r}.")
+    chosen = {_ALGORITHMS[estimator.algorithm], estimator.engine} - {"auto"}
+    if len(chosen) > 1:
+        raise InputError(
+            f"algorithm={estimator.algorithm!r} and engine={estimator.engine!r} disagree."
+        )
+    return str(chosen.pop()) if chosen else "auto"
+
+
+def choose_metric(estimator: Any, rows: np.ndarray) -> tuple[Metric, Transform]:
+    if not isinstance(estimator.metric, str):
+        raise InputError("lknn does not support a callable metric: its distances are compiled.")
+    name, given = _ALIASES.get(estimator.metric, estimator.metric), estimator.metric_params or {}
+    if unknown := set(given) - _METRIC_PARAMS.get(name, set()):
+        raise InputError(f"lknn does not support metric_params {sorted(unknown)} for {name}.")
+    p = given.get("p", estimator.p)
+    if name == "minkowski" and not isinstance(p, numbers.Real):
+        raise InputError(f"p must be a number of at least 1, not {p!r}.")
+    binary = name == "hamming" and bool(((rows == 0) | (rows == 1)).all())
+    metric = make_metric(name, p, binary)
+    if name != "mahalanobis":
+        return metric, Transform()
+    if "VI" in given:
+        values, axes = principal_axes(_square(given["VI"], "VI", rows))
+        matrix = axes * np.sqrt(values)
+    elif "V" in given:
+        matrix = whitening(_square(given["V"], "V", rows))
+    else:
+        matrix = whitening(Scatter.of(rows).covariance)
+    return metric, Transform(centre=rows.mean(axis=0, dtype=np.float64), matrix=matrix)
+
+
+def thread_count(estimator: Any) -> int:
+    return int(effective_n_jobs(estimator.n_jobs))
+
+
+def _square(matrix: Any, name: str, rows: np.ndarray) -> np.ndarray:
+    square, width = np.asarray(matrix, np.float64), rows.shape[1]
+    if square.shape != (width, width):
+        raise InputError(f"metric_params[{name!r}] must be {width} x {width}, not {square.shape}.")
+    return (square + square.T) / 2

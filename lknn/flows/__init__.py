@@ -1,0 +1,18 @@
+"""Prefect flows. Each stage of a job is one task; Dask does the work inside it."""
+
+import os
+
+# Prefect reports to outside hosts unless told not to, and reads these when it is imported.
+for _name, _value in {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
+    # A temporary server's first start creates its database, which outlasts the default limit.
+    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
+}.items():
+    os.environ.setdefault(_name, _value)
+
+from lknn.flows.jobs import build, neighbors, predict, tune, watched_by  # noqa: E402
+
+__all__ = ["build", "neighbors", "predict", "tune", "watched_by"]

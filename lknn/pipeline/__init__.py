@@ -1,0 +1,9 @@
+"""The order of the stages, written once. The command line, Python and Prefect all run these."""
+
+from lknn.pipeline.answering import answer
+from lknn.pipeline.building import build
+from lknn.pipeline.describing import describe, verify
+from lknn.pipeline.inputs import InMemory, Inputs
+from lknn.pipeline.tuning import tune
+
+__all__ = ["InMemory", "Inputs", "answer", "build", "describe", "tune", "verify"]

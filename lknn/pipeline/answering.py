@@ -1,0 +1,204 @@
+"""`lknn predict` and `lknn neighbors`."""
+
+import collections
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from lknn import paths
+from lknn.config import NeighborsOptions, PredictOptions, ReadOptions, Training, narrow
+from lknn.errors import InputError
+from lknn.formats import InputFile, result_locations
+from lknn.index.planner import require_k
+from lknn.learned.router import to_threshold
+from lknn.limits import MAX_PROBA_CLASSES
+from lknn.pipeline.describing import heading, index_figures
+from lknn.pipeline.inputs import Inputs, locate, some_locations
+from lknn.pipeline.steps import learn
+from lknn.reports import summary
+from lknn.reports.tally import FileTally, Tally
+from lknn.runtime.job import Hooks, Job, start_job
+from lknn.stages.audit import audit
+from lknn.stages.check import Plan, Request, check, require_possible
+from lknn.stages.ingest import ingest
+from lknn.stages.queries import FileQueries, Queries
+from lknn.stages.query import SELF_JOIN, Answered, Output, query
+from lknn.stages.report import write_report
+from lknn.stages.self_join import rows_in_order
+from lknn.stages.tables import RESERVED
+from lknn.stages.write import write
+from lknn.store.dataset import load_vocabulary
+from lknn.store.layout import load_model
+from lknn.store.manifest import Manifest
+from lknn.store.outputs import writing_output
+from lknn.store.versions import open_index
+
+Options = PredictOptions | NeighborsOptions
+
+
+def answer(
+    index: str, inputs: Inputs | None, out: str, options: Options, hooks: Hooks
+) -> dict[str, Any]:
+    """With no `inputs`, the index is joined with itself. A bad file among good ones does not
+    stop the job: its entry in the report has an `error`."""
+    started, index, root = time.perf_counter(), paths.absolute(index), paths.absolute(out)
+    if f"{root}/".startswith(f"{index}/"):
+        raise InputError(f"--out {root} is inside the index. Choose a folder of its own.")
+    manifest = open_index(index)
+    request = _request(manifest, options, self_join=inputs is None)
+    output = _output(index, manifest, request, options)
+    with writing_output(root) as folder:
+        files = [] if inputs is None else locate(inputs, folder.workspace, [root, index])
+        results = {SELF_JOIN: f"{root}/neighbors.{options.format or 'parquet'}"}
+        if files:
+            located = result_locations(files, root, options.format)
+            results = {file.location: result for file, result in zip(files, located, strict=True)}
+        folder.check(list(results.values()))
+        needs = [manifest.layout.model + "/zarr.json", *some_locations(files)]
+        with start_job(options, folder.workspace, needs, hooks) as job:
+            queries, usable, failures = _gather(job, manifest, files, options)
+            if request.engine == "learned" and not manifest.learned and manifest.layout.rows > 1:
+                manifest = _with_router(job, manifest, request)
+            plan = job.stage("check", check, job, manifest, queries, usable, request)
+            answers = job.stage("query", query, job, manifest, queries, plan, output)
+            recall = summary.Recall(
+                request.recall, prediction_differs=0.0 if output.weights else None
+            )
+            if plan.audited:
+                recall = job.stage(
+                    "audit", audit, job, manifest, plan, request.recall, output.weights
+                )
+            folder.claim([result for source, result in results.items() if source not in failures])
+            job.stage("write", write, job, answers, results)
+
+            task = manifest.task if output.weights else "search"
+            figures = _figures(job, answers, results, failures, task, output)
+            report = heading("predict" if output.weights else "neighbors", task, job, started)
+            report |= _settings(manifest, plan, request, output) | {"recall": asdict(recall)}
+            report |= figures | {"index": index_figures(index, manifest, request.k)}
+            job.stage("report", write_report, folder, report)
+        return report
+
+
+def _request(manifest: Manifest, options: Options, self_join: bool) -> Request:
+    defaults = manifest.defaults
+    radius = options.radius if isinstance(options, NeighborsOptions) else None
+    engine = options.engine or defaults.engine
+    if options.engine is None and radius is not None:
+        engine = "auto" if engine == "learned" else engine
+    elif options.engine in (None, "auto") and options.threshold is not None:
+        engine = "learned"
+    k = None if radius is not None else options.k or defaults.k
+    recall = None if options.threshold is not None else options.recall or defaults.recall
+    if options.engine is None and engine == "learned" and recall == 1:
+        engine = "auto"
+    request = Request(k, radius, engine, recall, options.threshold)
+    require_possible(request, manifest)
+    if k:
+        require_k(k, manifest.layout.rows, self_join)
+    return request
+
+
+def _output(index: str, manifest: Manifest, request: Request, options: Options) -> Output:
+    weights, proba, vocabulary = None, False, manifest.layout.vocabulary
+    if isinstance(options, PredictOptions):
+        weights, proba = options.weights or manifest.defaults.weights, options.proba
+        classes = len(load_vocabulary(vocabulary).classes)
+        if manifest.task == "search":
+            raise InputError(
+                f"{index} was built with no --label or --target, so there is nothing to predict. "
+                "Use `lknn neighbors`, or build it again with one."
+            )
+        if proba and not 0 < classes <= MAX_PROBA_CLASSES:
+            raise InputError(
+                f"--proba needs a classifier of at most {MAX_PROBA_CLASSES:,} classes; {index} has "
+                f"{classes:,}. Leave it out."
+            )
+    with_status = (options.missing or manifest.defaults.missing) == "drop"
+    far = manifest.survey.far_distance
+    return Output(manifest.schema, vocabulary, far, request.k, weights, proba, with_status)
+
+
+def _gather(
+    job: Job, manifest: Manifest, files: Sequence[InputFile], options: Options
+) -> tuple[Queries, int, dict[str, str]]:
+    """The queries, how many can be answered, and why any file failed."""
+    if not files:
+        return job.stage("ingest", rows_in_order, job, manifest), manifest.layout.rows, {}
+    given = {
+        name: value
+        for name, value in vars(narrow(options, ReadOptions)).items()
+        if value is not None
+    }
+    reading, missing = (
+        replace(manifest.defaults.reading, **given),
+        options.missing or manifest.defaults.missing,
+    )
+    schema, vocabulary = manifest.schema, manifest.layout.vocabulary
+    ingested = job.stage("ingest", ingest, job, files, schema, reading, missing, vocabulary)
+    return (
+        FileQueries(ingested.dataset),
+        len(ingested.dataset) - ingested.dropped,
+        ingested.failures,
+    )
+
+
+def _with_router(job: Job, manifest: Manifest, request: Request) -> Manifest:
+    """An index version never changes, so this router lives and dies with the job."""
+    job.notes.append(
+        "The index has no router, so one was trained for this job. "
+        "Build with --engine learned to keep one."
+    )
+    k = request.k or manifest.defaults.k
+    layout, learned = learn(job, manifest.layout, manifest.survey, k, 0, Training())
+    return replace(manifest, layout=layout, learned=learned)
+
+
+def _settings(manifest: Manifest, plan: Plan, request: Request, output: Output) -> dict[str, Any]:
+    engine, schema = plan.search.engine, manifest.schema
+    text = ["prediction"] if schema.label and schema.label_type == "string" else []
+    if schema.id and schema.id_type == "string":
+        text += ["neighbor_id", f"input_{schema.id}" if schema.id in RESERVED else schema.id]
+    return {
+        "text_columns": text,
+        "engine": engine,
+        "k": request.k,
+        "radius": request.radius,
+        "weights": output.weights,
+        "metric": load_model(manifest.layout.model).metric_name,
+        "threshold": to_threshold(plan.search.logit) if engine == "learned" else None,
+    }
+
+
+def _figures(
+    job: Job,
+    answers: Sequence[Answered],
+    results: Mapping[str, str],
+    failures: Mapping[str, str],
+    task: str,
+    output: Output,
+) -> dict[str, Any]:
+    by_file = collections.defaultdict[str, FileTally](FileTally)
+    for answered in answers:
+        for piece in answered.pieces:
+            by_file[piece.source] += piece.tally
+    total, tally = sum(by_file.values(), FileTally()), sum((a.tally for a in answers), Tally())
+    figures = summary.row_figures(total, task) | {
+        "scanned_per_query": tally.scanned / max(total.rows, 1),
+        "files": [
+            summary.file_figures(source, result, failures.get(source), by_file[source], task)
+            for source, result in results.items()
+        ],
+    }
+    if task == "regression":
+        return figures | summary.number_figures(tally, total)
+    if task == "search":
+        return figures
+    trained = load_vocabulary(output.vocabulary).classes.tolist()
+    known = {None, *trained}
+    if unknown := sum(count for true, _, count in tally.pairs if true not in known):
+        job.notes.append(
+            f"{unknown:,} rows have a label that no training row has, and count as wrong."
+        )
+    return figures | summary.class_figures(tally, trained)

@@ -1,0 +1,112 @@
+"""`lknn info`, `lknn verify`, and what every report says of its job and its index."""
+
+import datetime
+import time
+from dataclasses import asdict
+from typing import Any
+
+from lknn import paths
+from lknn.errors import DamagedStoreError
+from lknn.learned.calibration import Calibration
+from lknn.learned.router import to_threshold
+from lknn.runtime.job import Job
+from lknn.store.codec import load
+from lknn.store.dataset import load_vocabulary
+from lknn.store.layout import load_model
+from lknn.store.manifest import Manifest
+from lknn.store.versions import FORMAT, find_damage, open_index
+from lknn.version import VERSION
+
+_FAULTS_SHOWN = 10
+
+
+def describe(index: str, manifest: Manifest | None = None) -> dict[str, Any]:
+    root = paths.absolute(index)
+    manifest = manifest or open_index(root)
+    schema, layout, defaults = manifest.schema, manifest.layout, manifest.defaults
+    model, router = load_model(layout.model), None
+    if learned := manifest.learned:
+        calibration = load(learned.calibration, Calibration)
+        logit = calibration.threshold(defaults.recall, defaults.k)
+        router = {
+            "threshold": to_threshold(logit),
+            "scanned_per_query": calibration.work(logit)[0] if to_threshold(logit) else layout.rows,
+            "training_queries": learned.training_queries,
+            "label_recall": learned.label_recall,
+            "device": learned.device,
+        }
+    exact = manifest.survey.costs.engine
+    automatic = "learned" if router and defaults.recall < 1 else exact
+    return index_figures(root, manifest, defaults.k) | {
+        "format": FORMAT,
+        "created": manifest.created,
+        "lknn": manifest.lknn,
+        "task": manifest.task,
+        "label": schema.label,
+        "target": schema.target,
+        "id": schema.id,
+        "features": [asdict(column) for column in schema.columns],
+        "classes": len(load_vocabulary(layout.vocabulary).classes),
+        "dropped": manifest.dropped,
+        "imputed": manifest.imputed,
+        "bytes": sum(partition.bytes for partition in layout.partitions),
+        "metric": model.metric_name,
+        "p": model.p if model.metric_name == "minkowski" else None,
+        "scale": manifest.scale,
+        "k": defaults.k,
+        "weights": defaults.weights,
+        "recall": defaults.recall,
+        "missing": defaults.missing,
+        "engine": automatic if defaults.engine == "auto" else defaults.engine,
+        "exact_engine": exact,
+        "router": router,
+        "files": [
+            {"input": s.location, "first_row": s.first, "rows": s.rows} for s in manifest.sources
+        ],
+        "stages": manifest.stages,
+    }
+
+
+def verify(index: str) -> int:
+    """Read every chunk of the current version. Gives the number of parts checked."""
+    manifest = open_index(paths.absolute(index))
+    if faults := find_damage(manifest):
+        more = [f"And {len(faults) - _FAULTS_SHOWN} more."] if len(faults) > _FAULTS_SHOWN else []
+        remedy = "Restore the index from a copy, or run its `lknn build` again."
+        raise DamagedStoreError("\n".join([*faults[:_FAULTS_SHOWN], *more, remedy]))
+    return len(manifest.parts)
+
+
+def index_figures(root: str, manifest: Manifest, k: int | None) -> dict[str, Any]:
+    layout, schema, curve = manifest.layout, manifest.schema, None
+    shares = load_model(layout.model).transform.variance_shares
+    if manifest.learned and k:
+        calibration = load(manifest.learned.calibration, Calibration)
+        curve = {
+            "threshold": [to_threshold(logit) for logit in calibration.logits],
+            "recall": calibration.recalls(k).tolist(),
+            "scanned": calibration.rows.tolist(),
+        }
+    return {
+        "path": root,
+        "version": manifest.version,
+        "rows": layout.rows,
+        "columns": len(schema.columns) or schema.width,
+        "partitions": len(layout.partitions),
+        "cells": int(layout.partition_cells[-1]),
+        "pca_variance": None if shares is None else shares.tolist(),
+        "curve": curve,
+    }
+
+
+def heading(name: str, task: str, job: Job, started: float) -> dict[str, Any]:
+    return {
+        "job": name,
+        "task": task,
+        "lknn": VERSION,
+        "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "seconds": round(time.perf_counter() - started, 3),
+        "stages": dict(job.stages),
+        "devices": dict.fromkeys(job.stages, "cpu") | job.devices,
+        "notes": job.notes,
+    }

@@ -1,0 +1,33 @@
+"""A job's inputs: users' files, or objects in memory that are first written as files."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lknn.formats import InputFile, find_files, spill
+
+
+@dataclass(frozen=True)
+class InMemory:
+    """A NumPy, pandas or Dask object, with further columns such as its labels."""
+
+    data: Any
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+
+Inputs = Sequence[str] | InMemory
+
+
+def locate(inputs: Inputs, workspace: str, exclude: Sequence[str]) -> list[InputFile]:
+    """Objects go into the workspace, which every worker can see."""
+    if isinstance(inputs, InMemory):
+        return find_files(
+            spill(inputs.data, f"{workspace}/given/{uuid.uuid4().hex}", inputs.columns)
+        )
+    return find_files(inputs, exclude)
+
+
+def some_locations(files: Sequence[InputFile]) -> list[str]:
+    """A file from each of a few folders, to ask the workers whether they see them."""
+    return list({file.location.rsplit("/", 1)[0]: file.location for file in files}.values())[:20]

@@ -1,0 +1,133 @@
+"""`lknn tune`, and `lknn build -k auto`."""
+
+import time
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lknn import paths
+from lknn.config import Preparation, ReadOptions, Roles, TuneOptions, Weights, narrow
+from lknn.core.folds import Folds
+from lknn.errors import InputError
+from lknn.formats import Schema, infer_schema
+from lknn.pipeline.describing import heading
+from lknn.pipeline.inputs import Inputs, locate, some_locations
+from lknn.pipeline.steps import lay_out
+from lknn.runtime.job import Hooks, Job, start_job
+from lknn.stages.ingest import Ingested, ingest
+from lknn.stages.preprocess import choose_scale
+from lknn.stages.regions import draw_regions
+from lknn.stages.report import write_report
+from lknn.stages.validate import validate, write_folds
+from lknn.store.dataset import Fold
+from lknn.store.layout import Layout
+from lknn.store.outputs import writing_output
+
+_FOLDS = 5
+_MANY_ROWS = 200_000  # past this, the default is one holdout of `_HELD_OUT_ROWS`
+_HELD_OUT_ROWS = 40_000
+
+
+@dataclass(frozen=True)
+class Candidate:
+    k: int
+    weights: Weights
+    metric: str
+    score: float
+    spread: float
+    scores: list[float]
+
+
+@dataclass(frozen=True)
+class Tuned:
+    folds: Folds
+    candidates: list[Candidate]
+    best: Candidate
+    layouts: dict[str, Layout]  # one fold's, for each metric
+
+
+def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[str, Any]:
+    root, started = paths.absolute(out), time.perf_counter()
+    if options.label is None and options.target is None:
+        raise InputError("Tuning needs --label or --target to score each k by.")
+    with writing_output(root) as folder:
+        files, reading = locate(inputs, folder.workspace, [root]), narrow(options, ReadOptions)
+        schema = infer_schema(files[0].location, narrow(options, Roles), reading)
+        for metric in options.metric:
+            choose_scale(schema, metric, narrow(options, Preparation))
+        folder.check([folds_file := f"{root}/folds.parquet"])
+        with start_job(options, folder.workspace, some_locations(files), hooks) as job:
+            ingested = job.stage("ingest", ingest, job, files, schema, reading, options.missing)
+            tuned, dataset = cross_validate(job, ingested, schema, options), ingested.dataset
+            best, largest = tuned.best, max(candidate.k for candidate in tuned.candidates)
+            layout, ks = tuned.layouts[best.metric], (1, best.k, largest)
+            regions = job.stage("regions", draw_regions, job, layout, schema, ks, best.weights)
+            folder.claim([folds_file])
+            job.stage("write", write_folds, job, dataset, tuned.folds, folds_file)
+            if ingested.dropped or ingested.imputed:
+                job.notes.append(
+                    f"{ingested.dropped:,} rows were dropped and {ingested.imputed:,} imputed."
+                )
+            report = heading(
+                "tune", "classification" if schema.label else "regression", job, started
+            ) | {
+                "rows": len(dataset) - ingested.dropped,
+                "files": [
+                    {"input": source.location, "rows": source.rows} for source in dataset.sources
+                ],
+                "folds": None if tuned.folds.holdout else tuned.folds.count,
+                "holdout": tuned.folds.holdout,
+                "scoring": "accuracy" if schema.label else "rmse",
+                "best": {name: value for name, value in asdict(best).items() if name != "scores"},
+                "candidates": [asdict(candidate) for candidate in tuned.candidates],
+                "regions": regions,
+            }
+            job.stage("report", write_report, folder, report)
+        return report
+
+
+def cross_validate(job: Job, ingested: Ingested, schema: Schema, options: TuneOptions) -> Tuned:
+    """Each fold gets an index of its own, so scaling and PCA never see its held-out rows."""
+    dataset, usable = ingested.dataset, len(ingested.dataset) - ingested.dropped
+    folds, preparation = _choose_folds(options, usable), narrow(options, Preparation)
+    weightings: list[Weights] = [options.weights] if options.weights else ["uniform", "distance"]
+    training_rows = max(int(usable * (1 - (folds.holdout or 1 / folds.count))), 1)
+    candidates, layouts = [], {}
+    for metric in dict.fromkeys(options.metric):
+        scores = []
+        for number in range(folds.count):
+            training = replace(dataset, fold=Fold(folds, number, inside=False))
+            layout = lay_out(job, training, training_rows, schema, metric, "auto", preparation)
+            held_out, k = (
+                replace(dataset, fold=Fold(folds, number, inside=True)),
+                min(options.max_k, layout.rows),
+            )
+            losses = job.stage("validate", validate, job, layout, held_out, k, weightings)
+            if not losses.rows:
+                raise InputError(
+                    "A fold has no rows to score. Use fewer --folds, or a larger --holdout."
+                )
+            mean = losses.sums / losses.rows
+            scores.append(1 - mean if schema.label else np.sqrt(mean))
+            layouts[metric] = layout
+        for k in range(1, min(fold.shape[1] for fold in scores) + 1):
+            for at, weights in enumerate(weightings):
+                each = [float(fold[at, k - 1]) for fold in scores]
+                candidates.append(
+                    Candidate(k, weights, metric, float(np.mean(each)), float(np.std(each)), each)
+                )
+    # The first of equals wins: the earlier metric, the smaller k, uniform weights.
+    best = (max if schema.label else min)(candidates, key=lambda candidate: candidate.score)
+    return Tuned(folds, candidates, best, layouts)
+
+
+def _choose_folds(options: TuneOptions, rows: int) -> Folds:
+    if options.holdout is not None:
+        return Folds(1, options.holdout, options.seed)
+    if options.folds is None and rows > _MANY_ROWS:
+        return Folds(1, _HELD_OUT_ROWS / rows, options.seed)
+    count = options.folds or _FOLDS
+    if count > rows:
+        raise InputError(f"{count} folds need at least {count} rows, and there are {rows}.")
+    return Folds(count, None, options.seed)

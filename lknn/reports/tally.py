@@ -1,0 +1,104 @@
+"""Counts that each task takes and the driver adds up. Shares are worked out only at the end."""
+
+import collections
+from dataclasses import astuple, dataclass, field
+
+import numpy as np
+
+_CONFIDENCE_BINS = 20
+_SAMPLE = 2000
+
+
+@dataclass(frozen=True)
+class FileTally:
+    rows: int = 0
+    unanswered: int = 0
+    imputed: int = 0
+    far: int = 0
+    labelled: int = 0
+    loss: float = 0.0  # wrong labels, or summed squared error
+
+    def __add__(self, other: "FileTally") -> "FileTally":
+        return FileTally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+
+@dataclass(frozen=True)
+class Errors:
+    """A regressor's. The truth's spread is merged about its mean, for R2."""
+
+    count: int = 0
+    absolute: float = 0.0
+    mean: float = 0.0
+    squares: float = 0.0
+
+    def __add__(self, other: "Errors") -> "Errors":
+        count, gap = self.count + other.count, other.mean - self.mean
+        share = other.count / max(count, 1)
+        squares = self.squares + other.squares + gap**2 * share * self.count
+        return Errors(count, self.absolute + other.absolute, self.mean + gap * share, squares)
+
+
+@dataclass(frozen=True)
+class Tally:
+    scanned: int = 0
+    # (true label or None, predicted label, count)
+    pairs: list[tuple[str | None, str, int]] = field(default_factory=list)
+    confidence: tuple[int, ...] = (0,) * _CONFIDENCE_BINS
+    errors: Errors = Errors()
+    # (random key, predicted, true or None): the lowest keys are an even sample of all the rows
+    sample: list[tuple[float, float, float | None]] = field(default_factory=list)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        counts = collections.Counter[tuple[str | None, str]]()
+        for true, predicted, count in self.pairs + other.pairs:
+            counts[true, predicted] += count
+        return Tally(
+            self.scanned + other.scanned,
+            [(*pair, count) for pair, count in counts.items()],
+            tuple(a + b for a, b in zip(self.confidence, other.confidence, strict=True)),
+            self.errors + other.errors,
+            sorted(self.sample + other.sample, key=lambda entry: entry[0])[:_SAMPLE],
+        )
+
+
+def count_rows(
+    kept: np.ndarray, filled: np.ndarray, far: np.ndarray, losses: np.ndarray
+) -> FileTally:
+    """`far` and `losses` are for the kept rows; a loss is NaN where the truth is not given."""
+    counts = kept.sum(), (~kept).sum(), filled.sum(), far.sum(), (~np.isnan(losses)).sum()
+    rows, unanswered, imputed, distant, labelled = map(int, counts)
+    return FileTally(rows, unanswered, imputed, distant, labelled, float(np.nansum(losses)))
+
+
+def count_classes(
+    predicted: np.ndarray, confidence: np.ndarray, truth: np.ndarray, names: np.ndarray
+) -> Tally:
+    """Classes are positions in `names`; a true class of -1 is not given."""
+    keys, counts = np.unique(
+        (truth.astype(np.int64) + 1) * len(names) + predicted, return_counts=True
+    )
+    trues, guesses = np.divmod(keys, len(names))
+    pairs = [
+        (names[true - 1] if true else None, names[guess], count)
+        for true, guess, count in zip(
+            trues.tolist(), guesses.tolist(), counts.tolist(), strict=True
+        )
+    ]
+    # The nudge keeps a share such as 3/5 out of the bin below it.
+    bins = np.minimum((confidence * _CONFIDENCE_BINS + 1e-9).astype(int), _CONFIDENCE_BINS - 1)
+    return Tally(
+        pairs=pairs, confidence=tuple(np.bincount(bins, minlength=_CONFIDENCE_BINS).tolist())
+    )
+
+
+def count_numbers(predicted: np.ndarray, truth: np.ndarray, seed: int) -> Tally:
+    keys, given = np.random.default_rng(seed).random(len(predicted)), ~np.isnan(truth)
+    sample = [
+        (float(keys[row]), float(predicted[row]), float(truth[row]) if given[row] else None)
+        for row in np.argsort(keys)[:_SAMPLE]
+    ]
+    if not given.any():
+        return Tally(sample=sample)
+    true, absolute = truth[given], float(np.abs(predicted - truth)[given].sum())
+    errors = Errors(len(true), absolute, float(true.mean()), float(true.var() * len(true)))
+    return Tally(errors=errors, sample=sample)

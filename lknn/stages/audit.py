@@ -1,0 +1,78 @@
+"""Measure the recall that a job delivered, on queries that had no say in its threshold."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lknn.core.votes import neighbor_weights, vote, weighted_mean
+from lknn.index.shard import Search
+from lknn.learned.calibration import interval_of_shares
+from lknn.reports.summary import Recall
+from lknn.runtime.job import Job
+from lknn.stages.check import Plan
+from lknn.stages.queries import Queries
+from lknn.stages.searching import Errand, Matches, in_blocks, run_errands
+from lknn.store.groups import Group, write_group
+from lknn.store.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class _Compared:
+    shares: np.ndarray  # of each query's true neighbours that were found
+    nearest_found: np.ndarray
+    prediction_differs: np.ndarray
+
+
+def audit(
+    job: Job, manifest: Manifest, plan: Plan, target: float | None, weights: str | None
+) -> Recall:
+    """Run the job's own search on the sample, and compare it with an exact one."""
+    assert plan.audited is not None
+    layout, columns = manifest.layout, ("targets",) if weights else ()
+    exact = Search(manifest.survey.costs.engine, plan.search.k)
+    blocks = in_blocks(job, layout, Errand(plan.audited, exact, columns, _keep_truth, (weights,)))
+    comparisons = [
+        Errand(block.queries, plan.search, columns, _compare, (weights, truth))
+        for block, truth in zip(blocks, run_errands(job, layout, blocks), strict=True)
+    ]
+    parts = run_errands(job, layout, comparisons)
+    shares, nearest, differs = (
+        np.concatenate([getattr(p, name) for p in parts]) for name in vars(parts[0])
+    )
+    measured, low, high = interval_of_shares(shares)
+    recall = Recall(
+        target, measured, low, high, len(shares), float(nearest.mean()), None, plan.widened
+    )
+    return replace(recall, prediction_differs=float(differs.mean())) if weights else recall
+
+
+def _outcome(matches: Matches, weights: str | None) -> tuple[np.ndarray, np.ndarray]:
+    found = matches.neighbors
+    shape = len(found.counts), -1
+    if weights is None:
+        return found.numbers.reshape(shape), np.zeros(shape[0])
+    targets = matches.columns["targets"].reshape(shape)
+    shares = neighbor_weights(found.distances.reshape(shape), weights)
+    predicted = (
+        weighted_mean(targets, shares) if targets.dtype.kind == "f" else vote(targets, shares)[0]
+    )
+    return found.numbers.reshape(shape), predicted
+
+
+def _keep_truth(folder: str, queries: Queries, matches: Matches, weights: str | None) -> str:
+    write_group(
+        folder, dict(zip(("numbers", "predicted"), _outcome(matches, weights), strict=True))
+    )
+    return folder
+
+
+def _compare(
+    folder: str, queries: Queries, matches: Matches, weights: str | None, truth: str
+) -> _Compared:
+    (numbers, predicted), group = _outcome(matches, weights), Group(truth)
+    true_numbers = group.read("numbers")
+    both = np.sort(np.hstack([numbers, true_numbers]), axis=1)
+    shares = (both[:, 1:] == both[:, :-1]).sum(axis=1) / numbers.shape[1]
+    return _Compared(
+        shares, numbers[:, 0] == true_numbers[:, 0], predicted != group.read("predicted")
+    )

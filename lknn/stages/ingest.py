@@ -1,0 +1,221 @@
+"""Stream users' files into a dataset of Zarr blocks."""
+
+import collections
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lknn.config import ReadOptions
+from lknn.errors import InputError
+from lknn.formats import InputFile, Schema, open_source
+from lknn.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
+from lknn.runtime.job import Job
+from lknn.stages.blocks import Checked, block_rows, check_batch, write_block
+from lknn.store.dataset import Block, Dataset, Source, Vocabulary
+from lknn.store.groups import TEXT
+
+_PART_BYTES = 32 << 20
+_PART_FILES = 100
+_PART_BLOCKS = 8
+
+
+@dataclass(frozen=True)
+class Ingested:
+    dataset: Dataset
+    dropped: int
+    imputed: int
+    failures: dict[str, str]  # why each bad query file was left out
+
+
+@dataclass(frozen=True)
+class _Rules:
+    schema: Schema
+    reading: ReadOptions
+    missing: str
+    training: bool
+
+
+@dataclass(frozen=True)
+class _Piece:
+    file: InputFile
+    start: int = 0
+    stop: int | None = None
+
+
+@dataclass(frozen=True)
+class _Written:
+    location: str
+    file_rows: list[tuple[str, int]]
+    dropped: int
+    imputed: int
+
+
+@dataclass
+class _Record:
+    blocks: list[_Written] = field(default_factory=list)
+    names: dict[str, set[str]] = field(default_factory=dict)  # of labels and categories
+    id_types: dict[str, str] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+def ingest(
+    job: Job,
+    files: Sequence[InputFile],
+    schema: Schema,
+    reading: ReadOptions,
+    missing: str,
+    vocabulary: str | None = None,
+) -> Ingested:
+    """With no `vocabulary` these are training files: they make one, and none may be bad."""
+    rules = _Rules(schema, reading, missing, training=vocabulary is None)
+    records = job.run(_ingest_part, [(pieces, rules) for pieces in _plan(files, rules)])
+    failures = {file: why for record in records[::-1] for file, why in record.failures.items()}
+    if len(failures) == len(files):
+        others = f"\nThe other {len(files) - 1} files failed too." if len(files) > 1 else ""
+        raise InputError(failures[files[0].location] + others)
+    # A block holds several files only when each was read whole, so a bad file takes no others.
+    written = [b for record in records for b in record.blocks if b.file_rows[0][0] not in failures]
+    blocks, file_rows, total = [], collections.Counter[str](), 0
+    for block in written:
+        blocks.append(Block(block.location, total, sum(rows for _, rows in block.file_rows)))
+        file_rows.update(dict(block.file_rows))
+        total += blocks[-1].rows
+    id_types = {file: kind for record in records for file, kind in record.id_types.items()}
+    firsts = np.cumsum([0, *file_rows.values()]).tolist()
+    sources = [
+        Source(f, at, n, id_types.get(f))
+        for (f, n), at in zip(file_rows.items(), firsts, strict=False)
+    ]
+
+    dropped = sum(block.dropped for block in written)
+    if vocabulary is None:
+        if dropped == total:
+            raise InputError(
+                f"Every row of {files[0].location} has a missing value or label, so none is left. "
+                "Use --missing impute, or --ignore the empty column."
+            )
+        vocabulary = job.keep(_vocabulary(records, schema))
+    dataset = Dataset(tuple(blocks), tuple(sources), vocabulary, schema.width, 0, total)
+    return Ingested(dataset, dropped, sum(block.imputed for block in written), failures)
+
+
+def _plan(files: Sequence[InputFile], rules: _Rules) -> Iterator[tuple[_Piece, ...]]:
+    """Small files share a part; a large one is cut into several if its format allows."""
+    small: list[_Piece] = []
+    for file in files:
+        size = sum(piece.file.size for piece in small) + file.size
+        if small and (size > _PART_BYTES or len(small) == _PART_FILES):
+            yield tuple(small)
+            small = []
+        if file.size <= _PART_BYTES:
+            small.append(_Piece(file))
+        else:
+            yield from ((piece,) for piece in _cut(file, rules))
+    if small:
+        yield tuple(small)
+
+
+def _cut(file: InputFile, rules: _Rules) -> list[_Piece]:
+    try:
+        source = open_source(file.location, rules.schema, rules.reading, training=rules.training)
+    except InputError:
+        return [_Piece(file)]  # its part reports the fault, in the one way
+    if not source.splittable:
+        return [_Piece(file)]
+    return [_Piece(file, *span) for span in source.split(_PART_BLOCKS * block_rows(rules.schema))]
+
+
+def _ingest_part(folder: str, pieces: Sequence[_Piece], rules: _Rules) -> _Record:
+    record, size = _Record(), block_rows(rules.schema)
+    waiting: list[Checked] = []
+
+    def flush() -> None:
+        if waiting:
+            _write(f"{folder}/{len(record.blocks)}", waiting, record, rules)
+            waiting.clear()
+
+    for piece in pieces:
+        batches = _read(piece, rules, record)
+        try:
+            for count, checked in enumerate(batches):
+                rows = len(checked.kept)
+                whole_file = count == 0 and rows < size and piece.stop is None
+                if whole_file:
+                    collections.deque(batches, 0)  # a fault at its very end must surface first
+                if not whole_file or sum(len(c.kept) for c in waiting) + rows > size:
+                    flush()
+                waiting.append(checked)
+                if not whole_file:
+                    flush()
+        except InputError as error:
+            if rules.training:
+                raise
+            record.failures[piece.file.location] = str(error)
+    flush()
+    return record
+
+
+def _read(piece: _Piece, rules: _Rules, record: _Record) -> Iterator[Checked]:
+    location, row = piece.file.location, piece.start
+    source = open_source(location, rules.schema, rules.reading, training=rules.training)
+    for batch in source.batches(block_rows(rules.schema), piece.start, piece.stop):
+        if batch.ids is not None:
+            record.id_types[location] = source.id_type
+        yield check_batch(batch, location, row, rules.schema, rules.missing, rules.training)
+        row += len(batch.numbers)
+
+
+def _write(location: str, checked: Sequence[Checked], record: _Record, rules: _Rules) -> None:
+    arrays = write_block(location, checked)
+    file_rows = [(item.location, len(item.kept)) for item in checked]
+    dropped = sum(int((~item.kept).sum()) for item in checked)
+    imputed = sum(int(item.filled.sum()) for item in checked)
+    record.blocks.append(_Written(location, file_rows, dropped, imputed))
+    for name in arrays if rules.training else ():
+        if name.endswith(".names"):
+            record.names.setdefault(name, set()).update(arrays[name].tolist())
+            _check_count(name, record.names[name], rules.schema)
+
+
+def _check_count(name: str, values: set[str], schema: Schema) -> None:
+    if name == "labels.names":
+        if len(values) > MAX_CLASSES:
+            raise InputError(
+                f"The label {schema.label!r} has more than {MAX_CLASSES:,} different values. "
+                "If it is a quantity, use --target."
+            )
+    elif len(values) > MAX_CATEGORIES:
+        column = schema.categories[int(name.split(".")[1])].name
+        raise InputError(
+            f"Column {column!r} has more than {MAX_CATEGORIES:,} different values, too many for a "
+            "category. Use --id if it names the rows, or --ignore it."
+        )
+
+
+def _vocabulary(records: Sequence[_Record], schema: Schema) -> Vocabulary:
+    def gathered(name: str) -> np.ndarray:
+        values = set().union(*(record.names.get(name, ()) for record in records))
+        _check_count(name, values, schema)
+        return np.array(_in_order(values), TEXT)
+
+    categories = tuple(gathered(f"categories.{i}.names") for i in range(len(schema.categories)))
+    if schema.width + sum(map(len, categories)) > MAX_COLUMNS:
+        raise InputError(
+            f"With a column for each category there would be more than {MAX_COLUMNS:,}. "
+            "Use --ignore on the columns with the most values."
+        )
+    return Vocabulary(gathered("labels.names"), categories)
+
+
+def _in_order(names: Iterable[str]) -> list[str]:
+    """Numbers by value, so that 2 comes before 10; then text."""
+
+    def key(name: str) -> tuple[float, str]:
+        try:
+            return min(math.inf, float(name)), name
+        except ValueError:
+            return math.inf, name
+
+    return sorted(names, key=key)

@@ -1,0 +1,146 @@
+"""Fit imputation, scaling, encodings and PCA across all the blocks, and take a sample."""
+
+import functools
+import operator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lknn.config import Preparation
+from lknn.core.metrics import is_discrete, make_metric, reads_zero_as_absent
+from lknn.core.moments import ColumnMoments, Scatter
+from lknn.core.sketch import fit_sketch, sample_size
+from lknn.core.transform import Transform
+from lknn.errors import InputError
+from lknn.formats import Schema
+from lknn.index.memory import sample
+from lknn.runtime.job import Job
+from lknn.store.codec import load, save
+from lknn.store.dataset import Dataset, load_vocabulary
+from lknn.store.groups import Range, read_ranges, write_group
+from lknn.store.layout import Model
+
+_RUN_VALUES = 1 << 24  # fixed, so that the order of merging never depends on the cluster
+_SAMPLE_VALUES = 1 << 22
+_SAMPLE_PER_MILLION = 4096  # enough to cut partitions of 64,000 rows evenly
+_SCATTER_COPIES = 6
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The stored model, with a sample of the encoded rows from which to cut partitions."""
+
+    model: str
+    rows: int
+    sample: np.ndarray
+    sample_numbers: np.ndarray
+
+
+@dataclass(frozen=True)
+class _Measured:
+    rows: int
+    moments: ColumnMoments
+    sample: Range
+
+
+def choose_scale(schema: Schema, metric: str, options: Preparation) -> str:
+    """Resolve `auto`, and refuse what would make the metric meaningless."""
+    make_metric(metric, options.p)
+    if is_discrete(metric) and (options.pca or options.scale in ("minmax", "zscore")):
+        raise InputError(
+            f"The {metric} distance compares values as they are. Leave out --scale and --pca."
+        )
+    if options.scale != "auto":
+        return options.scale
+    symbolic = is_discrete(metric) or reads_zero_as_absent(metric)
+    return "zscore" if schema.columns and not symbolic else "none"
+
+
+def preprocess(
+    job: Job, dataset: Dataset, usable: int, schema: Schema, metric_name: str, options: Preparation
+) -> Prepared:
+    """`usable` is about how many of the dataset's rows are kept."""
+    counts = tuple(map(len, load_vocabulary(dataset.vocabulary).categories))
+    transform = Transform(category_counts=counts, one_hot=metric_name != "hamming")
+    width = transform.width(dataset.width)
+    runs = dataset.runs(max(_RUN_VALUES // width, 1))
+    partitions = usable // options.partition_rows if options.partition_rows else 0
+    wanted = max(8192, usable * _SAMPLE_PER_MILLION // 10**6, 128 * partitions)
+    wanted = min(wanted, max(_SAMPLE_VALUES // width, 512, 32 * partitions, usable >> 15))
+    measured = job.run(_measure, [(run, wanted / usable, options.seed) for run in runs])
+    rows = sum(part.rows for part in measured)
+    if not rows:
+        raise InputError("A fold has no training rows. Use fewer folds, or more rows.")
+    moments = functools.reduce(operator.add, (part.moments for part in measured))
+    drawn = read_ranges([part.sample for part in measured], ("numbers", "categories", "rows"))
+
+    if (empty := np.flatnonzero(moments.count == 0)).size:
+        name = schema.numbers[empty[0]].name if schema.columns else int(empty[0])
+        raise InputError(f"Column {name!r} has no value in any row. Leave it out with --ignore.")
+    symbolic = is_discrete(metric_name)
+    fill = _commonest(drawn["numbers"], moments) if symbolic else moments.mean
+    scalable = np.array(
+        [column.kind == "number" for column in schema.numbers] or [True] * schema.width, bool
+    )
+    scale = choose_scale(schema, metric_name, options)
+    transform = replace(transform, fill=fill).scaled(moments, rows, scale, scalable)
+    if options.pca or metric_name == "mahalanobis":
+        scatter = _fit_scatter(job, runs, transform, width)
+        transform = transform.projected(scatter, options.pca, metric_name == "mahalanobis")
+
+    binary = bool(moments.binary.all()) and all(count <= 2 for count in counts)
+    binary = binary and not (counts and options.missing == "impute")  # a gap is a third value
+    metric = make_metric(metric_name, options.p, binary)
+    values = metric.encode_rows(transform.apply(drawn["numbers"], list(drawn["categories"].T)))
+    rng = np.random.default_rng(options.seed)
+    few = values[sample(rng, len(values), sample_size(values.shape[1], metric))]
+    model = Model(transform, metric_name, options.p, binary, fit_sketch(metric, few, rng))
+    return Prepared(job.keep(model), rows, values, drawn["rows"])
+
+
+def _measure(folder: str, run: Dataset, rate: float, seed: int) -> _Measured:
+    rng, rows = np.random.default_rng([seed, run.start]), 0
+    moments, samples = [], []
+    for records in run.records():
+        count = len(records.numbers)
+        rows += count
+        moments.append(ColumnMoments.of(records.numbers))
+        some = np.sort(sample(rng, count, int(np.ceil(rate * count))))
+        codes = np.array([column[some] for column in records.categories], np.int32)
+        codes = codes.reshape(len(records.categories), len(some)).T
+        samples.append((records.numbers[some], codes, records.row_numbers[some]))
+    numbers, codes, row_numbers = map(np.concatenate, zip(*samples, strict=True))
+    write_group(folder, {"numbers": numbers, "categories": codes, "rows": row_numbers})
+    return _Measured(rows, functools.reduce(operator.add, moments), Range(folder, 0, len(numbers)))
+
+
+def _commonest(numbers: np.ndarray, moments: ColumnMoments) -> np.ndarray:
+    """A mean would be a value that no row has, which a symbolic distance could never match."""
+    modes = []
+    for column, low in zip(numbers.T, moments.low, strict=True):
+        values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+        modes.append(values[counts.argmax()] if len(values) else low)
+    return np.array(modes, np.float64)
+
+
+def _fit_scatter(job: Job, runs: list[Dataset], transform: Transform, width: int) -> Scatter:
+    if _SCATTER_COPIES * 8 * width**2 > job.budget.task:
+        raise InputError(
+            f"A covariance matrix of {width:,} columns does not fit a worker. Raise --memory, "
+            "or do without --pca and mahalanobis."
+        )
+    stored = job.keep(transform)
+    locations = filter(None, job.run(_scatter, [(run, stored) for run in runs]))
+    return functools.reduce(operator.add, (load(location, Scatter) for location in locations))
+
+
+def _scatter(folder: str, run: Dataset, stored: str) -> str | None:
+    transform, total = load(stored, Transform), None
+    for records in run.records(transform.width(run.width)):
+        if len(records.numbers):
+            scatter = Scatter.of(transform.apply(records.numbers, records.categories))
+            total = scatter if total is None else total + scatter
+    if total is None:
+        return None
+    save(folder, total)
+    return folder

@@ -1,0 +1,130 @@
+"""The places that queries come from, and drawing samples of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lknn.index.probing import nearest_cells
+from lknn.runtime.job import Job
+from lknn.store.dataset import Dataset
+from lknn.store.groups import Range, read_ranges, slice_ranges, write_group
+from lknn.store.layout import Layout, Model, load_cell_summaries, load_model
+
+_DRAW_VALUES = 1 << 23
+
+
+@dataclass(frozen=True)
+class Asked:
+    """Encoded queries. Rows of the index bring their `numbers`, to be left out of their own
+    answers; training queries may bring the cells to search."""
+
+    values: np.ndarray
+    numbers: np.ndarray | None = None
+    probes: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class FileQueries:
+    """Its length counts the rows that cannot be answered too."""
+
+    dataset: Dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def slice(self, start: int, stop: int) -> "FileQueries":
+        return FileQueries(self.dataset.slice(start, stop))
+
+    def kept(self) -> np.ndarray:
+        return self.dataset.kept()
+
+    def ask(self, model: Model) -> Asked:
+        return Asked(encode_dataset(self.dataset, model, model.metric.encode_queries))
+
+
+@dataclass(frozen=True)
+class StoredQueries:
+    """An index's own rows, or a sample drawn earlier."""
+
+    ranges: tuple[Range, ...]
+
+    def __len__(self) -> int:
+        return sum(stop - start for _, start, stop in self.ranges)
+
+    def slice(self, start: int, stop: int) -> "StoredQueries":
+        return StoredQueries(slice_ranges(self.ranges, start, stop))
+
+    def kept(self) -> np.ndarray:
+        return np.ones(len(self), bool)
+
+    def ask(self, model: Model) -> Asked:
+        return Asked(**read_ranges(self.ranges, ("values", "numbers", "probes")))
+
+
+Queries = FileQueries | StoredQueries
+
+
+def runs(queries: Queries, rows: int) -> list[Queries]:
+    return [queries.slice(start, start + rows) for start in range(0, len(queries), rows)]
+
+
+def encode_dataset(
+    dataset: Dataset, model: Model, encode: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    transform = model.transform
+    width = dataset.width + sum(transform.category_counts)
+    blocks = [encode(transform.apply(r.numbers, r.categories)) for r in dataset.records(width)]
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+
+def disjoint_samples(population: int, sizes: Sequence[int], *seed: int) -> list[np.ndarray]:
+    """Earlier samples are filled first when there is too little for all."""
+    drawn = np.random.default_rng(seed).choice(population, min(sum(sizes), population), False)
+    return [np.sort(sample) for sample in np.split(drawn, np.cumsum(sizes)[:-1])]
+
+
+def draw(
+    job: Job,
+    layout: Layout,
+    queries: Queries,
+    samples: Sequence[np.ndarray],
+    probes: Sequence[int | None] = (),
+) -> list[StoredQueries]:
+    """Store the queries at each sample's sorted positions, in one pass over them.
+
+    A sample with a count of `probes` also gets its queries' nearest cells.
+    """
+    step = max(_DRAW_VALUES // len(load_model(layout.model).sketch.origin), 1)
+    parts = []
+    for start in range(0, len(queries), step):
+        inside = [s[slice(*np.searchsorted(s, [start, start + step]))] - start for s in samples]
+        if any(map(len, inside)):
+            wanted = tuple(probes) or (None,) * len(samples)
+            parts.append((layout, queries.slice(start, start + step), inside, wanted))
+    drawn = job.run(_draw_part, parts)
+    return [StoredQueries(tuple(p[i] for p in drawn if p[i].stop)) for i in range(len(samples))]
+
+
+def _draw_part(
+    folder: str,
+    layout: Layout,
+    queries: Queries,
+    samples: Sequence[np.ndarray],
+    probes: Sequence[int | None],
+) -> list[Range]:
+    model, kept = load_model(layout.model), queries.kept()
+    asked, among_kept, ranges = queries.ask(model), np.cumsum(kept) - 1, []
+    for number, (positions, count) in enumerate(zip(samples, probes, strict=True)):
+        chosen = among_kept[positions[kept[positions]]]
+        arrays = {"values": asked.values[chosen]}
+        if asked.numbers is not None:
+            arrays["numbers"] = asked.numbers[chosen]
+        if count and len(chosen):
+            points = model.sketch.points(model.metric, arrays["values"])
+            arrays["probes"] = nearest_cells(
+                load_cell_summaries(layout.partitions)[0], points, count
+            )
+        write_group(f"{folder}/{number}", arrays)
+        ranges.append(Range(f"{folder}/{number}", 0, len(chosen)))
+    return ranges

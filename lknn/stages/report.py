@@ -1,0 +1,17 @@
+"""Write report.json and report.html."""
+
+from typing import Any
+
+from lknn import paths
+from lknn.store.outputs import OutputFolder
+
+
+def write_report(folder: OutputFolder, report: dict[str, Any]) -> None:
+    from lknn.reports.page import render  # matplotlib is slow to import, and workers need none
+
+    page = render(report)
+    as_json, as_html = folder.reports
+    folder.claim(folder.reports)
+    paths.write_json(as_json, report, indent=1)
+    with paths.write_whole(as_html) as stream:
+        stream.write(page.encode())

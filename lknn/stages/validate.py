@@ -1,0 +1,69 @@
+"""Score every k and weighting on one fold, from one search at the largest k."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from lknn.core.folds import Folds
+from lknn.core.votes import neighbor_weights, running_winners
+from lknn.formats import write_result
+from lknn.index.cells import keeps_plain_tree
+from lknn.index.shard import Search
+from lknn.runtime.job import Job
+from lknn.runtime.workers import Task
+from lknn.stages.queries import FileQueries
+from lknn.stages.searching import Errand, Matches, in_blocks, run_errands
+from lknn.store.dataset import Dataset
+from lknn.store.layout import Layout
+
+
+@dataclass(frozen=True)
+class Losses:
+    """Wrong labels or squared errors, summed over `rows`, for each weighting and k."""
+
+    rows: int
+    sums: np.ndarray
+
+
+def validate(job: Job, layout: Layout, fold: Dataset, k: int, weightings: Sequence[str]) -> Losses:
+    planner = layout.planner
+    engine = "kdtree" if keeps_plain_tree(planner.metric, planner.width, "auto") else "scan"
+    errand = Errand(
+        FileQueries(fold), Search(engine, k), ("targets",), _score, (k, tuple(weightings))
+    )
+    parts = run_errands(job, layout, in_blocks(job, layout, errand))
+    return Losses(sum(part.rows for part in parts), np.sum([part.sums for part in parts], axis=0))
+
+
+def _score(
+    folder: str, queries: FileQueries, matches: Matches, k: int, weightings: Sequence[str]
+) -> Losses:
+    dataset, targets = queries.dataset, matches.columns["targets"].reshape(-1, k)
+    regression = targets.dtype.kind == "f"
+    truth = (dataset.column("targets", np.nan) if regression else dataset.classes())[dataset.kept()]
+    sums = []
+    for weighting in weightings:
+        weights = neighbor_weights(matches.neighbors.distances.reshape(-1, k), weighting)
+        if regression:
+            means = np.cumsum(targets * weights, axis=1) / np.cumsum(weights, axis=1)
+            sums.append(((means - truth[:, None]) ** 2).sum(axis=0))
+        else:
+            sums.append((running_winners(targets, weights) != truth[:, None]).sum(axis=0))
+    return Losses(len(truth), np.array(sums, np.float64))
+
+
+def write_folds(job: Job, dataset: Dataset, folds: Folds, location: str) -> None:
+    """So that other tools can be scored on the same folds."""
+    job.dispatch([Task(_write_folds, (dataset, folds, location))])
+
+
+def _write_folds(dataset: Dataset, folds: Folds, location: str) -> None:
+    def tables() -> Iterator[pa.Table]:
+        for run in dataset.runs(1 << 20):
+            numbers = run.fold_numbers(folds)
+            fold = pa.array(numbers, mask=numbers < 0)
+            yield pa.table({"row": np.arange(run.start, run.stop), "fold": fold})
+
+    write_result(location, pa.schema({"row": pa.int64(), "fold": pa.int64()}), tables())

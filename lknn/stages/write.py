@@ -1,0 +1,39 @@
+"""Join each input's pieces into its result file."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import pyarrow as pa
+
+from lknn import paths
+from lknn.formats import write_result
+from lknn.runtime.job import Job
+from lknn.runtime.workers import Task
+from lknn.stages.query import Answered
+
+_FILES_PER_TASK = 100
+
+
+def write(job: Job, answers: Sequence[Answered], results: Mapping[str, str]) -> None:
+    """`results` gives the result file of each input. A resumed job writes them all again."""
+    pieces: dict[str, list[str]] = {}
+    for answer in answers:
+        for piece in answer.pieces:
+            pieces.setdefault(results[piece.source], []).append(piece.location)
+    files = list(pieces.items())
+    step = min(-(-len(files) // job.threads), _FILES_PER_TASK)
+    job.dispatch(
+        [Task(_write_files, (files[at : at + step],)) for at in range(0, len(files), step)]
+    )
+
+
+def _write_files(files: Sequence[tuple[str, Sequence[str]]]) -> None:
+    for result, pieces in files:
+        with paths.filesystem(pieces[0]).open(pieces[0]) as stream:
+            schema = pa.ipc.open_stream(stream).schema
+        write_result(result, schema, _tables(pieces))
+
+
+def _tables(pieces: Sequence[str]) -> Iterator[pa.Table]:
+    for location in pieces:
+        with paths.filesystem(location).open(location) as stream:
+            yield pa.ipc.open_stream(stream).read_all()
