@@ -13,14 +13,14 @@ import numpy as np
 
 # Kernels never allocate, so they can run without reference counts, which cost an atomic
 # operation each time an array is passed along.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _PACKAGE = Path(__file__).parent.parent
 _ALIGNMENT = 64
 
 
 def inlined(function: Callable[..., Any]) -> Any:
     """A piece of a kernel."""
-    return numba.njit(forceinline=True, **_OPTIONS)(function)
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 def kernel(function: Callable[..., Any]) -> Any:

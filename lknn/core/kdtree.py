@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lknn.core.jit import inlined, kernel
-from lknn.core.metrics import EUCLIDEAN, MANHATTAN, distance
-from lknn.core.nearest import Collector, offer
+from lknn.core.metrics import EUCLIDEAN, MANHATTAN, Rows, distance
+from lknn.core.nearest import CELLS_TRIED, ROWS_COMPARED, Collector, offer
 from lknn.core.pairwise import squared_gap
-from lknn.core.scan import CELLS_TRIED, ROWS_COMPARED, Rows
 
 START, STOP, CHILD, AXIS = range(4)
 LOW, HIGH = range(2)

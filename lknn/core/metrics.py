@@ -6,6 +6,7 @@ bound by which one of the scan's tiles may discard rows (`reach`, or `count_boun
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,17 @@ EUCLIDEAN, MANHATTAN, CHEBYSHEV, MINKOWSKI, COSINE, TANIMOTO = range(6)
 HAMMING, HAMMING_BITS, JACCARD = range(6, 9)
 
 _SIGNS_PER_COLUMN = 4
+
+
+class Rows(NamedTuple):
+    """Rows in cell order, with their metric as kernels read it."""
+
+    values: np.ndarray
+    numbers: np.ndarray
+    cell_starts: np.ndarray
+    code: int
+    tile: int
+    p: float
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,9 @@ import numpy as np
 
 from lknn.core.jit import inlined, kernel, plain
 
+# The work that a search counts. The kd-tree counts nodes as its cells.
+ROWS_COMPARED, CELLS_TRIED, TRUE_DISTANCES = range(3)
+
 NO_ROW = np.iinfo(np.int64).max
 _SORTED_UP_TO = 32  # beyond this k a heap moves fewer entries than a sorted list
 
@@ -163,6 +166,14 @@ def offer(best: Collector, query: int, distance: float, number: int, place: int)
         slot += one
     _put(best, query, slot, (distance, number, place))
     return True
+
+
+@inlined
+def cap(best: Collector, query: int, distance: float) -> None:
+    """Given a distance within which k rows are about to be offered, forget any row past it."""
+    for slot in range(best.distances.shape[1]):
+        if best.distances[query, slot] > distance:
+            best.distances[query, slot], best.numbers[query, slot] = distance, NO_ROW
 
 
 @kernel

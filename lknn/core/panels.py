@@ -6,18 +6,17 @@ Panels depend on the CPU, so they are made when an index is loaded and never sto
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
 
 from lknn.core.jit import aligned_zeros, inlined, kernel
 from lknn.core.metrics import Metric
-from lknn.core.simd import F32, I8, I32, LANES, Array, Code, Value, Variable, vectorized
+from lknn.core.simd import F32, LANES, Array, Code, Value, Variable, vectorized
 from lknn.core.tiles import (
     DOT,
     EQUAL_WORDS,
-    QUERY_LEVELS,
     QUERY_ZERO,
     ROW_LEVELS,
     SHARED_BITS,
@@ -45,6 +44,13 @@ class Panels(NamedTuple):
     margin: float  # the share of a float32 sum that rounding can change
 
 
+class Queries(NamedTuple):
+    values: np.ndarray
+    points: np.ndarray  # as the tiles read them
+    moved: np.ndarray  # how far rounding moved each point
+    sizes: np.ndarray
+
+
 def make_panels(rows: np.ndarray, cell_starts: np.ndarray, metric: Metric) -> Panels:
     sizes, width = np.diff(cell_starts), rows.shape[1]
     starts = np.r_[0, np.cumsum(np.where(sizes > DIRECT_ROWS, -(-sizes // LANES), 0))]
@@ -68,18 +74,15 @@ def make_panels(rows: np.ndarray, cell_starts: np.ndarray, metric: Metric) -> Pa
     return panels
 
 
-def make_points(
-    queries: np.ndarray, width: int, metric: Metric, panels: Panels
-) -> tuple[np.ndarray, np.ndarray]:
-    """The queries as the tiles read them, and how far rounding moved each."""
-    moved = np.zeros(len(queries))
+def make_queries(values: np.ndarray, width: int, metric: Metric, panels: Panels) -> Queries:
+    moved, sizes = np.zeros(len(values)), metric.sizes(values, width)
     if metric.tile in (SHARED_BITS, EQUAL_WORDS):
-        return _as_words(queries).view(np.float32), moved
-    points = aligned_zeros((len(queries), padded(width)), np.float32)
+        return Queries(values, _as_words(values).view(np.float32), moved, sizes)
+    points = aligned_zeros((len(values), padded(width)), np.float32)
     # Clamping to a box that holds every row brings a query no farther from any of them.
-    place(*metric.vectors(queries, width), panels.origin, panels.zoom, _CLAMP, points)
+    place(*metric.vectors(values, width), panels.origin, panels.zoom, _CLAMP, points)
     _rounding(points, moved)
-    return points, moved
+    return Queries(values, points, moved, sizes)
 
 
 def padded(width: int, multiple: int = POINT_LANES) -> int:
@@ -192,7 +195,7 @@ def _quantise_row(
         out.words[panel, column // 4, lane] |= (level & 255) << 8 * (column % 4)
     out.words[panel, -1, lane] = -QUERY_ZERO * total  # cancels the queries' unsigned offset
     out.terms[panel, STEP, lane] = step
-    # No error exceeds sqrt(width) steps, so this takes off its square; see `scan._bound`.
+    # No error exceeds sqrt(width) steps, so this takes off its square; see `set_bound`.
     out.terms[panel, SIZE, lane] = step**2 * (size * (1 - out.margin) - len(residual))
     error = math.sqrt(squared_error) if tile == DOT else 0.5 * (2 * summed_error) ** (1 / p)
     out.errors[cell] = max(out.errors[cell], error)
@@ -204,61 +207,3 @@ def _summed_size(code: Code, points: Array, query: Value) -> Value:
     with code.loop(0, points.shape[1], POINT_LANES) as column:
         total.value = total.value + abs(points.load((query, column), POINT_LANES))
     return total.value.total()
-
-
-def _residual(points: Array, query: Value, centres: Array, cell: Value, column: Value) -> Value:
-    return points.load((query, column), POINT_LANES) - centres.load((cell, column), POINT_LANES)
-
-
-@vectorized(types.UniTuple(types.float32, 2))
-def centre_query(
-    code: Code, points: Array, query: Value, centres: Array, cell: Value, probes: Array, slot: Value
-) -> Any:
-    """Write query - centre to the slot as float32. Returns its largest and its summed size."""
-    largest, summed = (Variable(code.constant(0, F32, POINT_LANES)) for _ in range(2))
-    with code.loop(0, points.shape[1], POINT_LANES) as column:
-        residual = _residual(points, query, centres, cell, column)
-        probes[slot, column] = residual
-        largest.value = largest.value.maximum(abs(residual))
-        summed.value = summed.value + abs(residual)
-    return largest.value.fold(Value.maximum), summed.value.total()
-
-
-@vectorized(types.UniTuple(types.float32, 2))
-def measure_query(code: Code, points: Array, query: Value, centres: Array, cell: Value) -> Any:
-    """The largest part of query - centre, and its squared length."""
-    largest, squared = (Variable(code.constant(0, F32, POINT_LANES)) for _ in range(2))
-    with code.loop(0, points.shape[1], POINT_LANES) as column:
-        residual = _residual(points, query, centres, cell, column)
-        largest.value = largest.value.maximum(abs(residual))
-        squared.value = residual.times_plus(residual, squared.value)
-    return largest.value.fold(Value.maximum), squared.value.total()
-
-
-@vectorized(types.UniTuple(types.float32, 3))
-def quantise_query(
-    code: Code,
-    points: Array,
-    query: Value,
-    centres: Array,
-    cell: Value,
-    largest: Value,
-    probes: Array,
-    slot: Value,
-) -> Any:
-    """Write query - centre to the slot as unsigned bytes.
-
-    Returns the step and, in steps, the bytes' squared length and how far rounding moved them.
-    """
-    step = largest.maximum(1e-20) * (1 / QUERY_LEVELS)
-    inverse = step.like(1) / step
-    size, error = (Variable(code.constant(0, F32, POINT_LANES)) for _ in range(2))
-    with code.loop(0, points.shape[1], POINT_LANES) as column:
-        exact = _residual(points, query, centres, cell, column) * inverse
-        # Adding 1.5 * 2**23 rounds to an integer and leaves that integer in the low byte.
-        shifted = exact + (3 << 22 | QUERY_ZERO)
-        level = shifted - (3 << 22 | QUERY_ZERO)
-        probes[slot, column >> 2] = shifted.view(I32).to(I8)
-        size.value = level.times_plus(level, size.value)
-        error.value = (exact - level).times_plus(exact - level, error.value)
-    return step, size.value.total(), error.value.total().call("llvm.sqrt")

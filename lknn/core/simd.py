@@ -86,10 +86,11 @@ class Value:
     def __abs__(self) -> "Value":
         return self.call("llvm.fabs")
 
-    def compare(self, operator: str, other: "Value | float", *, on_nan: bool = False) -> "Value":
-        builder = self.builder
-        on_floats = builder.fcmp_unordered if on_nan else builder.fcmp_ordered
-        emit = on_floats if self.is_float else builder.icmp_signed
+    def __neg__(self) -> "Value":
+        return self._wrap(self.builder.fneg(self.raw))
+
+    def compare(self, operator: str, other: "Value | float") -> "Value":
+        emit = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
         return self._wrap(emit(operator, self.raw, self.like(other).raw))
 
     def where(self, condition: "Value", otherwise: "Value | float") -> "Value":
@@ -176,7 +177,7 @@ class Array:
         sizes = cgutils.unpack_tuple(builder, struct.shape, dimensions)
         self.shape = [Value(builder, size) for size in sizes]
 
-    def _address(self, index: Any, kind: ir.Type) -> ir.Value:
+    def address(self, index: Any, kind: ir.Type) -> ir.Value:
         offset = Value(self.builder, I64(0))
         for size, at in zip(self.shape, index if type(index) is tuple else (index,), strict=True):
             offset = offset * size + offset.like(at).to(I64)
@@ -185,13 +186,13 @@ class Array:
     def load(self, index: Any, lanes: int, element: ir.Type | None = None) -> Value:
         element = element or self.element
         kind = ir.VectorType(element, lanes) if lanes else element
-        return Value(self.builder, self.builder.load(self._address(index, kind), align=1))
+        return Value(self.builder, self.builder.load(self.address(index, kind), align=1))
 
     def __getitem__(self, index: Any) -> Value:
         return self.load(index, 0)
 
     def __setitem__(self, index: Any, value: Value) -> None:
-        self.builder.store(value.raw, self._address(index, value.raw.type), align=1)
+        self.builder.store(value.raw, self.address(index, value.raw.type), align=1)
 
 
 class Variable:
@@ -226,17 +227,9 @@ class Code:
         with cgutils.for_range_slice(self.builder, first, stop.raw, I64(step)) as (index, _):
             yield Value(self.builder, index)
 
-    @contextmanager
-    def first_where(self, start: Value, stop: Value) -> Iterator[tuple[Value, Any]]:
-        """A loop that also yields a block to jump to, with `jump`, to leave it."""
-        after = self.builder.append_basic_block("after")
-        with self.loop(start, stop) as index:
-            yield index, after
-        self.builder.branch(after)
-        self.builder.position_at_end(after)
-
-    def jump(self, block: Any) -> None:
-        self.builder.branch(block)
+    def reload(self) -> None:
+        """Stop LLVM hoisting later loads out of the loop, only to spill them as whole vectors."""
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def rarely(self, condition: Value) -> Any:
         return self.builder.if_then(condition.raw, likely=False)
@@ -275,3 +268,11 @@ def lowest_bit(code: Code, word: Value) -> Value:
     """The position of the lowest set bit."""
     bits = word.to(I64)
     return instruction("llvm.cttz.i64", I64, bits, code.constant(1, I1))
+
+
+@vectorized()
+def prefetch(code: Code, array: Array, row: Value) -> None:
+    """Start loading the beginning of a row."""
+    address = array.address((row, *[0] * (len(array.shape) - 1)), I8)
+    hints = (code.constant(hint, I32) for hint in (0, 3, 1))  # to read, to keep, as data
+    instruction("llvm.prefetch.p0", ir.VoidType(), Value(code.builder, address), *hints)

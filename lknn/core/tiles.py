@@ -1,18 +1,16 @@
 """The scan's inner loops: DEPTH queries against a cell's panels of LANES rows.
 
-A tile keeps its sums in registers and only rules rows out. It returns the first panel that
-holds a row it cannot rule out, with a mask of such rows for each query in `masks`.
+A tile keeps its sums in registers and only rules rows out. For each panel that holds a row it
+cannot rule out, it appends to `hits` a mask of such rows for each query, and then the panel.
 
 Every tile takes the same arguments:
 
     words    (panels, words + 1, LANES)  the rows, 32 bits at a time, then a starting sum
     terms    (panels, 2, LANES)          each row's quantisation step and size
     probes   (DEPTH, words or more)      the queries
-    bounds   (DEPTH, 3)                  each query's factors and limit
+    bounds   (DEPTH, 3)                  each query's FACTOR, SLACK and OFFSET
 """
 
-import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +25,7 @@ from lknn.core.simd import (
     I8,
     I16,
     I32,
+    I64,
     LANES,
     Array,
     Code,
@@ -38,22 +37,25 @@ from lknn.core.simd import (
 
 DOT, SUM, LARGEST, POWER, SHARED_BITS, EQUAL_WORDS = range(6)
 STEP, SIZE = range(2)
-FACTOR, SLACK, LIMIT = range(3)
+FACTOR, SLACK, OFFSET = range(3)  # OFFSET is minus the limit
 
 ROW_LEVELS = 127
 # Queries are stored unsigned. AVX2 adds pairs of products in 16 bits, which leaves them 7.
 QUERY_LEVELS = 63 if HAS_AVX2 and not HAS_VNNI else 127
 QUERY_ZERO = QUERY_LEVELS + 1
 
+SHORTLIST_BITS = 13  # of a score, given over to the row's offset
 _ONE_AS_BITS = 127 << 23
 # Reading a float's bits as its logarithm, and back, overstates a power by at most 6.15%.
 _POWER_LIMIT = 1.07
 
-Excess = Callable[[Code, Array, Array, Array, Array, Value], list[Value]]
+Scores = tuple[list[Value], Value | float]
+Excess = Callable[[Code, Array, Array, Array, Array, Value], Scores]
 
 
 def _tile(excesses: Excess) -> Any:
-    """Wrap a function that gives, for each query, how far each row's bound is past the limit."""
+    """Wrap a function that scores a panel for each query, and gives the score that a row may
+    have and be kept. No score may be NaN."""
 
     def emit(
         code: Code,
@@ -61,26 +63,26 @@ def _tile(excesses: Excess) -> Any:
         terms: Array,
         probes: Array,
         bounds: Array,
-        masks: Array,
+        hits: Array,
         first: Value,
         stop: Value,
     ) -> Value:
-        found = Variable(stop)
-        with code.first_where(first, stop) as (panel, after):
-            scores = excesses(code, words, terms, probes, bounds, panel)
-            # An overflow gives NaN, which must keep the row.
-            kept = [
-                score.compare("<=", bounds[slot, LIMIT], on_nan=True)
-                for slot, score in enumerate(scores)
-            ]
-            with code.rarely(functools.reduce(operator.or_, kept).mask().compare("!=", 0)):
-                for slot, lanes in enumerate(kept):
-                    masks[slot] = lanes.mask()
-                found.value = panel
-                code.jump(after)
-        return found.value
+        count = Variable(stop.like(0))
+        with code.loop(first, stop) as panel:
+            scores, allowed = excesses(code, words, terms, probes, bounds, panel)
+            with code.rarely(_least(scores).compare("<=", allowed).mask().compare("!=", 0)):
+                for slot, score in enumerate(scores):
+                    hits[count.value, slot] = score.compare("<=", allowed).mask()
+                hits[count.value, DEPTH] = panel.to(I32)
+                count.value = count.value + 1
+        return count.value
 
     return vectorized(types.int64)(emit)
+
+
+def _least(scores: list[Value]) -> Value:
+    half = len(scores) // 2
+    return _least(scores[:half]).minimum(_least(scores[half:])) if half else scores[0]
 
 
 def _signed_byte(word: Value, position: int) -> Value:
@@ -114,20 +116,58 @@ def _word_sums(
         rows = words.load((panel, word, 0), LANES)
         for slot, total in enumerate(sums):
             total.value = add(total.value, rows, probes[slot, word])
+    code.reload()
     return [total.value.to(F32) for total in sums]
 
 
 @_tile
 def dot_tile(
     code: Code, words: Array, terms: Array, probes: Array, bounds: Array, panel: Value
-) -> list[Value]:
+) -> Scores:
     """size + step * (factor * dot + slack): a squared distance, less the query's own part."""
     dots = _word_sums(code, words, probes, panel, _add_products)
     step, size = (terms.load((panel, term, 0), LANES) for term in (STEP, SIZE))
-    return [
-        dot.times_plus(bounds[slot, FACTOR], bounds[slot, SLACK]).times_plus(step, size)
-        for slot, dot in enumerate(dots)
-    ]
+    scores = []
+    for slot, dot in enumerate(dots):
+        factor, slack, offset = (bounds[slot, term] for term in (FACTOR, SLACK, OFFSET))
+        scores.append(dot.times_plus(factor, slack).times_plus(step, offset))
+    return scores, -size
+
+
+@vectorized()
+def shortlist_tile(
+    code: Code,
+    words: Array,
+    terms: Array,
+    probes: Array,
+    bounds: Array,
+    nearest: Array,
+    first: Value,
+    stop: Value,
+) -> None:
+    """For each query and lane, the dot tile's lowest score, with the row's offset from the
+    first panel in its last bits."""
+    lanes = Value(code.builder, ir.VectorType(I32, LANES)(list(range(LANES))))
+    for slot in range(DEPTH):
+        nearest[slot, 0] = code.constant(float("inf"), F32, LANES)
+    with code.loop(first, stop) as panel:
+        dots = _word_sums(code, words, probes, panel, _add_products)
+        step, size = (terms.load((panel, term, 0), LANES) for term in (STEP, SIZE))
+        offsets = lanes + ((panel - first) * LANES).to(I32)
+        for slot, dot in enumerate(dots):
+            score = (dot * bounds[slot, FACTOR]).times_plus(step, size).minimum(1e38)
+            marked = ((score.view(I32) & -1 << SHORTLIST_BITS) | offsets).view(F32)
+            nearest[slot, 0] = marked.minimum(nearest.load((slot, 0), LANES))
+
+
+@vectorized(types.int64)
+def lowest_lanes(code: Code, scores: Array, slot: Value, count: Value) -> Value:
+    """A mask of the `count` lowest of a slot's LANES distinct scores."""
+    vector = scores.load((slot, 0), LANES)
+    ranks = Variable(code.constant(0, I32, LANES))
+    with code.loop(0, count.like(LANES)) as lane:
+        ranks.value = ranks.value + vector.compare(">", scores[slot, lane]).to(I32)
+    return ranks.value.compare("<", count.to(I32)).mask().to(I64) & (1 << 32) - 1
 
 
 def _count_tile(add: Callable[[Value, Value, Value], Value]) -> Any:
@@ -135,13 +175,14 @@ def _count_tile(add: Callable[[Value, Value, Value], Value]) -> Any:
 
     def excesses(
         code: Code, words: Array, terms: Array, probes: Array, bounds: Array, panel: Value
-    ) -> list[Value]:
+    ) -> Scores:
         counts = _word_sums(code, words, probes, panel, add)
         size = terms.load((panel, SIZE, 0), LANES)
-        return [
-            count.times_plus(bounds[slot, FACTOR], size * bounds[slot, SLACK])
-            for slot, count in enumerate(counts)
-        ]
+        scores = []
+        for slot, count in enumerate(counts):
+            factor, slack, offset = (bounds[slot, term] for term in (FACTOR, SLACK, OFFSET))
+            scores.append(count.times_plus(factor, size.times_plus(slack, offset)))
+        return scores, 0
 
     return _tile(excesses)
 
@@ -170,10 +211,13 @@ def _norm_tile(add: Callable[[Value, Value], Value]) -> Any:
 
     def excesses(
         code: Code, words: Array, terms: Array, probes: Array, bounds: Array, panel: Value
-    ) -> list[Value]:
+    ) -> Scores:
         step = terms.load((panel, STEP, 0), LANES)
         norms = _gap_folds(code, words, step, probes, panel, lambda fold, gap, _: add(fold, gap))
-        return [step.times_plus(bounds[slot, SLACK], norm) for slot, norm in enumerate(norms)]
+        return [
+            step.times_plus(bounds[slot, SLACK], norm) + bounds[slot, OFFSET]
+            for slot, norm in enumerate(norms)
+        ], 0
 
     return _tile(excesses)
 
@@ -185,11 +229,11 @@ largest_tile = _norm_tile(Value.maximum)
 @_tile
 def power_tile(
     code: Code, words: Array, terms: Array, probes: Array, bounds: Array, panel: Value
-) -> list[Value]:
+) -> Scores:
     """Sum (gap / allowed) ** p, with p in FACTOR: past 1, the row is too far. Nothing overflows."""
     step = terms.load((panel, STEP, 0), LANES)
     inverses = [
-        step.like(1) / (step.like(bounds[slot, LIMIT]) - step * bounds[slot, SLACK])
+        step.like(-1) / step.times_plus(bounds[slot, SLACK], bounds[slot, OFFSET])
         for slot in range(DEPTH)
     ]
 
@@ -199,5 +243,6 @@ def power_tile(
         return total + (exponent.to(I32) + _ONE_AS_BITS).view(F32)
 
     totals = _gap_folds(code, words, step, probes, panel, add)
-    infinity = float("inf")
-    return [t.like(infinity).where(t.compare(">", _POWER_LIMIT), -infinity) for t in totals]
+    # An empty slot has a positive offset.
+    seated = [bounds[slot, OFFSET].compare("<", 0) for slot in range(DEPTH)]
+    return [total.where(full, 2) for total, full in zip(totals, seated, strict=True)], _POWER_LIMIT

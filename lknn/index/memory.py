@@ -102,21 +102,24 @@ class Index:
     def _points(self, encoded: np.ndarray) -> np.ndarray:
         return self.shard.sketch.points(self.shard.metric, encoded)
 
-    def _neighbor_cells(
-        self, places: np.ndarray, k: int, threads: int, probes: int | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Take stored rows as queries: their points, and the cells of their k neighbours."""
+    def _held_out(self, places: np.ndarray, k: int, threads: int) -> tuple[np.ndarray, np.ndarray]:
+        """Take stored rows as queries: their points, and the cells of the k nearest others."""
         cells = self.shard.cells
-        queries = cells.values[places]
+        queries, search = cells.values[places], Search(self.costs.engine, k + 1)
+        found = self.search(queries, search, threads).without(cells.numbers[places], k)
+        return self._points(queries), self.shard.cell_of(found.places).reshape(-1, k)
+
+    def _lesson(self, places: np.ndarray, k: int, probes: int | None, threads: int) -> Lesson:
+        cells = self.shard.cells
+        queries, search = cells.values[places], Search("scan" if probes else self.costs.engine, k)
         points = self._points(queries)
         listed = nearest_cells(cells.centroids, points, probes) if probes else None
-        search = Search("scan" if probes else self.costs.engine, k + 1)
         found, _ = self.shard.search(queries, search, probes=listed, threads=threads)
-        found = found.without(cells.numbers[places], k)
         whole = found.counts == k
-        return points[whole], self.shard.cell_of(found.keep(whole[found.owners]).places).reshape(
-            -1, k
-        )
+        labels = self.shard.cell_of(found.places[np.repeat(whole, found.counts)]).reshape(-1, k)
+        sizes = np.diff(cells.starts)
+        one_group = np.array([0, len(sizes)])
+        return Lesson(network_inputs(points[whole]), labels, cells.centroids, sizes, one_group)
 
     def _learn(
         self, k: int, engine: str, recall: float, seed: int, device: str, threads: int
@@ -124,21 +127,16 @@ class Index:
         rows, cells, planner = self.planner.rows, self.shard.cells, self.planner
         shuffled, held = np.random.default_rng([seed, 1]).permutation(rows), held_out_count(rows)
         neighbors = label_neighbors(k, rows, planner.cells)
-        surveyed = self._neighbor_cells(shuffled[:SURVEY_QUERIES], neighbors, threads)
+        surveyed = self._held_out(shuffled[:SURVEY_QUERIES], neighbors, threads)
         ranks = probe_ranks(cells.centroids, *surveyed)
         if engine == "auto" and not planner.router_pays(self.costs, ranks, recall, k):
             return self
         from lknn.learned.training import pick_device, train
 
         taught = np.sort(shuffled[held:][: training_queries(planner.cells)])
-        probes = planner.label_probes(self.costs, ranks)
-        points, labels = self._neighbor_cells(taught, neighbors, threads, probes)
-        one_group = np.array([0, planner.cells])
-        lesson = Lesson(
-            network_inputs(points), labels, cells.centroids, np.diff(cells.starts), one_group
-        )
+        lesson = self._lesson(taught, neighbors, planner.label_probes(self.costs, ranks), threads)
         router = train(lesson, make_schedule(lesson), seed, pick_device(device), threads)
-        known = self._neighbor_cells(shuffled[:held], calibration_neighbors(k, rows), threads)
+        known = self._held_out(shuffled[:held], calibration_neighbors(k, rows), threads)
         return replace(self, router=router, calibration=calibrate(router, *known))
 
 

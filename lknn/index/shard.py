@@ -11,10 +11,10 @@ import numpy as np
 from lknn.core.dense import all_visits, nearest_centroid, visits_of
 from lknn.core.jit import plain
 from lknn.core.kdtree import Tree, make_tree, search_tree
-from lknn.core.metrics import Metric
+from lknn.core.metrics import Metric, Rows
 from lknn.core.nearest import Collector, Neighbors, collected, concatenate, make_collector
-from lknn.core.panels import Panels, make_panels
-from lknn.core.scan import Route, Rows, make_queries, scan
+from lknn.core.panels import Panels, make_panels, make_queries
+from lknn.core.scan import Route, scan
 from lknn.core.sketch import Sketch
 from lknn.errors import InputError
 from lknn.index.cells import Cells
@@ -82,7 +82,7 @@ class Shard:
         probes: np.ndarray | None = None,
         threads: int = 1,
     ) -> tuple[Neighbors, np.ndarray]:
-        """The neighbours of encoded queries, and the work that was counted (see `core.scan`).
+        """The neighbours of encoded queries, and the work that was counted (see `core.nearest`).
 
         With `probes`, the scan looks only in the cells listed for each query, nearest first.
         """

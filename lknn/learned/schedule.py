@@ -44,8 +44,8 @@ def group_partitions(partition_cells: np.ndarray) -> np.ndarray:
 
 
 def label_neighbors(k: int, rows: int, cells: int) -> int:
-    """Many neighbours give a smoother label; with a row a cell, the label is the answer itself."""
-    return min(k if cells == rows else max(k, 30), 100, rows - 1)
+    """More neighbours than k give a smoother label, unless they overflow small cells."""
+    return min(max(k, min(rows // cells, 30)), 100, rows - 1)
 
 
 def training_queries(cells: int) -> int:

@@ -1,6 +1,6 @@
 """Find the neighbours of the router's training queries, and of some held out from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -49,6 +49,8 @@ def label(
     exact = survey.costs.engine
     holding = errands(held_out, Search(exact, calibration_neighbors(k, planner.rows)))
     wide = Search("scan" if survey.label_probes else exact, neighbors)
+    # A real query beside a row has it for a neighbour, so in training a row keeps itself.
+    training = replace(training, own_row_counts=True)
     teaching = errands(training, wide, neighbors + (survey.label_probes or 0) / 8)
     ranges = run_errands(job, layout, holding + teaching)
     return Labels(tuple(ranges[len(holding) :]), tuple(ranges[: len(holding)]))

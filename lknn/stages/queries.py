@@ -1,7 +1,7 @@
 """The places that queries come from, and drawing samples of them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -48,18 +48,20 @@ class StoredQueries:
     """An index's own rows, or a sample drawn earlier."""
 
     ranges: tuple[Range, ...]
+    own_row_counts: bool = False
 
     def __len__(self) -> int:
         return sum(stop - start for _, start, stop in self.ranges)
 
     def slice(self, start: int, stop: int) -> "StoredQueries":
-        return StoredQueries(slice_ranges(self.ranges, start, stop))
+        return replace(self, ranges=slice_ranges(self.ranges, start, stop))
 
     def kept(self) -> np.ndarray:
         return np.ones(len(self), bool)
 
     def ask(self, model: Model) -> Asked:
-        return Asked(**read_ranges(self.ranges, ("values", "numbers", "probes")))
+        names = ("values", "probes") if self.own_row_counts else ("values", "numbers", "probes")
+        return Asked(**read_ranges(self.ranges, names))
 
 
 Queries = FileQueries | StoredQueries

@@ -1,0 +1,30 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Before anything imports Prefect or botocore: no test may call an outside host.
+os.environ.update(
+    DO_NOT_TRACK="1",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
+    PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS="false",
+    AWS_EC2_METADATA_DISABLED="true",
+)
+os.environ.pop("PREFECT_API_URL", None)
+os.environ.pop("LKNN_DEBUG", None)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def prefect_home(tmp_path_factory):
+    """One database for the whole run, since creating it takes half a minute."""
+    return str(tmp_path_factory.mktemp("prefect"))

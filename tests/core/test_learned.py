@@ -1,0 +1,118 @@
+"""The router and the recall promise, in memory."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+
+from lknn.core.metrics import make_metric
+from lknn.index.memory import Index
+from lknn.index.shard import Search
+from lknn.learned import training
+from lknn.learned.calibration import interval_of_shares, safe_threshold
+from lknn.learned.schedule import make_schedule
+from tests import oracle
+from tests.samples import clustered
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return clustered(20_000, 24, 0)[0]
+
+
+@pytest.fixture(scope="module")
+def index(rows):
+    return Index.build(rows, make_metric("euclidean"), 10, "learned", 0.95, cell_rows=64)
+
+
+def delivered(index, rows, queries, k, recall, metric="euclidean", p=2):
+    encoded = index.shard.metric.encode_queries(queries)
+    plan = index.plan(encoded, k, "learned", recall)
+    found, work = index.shard.search(encoded, plan, index.router)
+    # A row at the same distance as the k-th is as good as it.
+    limits = oracle.nearest(rows, queries, k, metric, p)[0][:, -1:] + 1e-9
+    return (
+        (found.distances.reshape(-1, k) <= limits).mean(),
+        work[0] / len(queries) / len(rows),
+        plan,
+    )
+
+
+@pytest.mark.parametrize(("k", "target"), [(1, 0.9), (10, 0.95), (10, 0.99), (200, 0.95)])
+def test_the_target_is_met_from_a_small_share_of_the_rows(index, rows, k, target):
+    recall, scanned, _ = delivered(index, rows, clustered(3000, 24, 1)[0], k, target)
+    assert target <= recall < 1
+    assert scanned < 0.06
+
+
+def test_strange_queries_widen_the_threshold(index, rows):
+    strange = 2 * np.random.default_rng(2).standard_normal((3000, 24)).astype(np.float32)
+    stored = index.calibration.threshold(0.95, 10)
+    unchecked = index.search(strange, Search("learned", 10, logit=stored)).numbers.reshape(-1, 10)
+    assert oracle.recall(unchecked, oracle.nearest(rows, strange, 10)[1]) < 0.9
+    recall, _, plan = delivered(index, rows, strange, 10, 0.95)
+    assert recall >= 0.95
+    assert plan.logit < stored
+
+
+@pytest.mark.parametrize(("name", "p"), oracle.METRICS[1:])
+def test_every_distance_can_be_learned(name, p):
+    digits = load_digits().data[np.random.default_rng(0).permutation(1797)]
+    values = digits // 6 if name in ("hamming", "jaccard") else digits
+    index = Index.build(values[:1400], make_metric(name, p), 5, "learned", 0.9, cell_rows=16)
+    recall, scanned, _ = delivered(index, values[:1400], values[1400:], 5, 0.9, name, p)
+    assert recall >= 0.9
+    assert scanned < 0.25
+
+
+def test_the_search_widens_until_it_has_k_rows(index):
+    found = index.search(clustered(500, 24, 3)[0], Search("learned", 700, logit=np.inf))
+    assert (found.counts == 700).all()
+
+
+def test_no_threshold_is_exact_search(index, rows):
+    queries = clustered(200, 24, 4)[0]
+    found = index.search(queries, Search("learned", 10, logit=-np.inf))
+    np.testing.assert_array_equal(found.numbers, oracle.nearest(rows, queries, 10)[1].ravel())
+
+
+def lesson_for(index, groups):
+    lesson = index._lesson(np.arange(0, 20_000, 2), 10, None, 1)
+    return replace(lesson, group_starts=np.arange(groups + 1) * len(lesson.centroids) // groups)
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_needed_predicts_what_a_search_finds(index, rows, groups):
+    lesson, shard, queries = lesson_for(index, groups), index.shard, clustered(1000, 24, 5)[0]
+    router = training.train(lesson, make_schedule(lesson), seed=0)
+    true = shard.search(queries, Search("scan", 10))[0]
+    needed = router.needed(index._points(queries), shard.cell_of(true.places).reshape(-1, 10))
+    for logit in (-2.0, -5.0):
+        found, work = shard.search(queries, Search("learned", 10, logit=logit), router)
+        recall = oracle.recall(found.numbers.reshape(-1, 10), true.numbers.reshape(-1, 10))
+        assert recall == pytest.approx((needed >= logit).mean(), abs=1e-3)
+    assert recall > 0.97
+    assert work[0] / 1000 < 0.05 * len(rows)
+
+
+def test_training_resumed_from_a_checkpoint_ends_the_same(index, monkeypatch):
+    monkeypatch.setattr(training, "_CHECKPOINT_STEPS", 30)
+    lesson, saved = lesson_for(index, 2), []
+    schedule = make_schedule(lesson, steps=70)
+    whole = training.train(lesson, schedule, 0, save=saved.append)
+    assert [checkpoint["step"][0] for checkpoint in saved] == [30, 60]
+    resumed = training.train(lesson, schedule, 0, resume=saved[0])
+    np.testing.assert_array_equal(resumed.cell_weights, whole.cell_weights)
+
+
+def test_the_interval_covers_the_truth_though_misses_come_together():
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(400):
+        _, low, high = interval_of_shares(rng.binomial(10, rng.beta(1.9, 0.1, 500)) / 10)
+        covered += low <= 0.95 <= high
+    assert covered >= 0.93 * 400
+
+
+def test_a_sample_too_small_to_vouch_for_the_target_means_exact_search():
+    assert safe_threshold(np.zeros((50, 1)), 0.999, margin=2.5) == -np.inf

@@ -1,0 +1,115 @@
+"""The learned engine on stored indexes: what it delivers, and what it reports."""
+
+import numpy as np
+import pytest
+from distributed import Client
+
+import lknn
+from lknn.index import planner
+from lknn.learned import schedule
+from lknn.stages import searching
+from tests import oracle
+from tests.jobs.harness import Harness
+from tests.samples import clustered
+
+ROWS, LABELS = clustered(16_000, 16, 0)
+OPTIONS = {"k": 10, "engine": "learned", "recall": 0.95, "partition_rows": 4000, "cell_rows": 50}
+
+
+@pytest.fixture(scope="module")
+def index(client, tmp_path_factory):
+    return Harness(tmp_path_factory.mktemp("learned")).build(ROWS, **OPTIONS)
+
+
+def run(jobs, index, queries, **options):
+    report = lknn.neighbors(index, jobs.file(queries), jobs.path(), **options)
+    found = report.to_pandas()["neighbor"].to_numpy().reshape(len(queries), -1)
+    return oracle.recall(found, oracle.nearest(ROWS, queries, found.shape[1])[1]), report
+
+
+def test_the_report_tells_the_recall_that_was_delivered(jobs, index):
+    recall, report = run(jobs, index, clustered(4000, 16, 1)[0])
+    assert report["engine"] == "learned"
+    assert 0.95 <= recall < 1
+    assert report["recall"]["low"] <= recall <= report["recall"]["high"]
+    assert report["recall"]["sample"] == 1000
+    assert report["scanned_per_query"] < 0.04 * len(ROWS)
+    assert not report["files"][0]["far"]
+
+
+def test_strange_queries_are_flagged_and_still_get_their_recall(jobs, index):
+    recall, report = run(jobs, index, 2 * np.random.default_rng(0).standard_normal((4000, 16)))
+    assert recall >= 0.95
+    assert report["recall"]["widened"]
+    assert report["files"][0]["far"]
+
+
+def test_a_small_job_is_checked_and_audited_whole(jobs, index):
+    recall, report = run(jobs, index, clustered(40, 16, 2)[0], recall=0.99, k=3)
+    assert report["recall"]["measured"] == pytest.approx(recall)
+    assert recall >= 0.99
+    assert run(jobs, index, clustered(40, 16, 2)[0], engine="auto")[1]["engine"] != "learned"
+
+
+def test_a_threshold_replaces_the_target(jobs, index):
+    queries = clustered(600, 16, 3)[0]
+    (loose, narrow), (exact, _) = (run(jobs, index, queries, threshold=t) for t in (0.2, 0))
+    assert narrow["recall"]["target"] is None
+    assert narrow["threshold"] == pytest.approx(0.2)
+    assert narrow["recall"]["measured"] == pytest.approx(loose)
+    assert loose < 0.9
+    assert exact == run(jobs, index, queries, recall=1)[0] == 1
+
+
+def test_a_self_join_meets_its_recall(jobs, index):
+    found = jobs.neighbors(index)["neighbor"].to_numpy().reshape(-1, 10)[:3000]
+    assert oracle.recall(found, oracle.nearest(ROWS, ROWS[:3000], 11)[1][:, 1:]) >= 0.95
+
+
+def test_gates_shards_and_wide_labels(jobs, monkeypatch):
+    monkeypatch.setattr(schedule, "_GROUP_CELLS", 100)
+    monkeypatch.setattr(planner.Planner, "label_probes", lambda *_: 12)
+    monkeypatch.setattr(searching, "_plan_shards", lambda job, layout: [(0, 1), (1, 3), (3, 4)])
+    index = jobs.build(ROWS, **OPTIONS)
+    assert 0.9 < lknn.info(index)["router"]["label_recall"] <= 1
+    recall, report = run(jobs, index, clustered(3000, 16, 4)[0])
+    assert recall >= 0.95
+    assert report["scanned_per_query"] < 0.05 * len(ROWS)
+
+
+def test_training_queries_teach_the_router_other_places(jobs, index):
+    strange = 2 * np.random.default_rng(1).standard_normal((23_000, 16))
+    taught = jobs.build(ROWS, **OPTIONS, train_queries=jobs.file(strange[3000:]))
+    (recall, report), (_, untaught) = (run(jobs, at, strange[:3000]) for at in (taught, index))
+    assert recall >= 0.95
+    assert report["scanned_per_query"] < untaught["scanned_per_query"]
+
+
+def test_an_index_with_no_router_trains_one_for_the_job(jobs):
+    index = jobs.build(ROWS[:3000], k=5)
+    assert lknn.info(index)["router"] is None
+    report = lknn.neighbors(index, ROWS[3000:3500], jobs.path(), engine="learned")
+    assert report["engine"] == "learned"
+    assert "trained for this job" in report["notes"][0]
+
+
+def test_training_goes_to_the_worker_with_a_gpu_resource_and_nothing_else_does(jobs):
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp://"}
+    with Client(
+        processes=False, n_workers=1, threads_per_worker=1, set_as_default=False, **local
+    ) as own:
+        cluster, address = own.cluster, own.scheduler.address
+        with pytest.raises(lknn.InputError, match="no Dask worker has a GPU resource"):
+            jobs.build(ROWS[:500], engine="learned", device="cuda", scheduler=address)
+        options = cluster.new_spec["options"] | {"resources": {"GPU": 1}}
+        cluster.worker_spec["gpu"] = {"cls": cluster.new_spec["cls"], "options": options}
+        cluster.scale(2)
+        own.wait_for_workers(2)
+        jobs.build(ROWS[:2000], engine="learned", partition_rows=500, scheduler=address)
+        ran = {
+            name: {entry[0].split("-")[0] for entry in w.state.log}
+            for name, w in cluster.workers.items()
+        }
+    assert ran["gpu"] - {"look", "free"} == {"train"}
+    assert {"ingest", "trees", "labels"} <= ran[0]
+    assert "train" not in ran[0]
