@@ -1,5 +1,6 @@
 """The command line. Nothing heavy is imported until a command runs."""
 
+import gc
 import os
 import signal
 import sys
@@ -9,6 +10,9 @@ from lknn.errors import InputError, LknnError
 
 
 def main() -> None:
+    # Importing the libraries makes a million objects, none of them garbage. Collecting among
+    # them, on the way in and on the way out, would be a third of a small job's time.
+    gc.set_threshold(200_000)
     from lknn.cli.commands import app
 
     signal.signal(signal.SIGTERM, _stop)
@@ -22,6 +26,8 @@ def main() -> None:
             message = f"{type(error).__name__}: {error}\nSet LKNN_DEBUG=1 for a traceback."
         print(f"lknn: {message}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    finally:
+        gc.freeze()
 
 
 def _stop(number: int, frame: FrameType | None) -> None:

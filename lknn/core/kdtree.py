@@ -43,7 +43,7 @@ def make_tree(rows: Rows, partition_cells: np.ndarray) -> Tree:
     nodes = np.zeros((most, 4), np.int32)
     spans = np.zeros((most, 4), np.int32)
     used = _lay_out(partition_cells, rows.cell_starts, leaf, nodes, spans)
-    boxes = np.empty((used, 2, width), rows.values.dtype)
+    boxes = np.empty((used, 2, width), np.promote_types(rows.values.dtype, np.float32))
     tree = Tree(nodes[:used].copy(), np.zeros((used, 2)), boxes, np.empty(used, np.int64))
     _measure(rows, tree)
     return tree

@@ -6,7 +6,7 @@ bound by which one of the scan's tiles may discard rows (`reach`, or `count_boun
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,10 @@ from lknn.errors import InputError
 EUCLIDEAN, MANHATTAN, CHEBYSHEV, MINKOWSKI, COSINE, TANIMOTO = range(6)
 HAMMING, HAMMING_BITS, JACCARD = range(6, 9)
 
+Narrow = Literal["bits", "bytes", "floats"]
+
 _SIGNS_PER_COLUMN = 4
+_BYTE_COLUMNS = 96  # narrower rows save too little to repay compiling the kernels for bytes
 
 
 class Rows(NamedTuple):
@@ -48,6 +51,7 @@ class Metric:
     code: int
     tile: int
     p: float = 2.0
+    as_bytes: bool = False
 
     @property
     def has_tree(self) -> bool:
@@ -59,16 +63,19 @@ class Metric:
         return self.tile == SHARED_BITS
 
     def encode_rows(self, values: np.ndarray) -> np.ndarray:
-        """Packed bits, or the narrower float type that holds every value exactly."""
-        if self.is_packed:
-            return _pack(values != 0)
-        return plain(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64)
+        """Packed bits, or the narrowest type that holds every value exactly."""
+        return plain(values, np.uint8) if self.as_bytes else self._encode(values)
 
     def encode_queries(self, values: np.ndarray) -> np.ndarray:
         if self.code == HAMMING_BITS:
             # A value that is no bit differs from every row: a second set of words marks those.
             return np.hstack([_pack(values == 1), _pack((values != 0) & (values != 1))])
-        return self.encode_rows(values)
+        return self._encode(values)
+
+    def _encode(self, values: np.ndarray) -> np.ndarray:
+        if self.is_packed:
+            return _pack(values != 0)
+        return plain(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64)
 
     def sizes(self, encoded: np.ndarray, width: int) -> np.ndarray:
         """What the bounds need to know of each row or query: its length, or its count of ones."""
@@ -95,11 +102,22 @@ class Metric:
         return encoded, factors
 
 
-def make_metric(name: str, p: float = 2.0, binary: bool = False) -> Metric:
-    """`binary` says that every training value is 0 or 1.
+def narrowest(low: float, high: float, whole: bool, width: int) -> Narrow:
+    """What training values from `low` to `high` can be kept as, with no loss."""
+    if not whole or low < 0 or high > 255:
+        return "floats"
+    return "bits" if high <= 1 else "bytes" if width >= _BYTE_COLUMNS else "floats"
 
-    Mahalanobis is Euclidean here: the rows and queries arrive whitened.
-    """
+
+def narrowest_for(rows: np.ndarray) -> Narrow:
+    low, high = float(rows.min()), float(rows.max())
+    whole = low >= 0 and high <= 255 and bool((rows.astype(np.uint8) == rows).all())
+    return narrowest(low, high, whole, rows.shape[1])
+
+
+def make_metric(name: str, p: float = 2.0, narrow: Narrow = "floats") -> Metric:
+    """Mahalanobis is Euclidean here: the rows and queries arrive whitened."""
+    binary = narrow == "bits"
     if name == "minkowski" and not p >= 1:
         raise InputError(f"Minkowski's p must be at least 1, not {p}.")
     euclidean, manhattan = (EUCLIDEAN, DOT, 2.0), (MANHATTAN, SUM, 1.0)
@@ -118,7 +136,8 @@ def make_metric(name: str, p: float = 2.0, binary: bool = False) -> Metric:
     }
     if name not in known:
         raise InputError(f"Unknown metric {name!r}. Choose one of: {', '.join(known)}.")
-    return Metric(name, *known[name])
+    code, tile, power = known[name]
+    return Metric(name, code, tile, power, as_bytes=narrow == "bytes" and tile != SHARED_BITS)
 
 
 def is_discrete(name: str) -> bool:

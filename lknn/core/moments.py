@@ -14,7 +14,7 @@ class ColumnMoments:
     squares: np.ndarray  # summed squared deviations
     low: np.ndarray
     high: np.ndarray
-    binary: np.ndarray
+    whole: np.ndarray
 
     @classmethod
     def of(cls, values: np.ndarray) -> "ColumnMoments":
@@ -22,7 +22,7 @@ class ColumnMoments:
         absent = np.isnan(values)
         low = np.fmin.reduce(values, axis=0, initial=np.inf)
         high = np.fmax.reduce(values, axis=0, initial=-np.inf)
-        binary = ((values == 0) | (values == 1) | absent).all(axis=0)
+        whole = ((values == np.rint(values)) | absent).all(axis=0)
         count = len(values) - absent.sum(axis=0)
         # Measuring from the lowest value keeps a constant column's deviations exactly zero.
         base = np.where(count > 0, low, 0)
@@ -31,7 +31,7 @@ class ColumnMoments:
         mean = values.sum(axis=0) / np.maximum(count, 1)
         values -= mean
         values[absent] = 0
-        return cls(count, base + mean, np.einsum("ij,ij->j", values, values), low, high, binary)
+        return cls(count, base + mean, np.einsum("ij,ij->j", values, values), low, high, whole)
 
     def __add__(self, other: "ColumnMoments") -> "ColumnMoments":
         count = self.count + other.count
@@ -42,7 +42,7 @@ class ColumnMoments:
             self.squares + other.squares + gap**2 * share * self.count,
             np.minimum(self.low, other.low),
             np.maximum(self.high, other.high),
-            self.binary & other.binary,
+            self.whole & other.whole,
         )
 
 

@@ -13,7 +13,7 @@ from lknn.core.metrics import Rows, distance
 from lknn.core.nearest import CELLS_TRIED, ROWS_COMPARED, TRUE_DISTANCES, Collector, cap, offer
 from lknn.core.panels import Panels, Queries
 from lknn.core.seats import WAITING, Seats, drop_distant, make_seats, seat, set_bound, vacate
-from lknn.core.simd import DEPTH, LANES, lowest_bit, prefetch
+from lknn.core.simd import DEPTH, LANES, lowest_bit, prefetch, prefetch_row
 from lknn.core.tiles import (
     DOT,
     EQUAL_WORDS,
@@ -55,6 +55,7 @@ class _Survivors(NamedTuple):
     distances: np.ndarray
     hits: np.ndarray  # see tiles.py
     shortlist: np.ndarray
+    picks: np.ndarray
     farthest: np.ndarray
 
 
@@ -70,6 +71,7 @@ def scan(
         np.empty(room),
         np.empty((_STRIDE, DEPTH + 1), np.uint32),
         np.empty((DEPTH, LANES), np.float32),
+        np.empty(LANES, np.int64),
         np.empty(DEPTH),
     )
     _scan(rows, panels, queries, route, best, make_seats(queries), survivors, work)
@@ -97,6 +99,7 @@ def _scan(
                 while visitors:
                     query = route.queries[word * LANES + lowest_bit(visitors)]
                     prefetch(best.distances, query)
+                    prefetch_row(queries.points, query)
                     seats.waiting[waiting], waiting = query, waiting + 1
                     visitors &= visitors - 1
                 word += 1
@@ -213,14 +216,16 @@ def _shortlist(
         stop = min(stop, first + (1 << SHORTLIST_BITS) // LANES)
         shortlist_tile(panels.words, panels.terms, seats.probes, seats.bounds, found, first, stop)
         for slot in range(filled):
-            lanes = lowest_lanes(found, slot, -(-k // turns))
+            lanes, query, picked = lowest_lanes(found, slot, -(-k // turns)), seats.queries[slot], 0
+            prefetch_row(queries.values, query)
             while lanes:
                 marked = np.float32(found[slot, lowest_bit(lanes)]).view(np.int32)
                 place = start + turn * size * LANES + (marked & (1 << SHORTLIST_BITS) - 1)
-                query = seats.queries[slot]
+                prefetch_row(rows.values, place)
+                survivors.picks[picked], picked, lanes = place, picked + 1, lanes & (lanes - 1)
+            for place in survivors.picks[:picked]:
                 true = distance(rows.code, rows.p, rows.values, place, queries.values, query)
                 survivors.farthest[slot] = max(survivors.farthest[slot], true)
-                lanes &= lanes - 1
     for slot in range(filled):
         cap(best, seats.queries[slot], survivors.farthest[slot])
     return True
@@ -228,7 +233,7 @@ def _shortlist(
 
 @inlined
 def _add(rows: Rows, survivors: _Survivors, query: int, place: int) -> None:
-    prefetch(rows.values, place)
+    prefetch_row(rows.values, place)
     at = np.uint64(survivors.count[0])
     survivors.queries[at], survivors.places[at] = query, place
     survivors.count[0] += 1

@@ -13,7 +13,7 @@ from lknn.core.panels import POINT_LANES, Panels, Queries
 from lknn.core.simd import DEPTH, F32, I8, I32, LANES, Array, Code, Value, Variable, vectorized
 from lknn.core.tiles import DOT, FACTOR, OFFSET, QUERY_LEVELS, QUERY_ZERO, SHARED_BITS, SLACK, SUM
 
-WAITING = 64
+WAITING = 24  # their points stay in the first-level cache until they are seated
 
 
 class Seats(NamedTuple):

@@ -113,14 +113,14 @@ class Value:
         return instruction(name, self.raw.type, self, *map(self.like, others))
 
     def to(self, element: ir.Type) -> "Value":
-        """Convert each lane. Floats are truncated to integers; integers are signed."""
+        """Convert each lane. Floats are truncated to integers; only bytes are unsigned."""
         if element == self.element:
             return self
         wider = _bits(element) > _bits(self.element)
         if self.is_float:
             name = ("fpext" if wider else "fptrunc") if element in (F32, F64) else "fptosi"
         elif element in (F32, F64):
-            name = "sitofp"
+            name = "uitofp" if self.element == I8 else "sitofp"
         else:
             name = ("zext" if self.element == I1 else "sext") if wider else "trunc"
         return self._wrap(getattr(self.builder, name)(self.raw, self._shaped(element)))
@@ -273,6 +273,17 @@ def lowest_bit(code: Code, word: Value) -> Value:
 @vectorized()
 def prefetch(code: Code, array: Array, row: Value) -> None:
     """Start loading the beginning of a row."""
-    address = array.address((row, *[0] * (len(array.shape) - 1)), I8)
+    _prefetch(code, array.address((row, *[0] * (len(array.shape) - 1)), I8))
+
+
+@vectorized()
+def prefetch_row(code: Code, array: Array, row: Value) -> None:
+    """Start loading a row, or as much of one as the CPU can have on the way."""
+    line = 512 // _bits(array.element)
+    with code.loop(0, (array.shape[1] + line - 1).minimum(16 * line), line) as column:
+        _prefetch(code, array.address((row, column), I8))
+
+
+def _prefetch(code: Code, address: ir.Value) -> None:
     hints = (code.constant(hint, I32) for hint in (0, 3, 1))  # to read, to keep, as data
     instruction("llvm.prefetch.p0", ir.VoidType(), Value(code.builder, address), *hints)

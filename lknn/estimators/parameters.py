@@ -7,7 +7,7 @@ import numpy as np
 from joblib import effective_n_jobs
 
 from lknn.config import Device, Engine
-from lknn.core.metrics import Metric, make_metric
+from lknn.core.metrics import Metric, make_metric, narrowest_for
 from lknn.core.moments import Scatter, principal_axes, whitening
 from lknn.core.transform import Transform
 from lknn.errors import InputError
@@ -68,10 +68,8 @@ def choose_metric(estimator: Any, rows: np.ndarray) -> tuple[Metric, Transform]:
     p = given.get("p", estimator.p)
     if name == "minkowski" and not isinstance(p, numbers.Real):
         raise InputError(f"p must be a number of at least 1, not {p!r}.")
-    binary = name == "hamming" and bool(((rows == 0) | (rows == 1)).all())
-    metric = make_metric(name, p, binary)
     if name != "mahalanobis":
-        return metric, Transform()
+        return make_metric(name, p, narrowest_for(rows)), Transform()
     if "VI" in given:
         values, axes = principal_axes(_square(given["VI"], "VI", rows))
         matrix = axes * np.sqrt(values)
@@ -79,7 +77,7 @@ def choose_metric(estimator: Any, rows: np.ndarray) -> tuple[Metric, Transform]:
         matrix = whitening(_square(given["V"], "V", rows))
     else:
         matrix = whitening(Scatter.of(rows).covariance)
-    return metric, Transform(centre=rows.mean(axis=0, dtype=np.float64), matrix=matrix)
+    return make_metric(name), Transform(centre=rows.mean(axis=0, dtype=np.float64), matrix=matrix)
 
 
 def thread_count(estimator: Any) -> int:

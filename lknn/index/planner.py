@@ -15,9 +15,9 @@ from lknn.index.probing import LABEL_RECALL, MOST_PROBES, probes_for
 from lknn.learned.calibration import Calibration, check_size
 from lknn.learned.router import Router
 
-TRIAL_QUERIES = 128
+TRIAL_QUERIES = 64
 SURVEY_QUERIES = 1024
-_TREE_COLUMNS = 24  # the tree is not worth a trial past this
+_TREE_COLUMNS = 12  # the tree is not worth a trial past this
 _CHEAP = 10_000  # reading and writing a query costs about as much, so no router can pay
 _TILE_COST = {
     DOT: 0.005,
@@ -28,6 +28,7 @@ _TILE_COST = {
     EQUAL_WORDS: 0.025,
 }
 _MULTIPLICATION = 0.018
+_CACHED_VALUES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,11 @@ class Planner:
         tree = None
         if "kdtree" in work:
             rows, nodes, _ = work["kdtree"]
-            tree = float(nodes * (30 + 2 * self.width) + rows * self._comparison + 60 * k)
+            # Unlike the scan, the tree waits on memory once the rows outgrow the cache.
+            waiting = 2.5 if self.rows * self.width > _CACHED_VALUES else 1.5
+            tree = float(
+                waiting * (nodes * (30 + 2 * self.width) + rows * self._comparison) + 40 * k
+            )
         centroids = self.cells * self.sketch_width * _MULTIPLICATION
         return Costs(float(self._scan(*work["scan"]) + centroids), tree)
 
@@ -96,13 +101,13 @@ class Planner:
     def _scan(self, rows: float, cells: float, true_distances: float) -> float:
         return (
             rows * (0.04 + self.width * _TILE_COST[self.metric.tile])
-            + cells * (8 + 0.1 * self.width)
-            + true_distances * (25 + self._comparison)
+            + cells * (10 + 0.15 * self.width)
+            + true_distances * (45 + self._comparison)
         )
 
 
 def _survivors(k: int) -> float:
-    return 8.0 * k
+    return 4.0 * k
 
 
 def worth_checking(queries: int, exact_cost: float, learned_cost: float, recall: float) -> bool:

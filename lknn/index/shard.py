@@ -86,8 +86,10 @@ class Shard:
 
         With `probes`, the scan looks only in the cells listed for each query, nearest first.
         """
-        if self._rows.values.dtype == np.float64:
-            queries = queries.astype(np.float64, copy=False)
+        if not self.metric.is_packed:
+            # Few pairs of types, since each compiles the kernels again.
+            wide = np.float64 in (self._rows.values.dtype, queries.dtype)
+            queries = queries.astype(np.float64 if wide else np.float32, copy=False)
         most = self._block_size(queries.shape[1], search)
         blocks = max(-(-len(queries) // most), min(threads, -(-len(queries) // 256)), 1)
         edges = np.arange(blocks + 1) * len(queries) // blocks
@@ -107,7 +109,7 @@ class Shard:
         if search.engine == "kdtree":
             return max(_LARGEST_BLOCK_BYTES // query_bytes, 1)
         # Wide queries must still come in numbers that fill the tiles of their cells.
-        wanted = max(_BLOCK_BYTES // query_bytes, 16 * cells)
+        wanted = max(_BLOCK_BYTES // query_bytes, 24 * cells)
         return max(min(wanted, _LARGEST_BLOCK_BYTES // (query_bytes + cells // 4)), 1)
 
     def _answer(

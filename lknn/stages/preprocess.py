@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lknn.config import Preparation
-from lknn.core.metrics import is_discrete, make_metric, reads_zero_as_absent
+from lknn.core.metrics import Narrow, is_discrete, make_metric, narrowest, reads_zero_as_absent
 from lknn.core.moments import ColumnMoments, Scatter
 from lknn.core.sketch import fit_sketch, sample_size
 from lknn.core.transform import Transform
@@ -88,13 +88,12 @@ def preprocess(
         scatter = _fit_scatter(job, runs, transform, width)
         transform = transform.projected(scatter, options.pca, metric_name == "mahalanobis")
 
-    binary = bool(moments.binary.all()) and all(count <= 2 for count in counts)
-    binary = binary and not (counts and options.missing == "impute")  # a gap is a third value
-    metric = make_metric(metric_name, options.p, binary)
+    narrow = _narrowest(transform, moments, rows, options.missing, symbolic)
+    metric = make_metric(metric_name, options.p, narrow)
     values = metric.encode_rows(transform.apply(drawn["numbers"], list(drawn["categories"].T)))
     rng = np.random.default_rng(options.seed)
     few = values[sample(rng, len(values), sample_size(values.shape[1], metric))]
-    model = Model(transform, metric_name, options.p, binary, fit_sketch(metric, few, rng))
+    model = Model(transform, metric_name, options.p, narrow, fit_sketch(metric, few, rng))
     return Prepared(job.keep(model), rows, values, drawn["rows"])
 
 
@@ -112,6 +111,21 @@ def _measure(folder: str, run: Dataset, rate: float, seed: int) -> _Measured:
     numbers, codes, row_numbers = map(np.concatenate, zip(*samples, strict=True))
     write_group(folder, {"numbers": numbers, "categories": codes, "rows": row_numbers})
     return _Measured(rows, functools.reduce(operator.add, moments), Range(folder, 0, len(numbers)))
+
+
+def _narrowest(
+    transform: Transform, moments: ColumnMoments, rows: int, missing: str, symbolic: bool
+) -> Narrow:
+    counts, filled_with_means = (
+        transform.category_counts,
+        (moments.count < rows).any() and not symbolic,
+    )
+    if transform.shift is not None or transform.matrix is not None or filled_with_means:
+        return "floats"
+    low, high = moments.low.min(initial=0), moments.high.max(initial=1)
+    if counts and not transform.one_hot:
+        low, high = min(low, -1 if missing == "impute" else 0), max(high, max(counts) - 1)
+    return narrowest(low, high, bool(moments.whole.all()), transform.width(len(moments.low)))
 
 
 def _commonest(numbers: np.ndarray, moments: ColumnMoments) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lknn.core.metrics import Metric, make_metric
+from lknn.core.metrics import Metric, Narrow, make_metric
 from lknn.core.sketch import Sketch
 from lknn.core.transform import Transform
 from lknn.index.cells import Cells
@@ -26,12 +26,12 @@ class Model:
     transform: Transform
     metric_name: str
     p: float
-    binary: bool
+    narrow: Narrow
     sketch: Sketch
 
     @property
     def metric(self) -> Metric:
-        return make_metric(self.metric_name, self.p, self.binary)
+        return make_metric(self.metric_name, self.p, self.narrow)
 
 
 @dataclass(frozen=True)

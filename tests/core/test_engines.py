@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lknn.core.metrics import make_metric
+from lknn.core.metrics import make_metric, narrowest_for
 from lknn.errors import InputError
 from lknn.index.memory import Index
 from lknn.index.shard import Search
@@ -19,7 +19,7 @@ from tests.samples import awkward, clustered, problems
 
 
 def build(rows, name="euclidean", p=2, **options):
-    return Index.build(rows, make_metric(name, p, np.isin(rows, (0, 1)).all()), **options)
+    return Index.build(rows, make_metric(name, p, narrowest_for(rows)), **options)
 
 
 def search(index, queries, engine, k=None, radius=np.inf):
@@ -87,6 +87,18 @@ def test_queries_far_beyond_the_rows(name):
         np.testing.assert_array_equal(
             search(index, queries, engine, 3).numbers, every[:, :3].ravel()
         )
+
+
+@pytest.mark.parametrize(("name", "p"), oracle.METRICS[:-1])
+def test_wide_rows_of_small_whole_numbers_are_kept_as_bytes(name, p):
+    values = np.random.default_rng(0).choice([0, 3, 128, 255], (640, 100)).astype(np.float32)
+    rows, queries = values[:600], values[600:] - np.float32(0.5) * (np.arange(100) % 2 == 0)
+    index = build(rows, name, p, cell_rows=100)
+    assert index.shard.cells.values.dtype == np.uint8
+    for engine in engines(name):
+        found = search(index, queries, engine, 5)
+        answer = found.distances.reshape(-1, 5), found.numbers.reshape(-1, 5)
+        oracle.assert_nearest(*answer, rows, queries, name, p)
 
 
 def test_hamming_on_bits_counts_a_query_value_that_is_no_bit():

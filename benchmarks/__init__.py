@@ -1,0 +1,1 @@
+"""Measurements of lknn beside its peers. docs/performance.md shows their results."""
