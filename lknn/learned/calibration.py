@@ -66,9 +66,24 @@ def check_size(recall: float) -> int:
     return round(min(max(20 / max(1 - recall, 1e-9), 1000), 20_000))
 
 
-def checked_threshold(stored: float, needed: np.ndarray, recall: float, whole_job: bool) -> float:
-    """The stored threshold, widened if a job's own queries need that. It is never narrowed."""
-    return min(stored, safe_threshold(needed, recall, 0 if whole_job else _CHECK_MARGIN))
+def checked_threshold(
+    stored: float,
+    needed: np.ndarray,
+    recall: float,
+    whole_job: bool,
+    contested: np.ndarray | None = None,
+) -> float:
+    """The stored threshold, widened if a job's own queries need that. It is never narrowed.
+
+    A miss changes a classification only where the neighbours disagree, and those queries are
+    the hardest to route. So the `contested` ones, if there are enough to judge by, must reach
+    the recall by themselves.
+    """
+    samples = [needed]
+    if contested is not None and contested.sum() >= check_size(recall) / 5:
+        samples.append(needed[contested])
+    margins = (0, 0) if whole_job else (_CHECK_MARGIN, _STORED_MARGIN)
+    return min(stored, *map(safe_threshold, samples, (recall, recall), margins))
 
 
 def safe_threshold(needed: np.ndarray, recall: float, margin: float) -> float:
@@ -94,7 +109,7 @@ def interval_of_shares(shares: np.ndarray, margin: float = 1.96) -> tuple[float,
     One query's misses come together, so the sample counts for less than queries x k trials.
     """
     recall, count = float(shares.mean()), len(shares)
-    trials = count * (recall * (1 - recall) + 1 / count) / (shares.var() + 1 / count)
+    trials = count * (recall * (1 - recall) + 1 / count) / (float(shares.var()) + 1 / count)
     pull = margin**2 / trials
     middle = (recall + pull / 2) / (1 + pull)
     half = math.sqrt(pull * recall * (1 - recall) + pull**2 / 4) / (1 + pull)

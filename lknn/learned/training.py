@@ -91,6 +91,10 @@ class _Trainer:
         self.members = [self._tensor(queries) for queries in members]
         self.inputs, self.labels = self._tensor(inputs), self._tensor(lesson.labels)
         self.groups = self._tensor(groups)
+        # Far neighbours smooth the label, but the near ones are those that a search must find.
+        neighbors = lesson.labels.shape[1]
+        shares = 1 / (np.arange(neighbors, dtype=np.float32) + neighbors / 6)
+        self.rank_shares = self._tensor(shares / shares.sum())
 
         self.network = _Network(inputs.shape[1], counts.tolist(), schedule)
         self._start_from_centroids(inputs, max(members, key=len))
@@ -150,7 +154,7 @@ class _Trainer:
         scores = self.network.heads[group](self.network.code(self._features(queries)))
         inside = self.groups[queries] == group
         cells = (self.labels[queries].long() - self.starts[group]) * inside
-        targets = inside / inside.shape[1]
+        targets = inside * self.rank_shares
         with torch.no_grad():
             # The gradient of binary cross-entropy, written out: autograd takes thrice the passes.
             shares = scores.clamp_min(scores.amax(dim=1, keepdim=True) - _SPAN).softmax(dim=1)
@@ -161,8 +165,8 @@ class _Trainer:
 
     def _learn_gates(self, queries: torch.Tensor) -> None:
         logits, groups = self.network.gates(self._features(queries)), self.groups[queries].long()
-        ones = torch.ones(groups.shape, device=self.device)
-        targets = torch.zeros_like(logits).scatter_add_(1, groups, ones) / groups.shape[1]
+        shares = self.rank_shares.expand(groups.shape)
+        targets = torch.zeros_like(logits).scatter_add_(1, groups, shares)
         nn.functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum").backward()
 
     def checkpoint(self, step: int) -> Checkpoint:

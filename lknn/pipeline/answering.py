@@ -93,7 +93,8 @@ def _request(manifest: Manifest, options: Options, self_join: bool) -> Request:
     recall = None if options.threshold is not None else options.recall or defaults.recall
     if options.engine is None and engine == "learned" and recall == 1:
         engine = "auto"
-    request = Request(k, radius, engine, recall, options.threshold)
+    votes = isinstance(options, PredictOptions) and manifest.task == "classification"
+    request = Request(k, radius, engine, recall, options.threshold, votes)
     require_possible(request, manifest)
     if k:
         require_k(k, manifest.layout.rows, self_join)

@@ -30,6 +30,7 @@ class Request:
     engine: str
     recall: float | None  # None where a threshold stands in its place
     threshold: float | None
+    votes: bool  # whether the neighbours will vote on a class
 
 
 @dataclass(frozen=True)
@@ -85,9 +86,11 @@ def check(job: Job, manifest: Manifest, queries: Queries, usable: int, request: 
         checked = audited = draw(job, layout, queries, [np.arange(len(queries))])[0]
     else:
         checked, audited = draw(job, layout, queries, disjoint_samples(len(queries), sizes, 3))
-    errand = Errand(checked, exact.search, ("cells",), _needed, (layout.model, layout.router))
-    needed = np.concatenate(run_errands(job, layout, in_blocks(job, layout, errand)))
-    logit = checked_threshold(stored, needed, recall, whole_job)
+    columns = ("cells", "targets") if request.votes else ("cells",)
+    errand = Errand(checked, exact.search, columns, _needed, (layout.model, layout.router))
+    parts = run_errands(job, layout, in_blocks(job, layout, errand))
+    needed, contested = map(np.concatenate, zip(*parts, strict=True))
+    logit = checked_threshold(stored, needed, recall, whole_job, contested)
     if request.engine == "auto" and cost(logit) >= costs.exact:
         job.notes.append("These queries need so wide a search that an exact one was quicker.")
         return exact
@@ -96,14 +99,15 @@ def check(job: Job, manifest: Manifest, queries: Queries, usable: int, request: 
 
 def _needed(
     folder: str, queries: Queries, matches: Matches, stored: str, router: str
-) -> np.ndarray:
+) -> tuple[np.ndarray, np.ndarray]:
+    """See `learned.calibration`. Also says whose neighbours disagree on the class."""
     model = load_model(stored)
     points = model.sketch.points(model.metric, queries.ask(model).values)
     cells = matches.columns["cells"].reshape(len(points), -1)
+    classes = matches.columns.get("targets", np.zeros(len(points))).reshape(len(points), -1)
     # Counted from the farthest, which are the hardest to find.
-    return load_router(router).needed(
-        points, cells[:, :: -math.ceil(cells.shape[1] / _RANKS_CHECKED)]
-    )
+    some = cells[:, :: -math.ceil(cells.shape[1] / _RANKS_CHECKED)]
+    return load_router(router).needed(points, some), (classes != classes[:, :1]).any(axis=1)
 
 
 def _plan_radius(job: Job, manifest: Manifest, queries: Queries, search: Search) -> Plan:
