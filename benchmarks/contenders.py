@@ -6,11 +6,11 @@ The processes take turns: only one ever computes.
 import functools
 import multiprocessing
 import pickle
-import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from benchmarks import datasets
 from benchmarks.peers import Builder, K
 
 _SWEEP_QUERIES = 500
-_SLOW_SECONDS = 6.0  # an exact peer is timed on as many queries as take about this long
+_SLOW_SECONDS = 6.0  # a peer that gains nothing from batches gets about this long
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,8 @@ class Contender:
         return Point(setting, recall, len(queries) / seconds, arguments)
 
     def figures(self) -> dict[str, Any]:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        # Not getrusage: its peak is inherited from the parent process.
+        peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
         return {"build_seconds": self.build_seconds, "peak_bytes": peak, "swept": self.swept}
 
 
@@ -73,8 +74,10 @@ class Peer(Contender):
         return super().figures() | {"index_bytes": self.built.size()}
 
     def affordable_queries(self) -> int:
-        rate = self.measure("", (0, 0), 100).rate
-        return int(np.clip(rate * _SLOW_SECONDS, 100, len(self.data.queries)))
+        if self.built.needs_batches:
+            return len(self.data.queries)
+        rate = self.measure("", (0, 0), 20).rate
+        return int(np.clip(rate * _SLOW_SECONDS, 20, len(self.data.queries)))
 
     def sweep(self, target: float) -> Point | None:
         """The quickest setting that reaches the target on a sample of the queries, if any does."""

@@ -24,6 +24,7 @@ class Built:
     size: Callable[[], int | None] = lambda: None
     most: int = 0
     depths: tuple[int, ...] = (0,)
+    needs_batches: bool = False  # it reaches its BLAS rate only on many queries at once
 
 
 Builder = Callable[[Dataset], Built]
@@ -76,7 +77,7 @@ def _flat(data: Dataset) -> Built:
 
     index = faiss.IndexFlatL2(data.rows.shape[1])
     index.add(data.rows)
-    return Built(lambda queries, *_: index.search(queries, K)[1], _faiss_size(index))
+    return Built(lambda queries, *_: index.search(queries, K)[1], needs_batches=True)
 
 
 def _ivf(data: Dataset, lists: int) -> Built:
@@ -174,7 +175,9 @@ def _scikit_learn(data: Dataset) -> Built:
     from sklearn.neighbors import NearestNeighbors
 
     model = NearestNeighbors(n_neighbors=K, metric=data.metric).fit(data.rows)
-    return Built(lambda queries, *_: model.kneighbors(queries)[1])
+    return Built(
+        lambda queries, *_: model.kneighbors(queries)[1], needs_batches=data.metric == "euclidean"
+    )
 
 
 def _scipy(data: Dataset) -> Built:

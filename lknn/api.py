@@ -13,7 +13,7 @@ import pyarrow as pa
 from lknn import paths, pipeline
 from lknn.config import BuildOptions, NeighborsOptions, PredictOptions, TuneOptions, parse_options
 from lknn.errors import InputError
-from lknn.formats import read_result
+from lknn.formats import as_spelled, read_result
 from lknn.runtime.job import Hooks
 
 if TYPE_CHECKING:
@@ -48,9 +48,14 @@ class Report(Mapping[str, Any]):
 
     def to_pandas(self) -> "pandas.DataFrame":
         """Every result file of a `predict` or `neighbors` job, end to end, in memory."""
+        import pandas
+
         schema = pa.schema([(name, pa.string()) for name in self["text_columns"]])
-        tables = [read_result(file["output"], schema) for file in self["files"] if file["output"]]
-        return pa.concat_tables(tables, promote_options="permissive").to_pandas()
+        frames = []
+        for location in filter(None, (file["output"] for file in self["files"])):
+            table = read_result(location, schema)
+            frames.append((as_spelled(table) if location.endswith(".csv") else table).to_pandas())
+        return pandas.concat(frames, ignore_index=True)
 
 
 class FilesFailedError(InputError):

@@ -37,7 +37,7 @@ _RANGES = {
     "holdout": (lambda share: 0 < share < 1, "between 0 and 1"),
     "folds": (lambda n: 2 <= n <= 100, "from 2 to 100"),
     "seed": (lambda seed: 0 <= seed < 1 << 63, "not negative"),
-    **dict.fromkeys(("workers", "partition_rows", "cell_rows"), _COUNT),
+    **dict.fromkeys(("workers", "partition_rows", "cell_rows", "repeats"), _COUNT),
     **dict.fromkeys(("router_layers", "router_width", "train_steps"), _COUNT),
 }
 _EXCLUSIVE = [
@@ -146,6 +146,21 @@ class NeighborsOptions(QueryOptions):
     radius: float | None = None
 
 
+@dataclass(frozen=True)
+class ExperimentOptions(RunOptions):
+    repeats: int | None = None  # 10 as in the paper, or 1 if quick
+    quick: bool = False
+
+
+JOB_OPTIONS: dict[str, Any] = {
+    "build": BuildOptions,
+    "predict": PredictOptions,
+    "neighbors": NeighborsOptions,
+    "tune": TuneOptions,
+    "experiment": ExperimentOptions,
+}
+
+
 def narrow(options: Any, kind: type[T]) -> T:
     """The part of some options that belongs to one of their base classes."""
     return kind(**{name: getattr(options, name) for name in _names(kind)})
@@ -179,6 +194,10 @@ def check_options(options: Any) -> None:
         value = getattr(options, name, None)
         if value is not None and not allows(value):
             raise InputError(f"{flag(name)} is {value}, but must be {rule}.")
+    if getattr(options, "p", 2) != 2 and "minkowski" not in options.metric:
+        raise InputError("-p is the power of the Minkowski distance. Add --metric minkowski.")
+    if getattr(options, "metric", None) == ():
+        raise InputError("--metric names no distance.")
     for pair in _EXCLUSIVE:
         if all(getattr(options, name, None) not in (None, ()) for name in pair):
             raise InputError(f"Give {flag(pair[0])} or {flag(pair[1])}, not both.")
@@ -205,12 +224,7 @@ def _refuse_unknown(values: Mapping[str, Any], known: list[str], where: str) -> 
 
 def _read_config(path: str, kind: Any) -> dict[str, Any]:
     """Top-level keys serve every job that has them; a job's own table overrides those."""
-    jobs = {
-        "build": BuildOptions,
-        "predict": PredictOptions,
-        "neighbors": NeighborsOptions,
-        "tune": TuneOptions,
-    }
+    jobs = JOB_OPTIONS
     try:
         with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
             document = tomllib.loads(file.read())

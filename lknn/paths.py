@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -50,8 +50,19 @@ def children(folder: str) -> list[str]:
 
 
 def remove(location: str) -> None:
-    if exists(location):
-        filesystem(location).rm(location, recursive=True)
+    fs = filesystem(location)
+    if is_remote(location):
+        for key in fs.find(location):  # `rm` would take the brackets in a name for a pattern
+            fs.rm_file(key)
+    elif fs.exists(location):
+        fs.rm(location, recursive=True)
+
+
+def flush(location: str) -> None:
+    """Get a local file, or all those in a folder, onto the disk, to outlast a power cut."""
+    for file in () if is_remote(location) else filesystem(location).find(location):
+        with open(file, "rb") as stream:
+            os.fsync(stream.fileno())
 
 
 @contextmanager
@@ -63,14 +74,30 @@ def write_whole(location: str) -> Iterator[IO[bytes]]:
     try:
         with fs.open(draft, "wb") as stream:
             yield stream
-        fs.mv(draft, location)
+        flush(draft)
+        (fs.cp_file if is_remote(location) else os.replace)(draft, location)
     finally:
         remove(draft)
 
 
 def write_json(location: str, value: Any, indent: int | None = None) -> None:
+    content = json.dumps(value, indent=indent, allow_nan=False).encode()
+    if is_remote(location):
+        filesystem(location).pipe_file(location, content)  # one PUT is already all or nothing
+        return
     with write_whole(location) as stream:
-        stream.write(json.dumps(value, indent=indent, allow_nan=False).encode())
+        stream.write(content)
+
+
+def remove_drafts(locations: Iterable[str]) -> None:
+    """Delete what killed writers of these files left beside them."""
+    names: dict[str, set[str]] = {}
+    for folder, name in (location.rsplit("/", 1) for location in locations):
+        names.setdefault(folder, set()).add(name)
+    for folder in names:
+        for child in children(folder):
+            if child.endswith(".draft") and child[1:].rsplit(".", 2)[0] in names[folder]:
+                remove(f"{folder}/{child}")
 
 
 def read_json(location: str) -> Any:

@@ -76,6 +76,19 @@ def test_radius_graphs_are_scikit_learns(metric, own):
     assert [sorted(row) for row in found] == [sorted(row) for row in expected]
 
 
+def test_mahalanobis_with_columns_in_very_different_units():
+    mixed = ROWS @ awkward("normal", 6, 6, 2) * [1e-4, 1, 1e5, 1, 1e7, 1e-6]
+    options = {
+        "metric": "mahalanobis",
+        "metric_params": {"VI": np.linalg.inv(np.cov(mixed.T))},
+        "p": None,
+    }
+    ours, theirs = (
+        m.NearestNeighbors(**options).fit(mixed).kneighbors() for m in (lknn, reference)
+    )
+    np.testing.assert_allclose(ours, theirs, rtol=1e-6)
+
+
 def test_in_a_pipeline_and_a_grid_search():
     grid = {"kneighborsclassifier__n_neighbors": [1, 5, 15], "kneighborsclassifier__p": [1, 2]}
     ours, theirs = (

@@ -194,6 +194,20 @@ def demo(out: o.Out = "lknn-demo") -> None:
     run_demo(out)
 
 
+@app.command()
+def experiment(
+    out: o.Out,
+    repeats: o.Repeats = None,
+    quick: o.Quick = None,
+    scheduler: o.Scheduler = None,
+    workers: o.Workers = None,
+    memory: o.Memory = None,
+    config: o.Config = None,
+) -> None:
+    """Reproduce the learned kd-tree paper, as a Prefect flow."""
+    _run("experiment", locals() | {"prefect": True})
+
+
 def _run(command: str, arguments: dict[str, object]) -> None:
     from lknn.cli.running import run_command
 

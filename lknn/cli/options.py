@@ -121,3 +121,8 @@ Prefect = Annotated[bool, _option(_RUNNING, None, "Run as a Prefect flow.", "--p
 Config = Annotated[
     str | None, _option(_RUNNING, "FILE.toml", "Options from a file; those here override it.")
 ]
+
+Repeats = Annotated[
+    int | None, _option(_METHOD, "N", "Runs to average. Default: 10, or 1 if quick.")
+]
+Quick = Annotated[bool | None, _option(_METHOD, None, "A small grid, in a few minutes.", "--quick")]

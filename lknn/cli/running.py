@@ -6,27 +6,26 @@ from typing import Any
 from lknn import paths
 from lknn.cli.bars import watching
 from lknn.cli.summaries import show_index, show_report
-from lknn.config import BuildOptions, NeighborsOptions, PredictOptions, TuneOptions, parse_options
+from lknn.config import JOB_OPTIONS, parse_options
 from lknn.errors import InputError
 from lknn.runtime.progress import Progress
 
-_OPTIONS = {
-    "build": BuildOptions,
-    "predict": PredictOptions,
-    "neighbors": NeighborsOptions,
-    "tune": TuneOptions,
-}
-
 
 def run_command(command: str, given: dict[str, Any]) -> None:
-    places: dict[str, Any] = {"files": [paths.absolute(file) for file in given.pop("files") or []]}
-    places |= {name: paths.absolute(given.pop(name)) for name in ("index", "out") if name in given}
+    places: dict[str, Any] = {
+        n: paths.absolute(given.pop(n)) for n in ("index", "out") if n in given
+    }
+    if "files" in given:
+        places["files"] = [paths.absolute(file) for file in given.pop("files") or []]
     as_flow, config = given.pop("prefect"), given.pop("config")
-    options: Any = parse_options(_OPTIONS[command], given, config)
+    options: Any = parse_options(JOB_OPTIONS[command], given, config)
     with watching() as progress:
         result = (run_flow if as_flow else _run_directly)(command, places, options, progress)
     if command == "build":
         show_index(result)
+        return
+    if command == "experiment":
+        print(f"{result['table']}\nThe table and the plots are in {places['out']}")
         return
     from lknn.api import failure_message
 

@@ -12,7 +12,7 @@ import numpy as np
 from numba import types
 
 from lknn.core.jit import aligned_zeros, inlined, kernel
-from lknn.core.metrics import Metric
+from lknn.core.metrics import Metric, Rows
 from lknn.core.simd import F32, LANES, Array, Code, Value, Variable, vectorized
 from lknn.core.tiles import (
     DOT,
@@ -30,12 +30,14 @@ DIRECT_ROWS = 4  # a cell this small gets no panel: its true distances cost less
 # Rows are zoomed to at most 2**40 and queries clamped to 2**50, so float32 squares are finite.
 _ROW_EXPONENT, _CLAMP = 40, 2.0**50
 UNDERFLOW = 1e-15
+_CROWDED_ROWS = 8192  # only a pile of copies, which no centroid can part, makes a cell so large
 
 
 class Panels(NamedTuple):
     words: np.ndarray  # see tiles.py
     terms: np.ndarray
     starts: np.ndarray  # each cell's first panel
+    copies: np.ndarray  # every row of the panel has this many lower-numbered copies in its cell
     centres: np.ndarray  # (cells, padded width) float32
     radii: np.ndarray  # no row of the cell is farther from its centre
     errors: np.ndarray  # no row of the cell moved by more than this many of its steps
@@ -51,7 +53,8 @@ class Queries(NamedTuple):
     sizes: np.ndarray
 
 
-def make_panels(rows: np.ndarray, cell_starts: np.ndarray, metric: Metric) -> Panels:
+def make_panels(stored: Rows, metric: Metric) -> Panels:
+    rows, cell_starts = stored.values, stored.cell_starts
     sizes, width = np.diff(cell_starts), rows.shape[1]
     starts = np.r_[0, np.cumsum(np.where(sizes > DIRECT_ROWS, -(-sizes // LANES), 0))]
     counted = metric.tile in (SHARED_BITS, EQUAL_WORDS)
@@ -60,7 +63,10 @@ def make_panels(rows: np.ndarray, cell_starts: np.ndarray, metric: Metric) -> Pa
     centres = aligned_zeros((len(sizes), 0 if counted else padded(width)), np.float32)
     empty = np.zeros(len(sizes))
     margin = 1e-5 + width * 1.2e-7
-    panels = Panels(words, terms, starts, centres, empty, empty.copy(), empty[:0], 1.0, margin)
+    copies = _count_copies(stored, starts)
+    panels = Panels(
+        words, terms, starts, copies, centres, empty, empty.copy(), empty[:0], 1.0, margin
+    )
     if counted:
         _interleave(_as_words(rows), metric.sizes(rows, width), cell_starts, panels)
         return panels
@@ -87,6 +93,20 @@ def make_queries(values: np.ndarray, width: int, metric: Metric, panels: Panels)
 
 def padded(width: int, multiple: int = POINT_LANES) -> int:
     return -(-width // multiple) * multiple
+
+
+def _count_copies(rows: Rows, starts: np.ndarray) -> np.ndarray:
+    """A row with k lower-numbered copies is never among the k nearest, though it ties with them."""
+    copies = np.zeros(starts[-1], np.int64)
+    for cell in np.flatnonzero(np.diff(rows.cell_starts) > _CROWDED_ROWS):
+        span = slice(*rows.cell_starts[cell : cell + 2])
+        values = rows.values[span].view(f"V{rows.values[0].nbytes}").ravel()
+        kinds = np.unique(values, return_inverse=True)[1]
+        order, lower = np.lexsort((rows.numbers[span], kinds)), np.empty(len(kinds), np.int64)
+        lower[order] = np.arange(len(kinds)) - np.searchsorted(kinds[order], kinds[order])
+        panel_starts = np.arange(0, len(kinds), LANES)
+        copies[starts[cell] : starts[cell + 1]] = np.minimum.reduceat(lower, panel_starts)
+    return copies
 
 
 def _as_words(encoded: np.ndarray) -> np.ndarray:

@@ -151,6 +151,9 @@ def _sweep(
             set_bound(rows, panels, queries, cell, slot, best, seats)
         stop = min(panel + stride, last)
         for hit in range(_run_tile(rows.tile, panels, seats, survivors.hits, panel, stop)):
+            outnumbered = panels.copies[survivors.hits[hit, DEPTH]] >= best.distances.shape[1]
+            if outnumbered and not len(best.listed):
+                continue
             base = (
                 rows.cell_starts[cell] + (survivors.hits[hit, DEPTH] - panels.starts[cell]) * LANES
             )

@@ -27,7 +27,7 @@ class NeighborsBase(BaseEstimator):
 
     def _keep_parameters(self, given: dict[str, Any]) -> None:
         """As scikit-learn requires: under their own names, unchanged and unchecked."""
-        for name in self._get_param_names():
+        for name in given.keys() - {"self"}:
             setattr(self, name, given[name])
 
     def _fit_rows(self, rows: np.ndarray) -> None:
@@ -68,7 +68,9 @@ class NeighborsBase(BaseEstimator):
                 f"Expected n_neighbors {'<' if X is None else '<='} n_samples_fit, but "
                 f"n_neighbors = {k}, n_samples_fit = {self.n_samples_fit_}."
             )
-        search = self._index.plan(queries, k + (X is None), self._engine, self.recall, threads)
+        # A row always finds itself, which must not count towards the recall.
+        recall = (self.recall * k + 1) / (k + 1) if X is None else self.recall
+        search = self._index.plan(queries, k + (X is None), self._engine, recall, threads)
         found = self._search(queries, search, k if X is None else None, X is None)
         numbers = found.numbers.reshape(-1, k)
         return (found.distances.reshape(-1, k), numbers) if return_distance else numbers

@@ -65,14 +65,17 @@ def choose_metric(estimator: Any, rows: np.ndarray) -> tuple[Metric, Transform]:
     name, given = _ALIASES.get(estimator.metric, estimator.metric), estimator.metric_params or {}
     if unknown := set(given) - _METRIC_PARAMS.get(name, set()):
         raise InputError(f"lknn does not support metric_params {sorted(unknown)} for {name}.")
-    p = given.get("p", estimator.p)
-    if name == "minkowski" and not isinstance(p, numbers.Real):
+    p = given.get("p", estimator.p) if name == "minkowski" else 2
+    if not isinstance(p, numbers.Real):
         raise InputError(f"p must be a number of at least 1, not {p!r}.")
     if name != "mahalanobis":
         return make_metric(name, p, narrowest_for(rows)), Transform()
     if "VI" in given:
-        values, axes = principal_axes(_square(given["VI"], "VI", rows))
-        matrix = axes * np.sqrt(values)
+        # Brought to one scale first, or a column in large units would be lost to rounding.
+        inverse = _square(given["VI"], "VI", rows)
+        units = np.sqrt(np.where(np.diag(inverse) > 0, np.diag(inverse), 1))
+        values, axes = principal_axes(inverse / units / units[:, None])
+        matrix = units[:, None] * axes * np.sqrt(values)
     elif "V" in given:
         matrix = whitening(_square(given["V"], "V", rows))
     else:

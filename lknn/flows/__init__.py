@@ -13,6 +13,6 @@ for _name, _value in {
 }.items():
     os.environ.setdefault(_name, _value)
 
-from lknn.flows.jobs import build, neighbors, predict, tune, watched_by  # noqa: E402
+from lknn.flows.jobs import build, experiment, neighbors, predict, tune, watched_by  # noqa: E402
 
-__all__ = ["build", "neighbors", "predict", "tune", "watched_by"]
+__all__ = ["build", "experiment", "neighbors", "predict", "tune", "watched_by"]

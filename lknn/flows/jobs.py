@@ -11,7 +11,15 @@ from prefect.cache_policies import NO_CACHE
 
 from lknn import pipeline
 from lknn.api import FilesFailedError, Report, failure_message
-from lknn.config import BuildOptions, NeighborsOptions, PredictOptions, TuneOptions, check_options
+from lknn.config import (
+    BuildOptions,
+    ExperimentOptions,
+    NeighborsOptions,
+    PredictOptions,
+    TuneOptions,
+    check_options,
+)
+from lknn.experiment import run_experiment
 from lknn.reports.artifact import summary_markdown
 from lknn.runtime.job import Hooks
 from lknn.runtime.progress import Progress
@@ -56,6 +64,14 @@ def neighbors(
 def tune(files: list[str], out: str, options: TuneOptions = TuneOptions()) -> dict[str, Any]:
     """Choose k, the weights and the metric by cross-validation."""
     return _published(pipeline.tune(files, out, options, _hooks(options)))
+
+
+@flow(name="lknn-experiment", persist_result=False)
+def experiment(out: str, options: ExperimentOptions = ExperimentOptions()) -> dict[str, Any]:
+    """Reproduce the learned kd-tree paper. Run again after an interruption, it resumes."""
+    table = run_experiment(out, options, _hooks(options))
+    create_markdown_artifact(table, key="lknn-experiment")
+    return {"table": table}
 
 
 def _hooks(options: Any) -> Hooks:

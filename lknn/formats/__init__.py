@@ -4,7 +4,7 @@ from lknn.formats.discovery import find_files
 from lknn.formats.inference import infer_schema
 from lknn.formats.records import Batch, Coded, Column, InputFile, Schema, ValueType
 from lknn.formats.result_names import result_locations
-from lknn.formats.results import read_result, write_result
+from lknn.formats.results import as_spelled, read_result, write_result
 from lknn.formats.sources import Source, open_source
 from lknn.formats.spilling import spill
 
@@ -16,6 +16,7 @@ __all__ = [
     "Schema",
     "Source",
     "ValueType",
+    "as_spelled",
     "find_files",
     "infer_schema",
     "open_source",

@@ -92,6 +92,18 @@ def _inert(text: pa.Array) -> pa.Array:
     return pc.if_else(formula, pc.binary_join_element_wise("'", text, ""), text)
 
 
+def as_spelled(table: pa.Table) -> pa.Table:
+    """A result read from CSV, without the apostrophes that made its text inert."""
+
+    def restored(text: pa.ChunkedArray) -> pa.ChunkedArray:
+        rest = pc.utf8_slice_codeunits(text, 1)
+        guarded = pc.and_(pc.starts_with(text, "'"), pc.equal(_inert(rest), text))
+        return pc.if_else(guarded, rest, text)
+
+    columns = [restored(c) if c.type == pa.string() else c for c in table.columns]
+    return pa.table(columns, table.column_names)
+
+
 def _write_csv(stream: IO[bytes], schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     names = _inert(pa.array(schema.names, pa.string())).to_pylist()
     written = pa.schema(zip(names, _with_plain_text(schema).types, strict=True))

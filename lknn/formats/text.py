@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
@@ -36,7 +37,10 @@ def find_encoding(location: str, given: str | None) -> str:
         sample = stream.read(ENCODING_SAMPLE_BYTES)
     if len(sample) == ENCODING_SAMPLE_BYTES and (end := sample.rfind(b"\n")) > 0:
         sample = sample[: end + end % 2]  # whole characters, in UTF-16 too
-    match = charset_normalizer.from_bytes(sample, cp_isolation=ENCODINGS).best()
+    readings = charset_normalizer.from_bytes(sample, cp_isolation=ENCODINGS, threshold=math.inf)
+    # They are ranked by how much they look like prose, which a table never does. But bytes
+    # are almost never valid UTF-8 by accident.
+    match = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
     if match is None:
         raise InputError(
             f"{location} is not UTF-8, UTF-16, Windows-1252 or GBK text. "

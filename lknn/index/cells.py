@@ -49,6 +49,7 @@ def arrange(
 ) -> tuple[Cells, np.ndarray]:
     """The cells, and for each of their rows its position in `values`."""
     points = sketch.points(metric, values)
+    plain_tree = plain_tree or (metric.has_tree and cell_rows < _REFINED_CELL_ROWS)
     order, starts = split_into_cells(values if plain_tree else points, -(-len(values) // cell_rows))
     if not plain_tree and cell_rows >= _REFINED_CELL_ROWS:
         order, starts = refine_cells(points, order, starts, rng)

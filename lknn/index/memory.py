@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lknn.config import Training
 from lknn.core.metrics import Metric
 from lknn.core.nearest import Neighbors
 from lknn.core.sketch import fit_sketch, sample_size
@@ -66,7 +67,7 @@ class Index:
         work = {name: shard.search(trial, Search(name, k))[1] for name in planner.trial_engines}
         costs = planner.costs({name: counts / len(trial) for name, counts in work.items()}, k)
         index = cls(shard, planner, costs)
-        if count > 1 and (engine == "learned" or (engine == "auto" and recall < 1)):
+        if count > 1 and recall < 1 and engine in ("learned", "auto"):
             return index._learn(k, engine, recall, seed, device, threads)
         return index
 
@@ -102,6 +103,18 @@ class Index:
     def _points(self, encoded: np.ndarray) -> np.ndarray:
         return self.shard.sketch.points(self.shard.metric, encoded)
 
+    def learned_from(self, queries: np.ndarray, k: int, training: Training, seed: int) -> "Index":
+        """With a router trained on encoded queries, as `--train-queries` does."""
+        held = held_out_count(len(queries))
+        lesson = self._lesson(queries[held:], label_neighbors(k, *self._size), None, 1)
+        found = self.search(queries[:held], Search(self.costs.engine, k))
+        known = self._points(queries[:held]), self.shard.cell_of(found.places).reshape(-1, k)
+        return self._trained(lesson, known, training, seed, "cpu", 1)
+
+    @property
+    def _size(self) -> tuple[int, int]:
+        return self.planner.rows, self.planner.cells
+
     def _held_out(self, places: np.ndarray, k: int, threads: int) -> tuple[np.ndarray, np.ndarray]:
         """Take stored rows as queries: their points, and the cells of the k nearest others."""
         cells = self.shard.cells
@@ -109,11 +122,10 @@ class Index:
         found = self.search(queries, search, threads).without(cells.numbers[places], k)
         return self._points(queries), self.shard.cell_of(found.places).reshape(-1, k)
 
-    def _lesson(self, places: np.ndarray, k: int, probes: int | None, threads: int) -> Lesson:
-        cells = self.shard.cells
-        queries, search = cells.values[places], Search("scan" if probes else self.costs.engine, k)
-        points = self._points(queries)
+    def _lesson(self, queries: np.ndarray, k: int, probes: int | None, threads: int) -> Lesson:
+        cells, points = self.shard.cells, self._points(queries)
         listed = nearest_cells(cells.centroids, points, probes) if probes else None
+        search = Search("scan" if probes else self.costs.engine, k)
         found, _ = self.shard.search(queries, search, probes=listed, threads=threads)
         whole = found.counts == k
         labels = self.shard.cell_of(found.places[np.repeat(whole, found.counts)]).reshape(-1, k)
@@ -126,17 +138,28 @@ class Index:
     ) -> "Index":
         rows, cells, planner = self.planner.rows, self.shard.cells, self.planner
         shuffled, held = np.random.default_rng([seed, 1]).permutation(rows), held_out_count(rows)
-        neighbors = label_neighbors(k, rows, planner.cells)
+        neighbors = label_neighbors(k, *self._size)
         surveyed = self._held_out(shuffled[:SURVEY_QUERIES], neighbors, threads)
         ranks = probe_ranks(cells.centroids, *surveyed)
         if engine == "auto" and not planner.router_pays(self.costs, ranks, recall, k):
             return self
+        taught = cells.values[np.sort(shuffled[held:][: training_queries(planner.cells)])]
+        lesson = self._lesson(taught, neighbors, planner.label_probes(self.costs, ranks), threads)
+        known = self._held_out(shuffled[:held], calibration_neighbors(k, rows), threads)
+        return self._trained(lesson, known, Training(), seed, device, threads)
+
+    def _trained(
+        self,
+        lesson: Lesson,
+        known: tuple[np.ndarray, np.ndarray],
+        training: Training,
+        seed: int,
+        device: str,
+        threads: int,
+    ) -> "Index":
         from lknn.learned.training import pick_device, train
 
-        taught = np.sort(shuffled[held:][: training_queries(planner.cells)])
-        lesson = self._lesson(taught, neighbors, planner.label_probes(self.costs, ranks), threads)
-        router = train(lesson, make_schedule(lesson), seed, pick_device(device), threads)
-        known = self._held_out(shuffled[:held], calibration_neighbors(k, rows), threads)
+        router = train(lesson, make_schedule(lesson, training), seed, pick_device(device), threads)
         return replace(self, router=router, calibration=calibrate(router, *known))
 
 

@@ -61,7 +61,7 @@ class Shard:
     def panels(self) -> Panels:
         with self._lock:
             if self._panels is None:
-                self._panels = make_panels(self._rows.values, self._rows.cell_starts, self.metric)
+                self._panels = make_panels(self._rows, self.metric)
             return self._panels
 
     @property
@@ -122,16 +122,14 @@ class Shard:
             if len(queries):
                 self._collect(queries, search, router, probes, best, work)
             if not best.overflowed:
-                return collected(best), work
+                found = collected(best)
+                _require_few_enough(found.counts.max(initial=0), search)
+                return found, work
             room = int(best.listed_count[0])
-            if room > MAX_RADIUS_NEIGHBORS * len(queries):
-                raise InputError(
-                    f"More than {MAX_RADIUS_NEIGHBORS:,} rows lie within {search.radius:g} of a "
-                    "query. Use a smaller radius, or -k."
-                )
+            _require_few_enough(room / len(queries), search)
             if room > _MOST_PAIRS:
-                halves = np.array_split(queries, 2)
-                return _joined(self._answer(half, search, None, None) for half in halves)
+                parts = np.array_split(queries, min(len(queries), 2 * room // _MOST_PAIRS))
+                return _joined(self._answer(part, search, None, None) for part in parts)
 
     def _collect(
         self,
@@ -180,6 +178,14 @@ class Shard:
         ours = slice(start - first_cell, self.span.stop - first_cell)
         start -= self.span.start
         return Route(start, which, firsts[ours]), Route(start, which, visits[ours])
+
+
+def _require_few_enough(neighbors: float, search: Search) -> None:
+    if neighbors > MAX_RADIUS_NEIGHBORS:
+        raise InputError(
+            f"More than {MAX_RADIUS_NEIGHBORS:,} rows lie within {search.radius:g} of a query. "
+            "Use a smaller radius, or -k."
+        )
 
 
 def _joined(answers: Iterable[tuple[Neighbors, np.ndarray]]) -> tuple[Neighbors, np.ndarray]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lknn.config import Training
 from lknn.core.panels import padded
 
 _GROUP_CELLS = 4096
@@ -52,17 +53,15 @@ def training_queries(cells: int) -> int:
     return max(_QUERIES_PER_CELL * cells, 20_000)
 
 
-def make_schedule(
-    lesson: Lesson, layers: int | None = None, width: int | None = None, steps: int | None = None
-) -> Schedule:
+def make_schedule(lesson: Lesson, asked: Training) -> Schedule:
     """Gates must tell groups apart unaided by centroids, which takes a wider network."""
     gated = len(lesson.group_starts) > 2
     passes = _PASSES * (2 if gated else 1)
     return Schedule(
-        layers or 2,
-        width or (128 if gated else 32),
+        asked.router_layers or 2,
+        asked.router_width or (128 if gated else 32),
         padded(lesson.inputs.shape[1], 8) + 8,
-        steps or max(_FEWEST_STEPS, passes * len(lesson.inputs) // _BATCH),
+        asked.train_steps or max(_FEWEST_STEPS, passes * len(lesson.inputs) // _BATCH),
     )
 
 

@@ -113,18 +113,25 @@ class _Trainer:
             if isinstance(layer, nn.Linear):
                 layer.weight.normal_(0, layer.in_features**-0.5, generator=generator)
                 layer.bias.zero_()
-        centroids, width = self.lesson.centroids, inputs.shape[1]
+        centroids, biases, width = self.lesson.centroids, np.zeros(self.starts[-1]), inputs.shape[1]
+        if self.lesson.cell_sizes.max() == 1:
+            # These centroids are the rows themselves: copied in, they would make the network a
+            # full scan in disguise. It must learn where the rows are from its queries alone.
+            centroids, biases = _label_means(inputs, self.lesson.labels[:, 0], len(centroids))
         weights = np.column_stack([centroids, -0.5 * (centroids**2).sum(axis=1)])
         some = queries[:: max(1, len(queries) * len(weights) >> 21)]
-        weights *= _fit_sharpness(inputs[some] @ weights.T, self.lesson.labels[some])
+        weights *= _fit_sharpness(inputs[some] @ weights.T, biases, self.lesson.labels[some])
         code = self.network.code.weight
         code[:width] *= 0.1
         code[:, :width] = torch.eye(len(code), width)
         self.network.gates.weight.zero_()
-        for head, own in zip(self.network.heads, np.split(weights, self.starts[1:-1]), strict=True):
+        for head, (first, last) in zip(
+            self.network.heads, itertools.pairwise(self.starts), strict=True
+        ):
             assert isinstance(head, nn.Linear)
             head.weight.mul_(0.1)
-            head.weight[:, :width] = torch.from_numpy(own)
+            head.weight[:, :width] = torch.from_numpy(weights[first:last])
+            head.bias[:] = torch.from_numpy(biases[first:last])
 
     def step(self, step: int) -> None:
         """Train one group's head, on queries with a neighbour there, and the gates on any."""
@@ -209,12 +216,25 @@ def _array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().cpu().numpy().copy()
 
 
-def _fit_sharpness(scores: np.ndarray, labels: np.ndarray) -> float:
+def _label_means(
+    inputs: np.ndarray, labels: np.ndarray, cells: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of each cell's queries, drawn towards the origin, and the log of their count."""
+    counts = np.bincount(labels, minlength=cells)
+    sums = np.column_stack(
+        [np.bincount(labels, column / inputs[:, -1], cells) for column in inputs.T[:-1]]
+    )
+    return (sums / (counts + 1)[:, None]).astype(np.float32), np.log(counts + 0.5)
+
+
+def _fit_sharpness(scores: np.ndarray, biases: np.ndarray, labels: np.ndarray) -> float:
     """The factor under which a softmax of centroid scores best explains a sample's labels."""
     gaps = torch.from_numpy(scores - scores.max(axis=1, keepdims=True))
     labelled = np.take_along_axis(gaps.numpy(), labels.astype(np.int64), axis=1).mean()
+    offsets = torch.from_numpy(biases.astype(np.float32))
 
     def loss(factor: float) -> float:
-        return float((factor * gaps).clamp_min(-_SPAN).logsumexp(dim=1).mean() - factor * labelled)
+        logits = (factor * gaps).clamp_min(-_SPAN) + offsets
+        return float(logits.logsumexp(dim=1).mean() - factor * labelled)
 
     return min((2.0 ** (power / 2) for power in range(-12, 24)), key=loss)

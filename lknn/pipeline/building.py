@@ -26,6 +26,7 @@ from lknn.stages.ingest import ingest
 from lknn.stages.preprocess import choose_scale
 from lknn.stages.queries import FileQueries
 from lknn.stages.survey import survey
+from lknn.stages.tables import with_shared_types
 from lknn.stages.train import require_room
 from lknn.store.codec import fingerprint
 from lknn.store.manifest import Defaults, Keys, Manifest
@@ -45,11 +46,12 @@ def build(inputs: Inputs, index: str, options: BuildOptions, hooks: Hooks) -> tu
         )
         for metric in options.metric:
             choose_scale(schema, metric, narrow(options, Preparation))
-        keys, current = _keys(files, teaching, options), writer.sound_version()
+        keys = _keys(files, teaching, options)
+        current = writer.reusable_version(keys.rows)
         if current and current.keys == keys:
             return current, False
         with start_job(options, writer.workspace, some_locations(files + teaching), hooks) as job:
-            if current and current.keys.rows == keys.rows:
+            if current:
                 manifest = _reuse_rows(job, current, keys, options)
             else:
                 manifest = _store_rows(job, files, schema, keys, options)
@@ -68,8 +70,6 @@ def _require_sense(options: BuildOptions) -> None:
         raise InputError("Give --metric one name, or several with -k auto to choose among them.")
     if options.k == "auto" and options.label is None and options.target is None:
         raise InputError("-k auto needs --label or --target to score each k by.")
-    if options.p != 2 and "minkowski" not in options.metric:
-        raise InputError("-p is the power of the Minkowski distance. Add --metric minkowski.")
     if options.train_queries and options.engine in ("scan", "kdtree"):
         raise InputError("--train-queries teaches the router. Use --engine auto or learned.")
 
@@ -79,7 +79,7 @@ def _keys(files: Sequence[InputFile], teaching: Sequence[InputFile], options: Bu
     order = options.engine if options.engine in ("kdtree", "learned") else None
     tuned = (options.weights,) if options.k == "auto" else None
     parts = [narrow(options, kind) for kind in (Roles, ReadOptions, Preparation)]
-    rows = fingerprint(files, parts, options.metric, order, tuned)
+    rows = fingerprint(VERSION, files, parts, options.metric, order, tuned)
     router = fingerprint(rows, teaching, narrow(options, Training), options.k)
     return Keys(rows, router, fingerprint(router, options.weights, options.engine, options.recall))
 
@@ -113,7 +113,7 @@ def _store_rows(
         created="",
         lknn=VERSION,
         keys=keys,
-        schema=schema,
+        schema=with_shared_types(schema, dataset),
         sources=dataset.sources,
         dropped=ingested.dropped,
         imputed=ingested.imputed,

@@ -1,27 +1,47 @@
 """What a worker keeps in memory from one task to the next."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_lock = threading.Lock()
-_kept: dict[Hashable, tuple[Any, int]] = {}  # least recently used first
+
+@dataclass
+class _Entry:
+    value: Any
+    size: int
+    users: int = 0
 
 
-def cached(key: Hashable, size: int, capacity: int, load: Callable[[], T]) -> T:
-    """Room is made before loading, so that the old and the new are never held together."""
-    with _lock:
-        if key not in _kept:
-            while _kept and size + sum(held for _, held in _kept.values()) > capacity:
-                del _kept[next(iter(_kept))]
-            _kept[key] = load(), size
-        _kept[key] = _kept.pop(key)
-        value: T = _kept[key][0]
-        return value
+_changed = threading.Condition()
+_kept: dict[Hashable, _Entry] = {}  # least recently used first
+
+
+@contextlib.contextmanager
+def cached(key: Hashable, size: int, capacity: int, load: Callable[[], T]) -> Iterator[T]:
+    """Room is made before loading, by waiting if other threads are using what must go."""
+    with _changed:
+        while key not in _kept:
+            if not _kept or size + sum(entry.size for entry in _kept.values()) <= capacity:
+                _kept[key] = _Entry(load(), size)
+            elif idle := [old for old in _kept if not _kept[old].users]:
+                del _kept[idle[0]]
+            else:
+                _changed.wait()
+        entry = _kept[key] = _kept.pop(key)
+        entry.users += 1
+    try:
+        yield entry.value
+    finally:
+        with _changed:
+            entry.users -= 1
+            _changed.notify_all()
 
 
 def clear() -> None:
-    with _lock:
+    with _changed:
         _kept.clear()
+        _changed.notify_all()

@@ -69,8 +69,11 @@ class Job:
         return result
 
     def folder(self, *identity: Any) -> str:
-        """A place in the workspace that the same job finds again after an interruption."""
-        return f"{self.workspace}/{self._stage}/{fingerprint(VERSION, *identity)}"
+        """A place in the workspace that the same job finds again after an interruption.
+
+        Records hold absolute locations, so they count only under the name that they were made in.
+        """
+        return f"{self.workspace}/{self._stage}/{fingerprint(VERSION, self.workspace, *identity)}"
 
     def run(
         self,

@@ -12,7 +12,6 @@ import distributed
 from distributed import Client, Future, KilledWorker
 from distributed.system import MEMORY_LIMIT
 
-from lknn import paths
 from lknn.errors import InputError, LknnError
 from lknn.runtime.budget import Budget
 from lknn.version import VERSION
@@ -83,10 +82,10 @@ class Workers:
             unseen = [location for location in wanted if not lknn.paths.exists(location)]
             return f"cannot see {unseen[0]}" if unseen else None
 
-        expected, visible = VERSION, [location for location in locations if paths.exists(location)]
+        expected = VERSION
         futures = {
             name: self.client.submit(
-                look, visible, workers=[name], allow_other_workers=True, pure=False
+                look, locations, workers=[name], allow_other_workers=True, pure=False
             )
             for name in self.present()
         }
@@ -108,7 +107,14 @@ class Workers:
         running: dict[Future, tuple[int, str]] = {}
         results: list[Any] = [None] * len(tasks)
         failures: dict[int, BaseException] = {}
+        gpu_seen = time.monotonic()
         while running or (queues and not failures):
+            if gpu and self.with_gpu():
+                gpu_seen = time.monotonic()
+            elif gpu and time.monotonic() > gpu_seen + _WAIT_FOR_WORKERS:
+                # Dask would wait for ever on a resource that no worker has.
+                self.client.cancel(list(running))
+                raise LknnError("The GPU worker is gone. Run the same command again to resume.")
             busy = collections.Counter(worker for _, worker in running.values())
             for worker, threads in self.threads(gpu).items():
                 while queues and not failures and busy[worker] < threads:
@@ -164,7 +170,7 @@ def _outcome(name: str, future: Future) -> Any:
     except KilledWorker:
         return LknnError(
             f"Workers kept dying in the {name} stage, most likely out of memory. Raise --memory; "
-            "the same command then resumes."
+            "the job then resumes from the parts that this does not change."
         )
     except Exception as error:
         return error

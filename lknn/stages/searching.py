@@ -24,7 +24,7 @@ from lknn.runtime import cache
 from lknn.runtime.job import Job
 from lknn.stages.queries import Asked, Queries, runs
 from lknn.store.groups import Group, write_group
-from lknn.store.layout import Layout, load_model, load_router, load_shard
+from lknn.store.layout import Layout, Loaded, load_model, load_router, load_shard
 
 T = TypeVar("T")
 
@@ -174,9 +174,12 @@ def _match(
     layout: Layout, errand: Errand[Any], asked: Asked, span: tuple[int, int], capacity: int
 ) -> Matches:
     key = layout.model, layout.partitions[span[0] : span[1]]
-    loaded = cache.cached(
-        key, _loaded_bytes(layout, *span), capacity, lambda: load_shard(layout, *span)
-    )
+    size = _loaded_bytes(layout, *span)
+    with cache.cached(key, size, capacity, lambda: load_shard(layout, *span)) as loaded:
+        return _match_loaded(loaded, layout, errand, asked)
+
+
+def _match_loaded(loaded: Loaded, layout: Layout, errand: Errand[Any], asked: Asked) -> Matches:
     search, k = errand.search, errand.search.k
     if asked.numbers is not None and k:
         search = replace(search, k=k + 1)

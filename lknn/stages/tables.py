@@ -1,12 +1,15 @@
 """A block's neighbours as rows of a result table. docs/reference.md lists the columns."""
 
-from dataclasses import dataclass
+import contextlib
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from lknn.core.votes import class_shares, neighbor_weights, vote, weighted_mean
+from lknn.formats import Schema
 from lknn.stages.searching import Matches
+from lknn.store.dataset import Dataset, load_vocabulary
 
 UNANSWERED = "missing value"
 RESERVED = (
@@ -98,3 +101,14 @@ def typed(text: np.ndarray, value_type: str) -> pa.Array:
     """Labels and ids are stored as text, and leave in the type that they came in."""
     values = pa.array(text.astype(object), pa.string(), mask=text == "")
     return values.cast(pa.type_for_alias(value_type))
+
+
+def with_shared_types(schema: Schema, dataset: Dataset) -> Schema:
+    """Types come from the first training file. Where later ones disagree, only text holds all."""
+    if any(source.id_type not in (None, schema.id_type) for source in dataset.sources):
+        schema = replace(schema, id_type="string")
+    classes = load_vocabulary(dataset.vocabulary).classes
+    with contextlib.suppress(pa.ArrowInvalid):
+        if typed(classes, schema.label_type).cast(pa.string()).to_pylist() == classes.tolist():
+            return schema
+    return replace(schema, label_type="string")

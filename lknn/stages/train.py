@@ -63,9 +63,7 @@ def _train(
         at += part.stop
     cells = read_ranges(labels.training, ["cells"])["cells"]
     lesson = Lesson(inputs, cells, centroids, sizes, group_partitions(layout.partition_cells))
-    schedule = make_schedule(
-        lesson, options.router_layers, options.router_width, options.train_steps
-    )
+    schedule = make_schedule(lesson, options)
 
     def checkpoint(arrays: dict[str, np.ndarray]) -> None:
         older = paths.children(checkpoints)

@@ -1,6 +1,7 @@
 """One writer at a time for an index or an output folder."""
 
 import contextlib
+import errno
 import os
 import threading
 import time
@@ -33,11 +34,18 @@ def _busy(location: str) -> InputError:
 @contextlib.contextmanager
 def _file_lock(location: str) -> Iterator[Callable[[], None]]:
     """The system frees it when its process dies."""
-    os.makedirs(os.path.dirname(location), exist_ok=True)
+    folder = os.path.dirname(location)
     try:
+        os.makedirs(folder, exist_ok=True)
         held = FileLock(location, timeout=0, thread_local=False).acquire()
     except Timeout:
         raise _busy(location) from None
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EEXIST, errno.ENOTDIR, errno.EROFS):
+            raise
+        raise InputError(
+            f"Cannot write to {folder}: {error.strerror}. Choose another folder."
+        ) from None
     with held:
         yield lambda: None
 

@@ -5,12 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lknn import paths
-from lknn.errors import InputError
+from lknn.errors import DamagedStoreError, InputError
 from lknn.store.locks import locked
+from lknn.store.workspace import clear_workspace, has_records
 
 
 @dataclass(frozen=True)
 class OutputFolder:
+    """`.lknn/written.json` holds the size of each file that lknn wrote, or null while it may
+    still be writing one."""
+
     root: str
 
     @property
@@ -22,51 +26,71 @@ class OutputFolder:
         return f"{self.private}/parts"
 
     @property
+    def ledger(self) -> str:
+        return f"{self.private}/written.json"
+
+    @property
     def reports(self) -> tuple[str, str]:
         return f"{self.root}/report.json", f"{self.root}/report.html"
 
     def check(self, locations: Sequence[str]) -> None:
-        """Refuse to replace a file that no lknn job wrote here."""
+        """Refuse to replace a file that lknn did not write, or that someone has since edited."""
         ours = self._written()
-        for location in locations:
-            if self._name(location) not in ours and paths.exists(location):
-                raise InputError(
-                    f"{location} exists and was not written by lknn. "
-                    "Move it, or choose another --out."
-                )
+        for location in filter(paths.exists, locations):
+            if (name := self._name(location)) not in ours:
+                problem = "exists and was not written by lknn"
+            elif ours[name] not in (None, _size(location)):
+                problem = "has been changed since lknn wrote it"
+            else:
+                continue
+            raise InputError(f"{location} {problem}. Move or delete it, or choose another --out.")
 
     def claim(self, locations: Sequence[str]) -> None:
         """Record files as lknn's just before they are written."""
         self.check(locations)
-        names = sorted(self._written() | set(map(self._name, locations)))
-        paths.write_json(f"{self.private}/written.json", names)
+        paths.remove_drafts([*locations, self.ledger])
+        paths.write_json(self.ledger, self._written() | dict.fromkeys(map(self._name, locations)))
+
+    def settle(self) -> None:
+        sizes = self._written()
+        for name in [name for name, size in sizes.items() if size is None]:
+            if paths.exists(location := f"{self.root}/{name}"):
+                sizes[name] = _size(location)
+            else:
+                del sizes[name]
+        paths.write_json(self.ledger, sizes)
 
     def _name(self, location: str) -> str:
         return location.removeprefix(f"{self.root}/")
 
-    def _written(self) -> set[str]:
-        location = f"{self.private}/written.json"
-        return set(paths.read_json(location)) if paths.exists(location) else set()
+    def _written(self) -> dict[str, int | None]:
+        return dict(paths.read_json(self.ledger)) if paths.exists(self.ledger) else {}
+
+
+def _size(location: str) -> int:
+    return int(paths.filesystem(location).du(location))
 
 
 @contextlib.contextmanager
 def writing_output(root: str) -> Iterator[OutputFolder]:
-    """Lock the folder for a job.
-
-    Scratch data stays after an interruption, to be resumed from, and goes after success or
-    bad input.
-    """
+    """Lock the folder for a job. Scratch data stays after an interruption, to be resumed from,
+    and goes after success. Bad input leaves the folder as it found it."""
     folder, existed = OutputFolder(root), paths.exists(root)
     if existed and paths.filesystem(root).isfile(root):
         raise InputError(f"{root} is a file. Give --out a folder.")
     folder.check(folder.reports)
     with locked(folder.private):
+        resuming = has_records(folder.workspace)
         try:
             yield folder
-        except InputError:
-            written = paths.exists(f"{folder.private}/written.json")
-            paths.remove(folder.workspace if written else folder.private)
+        except InputError as error:
+            if resuming and not isinstance(error, DamagedStoreError):
+                raise
+            clear_workspace(folder.workspace)
+            if not paths.exists(folder.ledger):
+                paths.remove(folder.private)
             if not existed and not paths.children(root):
                 paths.remove(root)
             raise
-        paths.remove(folder.workspace)
+        folder.settle()
+        clear_workspace(folder.workspace)

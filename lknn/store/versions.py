@@ -13,10 +13,10 @@ from lknn.store.codec import from_json, to_json
 from lknn.store.groups import Group, damaged, digest
 from lknn.store.locks import locked
 from lknn.store.manifest import Manifest
+from lknn.store.workspace import clear_workspace, has_records
 
 FORMAT = 1
 POINTER = "lknn-index.json"
-_OWN_NAMES = (POINTER, "lock", "versions", "parts")
 
 
 def open_index(root: str) -> Manifest:
@@ -55,19 +55,20 @@ class IndexWriter:
     def workspace(self) -> str:
         return f"{self.root}/parts"
 
-    def sound_version(self) -> Manifest | None:
-        """The current version, unless there is none or it is damaged."""
+    def reusable_version(self, rows_key: str) -> Manifest | None:
+        """The current version, if it holds these same rows and is undamaged."""
         try:
-            version = _pointer(self.root)["current"]
-            manifest = version and _read_manifest(self.root, version)
-        except DamagedStoreError:
+            manifest = open_index(self.root)
+        except InputError:
             return None
-        return manifest if manifest and not find_damage(manifest) else None
+        return manifest if manifest.keys.rows == rows_key and not find_damage(manifest) else None
 
     def publish(self, manifest: Manifest) -> None:
         relative = to_json(manifest.relocated(lambda part: part.removeprefix(f"{self.root}/")))
         document = {"format": FORMAT, "manifest": relative, "sha256": digest(relative)}
         paths.write_json(f"{self.root}/versions/{manifest.version}.json", document, indent=1)
+        for part in manifest.parts:
+            paths.flush(part)
         self._confirm_lock()
         _write_pointer(self.root, manifest.version, _pointer(self.root)["current"])
 
@@ -81,19 +82,14 @@ class IndexWriter:
                     used |= set(_read_manifest(self.root, version).parts)
             else:
                 paths.remove(f"{self.root}/versions/{name}")
-        for stage in paths.children(self.workspace):
-            parts = {
-                f"{self.workspace}/{stage}/{name}"
-                for name in paths.children(f"{self.workspace}/{stage}")
-            }
-            for unused in parts - used if parts & used else [f"{self.workspace}/{stage}"]:
-                paths.remove(unused)
+        clear_workspace(self.workspace, used)
+        paths.remove_drafts([f"{self.root}/{POINTER}"])
 
 
 @contextlib.contextmanager
 def writing_index(root: str) -> Iterator[IndexWriter]:
     """Lock an index for a build. Scratch data stays after an interruption, to be resumed from,
-    and goes after success or bad input."""
+    and goes after success. Bad input leaves the folder as it found it."""
     existed = paths.exists(root)
     if not paths.exists(f"{root}/{POINTER}"):
         strangers = [
@@ -105,18 +101,25 @@ def writing_index(root: str) -> Iterator[IndexWriter]:
                 "Give --index a new or empty folder."
             )
     with locked(root) as confirm:
-        if not paths.exists(f"{root}/{POINTER}"):
-            _write_pointer(root, None, None)
+        try:
+            _pointer(root)
+        except DamagedStoreError:  # a new index, or one whose pointer was lost
+            names = [name for name in paths.children(f"{root}/versions") if name.endswith(".json")]
+            _write_pointer(root, names[-1].removesuffix(".json") if names else None, None)
         pointer, writer = _pointer(root), IndexWriter(root, confirm)
+        resuming = has_records(writer.workspace)
         try:
             yield writer
-        except InputError:
+        except InputError as error:
+            if resuming and not isinstance(error, DamagedStoreError):
+                raise
             if pointer["current"] is not None:
                 with contextlib.suppress(DamagedStoreError):
                     _read_manifest(root, pointer["current"])  # else its parts look like scratch
                     writer.tidy()
             else:
-                for name in _OWN_NAMES[::-1]:
+                clear_workspace(writer.workspace)
+                for name in ("versions", POINTER, "lock"):
                     paths.remove(f"{root}/{name}")
                 if not existed and not paths.children(root):
                     paths.remove(root)

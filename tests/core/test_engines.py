@@ -130,6 +130,15 @@ def test_case_10_copies_do_not_slow_the_tree():
     assert search(index, np.array([[7.9]]), "scan", 1).numbers.tolist() == [150_000]
 
 
+@pytest.mark.parametrize("name", ["euclidean", "hamming"])
+def test_case_10_copies_do_not_slow_the_scan(name):
+    index = build(np.repeat([[7.0] * 20, [8.0] * 20], 50_000, axis=0), name)
+    found, work = index.shard.search(np.full((1, 20), 8.0), Search("scan", 3))
+    assert found.numbers.tolist() == [50_000, 50_001, 50_002]
+    assert work[2] < 300
+    assert len(search(index, np.full((1, 20), 8.0), "scan", radius=0).numbers) == 50_000
+
+
 @pytest.mark.parametrize("engine", ["scan", "kdtree", "learned"])
 def test_case_24_four_threads_give_the_serial_answer(engine):
     rows, queries = clustered(6000, 12, 0)[0], clustered(2000, 12, 1)[0]

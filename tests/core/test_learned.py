@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
+from lknn.config import Training
 from lknn.core.metrics import make_metric
 from lknn.index.memory import Index
 from lknn.index.shard import Search
@@ -78,14 +79,14 @@ def test_no_threshold_is_exact_search(index, rows):
 
 
 def lesson_for(index, groups):
-    lesson = index._lesson(np.arange(0, 20_000, 2), 10, None, 1)
+    lesson = index._lesson(index.shard.cells.values[::2], 10, None, 1)
     return replace(lesson, group_starts=np.arange(groups + 1) * len(lesson.centroids) // groups)
 
 
 @pytest.mark.parametrize("groups", [1, 4])
 def test_needed_predicts_what_a_search_finds(index, rows, groups):
     lesson, shard, queries = lesson_for(index, groups), index.shard, clustered(1000, 24, 5)[0]
-    router = training.train(lesson, make_schedule(lesson), seed=0)
+    router = training.train(lesson, make_schedule(lesson, Training()), seed=0)
     true = shard.search(queries, Search("scan", 10))[0]
     needed = router.needed(index._points(queries), shard.cell_of(true.places).reshape(-1, 10))
     for logit in (-2.0, -5.0):
@@ -99,7 +100,7 @@ def test_needed_predicts_what_a_search_finds(index, rows, groups):
 def test_training_resumed_from_a_checkpoint_ends_the_same(index, monkeypatch):
     monkeypatch.setattr(training, "_CHECKPOINT_STEPS", 30)
     lesson, saved = lesson_for(index, 2), []
-    schedule = make_schedule(lesson, steps=70)
+    schedule = make_schedule(lesson, Training(train_steps=70))
     whole = training.train(lesson, schedule, 0, save=saved.append)
     assert [checkpoint["step"][0] for checkpoint in saved] == [30, 60]
     resumed = training.train(lesson, schedule, 0, resume=saved[0])

@@ -7,6 +7,7 @@ from lknn import limits
 from lknn.config import ReadOptions
 from lknn.errors import InputError
 from lknn.formats import delimited
+from lknn.formats.text import find_encoding
 from tests.formats.reading import Rows, collect, read, read_queries, saved, schema_of, source_of
 
 CLEAN = "key,width,height,kind\n007,1.5,20,NA\n008,2.25,30,no\n009,-3,40,café\n"
@@ -213,3 +214,9 @@ def test_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_LINE_BYTES", 1 << 20)
     with pytest.raises(InputError, match="line 2 is longer than 1 MiB"):
         read(saved(tmp_path, "a,b\n1," + "x" * (3 << 20)))
+
+
+@pytest.mark.parametrize("label", ["\N{MINUS SIGN}3", "±", "№5 °C", "ÀÉÎÕÜ"])
+def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path, label):
+    (path := tmp_path / "t.csv").write_text(f"x,y\n1,{label}\n2,{label}\n", encoding="utf-8")
+    assert find_encoding(str(path), None) == "utf_8"

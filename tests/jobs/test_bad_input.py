@@ -104,6 +104,17 @@ def test_a_users_own_files_are_never_overwritten(jobs):
     assert snapshot(jobs.folder) == before
 
 
+def test_a_result_that_the_user_has_edited_is_not_replaced(jobs):
+    index, queries, out = jobs.build(GOOD, label="y"), jobs.file(GOOD), jobs.path()
+    for _ in range(2):
+        lknn.predict(index, queries, out)
+    (out / queries.name).write_text("my corrections")
+    with pytest.raises(lknn.InputError, match="changed since lknn wrote it"):
+        lknn.predict(index, queries, out)
+    with pytest.raises(lknn.InputError, match="Cannot write to"):
+        lknn.predict(index, queries, queries / "below")
+
+
 @pytest.mark.parametrize("damage", ["delete", "flip"])
 def test_case_22_damage_to_any_file_is_named(jobs, damage):
     rows = clustered(300, 4, 0)[0]
@@ -132,10 +143,11 @@ def test_case_22_damage_to_any_file_is_named(jobs, damage):
         jobs.neighbors(copy, rows)
 
 
-def test_building_again_mends_a_damaged_index(jobs):
+@pytest.mark.parametrize("victim", ["parts/trees/*/values/c/0/0", "lknn-index.json", "versions/*"])
+def test_building_again_mends_a_damaged_index(jobs, victim):
     file = jobs.file(GOOD)
     index = jobs.build(file, label="y")
-    next(index.glob("parts/trees/*/values/c/0/0")).unlink()
+    next(index.glob(victim)).write_bytes(b"")
     lknn.build(file, index, label="y", k=1)
     assert jobs.predict(index, file)[1]["accuracy"] == 1
 

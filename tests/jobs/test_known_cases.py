@@ -1,4 +1,4 @@
-"""Faults that users of other kNN tools have reported, in every engine, on one partition and many."""
+"""Faults reported by users of other kNN tools, in every engine, on one partition and many."""
 
 import numpy as np
 import pytest

@@ -1,6 +1,7 @@
 """Real tables: ids, text, categories, gaps, many files, and the report's figures."""
 
 import json
+from pathlib import Path
 
 import dask.array
 import dask.dataframe
@@ -29,10 +30,20 @@ def test_labels_and_ids_come_back_as_spelled(jobs):
     index = jobs.build(rows, label="y", id="key")
     table, report = jobs.predict(index, rows)
     assert list(table.columns) == ["row", "key", "prediction", "confidence"]
-    assert list(table["prediction"]) == ["007", "NA", "no", "café", "'=1+1"]
+    assert list(table["prediction"]) == ["007", "NA", "no", "café", "=1+1"]
+    assert "'=1+1" in Path(report["files"][0]["output"]).read_text(encoding="utf-8")
     assert list(table["key"]) == ["001", "002", "003", "004", "005"]
     assert report["accuracy"] == 1
     assert list(jobs.neighbors(index, "x\n11\n")["neighbor_id"]) == ["002"]
+
+
+def test_training_files_whose_types_disagree_give_text(jobs):
+    pd.DataFrame({"key": [1], "x": [0.0], "y": [7]}).to_parquet(first := jobs.path(".parquet"))
+    lknn.build(
+        [first, jobs.file("key,x,y\nA17,9,007\n")], index := jobs.path(), label="y", id="key", k=1
+    )
+    assert list(jobs.neighbors(index, "x\n0\n9\n")["neighbor_id"]) == ["1", "A17"]
+    assert list(jobs.predict(index, "x\n0\n9\n")[0]["prediction"]) == ["7", "007"]
 
 
 def test_categories_and_flags_are_encoded_and_an_unseen_one_matches_nothing(jobs):

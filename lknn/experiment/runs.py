@@ -1,0 +1,127 @@
+"""One run: the paper's model is lknn's own index with one row a cell, and k = 1."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from scipy.spatial import cKDTree
+
+from lknn.config import Training
+from lknn.core.metrics import make_metric
+from lknn.core.simd import LANES
+from lknn.core.sketch import Sketch
+from lknn.index.cells import Cells
+from lknn.index.memory import Index
+from lknn.index.shard import Search, Shard
+from lknn.learned.router import Router, to_logit, to_threshold
+from lknn.store.codec import load, save
+
+THRESHOLDS = (0.001, 0.005, 0.01)
+CELL_RECALL = 0.99
+_TEST_QUERIES = 5000
+_HIDDEN_LAYERS, _WIDTH = 3, 64  # with the code and the output, the paper's five layers
+_ROWS, _TRAINING, _TEST = range(3)
+
+
+@dataclass(frozen=True)
+class Run:
+    rows: int
+    width: int
+    repeat: int
+    training_queries: int
+    steps: int
+
+    def draw(self, purpose: int, count: int) -> np.ndarray:
+        """Each purpose has a stream of its own, so no test query is ever trained on."""
+        rng = np.random.default_rng([self.rows, self.width, self.repeat, purpose])
+        return rng.standard_normal((count, self.width), np.float32)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Lists follow THRESHOLDS. Times are microseconds a query."""
+
+    accuracy: list[float]
+    candidates: list[float]
+    times: list[float]
+    ckdtree: float
+    scan: float
+    cells: float
+    cell_accuracy: float
+
+
+@dataclass(frozen=True)
+class _Model:
+    sketch: Sketch
+    cells: Cells
+    router: Router
+
+    @classmethod
+    def of(cls, index: Index) -> "_Model":
+        assert index.router is not None
+        return cls(index.shard.sketch, index.shard.cells, index.router)
+
+
+@dataclass(frozen=True)
+class _Models:
+    paper: _Model
+    usual: _Model
+    usual_threshold: float
+
+
+def train_models(folder: str, run: Run) -> str:
+    """The paper's model, and lknn's usual cell-level index, over the same rows."""
+    rows, metric = run.draw(_ROWS, run.rows), make_metric("euclidean")
+    training = Training(router_layers=_HIDDEN_LAYERS, router_width=_WIDTH, train_steps=run.steps)
+    paper = Index.build(rows, metric, 1, "kdtree", seed=run.repeat, cell_rows=1)
+    paper = paper.learned_from(run.draw(_TRAINING, run.training_queries), 1, training, run.repeat)
+    usual = Index.build(rows, metric, 1, "learned", CELL_RECALL, run.repeat)
+    plan = usual.plan(run.draw(_TEST, _TEST_QUERIES), 1, "learned", CELL_RECALL)
+    save(folder, _Models(_Model.of(paper), _Model.of(usual), to_threshold(plan.logit)))
+    return folder
+
+
+def measure(folder: str, run: Run, stored: str) -> Measured:
+    models, metric = load(stored, _Models), make_metric("euclidean")
+    paper, usual = (
+        Shard(metric, model.sketch, model.cells) for model in (models.paper, models.usual)
+    )
+    queries, tree = run.draw(_TEST, _TEST_QUERIES), cKDTree(run.draw(_ROWS, run.rows))
+    nearest, points = tree.query(queries)[1], paper.sketch.points(metric, queries)
+
+    # The paper's plain accuracy: no best cell is added, so a query with no candidate is a miss.
+    accuracy, candidates = [], []
+    cells, turns = np.argsort(paper.cells.numbers)[nearest], np.arange(len(queries))
+    for logit in map(to_logit, THRESHOLDS):
+        ((route, _),) = models.paper.router.route(points, logit, at_least=0)
+        accuracy.append(float((route.visits[cells, turns // LANES] >> turns % LANES & 1).mean()))
+        candidates.append(float(np.bitwise_count(route.visits).sum() / len(queries)))
+
+    routed = Search("learned", 1, logit=to_logit(models.usual_threshold))
+    by_cells = partial(usual.search, queries, routed, models.usual.router)
+    searches: list[Callable[[], object]] = [
+        partial(
+            paper.search,
+            queries,
+            Search("learned", 1, logit=to_logit(threshold)),
+            models.paper.router,
+        )
+        for threshold in THRESHOLDS
+    ]
+    searches += [
+        partial(tree.query, queries),
+        partial(usual.search, queries, Search("scan", 1)),
+        by_cells,
+    ]
+    seconds = np.min([[_seconds(search) for search in searches] for _ in range(3)], axis=0)
+    *times, ckdtree, scan, cell_time = (seconds * 1e6 / len(queries)).tolist()
+    cell_accuracy = float((by_cells()[0].numbers == nearest).mean())
+    return Measured(accuracy, candidates, times, ckdtree, scan, cell_time, cell_accuracy)
+
+
+def _seconds(search: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    search()
+    return time.perf_counter() - started

@@ -1,0 +1,27 @@
+"""A job's scratch space: `STAGE/FINGERPRINT.json` records, and the folders that they describe."""
+
+from collections.abc import Set
+
+from lknn import paths
+
+
+def clear_workspace(workspace: str, keep: Set[str] = frozenset()) -> None:
+    """Records go first, so that an interruption never leaves one whose folder is gone."""
+    stages = [f"{workspace}/{stage}" for stage in paths.children(workspace)]
+    contents = {stage: {f"{stage}/{name}" for name in paths.children(stage)} for stage in stages}
+    records = {
+        entry for entries in contents.values() for entry in entries if entry.endswith(".json")
+    }
+    for record in records:
+        paths.filesystem(record).rm_file(record)
+    for stage, entries in contents.items():
+        for unused in entries - records - keep if entries & keep else [stage]:
+            paths.remove(unused)
+    if not keep:
+        paths.remove(workspace)
+
+
+def has_records(workspace: str) -> bool:
+    """Whether an interrupted job has left work to resume from."""
+    stages = set(paths.children(workspace)) - {"start"}
+    return any(n.endswith(".json") for s in stages for n in paths.children(f"{workspace}/{s}"))

@@ -1,0 +1,146 @@
+"""Jobs are killed, starved of disk and cut off from S3 at random points, then run again.
+
+`make chaos` sets LKNN_CHAOS_FAULTS for a long run.
+"""
+
+import collections
+import contextlib
+import io
+import itertools
+import os
+import random
+import resource
+import subprocess
+import time
+
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+
+from tests import oracle
+from tests.processes.s3 import serving_s3
+from tests.processes.watching import is_running, start, wait_for_line, wait_until, worker_processes
+from tests.samples import clustered
+
+FAULTS = int(os.environ.get("LKNN_CHAOS_FAULTS", 3))
+ROWS, QUERIES = clustered(12_000, 12, 0)[0], clustered(3000, 12, 1)[0]
+BUILD = ["ingest", "preprocess", "partition", "trees", "survey", "labels", "train", "calibrate"]
+ANSWER = ["ingest", "check", "query", "audit", "write", "report"]
+
+
+class Chaos:
+    """Runs a command until it succeeds, with a fault in each of some stages on the way."""
+
+    def __init__(self, rng, s3, disk):
+        self.rng, self.s3, self.disk = rng, s3, disk
+        self.struck = collections.Counter()
+
+    def run(self, arguments, stages, kinds, budget):
+        chosen = sorted(self.rng.sample(range(len(stages)), min(budget, len(stages))))
+        for stage in chosen:
+            if self._attempt(arguments, stages, stage, self.rng.choice(kinds)):
+                return
+        job = start(*arguments, environment=self.s3.environment)
+        log = job.stderr.read()
+        assert job.wait() == 0, log
+
+    def _attempt(self, arguments, stages, stage, kind):
+        options = ["--workers", 2] if kind == "worker" else []
+        job = start(*arguments, *options, environment=self.s3.environment)
+        if stage and not wait_for_line(job, f"{stages[stage - 1]}: done"):
+            assert job.wait() == 0
+            return True
+        time.sleep(self.rng.uniform(0, 0.12) if stage else self.rng.uniform(1.5, 3))
+        with contextlib.suppress(psutil.NoSuchProcess), getattr(self, f"_{kind}")(job):
+            self.struck[kind, stages[stage]] += is_running(job) or kind == "driver"
+            log = job.stderr.read()
+        status = job.wait()
+        assert status in {"driver": (0, -9), "worker": (0,)}.get(kind, (0, 1)), log
+        return status == 0
+
+    @contextlib.contextmanager
+    def _driver(self, job):
+        children = job.children(recursive=True)
+        job.kill()
+        yield
+        wait_until(lambda: not any(map(is_running, children)))
+
+    @contextlib.contextmanager
+    def _worker(self, job):
+        wait_until(lambda: worker_processes(job) or not is_running(job))
+        for worker in worker_processes(job)[:1]:
+            worker.kill()
+        yield
+
+    @contextlib.contextmanager
+    def _disk(self, job):
+        if self.disk is None:
+            job.rlimit(resource.RLIMIT_FSIZE, (100, 100))  # every write but the smallest fails
+            yield
+            return
+        with contextlib.suppress(OSError), open(self.disk / "ballast", "wb", 0) as ballast:
+            while ballast.write(bytes(1 << 20)):
+                pass
+        yield
+        (self.disk / "ballast").unlink()
+
+    @contextlib.contextmanager
+    def _s3(self, job):
+        self.s3.failing.set()
+        time.sleep(self.rng.uniform(0.2, 4))
+        self.s3.failing.clear()
+        yield
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A file system that can really be filled, where this user may mount one."""
+    (disk := tmp_path / "disk").mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=48m", "tmpfs", disk]
+    if subprocess.run(mount, capture_output=True).returncode:
+        yield None
+        return
+    yield disk
+    subprocess.run(["umount", disk], check=True)
+
+
+def test_results_after_faults_are_those_of_an_undisturbed_job(tmp_path, small_disk):
+    rng, truth = random.Random(0), oracle.nearest(ROWS, QUERIES, 5)
+    for name, values in (("rows", ROWS), ("queries", QUERIES)):
+        np.save(tmp_path / f"{name}.npy", values)
+    with serving_s3("chaos") as s3:
+        chaos, fs = Chaos(rng, s3, small_disk), s3.filesystem()
+        for number in itertools.count():
+            if (left := FAULTS - chaos.struck.total()) <= 0:
+                break
+            on_s3 = number % 4 == 3
+            root = f"s3://chaos/{number}" if on_s3 else f"{small_disk or tmp_path}/{number}"
+            kinds = ["s3"] if on_s3 else ["driver"] * 5 + ["disk"] * 3 + ["worker"]
+            options = ["--engine", "learned", "--recall", 0.95, "--partition-rows", 4000]
+            chaos.run(
+                ["build", tmp_path / "rows.npy", "--index", f"{root}/index", *options],
+                BUILD,
+                kinds,
+                -(-left // 3),
+            )
+            for recall in (1, 0.95):
+                places = [f"{root}/index", tmp_path / "queries.npy", "--out", f"{root}/{recall}"]
+                stages = [stage for stage in ANSWER if recall < 1 or stage != "audit"]
+                chaos.run(["neighbors", *places, "--recall", recall], stages, kinds, -(-left // 3))
+                result = f"{root}/{recall}/queries.parquet"
+                table = pd.read_parquet(io.BytesIO(fs.cat_file(result)) if on_s3 else result)
+                found = table["neighbor"].to_numpy().reshape(-1, 5)
+                assert oracle.recall(found, truth[1]) >= recall
+                if recall == 1:
+                    np.testing.assert_array_equal(found, truth[1])
+                    np.testing.assert_allclose(table["distance"], truth[0].ravel(), rtol=1e-14)
+                if not on_s3:
+                    assert sorted(os.listdir(f"{root}/{recall}")) == [
+                        ".lknn",
+                        "queries.parquet",
+                        "report.html",
+                        "report.json",
+                    ]
+                    assert "parts" not in os.listdir(f"{root}/{recall}/.lknn")
+            print(chaos.struck.total(), "faults:", sorted(chaos.struck.items()))

@@ -1,0 +1,62 @@
+"""Starting lknn as a process, and seeing what it and its children do."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+
+# Loaded by every Python process of a job. It records, and refuses, any address off this machine.
+AUDIT = """
+import os, sys
+
+def audit(event, arguments):
+    if event in ("socket.connect", "socket.bind", "socket.sendto"):
+        host = arguments[1][0] if isinstance(arguments[1], tuple) else "127.0.0.1"
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        return
+    host = host.decode() if isinstance(host, bytes) else host
+    with open(os.environ["SOCKET_LOG"], "a") as log:
+        log.write(f"{event} {host}\\n")
+    if host not in ("127.0.0.1", "::1", "localhost"):
+        raise OSError(f"{host} is not loopback")
+
+sys.addaudithook(audit)
+"""
+
+
+def start(*arguments, environment=None, **options):
+    line = [sys.executable, "-m", "lknn", *map(str, arguments)]
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    return psutil.Popen(line, env=os.environ | (environment or {}), **pipes, **options)
+
+
+def wait_for_line(process, text):
+    """Read the log up to a line with this text. False if the job ends first."""
+    return any(text in line for line in iter(process.stderr.readline, ""))
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def worker_processes(process):
+    workers = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in process.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                workers += [child] if "spawn_main" in " ".join(child.cmdline()) else []
+    return workers
