@@ -38,6 +38,7 @@ def load(name: str) -> Dataset:
     if name == "fashion_mnist":
         images = cached(name)["X"].astype(np.float32)
         return Dataset(images[:60_000], images[60_000:])
+    values: np.ndarray
     if name == "gauss20" or name.startswith("normal-"):
         rows, width = (1_000_000, 20) if name == "gauss20" else map(int, name[7:].split("x"))
         values = rng.standard_normal((rows + QUERIES, width), np.float32)

@@ -67,7 +67,8 @@ def _builds(sets: dict[str, Any]) -> str:
         for label in ["lknn", *(_quickest(rates, library) for library in LIBRARIES)]:
             index = result["indexes"].get(label)
             cells.append(
-                f"{index['build_seconds']:.0f} s, {index['index_bytes'] / (4 * count * width):.2f}x, "
+                f"{index['build_seconds']:.0f} s, "
+                f"{index['index_bytes'] / (4 * count * width):.2f}x, "
                 f"{index['peak_bytes'] / 1e9:.1f} GB"
                 if index
                 else ""

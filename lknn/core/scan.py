@@ -49,7 +49,7 @@ class Route(NamedTuple):
 class _Survivors(NamedTuple):
     """Pairs that wait for their true distance."""
 
-    count: np.ndarray
+    held: np.ndarray  # one number: how many
     queries: np.ndarray
     places: np.ndarray
     distances: np.ndarray
@@ -93,7 +93,7 @@ def _scan(
         cell, word, filled = route.first_cell + offset, 0, np.int64(0)
         start, stop = rows.cell_starts[cell], rows.cell_starts[cell + 1]
         while word < words:
-            waiting = np.int64(0)
+            waiting = int(np.int64(0))  # not a literal, for which Numba would compile again
             while word < words and waiting < WAITING:
                 visitors = np.int64(route.visits[offset, word])
                 while visitors:
@@ -166,7 +166,7 @@ def _sweep(
                 while lanes:
                     _add(rows, survivors, seats.queries[slot], base + lowest_bit(lanes))
                     lanes &= lanes - 1
-        stale = stride < _STRIDE or survivors.count[0] >= _BATCH
+        stale = stride < _STRIDE or survivors.held[0] >= _BATCH
         if stale:
             _decide(rows, queries, best, survivors, work)
         panel, stride = stop, min(2 * stride, _STRIDE)
@@ -237,9 +237,9 @@ def _shortlist(
 @inlined
 def _add(rows: Rows, survivors: _Survivors, query: int, place: int) -> None:
     prefetch_row(rows.values, place)
-    at = np.uint64(survivors.count[0])
+    at = np.uint64(survivors.held[0])
     survivors.queries[at], survivors.places[at] = query, place
-    survivors.count[0] += 1
+    survivors.held[0] += 1
 
 
 @inlined
@@ -248,7 +248,7 @@ def _decide(
 ) -> None:
     """All the distances first, with no branch on any; then the heaps."""
     kept = np.uint64(0)
-    for at in range(survivors.count[0]):
+    for at in range(survivors.held[0]):
         query, place = survivors.queries[at], survivors.places[at]
         prefetch(rows.numbers, place)
         prefetch(best.numbers, query)
@@ -268,5 +268,5 @@ def _decide(
             rows.numbers[place],
             np.int64(place),
         )
-    work[TRUE_DISTANCES] += survivors.count[0]
-    survivors.count[0] = 0
+    work[TRUE_DISTANCES] += survivors.held[0]
+    survivors.held[0] = 0

@@ -69,7 +69,7 @@ def choose_metric(estimator: Any, rows: np.ndarray) -> tuple[Metric, Transform]:
     if not isinstance(p, numbers.Real):
         raise InputError(f"p must be a number of at least 1, not {p!r}.")
     if name != "mahalanobis":
-        return make_metric(name, p, narrowest_for(rows)), Transform()
+        return make_metric(name, float(p), narrowest_for(rows)), Transform()
     if "VI" in given:
         # Brought to one scale first, or a column in large units would be lost to rounding.
         inverse = _square(given["VI"], "VI", rows)

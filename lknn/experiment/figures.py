@@ -32,7 +32,8 @@ def markdown_table(means: Means) -> str:
     ]
     for ((rows, width), m), at in itertools.product(means.items(), range(len(THRESHOLDS))):
         lines.append(
-            f"| {rows:,} | {width} | {THRESHOLDS[at]} | {m.accuracy[at]:.2%} | {m.candidates[at]:.1f} "
+            f"| {rows:,} | {width} | {THRESHOLDS[at]} | {m.accuracy[at]:.2%} "
+            f"| {m.candidates[at]:.1f} "
             f"| {m.times[at]:.1f} | {m.ckdtree:.1f} | {m.scan:.1f} "
             f"| {m.cells:.1f} ({m.cell_accuracy:.1%}) |"
         )

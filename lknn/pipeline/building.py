@@ -26,7 +26,7 @@ from lknn.stages.ingest import ingest
 from lknn.stages.preprocess import choose_scale
 from lknn.stages.queries import FileQueries
 from lknn.stages.survey import survey
-from lknn.stages.tables import with_shared_types
+from lknn.stages.tables import with_shared_id_type
 from lknn.stages.train import require_room
 from lknn.store.codec import fingerprint
 from lknn.store.manifest import Defaults, Keys, Manifest
@@ -113,7 +113,7 @@ def _store_rows(
         created="",
         lknn=VERSION,
         keys=keys,
-        schema=with_shared_types(schema, dataset),
+        schema=with_shared_id_type(schema, dataset),
         sources=dataset.sources,
         dropped=ingested.dropped,
         imputed=ingested.imputed,

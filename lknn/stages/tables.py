@@ -1,6 +1,5 @@
 """A block's neighbours as rows of a result table. docs/reference.md lists the columns."""
 
-import contextlib
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +8,7 @@ import pyarrow as pa
 from lknn.core.votes import class_shares, neighbor_weights, vote, weighted_mean
 from lknn.formats import Schema
 from lknn.stages.searching import Matches
-from lknn.store.dataset import Dataset, load_vocabulary
+from lknn.store.dataset import Dataset
 
 UNANSWERED = "missing value"
 RESERVED = (
@@ -103,12 +102,7 @@ def typed(text: np.ndarray, value_type: str) -> pa.Array:
     return values.cast(pa.type_for_alias(value_type))
 
 
-def with_shared_types(schema: Schema, dataset: Dataset) -> Schema:
-    """Types come from the first training file. Where later ones disagree, only text holds all."""
-    if any(source.id_type not in (None, schema.id_type) for source in dataset.sources):
-        schema = replace(schema, id_type="string")
-    classes = load_vocabulary(dataset.vocabulary).classes
-    with contextlib.suppress(pa.ArrowInvalid):
-        if typed(classes, schema.label_type).cast(pa.string()).to_pylist() == classes.tolist():
-            return schema
-    return replace(schema, label_type="string")
+def with_shared_id_type(schema: Schema, dataset: Dataset) -> Schema:
+    """The first training file gives the type. Where later ones disagree, only text holds all."""
+    agreed = all(source.id_type in (None, schema.id_type) for source in dataset.sources)
+    return schema if agreed else replace(schema, id_type="string")

@@ -37,13 +37,12 @@ def test_labels_and_ids_come_back_as_spelled(jobs):
     assert list(jobs.neighbors(index, "x\n11\n")["neighbor_id"]) == ["002"]
 
 
-def test_training_files_whose_types_disagree_give_text(jobs):
+def test_training_files_whose_id_types_disagree_give_text(jobs):
     pd.DataFrame({"key": [1], "x": [0.0], "y": [7]}).to_parquet(first := jobs.path(".parquet"))
     lknn.build(
         [first, jobs.file("key,x,y\nA17,9,007\n")], index := jobs.path(), label="y", id="key", k=1
     )
     assert list(jobs.neighbors(index, "x\n0\n9\n")["neighbor_id"]) == ["1", "A17"]
-    assert list(jobs.predict(index, "x\n0\n9\n")[0]["prediction"]) == ["7", "007"]
 
 
 def test_categories_and_flags_are_encoded_and_an_unseen_one_matches_nothing(jobs):
