@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,9 @@ def small(folder: Path, table: Path, label: str) -> list[tuple[str, str]]:
     startup = [command("--help"), command(*build, folder / "second"), command(*predict)]
 
     ours = command("tune", table, "--label", label, "--out", folder / "tuned")
+    tune = partial(lknn.tune, table, folder / "tuned", label=label)
+    tune()  # GridSearchCV is timed with its libraries loaded too
+    in_process = timed(tune)[1]
     frame, folds = pd.read_csv(table), pd.read_parquet(folder / "tuned" / "folds.parquet")["fold"]
     grid = {"n_neighbors": range(1, 31), "weights": ["uniform", "distance"]}
     search = GridSearchCV(
@@ -80,6 +84,10 @@ def small(folder: Path, table: Path, label: str) -> list[tuple[str, str]]:
         (
             "`GridSearchCV` against `lknn tune`, 60 candidates, the same 5 folds",
             f"{theirs:.0f} s / {ours:.1f} s = **{theirs / ours:.1f}x**",
+        ),
+        (
+            "The same against the function `lknn.tune`",
+            f"{theirs:.0f} s / {in_process:.1f} s = **{theirs / in_process:.1f}x**",
         ),
         (
             "Their largest gap in accuracy: distance weights; uniform, where votes tie",

@@ -87,6 +87,8 @@ def _embedded(options: RunOptions) -> Iterator[Client]:
         threads -= 1
     Budget(memory, threads)  # refuses an impossible one before any process starts
     settings: dict[str, Any] = {"resources": {"GPU": 1}} if gpus and not processes else {}
+    if processes:
+        settings["preload"] = ["lknn.runtime.warm_start"]
     with (
         dask.config.set(_EMBEDDED),
         tempfile.TemporaryDirectory(prefix="lknn-dask-") as scratch,

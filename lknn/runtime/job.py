@@ -112,7 +112,10 @@ class Job:
 
     def keep(self, value: Any) -> str:
         """Store a value that many tasks will need, and give its location."""
-        return self.run(_keep, [(value,)])[0]
+        stem = self.folder(_keep, value)
+        if paths.exists(f"{stem}.json"):
+            return str(paths.read_json(f"{stem}.json"))
+        return _run_part(_keep, stem, (value,))
 
     def dispatch(self, tasks: Sequence[Task], gpu: bool = False) -> list[Any]:
         """Run tasks that keep no record."""
