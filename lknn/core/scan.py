@@ -113,7 +113,7 @@ def _scan(
                 continue
             waiting = drop_distant(rows, panels, queries, cell, waiting, best, seats)
             work[ROWS_COMPARED] += waiting * (stop - start)
-            turn = np.int64(0)
+            turn = int(np.int64(0))
             while True:
                 while turn < waiting and filled < DEPTH:
                     seat(rows, panels, queries, cell, turn, filled, seats)
