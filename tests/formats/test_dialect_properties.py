@@ -70,6 +70,7 @@ def test_any_dialect_reads_back_equal_or_asks_for_the_decimal_mark(
         found = read(saved(tmp_path, content), label="kind")
     except InputError as error:
         assert "data.csv" in str(error)
-        assert "may be a fraction or a number of thousands" in str(error)
+        # The mark is ambiguous, or no number in the first block showed it.
+        assert "--decimal" in str(error)
     else:
         assert list(zip(found.numbers, found.labels, strict=True)) == rows
