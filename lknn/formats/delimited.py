@@ -94,7 +94,8 @@ class DelimitedTable(Table):
             return self._parse_with_arrow(block, line, positions, ()) if numbers else None
         if (has_quotes and any(map(_spans_lines, columns))) or _may_have_blank_row(columns):
             return None
-        if numbers and self.decimal.mark is None and b"." in block:
+        # A point in a label or an id says nothing of the numbers.
+        if self.decimal.mark is None and any(map(_has_fraction, columns)):
             self.decimal.mark = "."
 
         def place(row: int) -> str:
@@ -136,6 +137,10 @@ class DelimitedTable(Table):
                 )
         columns = {at: pa.array([row[at] for _, row in numbered], pa.string()) for at in positions}
         return Chunk(len(numbered), columns, lambda row: f"line {numbered[row][0]}")
+
+
+def _has_fraction(column: pa.Array) -> bool:
+    return column.type == pa.float64() and bool(pc.any(pc.less(pc.floor(column), column)).as_py())
 
 
 def _spans_lines(column: pa.Array) -> bool:

@@ -1,7 +1,7 @@
 import csv
 import io
 
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, example, given, seed, settings
 from hypothesis import strategies as st
 
 from lknn.errors import InputError
@@ -60,6 +60,7 @@ def saved_tables(draw):
     database=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
+@example(([([0], "1.50"), ([1.001], "b")], b'"kind","f0"\n"1.50","0"\n"b","1,001"\n'), 8)
 @given(saved_tables(), st.sampled_from([20, 1 << 20]))
 def test_any_dialect_reads_back_equal_or_asks_for_the_decimal_mark(
     tmp_path, monkeypatch, table, block_characters
@@ -70,7 +71,6 @@ def test_any_dialect_reads_back_equal_or_asks_for_the_decimal_mark(
         found = read(saved(tmp_path, content), label="kind")
     except InputError as error:
         assert "data.csv" in str(error)
-        # The mark is ambiguous, or no number in the first block showed it.
         assert "--decimal" in str(error)
     else:
         assert list(zip(found.numbers, found.labels, strict=True)) == rows
