@@ -7,6 +7,7 @@ import functools
 import multiprocessing
 import pickle
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
@@ -31,7 +32,7 @@ class Point:
 
 
 @dataclass
-class Contender:
+class Contender(ABC):
     data: datasets.Dataset
     truth: np.ndarray  # each query's k-th distance, squared
     build_seconds: float = 0.0
@@ -48,8 +49,9 @@ class Contender:
             ).sum()
         return float(hits / numbers.size)
 
+    @abstractmethod
     def run(self, queries: np.ndarray, *arguments: Any) -> np.ndarray:
-        raise NotImplementedError
+        """Each query's k row numbers."""
 
     def measure(self, setting: str, arguments: tuple[Any, ...], count: int | None = None) -> Point:
         queries = self.data.queries[:count]
