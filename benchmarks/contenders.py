@@ -5,18 +5,18 @@ The processes take turns: only one ever computes.
 
 import functools
 import multiprocessing
+import os
 import pickle
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks import datasets
+from benchmarks import datasets, tables
 from benchmarks.peers import Builder, K
 
 _SWEEP_QUERIES = 500
@@ -60,8 +60,7 @@ class Contender(ABC):
         return Point(setting, recall, len(queries) / seconds, arguments)
 
     def figures(self) -> dict[str, Any]:
-        # Not getrusage: its peak is inherited from the parent process.
-        peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+        peak = tables.peak_memory(os.getpid())
         return {"build_seconds": self.build_seconds, "peak_bytes": peak, "swept": self.swept}
 
 

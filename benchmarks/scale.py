@@ -1,4 +1,4 @@
-"""Data far larger than the workers' memory: `python -m benchmarks.scale ROWS QUERIES [QUERIES...]`.
+"""Data far larger than the workers' memory: `python -m benchmarks.scale [ROWS[:QUERIES...]...]`.
 
 Clustered float32 rows of 64 columns, on two worker processes of 1 GB each.
 """
@@ -10,14 +10,26 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 
 from benchmarks import tables
 
+_USUAL = ["1000000", "10000000:100000:1000000", "20000000:1000000"]
 _WIDTH, _CLUSTERS, _FILE_ROWS = 64, 2000, 1_000_000
-_CLUSTER = "--workers", "2", "--memory", "1GB"
+_CLUSTER = "--workers", 2, "--memory", "1GB", "--device", "cpu"
+
+
+class Usage(NamedTuple):
+    seconds: float
+    driver: int  # peak bytes
+    workers: list[int]  # the same, of every worker that ever ran
+
+    def cells(self) -> list[str]:
+        peaks = (f"{size / 1e6:.0f} MB" for size in (self.driver, max(self.workers)))
+        return [f"{self.seconds:.0f} s", *peaks, str(len(self.workers) - 2)]
 
 
 def write_rows(folder: Path, count: int, seed: int) -> None:
@@ -29,49 +41,41 @@ def write_rows(folder: Path, count: int, seed: int) -> None:
         np.save(folder / f"{number}.npy", centres[rng.integers(_CLUSTERS, size=size)] + noise * 0.7)
 
 
-def watched(*arguments: object) -> list[str]:
-    """Seconds, the peak memory of the driver and of any worker, and how many workers ever ran."""
-    line, started = (
-        [sys.executable, "-m", "lknn", *map(str, arguments), *_CLUSTER],
-        time.monotonic(),
-    )
+def watched(*arguments: object) -> Usage:
+    line, started = [sys.executable, "-m", "lknn", *map(str, arguments)], time.monotonic()
     job, driver, workers = psutil.Popen(line, stdout=subprocess.DEVNULL), 0, dict[int, int]()
     while job.poll() is None:
         with contextlib.suppress(psutil.NoSuchProcess):
-            driver = max(driver, job.memory_info().rss)
+            driver = max(driver, tables.peak_memory(job.pid))
             for child in job.children():
                 if "spawn_main" in " ".join(child.cmdline()):
-                    workers[child.pid] = max(workers.get(child.pid, 0), child.memory_info().rss)
-        time.sleep(0.1)
+                    peak = tables.peak_memory(child.pid)
+                    workers[child.pid] = max(workers.get(child.pid, 0), peak)
+        time.sleep(0.25)
     if job.returncode:
         sys.exit(job.returncode)
-    peaks = (f"{size / 1e6:.0f} MB" for size in (driver, max(workers.values())))
-    return [f"{time.monotonic() - started:.0f} s", *peaks, str(len(workers) - 2)]
+    return Usage(time.monotonic() - started, driver, list(workers.values()))
+
+
+def measure(folder: Path, rows: int, *counts: int) -> list[list[str]]:
+    write_rows(folder / "rows", rows, 1)
+    index, options = folder / "index", ("--engine", "learned", "--recall", 0.95, "-k", 10)
+    build = watched("build", folder / "rows", "--index", index, *options, *_CLUSTER)
+    results = [[f"Build, {rows:,} rows", *build.cells(), "", ""]]
+    for count in counts:
+        write_rows(queries := folder / f"queries-{count}", count, 2)
+        search = watched("neighbors", index, queries, "--out", folder / "out", *_CLUSTER)
+        report = json.loads((folder / "out" / "report.json").read_text())
+        figures = f"{report['recall']['measured']:.4f}", f"{report['scanned_per_query']:,.0f}"
+        results.append([f"{count:,} queries of them", *search.cells(), *figures])
+    return results
 
 
 def main() -> None:
-    rows, *counts = map(int, sys.argv[1:])
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        write_rows(folder / "rows", rows, 1)
-        options = "--engine", "learned", "--recall", 0.95, "-k", 10
-        results = [
-            [
-                f"Build, {rows:,} rows",
-                *watched("build", folder / "rows", "--index", folder / "index", *options),
-                "",
-                "",
-            ]
-        ]
-        for count in counts:
-            write_rows(queries := folder / f"queries-{count}", count, 2)
-            figures = watched("neighbors", folder / "index", queries, "--out", folder / "out")
-            report = json.loads((folder / "out" / "report.json").read_text())
-            figures += [
-                f"{report['recall']['measured']:.4f}",
-                f"{report['scanned_per_query']:,.0f}",
-            ]
-            results.append([f"{count:,} queries", *figures])
+    results = []
+    for sizes in sys.argv[1:] or _USUAL:
+        with tempfile.TemporaryDirectory() as scratch:
+            results += measure(Path(scratch), *map(int, sizes.split(":")))
     header = ["Job", "Time", "Driver", "Largest worker", "Workers lost", "Recall", "Rows scanned"]
     print(f"{tables.hardware()}.\n\n{tables.table(header, results)}")
 

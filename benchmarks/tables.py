@@ -1,5 +1,6 @@
-"""The search benchmark's results as Markdown and as a plot."""
+"""The machine, and the benchmarks' results as Markdown and as a plot."""
 
+import contextlib
 import os
 import platform
 import re
@@ -15,6 +16,13 @@ def hardware() -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return f"{named[1] if named else platform.processor()}, {os.cpu_count()} cores"
+
+
+def peak_memory(pid: int) -> int:
+    """In bytes; 0 once the process has ended. getrusage would give a parent's peak too."""
+    with contextlib.suppress(OSError, IndexError):
+        return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+    return 0
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lknn.errors import DamagedStoreError, InputError, LknnError
+from lknn.errors import BelowFloorError, DamagedStoreError, InputError, LknnError
 from lknn.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "BelowFloorError",
     "DamagedStoreError",
     "FilesFailedError",
     "InputError",

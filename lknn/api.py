@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from lknn import paths, pipeline
-from lknn.config import BuildOptions, NeighborsOptions, PredictOptions, TuneOptions, parse_options
+from lknn.config import BuildOptions, NeighborsOptions, PredictOptions, TuneOptions
+from lknn.config_file import load_options
 from lknn.errors import InputError
 from lknn.formats import as_spelled, read_result
 from lknn.runtime.job import Hooks
@@ -71,7 +72,8 @@ class FilesFailedError(InputError):
 
 def failure_message(report: Mapping[str, Any]) -> str:
     errors = [file["error"] for file in report["files"] if file.get("error")]
-    heading = f"{len(errors)} of {len(report['files'])} files failed; the others were answered."
+    others = "; the others were answered" if len(errors) < len(report["files"]) else ""
+    heading = f"{len(errors)} of {len(report['files'])} files failed{others}."
     more = ["The report lists the rest."] if len(errors) > 3 else []
     return "\n".join([heading, *errors[:3], *more]) if errors else ""
 
@@ -79,14 +81,13 @@ def failure_message(report: Mapping[str, Any]) -> str:
 def build(
     data: Any, index: Location, *, config: Location | None = None, **options: Any
 ) -> dict[str, Any]:
-    """Build an index, and describe it as `info` does.
+    """Build an index, and describe it as `info` does, with whether it has `changed`.
 
     With data in memory, `label`, `target` and `id` may be arrays in place of names.
     """
     inputs = _inputs(data, options)
-    parsed = parse_options(BuildOptions, options, _text(config))
-    manifest, _ = pipeline.build(inputs, os.fspath(index), parsed, Hooks())
-    return pipeline.describe(os.fspath(index), manifest)
+    parsed = load_options(BuildOptions, options, config)
+    return pipeline.build(inputs, os.fspath(index), parsed, Hooks())
 
 
 def predict(
@@ -94,7 +95,7 @@ def predict(
 ) -> Report:
     """Classify or regress. With data in memory, `label`, `target` and `id` may give arrays."""
     inputs = _query_inputs(index, data, options)
-    return _answer(index, inputs, out, parse_options(PredictOptions, options, _text(config)))
+    return _answer(index, inputs, out, load_options(PredictOptions, options, config))
 
 
 def neighbors(
@@ -109,13 +110,13 @@ def neighbors(
     if out is None:
         raise InputError("neighbors() needs `out`, the folder for its results.")
     inputs = None if data is None else _query_inputs(index, data, options)
-    return _answer(index, inputs, out, parse_options(NeighborsOptions, options, _text(config)))
+    return _answer(index, inputs, out, load_options(NeighborsOptions, options, config))
 
 
 def tune(data: Any, out: Location, *, config: Location | None = None, **options: Any) -> Report:
     """Score k, weights and metrics by cross-validation. The winner is the report's `best`."""
     inputs = _inputs(data, options)
-    parsed = parse_options(TuneOptions, options, _text(config))
+    parsed = load_options(TuneOptions, options, config)
     return Report(pipeline.tune(inputs, os.fspath(out), parsed, Hooks()))
 
 
@@ -140,10 +141,6 @@ def _answer(
     return report
 
 
-def _text(location: Location | None) -> str | None:
-    return None if location is None else os.fspath(location)
-
-
 def _as_locations(data: Any) -> list[str] | None:
     items = data if isinstance(data, list | tuple) else [data]
     if items and all(isinstance(item, str | os.PathLike) for item in items):
@@ -155,10 +152,11 @@ def _inputs(
     data: Any, options: dict[str, Any], names: Mapping[str, str] | None = None
 ) -> pipeline.Inputs:
     """Arrays among the options become columns of the data, and their names take their place."""
-    if options.get("train_queries") is not None:
-        if (given := _as_locations(options["train_queries"])) is None:
-            raise InputError("train_queries must name files. Save the array first, as a .npy file.")
-        options["train_queries"] = given
+    for name in ("train_queries", "validate"):
+        if options.get(name) is not None:
+            if (given := _as_locations(options[name])) is None:
+                raise InputError(f"{name} must name files. Save the data first.")
+            options[name] = given
     columns = {}
     for role in ("label", "target", "id"):
         if not isinstance(values := options.get(role), str | None):

@@ -3,8 +3,6 @@
 import dataclasses
 import difflib
 import math
-import os
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -21,6 +19,8 @@ Format = Literal["csv", "parquet", "zarr"]
 
 T = TypeVar("T")
 
+SETTLE_SECONDS = 30.0  # a file written more recently may not be whole yet
+
 _COUNT = (lambda n: n >= 1, "at least 1")
 _K = (lambda k: k == "auto" or 1 <= k <= MAX_K, f"from 1 to {MAX_K:,}")
 _RANGES = {
@@ -35,12 +35,16 @@ _RANGES = {
     "threshold": (lambda t: 0 <= t <= 1, "from 0 to 1"),
     "radius": (lambda r: 0 <= r < math.inf, "finite and not negative"),
     "holdout": (lambda share: 0 < share < 1, "between 0 and 1"),
+    "floor": (lambda score: -math.inf < score <= 1, "at most 1: 0.9 stands for 90%"),
+    "settle_seconds": (lambda seconds: 0 <= seconds < math.inf, "finite and not negative"),
+    "port": (lambda port: 0 <= port < 1 << 16, "from 0 to 65535"),
     "folds": (lambda n: 2 <= n <= 100, "from 2 to 100"),
     "seed": (lambda seed: 0 <= seed < 1 << 63, "not negative"),
     **dict.fromkeys(("workers", "partition_rows", "cell_rows", "repeats"), _COUNT),
     **dict.fromkeys(("router_layers", "router_width", "train_steps"), _COUNT),
 }
-_EXCLUSIVE = [
+LOCATIONS = {"train_queries", "validate", "index", "training", "watch", "out"}
+EXCLUSIVE = [
     ("label", "target"),
     ("features", "ignore"),
     ("k", "radius"),
@@ -112,6 +116,8 @@ class BuildOptions(RunOptions, ReadOptions, Training, Preparation, Roles):
     metric: tuple[str, ...] = ("euclidean",)  # several only with k auto
     engine: Engine = "auto"
     recall: float = 0.99
+    validate: tuple[str, ...] = ()
+    floor: float | None = None  # for the accuracy, or R2, on those files
 
 
 @dataclass(frozen=True)
@@ -152,6 +158,20 @@ class ExperimentOptions(RunOptions):
     quick: bool = False
 
 
+@dataclass(frozen=True)
+class ServeOptions:
+    index: str = ""
+    training: tuple[str, ...] = ()
+    build_cron: str = "0 * * * *"
+    watch: str = ""
+    out: str = ""
+    classify_cron: str = "* * * * *"
+    timezone: str = "UTC"
+    settle_seconds: float = SETTLE_SECONDS
+    name: str = "default"
+    port: int = 4200  # of the local Prefect server; 0 takes any free one
+
+
 JOB_OPTIONS: dict[str, Any] = {
     "build": BuildOptions,
     "predict": PredictOptions,
@@ -163,22 +183,18 @@ JOB_OPTIONS: dict[str, Any] = {
 
 def narrow(options: Any, kind: type[T]) -> T:
     """The part of some options that belongs to one of their base classes."""
-    return kind(**{name: getattr(options, name) for name in _names(kind)})
+    return kind(**{name: getattr(options, name) for name in option_names(kind)})
 
 
-def parse_options(kind: type[T], given: Mapping[str, Any], config: str | None = None) -> T:
-    """Check options by name, type and range. Those given override the config file's."""
+def parse_options(kind: type[T], given: Mapping[str, Any]) -> T:
+    """Check options by name, type and range."""
     from pydantic import TypeAdapter, ValidationError
 
-    values = {name: value for name, value in given.items() if value is not None}
-    if config is not None:
-        overridden = {b for pair in _EXCLUSIVE for a, b in (pair, pair[::-1]) if a in values}
-        stored = _read_config(config, kind)
-        values = {name: stored[name] for name in stored.keys() - overridden} | values
-    _refuse_unknown(values, _names(kind), "")
+    values = dict(given)
+    refuse_unknown(values, option_names(kind), "")
     for name, value in values.items():
         if isinstance(getattr(kind, name), tuple) and isinstance(value, str):
-            values[name] = [value] if name == "train_queries" else _split(value)
+            values[name] = [value] if name in LOCATIONS else _split(value)
     try:
         options = TypeAdapter(kind).validate_python(values)
     except ValidationError as error:
@@ -196,9 +212,11 @@ def check_options(options: Any) -> None:
             raise InputError(f"{flag(name)} is {value}, but must be {rule}.")
     if getattr(options, "p", 2) != 2 and "minkowski" not in options.metric:
         raise InputError("-p is the power of the Minkowski distance. Add --metric minkowski.")
+    if getattr(options, "floor", None) is not None and not options.validate:
+        raise InputError("--floor is a score on validation files. Name them with --validate.")
     if getattr(options, "metric", None) == ():
         raise InputError("--metric names no distance.")
-    for pair in _EXCLUSIVE:
+    for pair in EXCLUSIVE:
         if all(getattr(options, name, None) not in (None, ()) for name in pair):
             raise InputError(f"Give {flag(pair[0])} or {flag(pair[1])}, not both.")
 
@@ -207,7 +225,7 @@ def flag(name: str) -> str:
     return f"-{name}" if len(name) == 1 else f"--{name.replace('_', '-')}"
 
 
-def _names(kind: Any) -> list[str]:
+def option_names(kind: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(kind)]
 
 
@@ -215,30 +233,8 @@ def _split(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
-def _refuse_unknown(values: Mapping[str, Any], known: list[str], where: str) -> None:
+def refuse_unknown(values: Mapping[str, Any], known: list[str], where: str) -> None:
     for name in values.keys() - set(known):
         close = difflib.get_close_matches(name, known, n=1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise InputError(f"{where}{name!r} is not an option of this job.{hint}")
-
-
-def _read_config(path: str, kind: Any) -> dict[str, Any]:
-    """Top-level keys serve every job that has them; a job's own table overrides those."""
-    jobs = JOB_OPTIONS
-    try:
-        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
-            document = tomllib.loads(file.read())
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot read this config file: {error}") from None
-
-    def keys(table: Mapping[str, Any]) -> dict[str, Any]:
-        return {key.replace("-", "_"): value for key, value in table.items()}
-
-    tables = {job: document.pop(job) for job in jobs if isinstance(document.get(job), dict)}
-    own = keys(next((tables.get(job, {}) for job in jobs if jobs[job] is kind), {}))
-    shared = keys(document)
-    _refuse_unknown(
-        shared, [name for other in jobs.values() for name in _names(other)], f"{path}: "
-    )
-    _refuse_unknown(own, _names(kind), f"{path}: ")
-    return {name: shared[name] for name in shared.keys() & _names(kind)} | own

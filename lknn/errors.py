@@ -9,5 +9,9 @@ class InputError(LknnError, ValueError):
     """The user's files or options are at fault. The command line exits with status 2."""
 
 
+class BelowFloorError(InputError):
+    """A new index scored under its floor, and was not made current."""
+
+
 class DamagedStoreError(InputError):
     """Something that lknn stored is missing or fails its checksum."""

@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from lknn.gpu.cards import visible_gpus
+
 # Before anything imports Prefect or botocore: no test may call an outside host.
 os.environ.update(
     DO_NOT_TRACK="1",
@@ -13,6 +15,8 @@ os.environ.update(
 )
 os.environ.pop("PREFECT_API_URL", None)
 os.environ.pop("LKNN_DEBUG", None)
+if not visible_gpus():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded",

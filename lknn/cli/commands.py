@@ -52,6 +52,8 @@ def build(
     partition_rows: o.PartitionRows = None,
     cell_rows: o.CellRows = None,
     train_queries: o.TrainQueries = None,
+    validate: o.Validate = None,
+    floor: o.Floor = None,
     router_layers: o.RouterLayers = None,
     router_width: o.RouterWidth = None,
     train_steps: o.TrainSteps = None,
@@ -184,6 +186,19 @@ def verify(index: o.IndexArgument) -> None:
     from lknn import pipeline
 
     print(f"{index} is whole: all {pipeline.verify(index)} parts match their checksums.")
+
+
+@app.command()
+def serve(
+    config: Annotated[str, typer.Argument(metavar="CONFIG.toml", help="With a serve table.")],
+) -> None:
+    """Rebuild an index and classify new files on schedules, as Prefect deployments."""
+    from lknn.config_file import load_served
+
+    served = load_served(config)
+    from lknn.flows.serving import serve
+
+    serve(served)
 
 
 @app.command()

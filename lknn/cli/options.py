@@ -96,6 +96,12 @@ TrainQueries = Annotated[
     list[str] | None,
     _option(_INDEX, "FILES", "Queries like those to come, for the router. Repeatable."),
 ]
+Validate = Annotated[
+    list[str] | None, _option(_INDEX, "FILES", "Labelled files to score it on. Repeatable.")
+]
+Floor = Annotated[
+    float | None, _option(_INDEX, "SCORE", "Under this accuracy, or R2, the old index is kept.")
+]
 RouterLayers = Annotated[int | None, _option(_INDEX, "N", "The router's hidden layers.")]
 RouterWidth = Annotated[int | None, _option(_INDEX, "N", "Units in each.")]
 TrainSteps = Annotated[int | None, _option(_INDEX, "N", "Batches to train on.")]
@@ -116,7 +122,9 @@ Workers = Annotated[
     int | None, _option(_RUNNING, "N", "Worker processes. Default: threads of this one.")
 ]
 Memory = Annotated[str | None, _option(_RUNNING, "SIZE", "A worker's, such as 4GB.")]
-Device = Annotated[str | None, _option(_RUNNING, "auto|cpu|cuda", "Where the router trains.")]
+Device = Annotated[
+    str | None, _option(_RUNNING, "auto|cpu|cuda", "auto uses a GPU if there is one.")
+]
 Prefect = Annotated[bool, _option(_RUNNING, None, "Run as a Prefect flow.", "--prefect")]
 Config = Annotated[
     str | None, _option(_RUNNING, "FILE.toml", "Options from a file; those here override it.")

@@ -6,7 +6,8 @@ from typing import Any
 from lknn import paths
 from lknn.cli.bars import watching
 from lknn.cli.summaries import show_index, show_report
-from lknn.config import JOB_OPTIONS, parse_options
+from lknn.config import JOB_OPTIONS, LOCATIONS
+from lknn.config_file import load_options
 from lknn.errors import InputError
 from lknn.runtime.progress import Progress
 
@@ -17,8 +18,10 @@ def run_command(command: str, given: dict[str, Any]) -> None:
     }
     if "files" in given:
         places["files"] = [paths.absolute(file) for file in given.pop("files") or []]
+    for name in LOCATIONS & given.keys():
+        given[name] = given[name] and [paths.absolute(file) for file in given[name]]
     as_flow, config = given.pop("prefect"), given.pop("config")
-    options: Any = parse_options(JOB_OPTIONS[command], given, config)
+    options: Any = load_options(JOB_OPTIONS[command], given, config)
     with watching() as progress:
         result = (run_flow if as_flow else _run_directly)(command, places, options, progress)
     if command == "build":
@@ -42,8 +45,7 @@ def _run_directly(
 
     files, hooks = places["files"], Hooks(progress)
     if command == "build":
-        manifest, changed = pipeline.build(files, places["index"], options, hooks)
-        return pipeline.describe(places["index"], manifest) | {"changed": changed}
+        return pipeline.build(files, places["index"], options, hooks)
     if command == "tune":
         return pipeline.tune(files, places["out"], options, hooks)
     return pipeline.answer(places["index"], files or None, places["out"], options, hooks)

@@ -27,6 +27,10 @@ def show_index(index: Mapping[str, Any]) -> None:
             f"{index['recall']:g}; trained on {router['device']}"
         )
     unchanged = ", unchanged: same files and options" if index.get("changed") is False else ""
+    scored = {}
+    if checked := index["validation"]:
+        name, form = ("Accuracy", ".2%") if checked["scoring"] == "accuracy" else ("R2", ".4f")
+        scored[name] = f"{checked['score']:{form}} on {checked['rows']:,} validation rows"
     _show(
         {
             "Kind": kinds[index["task"]],
@@ -36,6 +40,7 @@ def show_index(index: Mapping[str, Any]) -> None:
             "Engine": engine,
             "Layout": f"{index['partitions']:,} partition(s), {index['cells']:,} cells, "
             f"{index['bytes'] / 1e6:,.1f} MB",
+            **scored,
             "Version": index["version"] + unchanged,
             "Index": index["path"],
         }

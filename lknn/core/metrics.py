@@ -59,6 +59,10 @@ class Metric:
         return self.code in (EUCLIDEAN, MANHATTAN, CHEBYSHEV, MINKOWSKI)
 
     @property
+    def runs_on_gpu(self) -> bool:
+        return self.code in (EUCLIDEAN, COSINE)
+
+    @property
     def is_packed(self) -> bool:
         return self.tile == SHARED_BITS
 

@@ -8,10 +8,14 @@ import numpy as np
 from lknn.core.jit import inlined, kernel, plain
 
 # The work that a search counts. The kd-tree counts nodes as its cells.
-ROWS_COMPARED, CELLS_TRIED, TRUE_DISTANCES = range(3)
+ROWS_COMPARED, CELLS_TRIED, TRUE_DISTANCES, LEFT_TO_CPU = range(4)
 
 NO_ROW = np.iinfo(np.int64).max
 _SORTED_UP_TO = 32  # beyond this k a heap moves fewer entries than a sorted list
+
+
+def no_work() -> np.ndarray:
+    return np.zeros(LEFT_TO_CPU + 1, np.int64)
 
 
 class Neighbors(NamedTuple):
@@ -82,15 +86,19 @@ def make_collector(queries: int, k: int = 1, radius: float = np.inf, room: int =
 
 
 def collected(best: Collector) -> Neighbors:
-    queries, k = best.distances.shape
     if len(best.listed):
-        count = best.listed_count[0]
+        queries, count = len(best.distances), best.listed_count[0]
         owners, numbers, places = best.listed[:count].T
         return _sort_pairs(queries, owners, best.listed_distances[:count], numbers, places)
     _sort_heaps(best)
-    starts = np.arange(queries + 1) * k
-    found = Neighbors(starts, best.distances.ravel(), best.numbers.ravel(), best.places.ravel())
-    return found.keep(found.numbers != NO_ROW) if (best.numbers[:, -1] == NO_ROW).any() else found
+    return from_lists(best.distances, best.numbers, best.places)
+
+
+def from_lists(distances: np.ndarray, numbers: np.ndarray, places: np.ndarray) -> Neighbors:
+    """From (queries, k) arrays in order, whose numbers end in NO_ROW where rows were too few."""
+    starts = np.arange(len(numbers) + 1) * numbers.shape[1]
+    found = Neighbors(starts, distances.ravel(), numbers.ravel(), places.ravel())
+    return found.keep(found.numbers != NO_ROW) if (numbers[:, -1] == NO_ROW).any() else found
 
 
 def merge(

@@ -15,7 +15,7 @@ _UNROTATED = 16  # so few columns keep their own axes, on which the kd-tree's bo
 _WHOLE = 128  # up to this many columns, none is dropped
 _WIDEST = 256
 _VARIANCE_KEPT = 0.87
-_CLAMP = 1e6
+CLAMP = 1e6
 _CHUNK_VALUES = 1 << 18
 
 
@@ -36,7 +36,7 @@ class Sketch:
         for start in range(0, len(encoded), step):
             vectors, factors = metric.vectors(encoded[start : start + step], self.row_width)
             placed = np.empty(vectors.shape, np.float32)
-            place(vectors, factors, self.origin, self.zoom, _CLAMP, placed)
+            place(vectors, factors, self.origin, self.zoom, CLAMP, placed)
             points[start : start + step] = (
                 placed if self.axes is None else multiply(placed, self.axes)
             )
@@ -56,7 +56,7 @@ def fit_sketch(metric: Metric, sample: np.ndarray, rng: np.random.Generator) -> 
     spread -= (origin := np.median(spread, axis=0))
     unit = np.abs(spread).max(axis=1)
     unit = np.median(unit[unit > 0]) if unit.any() else 1.0
-    spread = np.clip(spread / max(unit, 1e-300), -_CLAMP, _CLAMP)
+    spread = np.clip(spread / max(unit, 1e-300), -CLAMP, CLAMP)
     typical = max(float(np.median(np.linalg.norm(spread, axis=1))), 1.0)
     axes = _leading_axes(spread, typical, rng) if len(origin) > _UNROTATED else None
     width = len(origin) if axes is None else axes.shape[1]

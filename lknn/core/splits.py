@@ -4,16 +4,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lknn.core.dense import multiply
+from lknn.core.dense import multiply, nearest_centroid
+from lknn.core.jit import plain
+from lknn.core.ordering import cell_centroids, refine_cells, split_into_cells
+
+_ANCHORS_PER_PARTITION = 256
+_MOST_ANCHORS = 2048
+_SAMPLE_PER_ANCHOR = 12
+_TRIAL_ROWS = 1000
 
 
 @dataclass(frozen=True)
 class Splits:
     """Cut i parts partitions up to i from those after it, within the range that it halves.
 
-    Rows on a cut are parted by row number, so even a file of copies is cut evenly.
+    Rows on a cut are parted by row number, so even a file of copies is cut evenly. Among many
+    columns a plane slices most clusters, so each row may first be drawn to its nearest anchor.
     """
 
+    anchors: np.ndarray | None
     directions: np.ndarray  # (partitions - 1, sketch width)
     heights: np.ndarray
     numbers: np.ndarray
@@ -23,7 +32,7 @@ class Splits:
         return len(self.heights) + 1
 
     def assign(self, points: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        partition_of = np.zeros(len(points), np.int64)
+        partition_of, points = np.zeros(len(points), np.int64), _anchored(points, self.anchors)
         pending = [(0, self.partitions, np.arange(len(points)))]
         while pending:
             first, last, rows = pending.pop()
@@ -42,8 +51,33 @@ def fit_splits(
     points: np.ndarray, numbers: np.ndarray, partitions: int, along_axes: bool
 ) -> Splits:
     """The sample must have a row for each partition. Cuts `along_axes` keep boxes apart."""
-    cuts = partitions - 1
+    planes = _fit_cuts(points, numbers, partitions, along_axes, None)
+    if along_axes or not 1 < partitions <= len(points) / (4 * _SAMPLE_PER_ANCHOR):
+        return planes
+    # Rows that placed the anchors would misjudge how many others each attracts.
+    anchors, others = _fit_anchors(plain(points[::2]), partitions), plain(points[1::2])
+    anchored = _fit_cuts(others, numbers[1::2], partitions, False, anchors)
+    trial = min(_TRIAL_ROWS, len(others) // 4)
+    trying = np.random.default_rng(0).permutation(len(others)) < trial
+    pairs = others[trying], others[~trying][nearest_centroid(others[trying], others[~trying])]
+
+    def kept_together(splits: Splits) -> int:
+        return int(np.equal(*(splits.assign(side, numbers[:trial]) for side in pairs)).sum())
+
+    # Anchors suit distinct clusters. On a smooth spread they only roughen the cuts.
+    return anchored if kept_together(anchored) > 1.1 * kept_together(planes) else planes
+
+
+def _fit_cuts(
+    points: np.ndarray,
+    numbers: np.ndarray,
+    partitions: int,
+    along_axes: bool,
+    anchors: np.ndarray | None,
+) -> Splits:
+    cuts, points = partitions - 1, _anchored(points, anchors)
     splits = Splits(
+        anchors,
         np.zeros((cuts, points.shape[1]), np.float32),
         np.zeros(cuts, np.float32),
         np.zeros(cuts, np.int64),
@@ -63,6 +97,22 @@ def fit_splits(
         splits.numbers[middle - 1] = numbers[rows[order[before]]]
         pending += [(first, middle, rows[order[:before]]), (middle, last, rows[order[before:]])]
     return splits
+
+
+def _fit_anchors(points: np.ndarray, partitions: int) -> np.ndarray:
+    count = min(
+        _ANCHORS_PER_PARTITION * partitions, _MOST_ANCHORS, len(points) // _SAMPLE_PER_ANCHOR
+    )
+    cells = refine_cells(points, *split_into_cells(points, count), np.random.default_rng(0))
+    return cell_centroids(points, *cells)
+
+
+def _anchored(points: np.ndarray, anchors: np.ndarray | None) -> np.ndarray:
+    """A trace of each row's own position is kept, by which a crowded anchor can be cut."""
+    if anchors is None:
+        return points
+    own = anchors[nearest_centroid(points, anchors)]
+    return own + (points - own) / 1024
 
 
 def _heights(points: np.ndarray, direction: np.ndarray) -> np.ndarray:

@@ -38,10 +38,6 @@ class NeighborsBase(BaseEstimator):
         # None means a fixed seed: exact answers do not depend on it, and learned ones repeat.
         state = self.random_state
         seed = 0 if state is None else int(check_random_state(state).randint(1 << 31))
-        if self.device == "cuda":
-            from lknn.learned.training import pick_device
-
-            pick_device(self.device)
         settings = k, self._engine, self.recall, seed, self.device, parameters.thread_count(self)
         self._index = Index.build(self._transform.apply(rows), metric, *settings)
         self.n_samples_fit_ = len(rows)
@@ -70,7 +66,9 @@ class NeighborsBase(BaseEstimator):
             )
         # A row always finds itself, which must not count towards the recall.
         recall = (self.recall * k + 1) / (k + 1) if X is None else self.recall
-        search = self._index.plan(queries, k + (X is None), self._engine, recall, threads)
+        search = self._index.plan(
+            queries, k + (X is None), self._engine, recall, threads, self.device
+        )
         found = self._search(queries, search, k if X is None else None, X is None)
         numbers = found.numbers.reshape(-1, k)
         return (found.distances.reshape(-1, k), numbers) if return_distance else numbers

@@ -13,6 +13,22 @@ for _name, _value in {
 }.items():
     os.environ.setdefault(_name, _value)
 
-from lknn.flows.jobs import build, experiment, neighbors, predict, tune, watched_by  # noqa: E402
+from lknn.flows.jobs import (  # noqa: E402
+    build,
+    classify_new_files,
+    experiment,
+    neighbors,
+    predict,
+    tune,
+    watched_by,
+)
 
-__all__ = ["build", "experiment", "neighbors", "predict", "tune", "watched_by"]
+__all__ = [
+    "build",
+    "classify_new_files",
+    "experiment",
+    "neighbors",
+    "predict",
+    "tune",
+    "watched_by",
+]

@@ -1,17 +1,19 @@
 """A flow for each command. Parameters are stored in clear, so they never hold credentials."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from prefect import flow, task
+from prefect import flow, get_run_logger, task
 from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 
 from lknn import pipeline
 from lknn.api import FilesFailedError, Report, failure_message
 from lknn.config import (
+    SETTLE_SECONDS,
     BuildOptions,
     ExperimentOptions,
     NeighborsOptions,
@@ -20,6 +22,7 @@ from lknn.config import (
     check_options,
 )
 from lknn.experiment import run_experiment
+from lknn.formats import find_files, last_written
 from lknn.reports.artifact import summary_markdown
 from lknn.runtime.job import Hooks
 from lknn.runtime.progress import Progress
@@ -38,10 +41,56 @@ def watched_by(progress: Progress) -> Iterator[None]:
 
 
 @flow(name="lknn-build", persist_result=False)
-def build(files: list[str], index: str, options: BuildOptions = BuildOptions()) -> dict[str, Any]:
-    """Build an index. It is left alone if neither the files nor the options have changed."""
-    manifest, changed = pipeline.build(files, index, options, _hooks(options))
-    return pipeline.describe(index, manifest) | {"changed": changed}
+def build(
+    files: list[str], index: str, options: BuildOptions = BuildOptions(), settle_seconds: float = 0
+) -> dict[str, Any]:
+    """Build an index. It is left alone if neither the files nor the options have changed.
+
+    Args:
+        files: Training files, folders or globs, local or s3://.
+        index: The index's folder.
+        options: As for `lknn build`. With `validate` and `floor`, a poor index is not made current.
+        settle_seconds: Do nothing while a file has been written this recently.
+    """
+    hooks = _hooks(options)
+    if settle_seconds:
+        found = find_files([*files, *options.train_queries, *options.validate], [index])
+        if waiting := [f.location for f in found if time.time() - last_written(f) < settle_seconds]:
+            get_run_logger().info("Left for the next run: %s is still being written.", waiting[0])
+            return {"changed": False, "waiting": waiting}
+    built = pipeline.build(files, index, options, hooks)
+    state = "now current" if built["changed"] else "up to date"
+    get_run_logger().info("Version %s of %s is %s.", built["version"], built["path"], state)
+    return built
+
+
+@flow(name="lknn-classify-new-files", persist_result=False)
+def classify_new_files(
+    index: str,
+    folder: str,
+    out: str,
+    options: PredictOptions = PredictOptions(),
+    settle_seconds: float = SETTLE_SECONDS,
+) -> dict[str, Any]:
+    """Classify or regress the files that are new or changed since the last run, each once.
+
+    Args:
+        index: The index's folder.
+        folder: The folder or s3:// prefix to watch.
+        out: The folder for the results and the running report.
+        options: As for `lknn predict`.
+        settle_seconds: A file written this recently is left for the next run.
+    """
+    run = pipeline.classify_new_files(index, folder, out, options, settle_seconds, _hooks(options))
+    get_run_logger().info(
+        "%d new or changed file(s); %d still being written.", len(run.files), len(run.waiting)
+    )
+    if run.report:
+        create_markdown_artifact(summary_markdown(run.report), key="lknn-classify-new-files")
+    outcome = {"files": run.files, "waiting": run.waiting}
+    if failure_message(outcome):
+        raise FilesFailedError(Report(outcome))
+    return outcome
 
 
 @flow(name="lknn-predict", persist_result=False)

@@ -1,6 +1,6 @@
 """Users' files, in and out."""
 
-from lknn.formats.discovery import find_files
+from lknn.formats.discovery import files_in, find_files, is_unchanged, last_written
 from lknn.formats.inference import infer_schema
 from lknn.formats.records import Batch, Coded, Column, InputFile, Schema, ValueType
 from lknn.formats.result_names import result_locations
@@ -17,8 +17,11 @@ __all__ = [
     "Source",
     "ValueType",
     "as_spelled",
+    "files_in",
     "find_files",
     "infer_schema",
+    "is_unchanged",
+    "last_written",
     "open_source",
     "read_result",
     "result_locations",

@@ -28,10 +28,12 @@ NULL_SPELLINGS = sorted(
 
 
 class DelimitedTable(Table):
+    encoding: str
+
     def __init__(self, location: str, options: ReadOptions, known: Collection[str]) -> None:
         self.location = location
-        self._encoding = find_encoding(location, options.encoding)
-        with open_lines(location, self._encoding) as lines:
+        self.encoding = find_encoding(location, options.encoding)
+        with open_lines(location, self.encoding) as lines:
             top = lines.read(HEADING_CHARACTERS)
             top += b"".join(lines.read() for _ in range(HEADING_LINES))
             self._delimiter = dialect.find_delimiter(top.decode(), options.delimiter)
@@ -47,8 +49,8 @@ class DelimitedTable(Table):
         self._first_data_line = numbered[heading.records][0]
 
     def chunks(self, positions: Sequence[int], numbers: Collection[int]) -> Iterator[Chunk]:
-        with open_lines(self.location, self._encoding) as lines:
-            for _ in range(1, self._first_data_line):
+        with open_lines(self.location, self.encoding, self.section) as lines:
+            for _ in range(1, 0 if self.section and self.section[0] else self._first_data_line):
                 lines.read()
             chunk, filled = None, b""
             while True:

@@ -2,10 +2,11 @@
 
 import glob
 import hashlib
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from lknn import paths
 from lknn.errors import InputError
@@ -34,6 +35,43 @@ def find_files(patterns: Sequence[str], exclude: Sequence[str] = ()) -> list[Inp
         for file in files:
             found.setdefault(identity(file.location), file)
     return list(found.values())
+
+
+def files_in(folder: str, exclude: Sequence[str]) -> list[InputFile]:
+    """A folder's inputs, of which there may be none. On S3 an empty one does not exist."""
+    fs = paths.filesystem(folder)
+    with reading(folder):
+        if fs.isdir(folder):
+            found = _walk(folder, set(map(identity, exclude)), frozenset())
+            return [file for file in found if file.location != folder or _not_a_folder(folder)]
+        if paths.is_remote(folder) and not fs.exists(folder) and fs.exists(folder.split("/")[2]):
+            return []
+    return _not_a_folder(folder)
+
+
+def _not_a_folder(folder: str) -> NoReturn:
+    raise InputError(f"{folder} is not a folder of files. Create it, or check the path.")
+
+
+def is_unchanged(file: InputFile) -> bool:
+    try:
+        return list(_expand(file.location, set())) == [file]
+    except (InputError, FileNotFoundError):
+        return False
+
+
+def last_written(file: InputFile) -> float:
+    """When a writer last touched it; long ago for an S3 object, which appears only when whole."""
+    fs = paths.filesystem(file.location)
+    if paths.is_remote(file.location):
+        chunks = [] if fs.isfile(file.location) else fs.find(file.location, detail=True).values()
+        return float(max((chunk["LastModified"].timestamp() for chunk in chunks), default=0))
+    try:
+        # A copy can bring along a time of writing from the future, but not a time of change.
+        stats = map(os.stat, fs.find(identity(file.location)))
+        return max((min(stat.st_mtime, stat.st_ctime) for stat in stats), default=math.inf)
+    except FileNotFoundError:
+        return math.inf
 
 
 def identity(location: str) -> str:

@@ -23,10 +23,12 @@ Objects = dict[int, dict[str, Any]]  # by line
 
 
 class JsonLinesTable(Table):
+    encoding: str
+
     def __init__(self, location: str, options: ReadOptions) -> None:
         self.location = location
         self.decimal = DecimalMark(location, options.decimal)
-        self._encoding = find_encoding(location, options.encoding)
+        self.encoding = find_encoding(location, options.encoding)
         first = next(self._blocks(), None)
         if first is None:
             raise no_rows(location)
@@ -61,7 +63,7 @@ class JsonLinesTable(Table):
         return pa.array([value and [_as_text(item) for item in value] for value in values])
 
     def _blocks(self) -> Iterator[Objects]:
-        with open_lines(self.location, self._encoding) as lines:
+        with open_lines(self.location, self.encoding, self.section) as lines:
             while True:
                 first, block = lines.line, lines.read(BLOCK_CHARACTERS)
                 if not block:

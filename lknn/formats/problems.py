@@ -1,5 +1,6 @@
 """What readers say when a user's file cannot be read."""
 
+import errno
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from lknn import limits
 from lknn.errors import InputError, LknnError
 
 SHOWN_CHARACTERS = 40
+# 121 is Linux's EREMOTEIO, which s3fs gives for a server's own error.
+_NOT_THE_FILES_FAULT = {errno.EIO, errno.EBUSY, errno.ESTALE, errno.EMFILE, errno.ENOMEM, 121}
 
 
 class BadCellError(Exception):
@@ -37,6 +40,9 @@ def reading(location: str) -> Iterator[None]:
     except PermissionError as error:
         raise InputError(f"{location}: permission to read it was denied.") from error
     except Exception as error:
+        from_s3 = type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp"))
+        if from_s3 or getattr(error, "errno", None) in _NOT_THE_FILES_FAULT:
+            raise
         cause = " ".join(str(error).split())[:200] or type(error).__name__
         raise InputError(
             f"{location} cannot be read: {cause}\n"

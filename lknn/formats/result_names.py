@@ -14,17 +14,27 @@ from lknn.formats.suffixes import TEXT_FORMATS, format_of, split_name
 RESULT_FORMATS = ("csv", "parquet", "zarr")
 
 
-def result_locations(inputs: Sequence[InputFile], out: str, format: str | None) -> list[str]:
-    """OUT/<the input's path below the inputs' common folder>, with the format's suffix."""
+def result_locations(
+    inputs: Sequence[InputFile],
+    out: str,
+    format: str | None,
+    top: str | None = None,
+    taken: Sequence[str] = (),
+) -> list[str]:
+    """OUT/<the input's path below `top`, or the inputs' common folder>, with the format's suffix.
+
+    None takes one of the names below OUT that are `taken`.
+    """
     if format not in (None, *RESULT_FORMATS):
         raise InputError(f"--format must be csv, parquet or zarr, not {shown(format)}.")
     out = paths.absolute(out)
     # Buckets stand beside local top-level folders, so that a job may mix the two.
     rooted = [file.location.replace("s3://", "/s3/", 1) for file in inputs]
-    common = posixpath.commonpath([posixpath.dirname(path) for path in rooted] or ["/"])
+    folders = [top.replace("s3://", "/s3/", 1)] if top else list(map(posixpath.dirname, rooted))
+    common = posixpath.commonpath(folders or ["/"])
     below = [posixpath.relpath(path, common) for path in rooted]
     endings = [f".{format or _usual_format(file.location)}" for file in inputs]
-    results = [f"{out}/{name}" for name in _distinct_names(below, endings)]
+    results = [f"{out}/{name}" for name in _distinct_names(below, endings, taken)]
     _refuse_overwriting(inputs, results)
     return results
 
@@ -37,12 +47,12 @@ def _folders(location: str) -> list[str]:
     return [location[:at] for at, character in enumerate(location) if character == "/"]
 
 
-def _distinct_names(inputs: list[str], endings: list[str]) -> list[str]:
+def _distinct_names(inputs: list[str], endings: list[str], taken: Sequence[str]) -> list[str]:
     """Inputs that would share a result keep their own suffix too: a.csv.csv and a.tsv.csv."""
     plain = [split_name(name)[0] + ending for name, ending in zip(inputs, endings, strict=True)]
-    folders = {folder.casefold() for name in inputs for folder in _folders(name)}
+    folders = {folder.casefold() for name in [*inputs, *taken] for folder in _folders(name)}
     # Letter case is disregarded, as it is by some file systems.
-    claims = Counter([*(name.casefold() for name in plain), *folders])
+    claims = Counter([*(name.casefold() for name in [*plain, *taken]), *folders])
     names = []
     for name, full, ending in zip(plain, inputs, endings, strict=True):
         if claims[name.casefold()] > 1:

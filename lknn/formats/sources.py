@@ -18,6 +18,7 @@ from lknn.formats.problems import BadCellError, reading, shown, wrong_width
 from lknn.formats.records import Batch, Schema, ValueType
 from lknn.formats.suffixes import TABLE_FORMATS, format_of
 from lknn.formats.tables import Chunk
+from lknn.formats.text import Section, line_sections
 
 Converted = TypeVar("Converted")
 MAX_ALIGNED_BYTES = 256 << 20  # larger chunks are decompressed again rather than held
@@ -36,6 +37,18 @@ class Source(ABC):
         with reading(self.location):
             yield from regroup(self._pieces(rows, start, stop), rows)
 
+    def sections(self, size: int) -> list[Section]:
+        """For a text file that can be read from its middle: runs of lines of about `size` bytes.
+
+        One that begins inside a quoted value follows one that ends there, which is an error.
+        """
+        return []
+
+    @property
+    def decimal_mark(self) -> str | None:
+        """As far as the rows read so far have shown it."""
+        return None
+
     @abstractmethod
     def split(self, rows: int) -> list[tuple[int, int]]:
         """Ranges of about that many rows that cover a splittable file."""
@@ -44,11 +57,18 @@ class Source(ABC):
     def _pieces(self, rows: int, start: int, stop: int | None) -> Iterator[Piece]: ...
 
 
-def open_source(location: str, schema: Schema, options: ReadOptions, *, training: bool) -> Source:
+def open_source(
+    location: str,
+    schema: Schema,
+    options: ReadOptions,
+    *,
+    training: bool,
+    section: Section | None = None,
+) -> Source:
     """Training files must hold the label, target and id columns; query files may."""
     with reading(location):
         if format_of(location) in TABLE_FORMATS:
-            return TableSource(location, schema, options, training)
+            return TableSource(location, schema, options, training, section)
         return ArraySource(location, schema, training)
 
 
@@ -57,7 +77,14 @@ def _as_targets(column: pa.Array, mark: str | None) -> pa.Array:
 
 
 class TableSource(Source):
-    def __init__(self, location: str, schema: Schema, options: ReadOptions, training: bool) -> None:
+    def __init__(
+        self,
+        location: str,
+        schema: Schema,
+        options: ReadOptions,
+        training: bool,
+        section: Section | None,
+    ) -> None:
         known = [name for name in (*schema.layout, schema.label, schema.target, schema.id) if name]
         self._table = open_table(location, options, known)
         self._binding = bind(self._table, schema, training)
@@ -68,6 +95,15 @@ class TableSource(Source):
         self.splittable = self._table.groups is not None
         ids = self._binding.id
         self.id_type = schema.id_type if ids is None else self._table.value_type(ids)
+        self._table.section = section
+
+    def sections(self, size: int) -> list[Section]:
+        encoding = self._table.encoding
+        return line_sections(self.location, encoding, size) if encoding else []
+
+    @property
+    def decimal_mark(self) -> str | None:
+        return self._table.decimal.mark
 
     def split(self, rows: int) -> list[tuple[int, int]]:
         edges, end = [0], 0

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from lknn.formats.records import ValueType
 from lknn.formats.spelling import DecimalMark
+from lknn.formats.text import Section
 
 SAMPLE_ROWS = 10_000
 
@@ -33,6 +34,9 @@ class Table(ABC):
     rows: int | None = None
     # The rows in each part that can be read by itself.
     groups: list[int] | None = None
+    # A text file's encoding, and the one of its `line_sections` that `chunks` keeps to.
+    encoding: str | None = None
+    section: Section | None = None
 
     @abstractmethod
     def chunks(self, positions: Sequence[int], numbers: Collection[int]) -> Iterator[Chunk]:

@@ -5,6 +5,7 @@ import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import IO
 
 import charset_normalizer
@@ -18,6 +19,10 @@ from lknn.formats.suffixes import split_name
 ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb18030"]
 ENCODING_SAMPLE_BYTES = 1 << 20
 BLOCK_CHARACTERS = 2 << 20
+_SEEKABLE_ENCODINGS = {"utf-8", "ascii", "cp1252", "iso8859-1", "gb18030", "gbk"}
+_LINE_SEARCH_BYTES = 1 << 20
+
+Section = tuple[int, int]  # a range of bytes
 
 
 @contextmanager
@@ -94,8 +99,26 @@ class Lines:
         return f"{self._location}, line {line}"
 
 
+def line_sections(location: str, encoding: str, size: int) -> list[Section]:
+    """Runs of whole lines, of about `size` bytes; none if the file can only be read in order."""
+    if split_name(location)[2] or codecs.lookup(encoding).name not in _SEEKABLE_ENCODINGS:
+        return []
+    edges, end = [0], paths.filesystem(location).size(location)
+    with paths.filesystem(location).open(location, "rb", block_size=1 << 16) as file:
+        for offset in range(size, end - size // 2, size):
+            file.seek(offset)
+            # Lines may be ended by carriage returns alone, so the search must be bounded.
+            if (found := file.read(_LINE_SEARCH_BYTES).find(b"\n")) >= 0:
+                edges.append(offset + found + 1)
+    return list(pairwise(sorted({*edges, end})))
+
+
 @contextmanager
-def open_lines(location: str, encoding: str) -> Iterator[Lines]:
+def open_lines(location: str, encoding: str, section: Section | None = None) -> Iterator[Lines]:
+    """A section's lines are numbered from its own start."""
     with _open_bytes(location) as stream:
+        if section:
+            stream.seek(section[0])
+            stream = io.BytesIO(stream.read(section[1] - section[0]))
         # Bad bytes are escaped here and refused by Lines, which knows their line.
         yield Lines(location, io.TextIOWrapper(stream, encoding, "surrogateescape"), encoding)

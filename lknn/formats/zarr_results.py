@@ -64,7 +64,8 @@ def _write_group(location: str, schema: pa.Schema, tables: Iterable[pa.Table]) -
     import zarr
 
     store = zarr_store(location, read_only=False)
-    group = zarr.create_group(store, attributes={"columns": schema.names})
+    notes = {key.decode(): value.decode() for key, value in (schema.metadata or {}).items()}
+    group = zarr.create_group(store, attributes=notes | {"columns": schema.names})
     names = [_array_name(name) for name in schema.names]
     dtypes = [_values(cells.decoded(pa.array([], kind))).dtype for kind in schema.types]
     arrays = [

@@ -9,6 +9,8 @@ from lknn.config import Training
 from lknn.core.metrics import Metric
 from lknn.core.nearest import Neighbors
 from lknn.core.sketch import fit_sketch, sample_size
+from lknn.errors import InputError
+from lknn.gpu.cards import NO_CARD, Card, inspect_card, visible_gpus
 from lknn.index.cells import arrange, default_cell_rows, keeps_plain_tree
 from lknn.index.planner import (
     SURVEY_QUERIES,
@@ -31,6 +33,8 @@ from lknn.learned.calibration import (
 )
 from lknn.learned.router import Router, network_inputs
 from lknn.learned.schedule import Lesson, label_neighbors, make_schedule, training_queries
+
+_CARD_START = 3e9  # nanoseconds, to import torch and load the kernels
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Index:
         cell_rows: int | None = None,
     ) -> "Index":
         require_engine(engine, metric)
+        _card(device, 0)
         rng, values = np.random.default_rng(seed), metric.encode_rows(rows)
         count, width = values.shape
         sketch = fit_sketch(metric, values[sample(rng, count, sample_size(width, metric))], rng)
@@ -78,10 +83,14 @@ class Index:
         engine: str = "auto",
         recall: float = 1.0,
         threads: int = 1,
+        device: str = "cpu",
     ) -> Search:
         """Choose how to search encoded queries, and keep the recall promise on a sample of them."""
         require_k(k, self.planner.rows)
-        exact = Search(self.costs.engine if engine in ("auto", "learned") else engine, k)
+        gpu = _card(device, len(queries) * self.costs.exact / threads).searches
+        exact = self._placed(self.costs.engine if engine in ("auto", "learned") else engine, k, gpu)
+        if engine == "auto" and exact.on_gpu and self.planner.gpu_scans_outright():
+            return exact
         if engine not in ("auto", "learned") or recall == 1 or not len(queries):
             return exact
         if self.router is None or self.calibration is None:
@@ -92,40 +101,52 @@ class Index:
             return exact
         some = queries[sample(np.random.default_rng(0), len(queries), check_size(recall))]
         places = self.shard.search(some, exact, threads=threads)[0].places.reshape(-1, k)
-        needed = self.router.needed(self._points(some), self.shard.cell_of(places))
+        needed = self.router.needed(self.points(some), self.shard.cell_of(places))
         logit = checked_threshold(stored, needed, recall, whole_job=len(some) == len(queries))
-        return Search("learned", k, logit=logit) if logit > -math.inf else exact
+        return replace(self._placed("learned", k, gpu), logit=logit) if logit > -math.inf else exact
+
+    def _placed(self, engine: str, k: int, gpu: bool) -> Search:
+        return Search(engine, k).placed(self.shard.metric, gpu)
 
     def search(self, queries: np.ndarray, search: Search, threads: int = 1) -> Neighbors:
         require_engine(search.engine, self.shard.metric)
         return self.shard.search(queries, search, self.router, threads=threads)[0]
 
-    def _points(self, encoded: np.ndarray) -> np.ndarray:
+    def points(self, encoded: np.ndarray) -> np.ndarray:
         return self.shard.sketch.points(self.shard.metric, encoded)
 
     def learned_from(self, queries: np.ndarray, k: int, training: Training, seed: int) -> "Index":
         """With a router trained on encoded queries, as `--train-queries` does."""
         held = held_out_count(len(queries))
-        lesson = self._lesson(queries[held:], label_neighbors(k, *self._size), None, 1)
+        lesson = self.lesson(queries[held:], label_neighbors(k, *self._size))
         found = self.search(queries[:held], Search(self.costs.engine, k))
-        known = self._points(queries[:held]), self.shard.cell_of(found.places).reshape(-1, k)
-        return self._trained(lesson, known, training, seed, "cpu", 1)
+        known = self.points(queries[:held]), self.shard.cell_of(found.places).reshape(-1, k)
+        return self._trained(lesson, known, training, seed, False, 1)
 
     @property
     def _size(self) -> tuple[int, int]:
         return self.planner.rows, self.planner.cells
 
-    def _held_out(self, places: np.ndarray, k: int, threads: int) -> tuple[np.ndarray, np.ndarray]:
+    def _held_out(
+        self, places: np.ndarray, k: int, threads: int, gpu: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Take stored rows as queries: their points, and the cells of the k nearest others."""
         cells = self.shard.cells
-        queries, search = cells.values[places], Search(self.costs.engine, k + 1)
+        queries, search = cells.values[places], self._placed(self.costs.engine, k + 1, gpu)
         found = self.search(queries, search, threads).without(cells.numbers[places], k)
-        return self._points(queries), self.shard.cell_of(found.places).reshape(-1, k)
+        return self.points(queries), self.shard.cell_of(found.places).reshape(-1, k)
 
-    def _lesson(self, queries: np.ndarray, k: int, probes: int | None, threads: int) -> Lesson:
-        cells, points = self.shard.cells, self._points(queries)
+    def lesson(
+        self,
+        queries: np.ndarray,
+        k: int,
+        probes: int | None = None,
+        threads: int = 1,
+        gpu: bool = False,
+    ) -> Lesson:
+        cells, points = self.shard.cells, self.points(queries)
         listed = nearest_cells(cells.centroids, points, probes) if probes else None
-        search = Search("scan" if probes else self.costs.engine, k)
+        search = self._placed("scan" if probes else self.costs.engine, k, gpu)
         found, _ = self.shard.search(queries, search, probes=listed, threads=threads)
         whole = found.counts == k
         labels = self.shard.cell_of(found.places[np.repeat(whole, found.counts)]).reshape(-1, k)
@@ -144,9 +165,12 @@ class Index:
         if engine == "auto" and not planner.router_pays(self.costs, ranks, recall, k):
             return self
         taught = cells.values[np.sort(shuffled[held:][: training_queries(planner.cells)])]
-        lesson = self._lesson(taught, neighbors, planner.label_probes(self.costs, ranks), threads)
-        known = self._held_out(shuffled[:held], calibration_neighbors(k, rows), threads)
-        return self._trained(lesson, known, Training(), seed, device, threads)
+        card = _card(device, math.inf)
+        probes = planner.label_probes(self.costs, ranks, card.searches)
+        lesson = self.lesson(taught, neighbors, probes, threads, card.searches)
+        places, wanted = shuffled[:held], calibration_neighbors(k, rows)
+        known = self._held_out(places, wanted, threads, card.searches)
+        return self._trained(lesson, known, Training(), seed, card.trains, threads)
 
     def _trained(
         self,
@@ -154,13 +178,24 @@ class Index:
         known: tuple[np.ndarray, np.ndarray],
         training: Training,
         seed: int,
-        device: str,
+        gpu: bool,
         threads: int,
     ) -> "Index":
-        from lknn.learned.training import pick_device, train
+        from lknn.learned.training import train
 
-        router = train(lesson, make_schedule(lesson, training), seed, pick_device(device), threads)
+        schedule = make_schedule(lesson, training)
+        router = train(lesson, schedule, seed, "cuda" if gpu else "cpu", threads)
         return replace(self, router=router, calibration=calibrate(router, *known))
+
+
+def _card(device: str, cpu_cost: float) -> Card:
+    """`auto` leaves a card alone for work that is done before the card would be ready."""
+    if device == "cpu" or (device == "auto" and (cpu_cost < _CARD_START or not visible_gpus())):
+        return NO_CARD
+    card = inspect_card()
+    if device == "cuda" and card.problem:
+        raise InputError(f"The device is cuda, but {card.problem}. Use auto or cpu.")
+    return card
 
 
 def sample(rng: np.random.Generator, population: int, most: int) -> np.ndarray:

@@ -29,6 +29,8 @@ _TILE_COST = {
 }
 _MULTIPLICATION = 0.018
 _CACHED_VALUES = 2 << 20
+_GPU_VALUE = 5e-6  # for each value scanned, on an H100
+_GPU_CHEAP = 2000  # under this a router saves a GPU less than its check costs
 
 
 @dataclass(frozen=True)
@@ -64,14 +66,14 @@ class Planner:
         """From each trial engine's counts for a mean query."""
         tree = None
         if "kdtree" in work:
-            rows, nodes, _ = work["kdtree"]
+            rows, nodes = work["kdtree"][:2]
             # Unlike the scan, the tree waits on memory once the rows outgrow the cache.
             waiting = 2.5 if self.rows * self.width > _CACHED_VALUES else 1.5
             tree = float(
                 waiting * (nodes * (30 + 2 * self.width) + rows * self._comparison) + 40 * k
             )
         centroids = self.cells * self.sketch_width * _MULTIPLICATION
-        return Costs(float(self._scan(*work["scan"]) + centroids), tree)
+        return Costs(float(self._scan(*work["scan"][:3]) + centroids), tree)
 
     def router_pays(self, costs: Costs, ranks: np.ndarray, recall: float, k: int) -> bool:
         """Whether a router, which beats centroids by a little, would beat exact search."""
@@ -80,11 +82,19 @@ class Planner:
             probes = self.cells / 4 if self.cells > 4 * MOST_PROBES else self.cells
         return recall < 1 and costs.exact > max(_CHEAP, 1.3 * self._probing(0.8 * probes, k))
 
-    def label_probes(self, costs: Costs, ranks: np.ndarray) -> int | None:
+    @property
+    def gpu_scan(self) -> float:
+        return self.rows * max(self.width, 48) * _GPU_VALUE
+
+    def gpu_scans_outright(self) -> bool:
+        return self.gpu_scan < _GPU_CHEAP
+
+    def label_probes(self, costs: Costs, ranks: np.ndarray, gpu: bool) -> int | None:
         """How many cells to search for a training query's labels; None for an exact search."""
         probes = int(min(probes_for(ranks, LABEL_RECALL), MOST_PROBES))
         wide = self._probing(probes, ranks.shape[1]) + 150 * probes
-        return probes if self.cells < self.rows and costs.exact > max(_CHEAP, 1.5 * wide) else None
+        exact = min(costs.exact, self.gpu_scan) if gpu and self.metric.runs_on_gpu else costs.exact
+        return probes if self.cells < self.rows and exact > max(_CHEAP, 1.5 * wide) else None
 
     def learned_cost(self, router: Router, calibration: Calibration, logit: float, k: int) -> float:
         rows, cells = calibration.work(logit) if logit > -math.inf else (self.rows, self.cells)

@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,17 @@ from lknn.core.dense import all_visits, nearest_centroid, visits_of
 from lknn.core.jit import plain
 from lknn.core.kdtree import Tree, make_tree, search_tree
 from lknn.core.metrics import Metric, Rows
-from lknn.core.nearest import Collector, Neighbors, collected, concatenate, make_collector
+from lknn.core.nearest import (
+    LEFT_TO_CPU,
+    NO_ROW,
+    Collector,
+    Neighbors,
+    collected,
+    concatenate,
+    from_lists,
+    make_collector,
+    no_work,
+)
 from lknn.core.panels import Panels, make_panels, make_queries
 from lknn.core.scan import Route, scan
 from lknn.core.sketch import Sketch
@@ -20,6 +30,9 @@ from lknn.errors import InputError
 from lknn.index.cells import Cells
 from lknn.learned.router import Choice, Router
 from lknn.limits import MAX_RADIUS_NEIGHBORS
+
+if TYPE_CHECKING:
+    from lknn.gpu.scanner import Scanner
 
 _BLOCK_BYTES = 16 << 20  # of queries and their heaps, which every cell reads at random
 _LARGEST_BLOCK_BYTES = 48 << 20
@@ -34,6 +47,12 @@ class Search:
     k: int | None = None
     radius: float = np.inf
     logit: float = -np.inf  # the learned engine's threshold
+    on_gpu: bool = False
+
+    def placed(self, metric: Metric, gpu: bool) -> "Search":
+        """On the GPU, if there is one and it has a kernel for this search."""
+        suits = metric.runs_on_gpu and self.k is not None and self.engine != "kdtree"
+        return replace(self, on_gpu=gpu and suits)
 
 
 class Shard:
@@ -52,6 +71,7 @@ class Shard:
         self._lock = threading.Lock()
         self._panels: Panels | None = None
         self._tree: Tree | None = None
+        self._scanner: Scanner | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Panels suit one CPU only, so they are made again after unpickling.
@@ -70,6 +90,15 @@ class Shard:
             if self._tree is None:
                 self._tree = make_tree(self._rows, self.partition_cells - self.span.start)
             return self._tree
+
+    @property
+    def scanner(self) -> "Scanner":
+        from lknn.gpu.scanner import Scanner
+
+        with self._lock:
+            if self._scanner is None:
+                self._scanner = Scanner(self._rows, self.sketch, self.span)
+            return self._scanner
 
     def cell_of(self, places: np.ndarray) -> np.ndarray:
         return self.span.start + np.searchsorted(self.cells.starts, places, side="right") - 1
@@ -90,6 +119,8 @@ class Shard:
             # Few pairs of types, since each compiles the kernels again.
             wide = np.float64 in (self._rows.values.dtype, queries.dtype)
             queries = queries.astype(np.float64 if wide else np.float32, copy=False)
+        if search.on_gpu:
+            return self._search_on_gpu(queries, search, router, probes, threads)
         most = self._block_size(queries.shape[1], search)
         blocks = max(-(-len(queries) // most), min(threads, -(-len(queries) // 256)), 1)
         edges = np.arange(blocks + 1) * len(queries) // blocks
@@ -103,6 +134,28 @@ class Shard:
             with ThreadPoolExecutor(threads) as pool:
                 return _joined(pool.map(answer, range(blocks)))
         return _joined(map(answer, range(blocks)))
+
+    def _search_on_gpu(
+        self,
+        queries: np.ndarray,
+        search: Search,
+        router: Router | None,
+        probes: np.ndarray | None,
+        threads: int,
+    ) -> tuple[Neighbors, np.ndarray]:
+        from lknn.gpu.scanner import Order
+
+        assert search.k is not None
+        routed = probes is None and search.engine == "learned" and search.logit > -np.inf
+        order = Order(queries, search.k, router if routed else None, search.logit, probes)
+        answers, left, work = self.scanner.search(order)
+        if len(left):
+            rest, on_cpu = order.only(left), replace(search, on_gpu=False)
+            found = self.search(rest.queries, on_cpu, router, rest.probes, threads)[0]
+            answers.numbers[left], work[LEFT_TO_CPU] = NO_ROW, len(left)
+            for array, settled in zip(answers.arrays[:3], found[1:], strict=True):
+                array[left[found.owners], found.ranks] = settled
+        return from_lists(*answers.arrays[:3]), work
 
     def _block_size(self, width: int, search: Search) -> int:
         query_bytes, cells = 4 * width + 24 * (search.k or 1) + 64, len(self.span)
@@ -118,7 +171,7 @@ class Shard:
         room = 0 if search.k else 32 * len(queries) + 1024
         while True:
             best = make_collector(len(queries), search.k or 1, search.radius, room)
-            work = np.zeros(3, np.int64)
+            work = no_work()
             if len(queries):
                 self._collect(queries, search, router, probes, best, work)
             if not best.overflowed:

@@ -10,6 +10,7 @@ its group's gate. It estimates the share of the query's neighbours that lie in t
 groups whose gates reach the threshold are scored, so routing stays cheap as an index grows.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ import numpy as np
 
 from lknn.core.dense import Head, choose, multiply, visits_of
 from lknn.core.scan import Route
+from lknn.core.simd import LANES
 
 _CHUNK = 1024  # queries whose hidden layers stay in cache
 _GIVE_UP = 1e3  # a threshold lowered by this much becomes no threshold
@@ -78,20 +80,24 @@ class Router:
             yield _route_group(codes, which, first, self._head(first, last), limits, wanted)
 
     def visitors(
-        self, points: np.ndarray, threshold: float, at_least: int, cells: range
+        self, points: np.ndarray, threshold: float, at_least: int, edges: np.ndarray
     ) -> np.ndarray:
-        """A mask of the queries whose gates let them reach any of `cells`."""
-        visiting = np.zeros(len(points), bool)
-        for _, which, _ in self._open_groups(self._encode(points)[1], threshold, at_least, cells):
-            visiting[which] = True
-        return visiting
+        """For the cells between each two `edges`, a mask of the queries that visit any."""
+        masks = np.zeros((len(edges) - 1, len(points)), bool)
+        for (first, which, visits), _ in self.route(points, threshold, at_least):
+            own = np.clip(edges - first, 0, len(visits))
+            runs = np.flatnonzero(np.diff(own))
+            words = np.bitwise_or.reduceat(visits, own[runs]).astype("<u4")
+            bits = np.unpackbits(words[..., None].view(np.uint8), 2, LANES, "little")
+            masks[np.ix_(runs, which)] |= bits.reshape(len(runs), -1)[:, : len(which)] > 0
+        return masks
 
     def _open_groups(
         self, gates: np.ndarray, threshold: float, at_least: int, cells: range | None
     ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Each group, the queries that enter it, and the rows that each must visit there."""
         homes = gates.argmax(axis=1)
-        group_rows = np.add.reduceat(self.cell_sizes, self.group_starts[:-1])
+        group_rows = self.group_rows
         everywhere = group_rows[homes] < at_least
         for group, (first, last) in enumerate(self._groups()):
             if cells is None or (first < cells.stop and last > cells.start):
@@ -126,6 +132,15 @@ class Router:
         return float(rows / len(points)), float(cells / len(points))
 
     @property
+    def group_rows(self) -> np.ndarray:
+        return np.add.reduceat(self.cell_sizes, self.group_starts[:-1])
+
+    @functools.cached_property
+    def handicaps(self) -> np.ndarray:
+        """Cells are ranked by their share over their size: a large one costs more to visit."""
+        return np.log(self.cell_sizes / self.cell_sizes.mean()).astype(np.float32)
+
+    @property
     def multiplications(self) -> int:
         """For a query that opens one gate."""
         layers = [*self.hidden, self.code, *([self.gates] if self.gates else [])]
@@ -152,9 +167,8 @@ class Router:
 
     def _head(self, first: int, last: int) -> Head:
         biases, sizes = self.cell_biases[first:last], self.cell_sizes[first:last]
-        # Cells are ranked by their share over their size: a large one costs more to visit.
-        ranking = biases - np.log(sizes / self.cell_sizes.mean())
-        return Head(self.cell_weights[first:last], biases, ranking.astype(np.float32), sizes)
+        ranking = biases - self.handicaps[first:last]
+        return Head(self.cell_weights[first:last], biases, ranking, sizes)
 
 
 def _scores(codes: np.ndarray, owners: np.ndarray, head: Head, cells: np.ndarray) -> np.ndarray:

@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
 from torch import nn
 
-from lknn.errors import InputError
 from lknn.learned.router import Layer, Router
 from lknn.learned.schedule import Lesson, Schedule
 
@@ -16,17 +15,10 @@ _LEARNING_RATE = 3e-3
 _WARM_UP = 0.05
 _SPAN = 40.0  # scores further below the best give subnormal gradients, which are slow
 _CHECKPOINT_STEPS = 2000
+_MOST_JOINED = 4  # batches that a GPU takes as one
+_FEWEST_UPDATES = 1000
 
 Checkpoint = dict[str, np.ndarray]
-
-
-def pick_device(wanted: str) -> str:
-    """The device that `auto`, `cpu` or `cuda` means in this process."""
-    if wanted != "cpu" and torch.cuda.is_available():
-        return "cuda"
-    if wanted == "cuda":
-        raise InputError("The device is cuda, but torch sees no GPU. Use auto or cpu.")
-    return "cpu"
 
 
 def train(
@@ -39,14 +31,16 @@ def train(
     save: Callable[[Checkpoint], None] | None = None,
 ) -> Router:
     """Train from the start or from `resume`, and now and then `save` a checkpoint."""
-    with _thread_count(threads), torch.enable_grad():
+    # A CUDA graph cannot be recorded from the default stream.
+    stream = torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else nullcontext()
+    with _thread_count(threads), stream, torch.enable_grad():
         trainer = _Trainer(lesson, schedule, seed, device)
         first = trainer.restore(resume) if resume else 0
-        for step in range(first, schedule.steps):
-            if save and step > first and step % _CHECKPOINT_STEPS == 0:
-                save(trainer.checkpoint(step))
-            trainer.step(step)
-    return trainer.router()
+        for start in range(first, schedule.steps, _CHECKPOINT_STEPS):
+            if save and start > first:
+                save(trainer.checkpoint(start))
+            trainer.run(start, min(start + _CHECKPOINT_STEPS, schedule.steps))
+        return trainer.router()
 
 
 @contextmanager
@@ -72,7 +66,7 @@ class _Network(nn.Module):
         hidden = inputs
         for layer in self.hidden:
             hidden = layer(hidden).relu()
-        return torch.cat([inputs, hidden.to(inputs.dtype)], dim=1)
+        return torch.cat([inputs, hidden.to(inputs.dtype)], dim=-1)
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:
@@ -83,36 +77,41 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
 class _Trainer:
     def __init__(self, lesson: Lesson, schedule: Schedule, seed: int, device: str) -> None:
         self.lesson, self.schedule, self.seed, self.device = lesson, schedule, seed, device
-        self.starts = lesson.group_starts.tolist()
-        inputs, counts = lesson.inputs, np.diff(lesson.group_starts)
-        groups = np.repeat(np.arange(len(counts), dtype=np.int16), counts)[lesson.labels]
-        members = [np.flatnonzero((groups == g).any(axis=1)) for g in range(len(counts))]
-        self.turns = np.cumsum([len(queries) for queries in members])
-        self.members = [self._tensor(queries) for queries in members]
-        self.inputs, self.labels = self._tensor(inputs), self._tensor(lesson.labels)
-        self.groups = self._tensor(groups)
+        self.starts, counts = lesson.group_starts.tolist(), np.diff(lesson.group_starts)
+        self.inputs, self.labels = self._tensor(lesson.inputs), self._tensor(lesson.labels)
+        group_of = self._tensor(np.repeat(np.arange(len(counts), dtype=np.int16), counts))
+        self.groups = group_of[self.labels]
+        members = [torch.nonzero((self.groups == g).any(dim=1))[:, 0] for g in range(len(counts))]
+        self.members, self.turns = torch.cat(members), np.cumsum([0, *map(len, members)])
         # Far neighbours smooth the label, but the near ones are those that a search must find.
         neighbors = lesson.labels.shape[1]
         shares = 1 / (np.arange(neighbors, dtype=np.float32) + neighbors / 6)
         self.rank_shares = self._tensor(shares / shares.sum())
 
-        self.network = _Network(inputs.shape[1], counts.tolist(), schedule)
-        self._start_from_centroids(inputs, max(members, key=len))
+        self.network = _Network(lesson.inputs.shape[1], counts.tolist(), schedule)
+        self._start_from_centroids(max(members, key=len))
         self.network.to(device)
-        self.generator = torch.Generator(device)
-        self.optimiser = torch.optim.Adam(self.network.parameters(), betas=(0.9, 0.99), fused=True)
+        self.rate, on_card = torch.zeros((), device=device), device == "cuda"
+        self.optimiser = torch.optim.Adam(
+            self.network.parameters(), self.rate, (0.9, 0.99), fused=True, capturable=on_card
+        )
+        # A small batch leaves a card idle, but a short schedule needs all of its updates.
+        self.joined = min(max(schedule.steps // _FEWEST_UPDATES, 1), _MOST_JOINED) if on_card else 1
+        self.batch = self.members.new_zeros((min(len(counts), 2), self.joined * schedule.batch))
+        self.graphs: dict[int, torch.cuda.CUDAGraph | None] = {}
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(np.require(array, requirements="W")).to(self.device)
 
     @torch.no_grad()
-    def _start_from_centroids(self, inputs: np.ndarray, queries: np.ndarray) -> None:
+    def _start_from_centroids(self, queries: torch.Tensor) -> None:
         """Begin as routing by the nearest centroids, which training then improves on."""
         generator = torch.Generator().manual_seed(self.seed)
         for layer in self.network.modules():
             if isinstance(layer, nn.Linear):
                 layer.weight.normal_(0, layer.in_features**-0.5, generator=generator)
                 layer.bias.zero_()
+        inputs = self.lesson.inputs
         centroids, biases, width = self.lesson.centroids, np.zeros(self.starts[-1]), inputs.shape[1]
         if self.lesson.cell_sizes.max() == 1:
             # These centroids are the rows themselves: copied in, they would make the network a
@@ -120,7 +119,8 @@ class _Trainer:
             centroids, biases = _label_means(inputs, self.lesson.labels[:, 0], len(centroids))
         weights = np.column_stack([centroids, -0.5 * (centroids**2).sum(axis=1)])
         some = queries[:: max(1, len(queries) * len(weights) >> 21)]
-        weights *= _fit_sharpness(inputs[some] @ weights.T, biases, self.lesson.labels[some])
+        scores = self.inputs[some] @ self._tensor(weights).T
+        weights *= _fit_sharpness(scores, self._tensor(biases).float(), self.labels[some])
         code = self.network.code.weight
         code[:width] *= 0.1
         code[:, :width] = torch.eye(len(code), width)
@@ -133,48 +133,68 @@ class _Trainer:
             head.weight[:, :width] = torch.from_numpy(weights[first:last])
             head.bias[:] = torch.from_numpy(biases[first:last])
 
-    def step(self, step: int) -> None:
-        """Train one group's head, on queries with a neighbour there, and the gates on any."""
+    def run(self, start: int, stop: int) -> None:
         # Seeded afresh, so that a resumed run draws the same batches.
-        rng = np.random.default_rng([self.seed, step])
-        self.generator.manual_seed(int(rng.integers(1 << 62)))
-        group = int(np.searchsorted(self.turns, rng.integers(self.turns[-1]), side="right"))
-        steps = self.schedule.steps
-        pace = min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
-        self.optimiser.param_groups[0]["lr"] = _LEARNING_RATE * pace
-        self.optimiser.zero_grad()
-        self._learn_cells(group, self.members[group][self._draw(len(self.members[group]))])
-        if len(self.members) > 1:
-            self._learn_gates(self._draw(len(self.inputs)))
-        self.optimiser.step()
+        rng, steps = np.random.default_rng([self.seed, start]), np.arange(start, stop, self.joined)
+        groups = np.searchsorted(self.turns, rng.integers(self.turns[-1], size=len(steps)), "right")
+        shape = len(steps), self.batch.shape[1]
+        turns = rng.integers(self.turns[groups - 1, None], self.turns[groups, None], shape)
+        anyone = rng.integers(len(self.inputs), size=shape)
+        batches = torch.stack([self.members[self._tensor(turns)], self._tensor(anyone)], dim=1)
+        total = self.schedule.steps
+        paces = np.minimum((steps + 1) / (_WARM_UP * total), 1 - steps / total)
+        rates = self._tensor((_LEARNING_RATE * self.joined**0.5 * paces).astype(np.float32))
+        for group, batch, rate in zip(
+            groups - 1, batches[:, : len(self.batch)], rates, strict=True
+        ):
+            self.batch.copy_(batch)
+            self.rate.copy_(rate)
+            (self._replay if self.device == "cuda" else self._update)(int(group))
 
-    def _draw(self, count: int) -> torch.Tensor:
-        size = (self.schedule.batch,)
-        return torch.randint(count, size, generator=self.generator, device=self.device)
+    def _replay(self, group: int) -> None:
+        """Launching a step's hundred small kernels takes far longer than running them."""
+        if group not in self.graphs:
+            self.graphs[group] = None
+            self._update(group)  # it makes the optimiser's state, which a recording must not
+            return
+        if (graph := self.graphs[group]) is None:
+            others = filter(None, self.graphs.values())
+            pool = next((other.pool() for other in others), None)
+            graph = self.graphs[group] = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            self._update(group)
+            graph.capture_end()
+        graph.replay()
 
-    def _features(self, queries: torch.Tensor) -> torch.Tensor:
+    def _update(self, group: int) -> None:
+        """Train one group's head, on queries with a neighbour there, and the gates on any."""
         # The hidden layers tolerate bfloat16. Scores do not: they are differences of large terms.
-        with torch.autocast("cuda", torch.bfloat16, enabled=self.device == "cuda"):
-            return self.network.features(self.inputs[queries])
+        with torch.autocast("cuda", torch.bfloat16, self.device == "cuda", cache_enabled=False):
+            features = self.network.features(self.inputs[self.batch]).unbind()
+        outputs = [self.network.heads[group](self.network.code(features[0]))]
+        errors = [self._cell_errors(outputs[0].detach(), group, self.batch[0])]
+        if len(features) > 1:
+            outputs.append(self.network.gates(features[1]))
+            errors.append(self._gate_errors(outputs[1].detach(), self.batch[1]))
+        torch.autograd.backward(outputs, errors)
+        self.optimiser.step()
+        self.optimiser.zero_grad()
 
-    def _learn_cells(self, group: int, queries: torch.Tensor) -> None:
-        scores = self.network.heads[group](self.network.code(self._features(queries)))
+    def _cell_errors(self, scores: torch.Tensor, group: int, queries: torch.Tensor) -> torch.Tensor:
+        """The gradient of binary cross-entropy, written out: autograd takes thrice the passes."""
         inside = self.groups[queries] == group
         cells = (self.labels[queries].long() - self.starts[group]) * inside
         targets = inside * self.rank_shares
-        with torch.no_grad():
-            # The gradient of binary cross-entropy, written out: autograd takes thrice the passes.
-            shares = scores.clamp_min(scores.amax(dim=1, keepdim=True) - _SPAN).softmax(dim=1)
-            errors = shares * targets.sum(dim=1, keepdim=True)
-            errors.div_(errors + 1).scatter_add_(1, cells, -targets)
-            errors.addcmul_(shares, errors.sum(dim=1, keepdim=True), value=-1)
-        scores.backward(errors)
+        if self.device == "cpu":
+            scores = scores.clamp_min(scores.amax(dim=1, keepdim=True) - _SPAN)
+        shares = scores.softmax(dim=1)
+        errors = shares * targets.sum(dim=1, keepdim=True)
+        errors.div_(errors + 1).scatter_add_(1, cells, -targets)
+        return errors.addcmul_(shares, errors.sum(dim=1, keepdim=True), value=-1)
 
-    def _learn_gates(self, queries: torch.Tensor) -> None:
-        logits, groups = self.network.gates(self._features(queries)), self.groups[queries].long()
-        shares = self.rank_shares.expand(groups.shape)
-        targets = torch.zeros_like(logits).scatter_add_(1, groups, shares)
-        nn.functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum").backward()
+    def _gate_errors(self, logits: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
+        groups = self.groups[queries].long()
+        return logits.sigmoid().scatter_add_(1, groups, -self.rank_shares.expand(groups.shape))
 
     def checkpoint(self, step: int) -> Checkpoint:
         saved = {"step": np.array([step])}
@@ -227,14 +247,13 @@ def _label_means(
     return (sums / (counts + 1)[:, None]).astype(np.float32), np.log(counts + 0.5)
 
 
-def _fit_sharpness(scores: np.ndarray, biases: np.ndarray, labels: np.ndarray) -> float:
+def _fit_sharpness(scores: torch.Tensor, biases: torch.Tensor, labels: torch.Tensor) -> float:
     """The factor under which a softmax of centroid scores best explains a sample's labels."""
-    gaps = torch.from_numpy(scores - scores.max(axis=1, keepdims=True))
-    labelled = np.take_along_axis(gaps.numpy(), labels.astype(np.int64), axis=1).mean()
-    offsets = torch.from_numpy(biases.astype(np.float32))
+    gaps = scores - scores.amax(dim=1, keepdim=True)
+    labelled = gaps.gather(1, labels.long()).mean()
 
     def loss(factor: float) -> float:
-        logits = (factor * gaps).clamp_min(-_SPAN) + offsets
+        logits = (factor * gaps).clamp_min(-_SPAN) + biases
         return float(logits.logsumexp(dim=1).mean() - factor * labelled)
 
     return min((2.0 ** (power / 2) for power in range(-12, 24)), key=loss)

@@ -5,5 +5,15 @@ from lknn.pipeline.building import build
 from lknn.pipeline.describing import describe, verify
 from lknn.pipeline.inputs import InMemory, Inputs
 from lknn.pipeline.tuning import tune
+from lknn.pipeline.watching import classify_new_files
 
-__all__ = ["InMemory", "Inputs", "answer", "build", "describe", "tune", "verify"]
+__all__ = [
+    "InMemory",
+    "Inputs",
+    "answer",
+    "build",
+    "classify_new_files",
+    "describe",
+    "tune",
+    "verify",
+]

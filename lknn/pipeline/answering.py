@@ -3,7 +3,7 @@
 import collections
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from lknn import paths
@@ -17,13 +17,13 @@ from lknn.pipeline.describing import heading, index_figures
 from lknn.pipeline.inputs import Inputs, locate, some_locations
 from lknn.pipeline.steps import learn
 from lknn.reports import summary
-from lknn.reports.tally import FileTally, Tally
+from lknn.reports.tally import FileTally
 from lknn.runtime.job import Hooks, Job, start_job
 from lknn.stages.audit import audit
 from lknn.stages.check import Plan, Request, check, require_possible
 from lknn.stages.ingest import ingest
 from lknn.stages.queries import FileQueries, Queries
-from lknn.stages.query import SELF_JOIN, Answered, Output, query
+from lknn.stages.query import SELF_JOIN, Answered, Output, query, total_tally
 from lknn.stages.report import write_report
 from lknn.stages.self_join import rows_in_order
 from lknn.stages.tables import RESERVED
@@ -31,10 +31,21 @@ from lknn.stages.write import write
 from lknn.store.dataset import load_vocabulary
 from lknn.store.layout import load_model
 from lknn.store.manifest import Manifest
-from lknn.store.outputs import writing_output
-from lknn.store.versions import open_index
+from lknn.store.outputs import OutputFolder, writing_output
+from lknn.store.versions import reading_index
 
 Options = PredictOptions | NeighborsOptions
+
+
+@dataclass(frozen=True)
+class Question:
+    """A job's options, checked against one version of an index."""
+
+    index: str
+    manifest: Manifest
+    options: Options
+    request: Request
+    output: Output
 
 
 def answer(
@@ -42,43 +53,60 @@ def answer(
 ) -> dict[str, Any]:
     """With no `inputs`, the index is joined with itself. A bad file among good ones does not
     stop the job: its entry in the report has an `error`."""
-    started, index, root = time.perf_counter(), paths.absolute(index), paths.absolute(out)
-    if f"{root}/".startswith(f"{index}/"):
-        raise InputError(f"--out {root} is inside the index. Choose a folder of its own.")
-    manifest = open_index(index)
-    request = _request(manifest, options, self_join=inputs is None)
-    output = _output(index, manifest, request, options)
-    with writing_output(root) as folder:
-        files = [] if inputs is None else locate(inputs, folder.workspace, [root, index])
-        results = {SELF_JOIN: f"{root}/neighbors.{options.format or 'parquet'}"}
-        if files:
-            located = result_locations(files, root, options.format)
-            results = {file.location: result for file, result in zip(files, located, strict=True)}
-        folder.check(list(results.values()))
-        needs = [manifest.layout.model + "/zarr.json", *some_locations(files)]
-        with start_job(options, folder.workspace, needs, hooks) as job:
-            queries, usable, failures = _gather(job, manifest, files, options)
-            if request.engine == "learned" and not manifest.learned and manifest.layout.rows > 1:
-                manifest = _with_router(job, manifest, request)
-            plan = job.stage("check", check, job, manifest, queries, usable, request)
-            answers = job.stage("query", query, job, manifest, queries, plan, output)
-            recall = summary.Recall(
-                request.recall, prediction_differs=0.0 if output.weights else None
-            )
-            if plan.audited:
-                recall = job.stage(
-                    "audit", audit, job, manifest, plan, request.recall, output.weights
-                )
-            folder.claim([result for source, result in results.items() if source not in failures])
-            job.stage("write", write, job, answers, results)
+    root = output_root(index := paths.absolute(index), out)
+    with reading_index(index) as manifest:
+        asked = question(index, manifest, options, self_join=inputs is None)
+        with writing_output(root) as folder:
+            files = [] if inputs is None else locate(inputs, folder.workspace, [root, index])
+            results = {SELF_JOIN: f"{root}/neighbors.{options.format or 'parquet'}"}
+            if files:
+                located = result_locations(files, root, options.format)
+                results = dict(zip((file.location for file in files), located, strict=True))
+            folder.check(list(results.values()))
+            return answer_files(asked, folder, files, results, root, hooks)
 
-            task = manifest.task if output.weights else "search"
-            figures = _figures(job, answers, results, failures, task, output)
-            report = heading("predict" if output.weights else "neighbors", task, job, started)
-            report |= _settings(manifest, plan, request, output) | {"recall": asdict(recall)}
-            report |= figures | {"index": index_figures(index, manifest, request.k)}
-            job.stage("report", write_report, folder, report)
-        return report
+
+def output_root(index: str, out: str) -> str:
+    if f"{(root := paths.absolute(out))}/".startswith(f"{index}/"):
+        raise InputError(f"--out {root} is inside the index. Choose a folder of its own.")
+    return root
+
+
+def question(index: str, manifest: Manifest, options: Options, self_join: bool = False) -> Question:
+    request = _request(manifest, options, self_join)
+    return Question(index, manifest, options, request, _output(index, manifest, request, options))
+
+
+def answer_files(
+    asked: Question,
+    folder: OutputFolder,
+    files: Sequence[InputFile],
+    results: Mapping[str, str],
+    reports: str,
+    hooks: Hooks,
+) -> dict[str, Any]:
+    """`results` gives each input's result file, and `reports` the folder for the report."""
+    manifest, request, output = asked.manifest, asked.request, asked.output
+    started, needs = time.perf_counter(), [f"{manifest.layout.model}/zarr.json"]
+    with start_job(asked.options, folder.workspace, needs + some_locations(files), hooks) as job:
+        queries, usable, failures = _gather(job, manifest, files, asked.options)
+        if request.engine == "learned" and not manifest.learned and manifest.layout.rows > 1:
+            manifest = _with_router(job, manifest, request)
+        plan = job.stage("check", check, job, manifest, queries, usable, request)
+        answers = job.stage("query", query, job, manifest, queries, plan, output)
+        recall = summary.Recall(request.recall, prediction_differs=0.0 if output.weights else None)
+        if plan.audited:
+            recall = job.stage("audit", audit, job, manifest, plan, request.recall, output.weights)
+        folder.claim([result for source, result in results.items() if source not in failures])
+        job.stage("write", write, job, answers, results, manifest.version)
+
+        task = manifest.task if output.weights else "search"
+        figures = _figures(job, answers, results, failures, task, output)
+        report = heading("predict" if output.weights else "neighbors", task, job, started)
+        report |= _settings(manifest, plan, request, output) | {"recall": asdict(recall)}
+        report |= figures | {"index": index_figures(asked.index, manifest, request.k)}
+        job.stage("report", write_report, folder, report, reports)
+    return report
 
 
 def _request(manifest: Manifest, options: Options, self_join: bool) -> Request:
@@ -147,7 +175,7 @@ def _gather(
 
 def _with_router(job: Job, manifest: Manifest, request: Request) -> Manifest:
     """An index version never changes, so this router lives and dies with the job."""
-    job.notes.append(
+    job.note(
         "The index has no router, so one was trained for this job. "
         "Build with --engine learned to keep one."
     )
@@ -184,7 +212,12 @@ def _figures(
     for answered in answers:
         for piece in answered.pieces:
             by_file[piece.source] += piece.tally
-    total, tally = sum(by_file.values(), FileTally()), sum((a.tally for a in answers), Tally())
+    total, tally = sum(by_file.values(), FileTally()), total_tally(answers)
+    if tally.left_to_cpu:
+        job.note(
+            f"{tally.left_to_cpu:,} searches were finished on CPUs: too many rows were nearly "
+            "tied for the GPU to tell apart, or the route held under k."
+        )
     figures = summary.row_figures(total, task) | {
         "scanned_per_query": tally.scanned / max(total.rows, 1),
         "files": [
@@ -199,7 +232,5 @@ def _figures(
     trained = load_vocabulary(output.vocabulary).classes.tolist()
     known = {None, *trained}
     if unknown := sum(count for true, _, count in tally.pairs if true not in known):
-        job.notes.append(
-            f"{unknown:,} rows have a label that no training row has, and count as wrong."
-        )
+        job.note(f"{unknown:,} rows have a label that no training row has, and count as wrong.")
     return figures | summary.class_figures(tally, trained)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from lknn import paths
 from lknn.config import (
@@ -15,11 +16,13 @@ from lknn.config import (
     narrow,
 )
 from lknn.core.metrics import make_metric
-from lknn.errors import InputError
-from lknn.formats import InputFile, Schema, find_files, infer_schema
+from lknn.errors import BelowFloorError, InputError
+from lknn.formats import InputFile, Schema, find_files, open_source
 from lknn.index.planner import require_engine, require_k
-from lknn.pipeline.inputs import Inputs, locate, some_locations
-from lknn.pipeline.steps import lay_out, learn
+from lknn.pipeline.describing import describe
+from lknn.pipeline.inputs import Inputs, locate, some_locations, training_schema
+from lknn.pipeline.scoring import score
+from lknn.pipeline.steps import ingest_whole, lay_out, learn
 from lknn.pipeline.tuning import cross_validate
 from lknn.runtime.job import Hooks, Job, start_job
 from lknn.stages.ingest import ingest
@@ -29,38 +32,77 @@ from lknn.stages.survey import survey
 from lknn.stages.tables import with_shared_id_type
 from lknn.stages.train import require_room
 from lknn.store.codec import fingerprint
-from lknn.store.manifest import Defaults, Keys, Manifest
-from lknn.store.versions import new_version, writing_index
+from lknn.store.manifest import Defaults, Keys, Manifest, Validation
+from lknn.store.versions import IndexWriter, new_version, writing_index
 from lknn.version import VERSION
 
 
-def build(inputs: Inputs, index: str, options: BuildOptions, hooks: Hooks) -> tuple[Manifest, bool]:
-    """Make a new version of the index current. Also says whether anything had to be done."""
+class _Files(NamedTuple):
+    training: list[InputFile]
+    teaching: list[InputFile]
+    validation: list[InputFile]
+
+
+def build(inputs: Inputs, index: str, options: BuildOptions, hooks: Hooks) -> dict[str, Any]:
+    """Make a new version of the index current, if anything has `changed`, and describe it."""
     root = paths.absolute(index)
     _require_sense(options)
     with writing_index(root) as writer:
-        files = locate(inputs, writer.workspace, [root])
-        teaching = find_files(options.train_queries, [root]) if options.train_queries else []
-        schema = infer_schema(
-            files[0].location, narrow(options, Roles), narrow(options, ReadOptions)
+        given = _Files(
+            locate(inputs, writer.workspace, [root]),
+            *(
+                find_files(f, [root]) if f else []
+                for f in (options.train_queries, options.validate)
+            ),
         )
-        for metric in options.metric:
-            choose_scale(schema, metric, narrow(options, Preparation))
-        keys = _keys(files, teaching, options)
+        keys = _keys(given, options)
         current = writer.reusable_version(keys.rows)
         if current and current.keys == keys:
-            return current, False
-        with start_job(options, writer.workspace, some_locations(files + teaching), hooks) as job:
-            if current:
-                manifest = _reuse_rows(job, current, keys, options)
-            else:
-                manifest = _store_rows(job, files, schema, keys, options)
-            if manifest.learned is None:
-                manifest = _add_router(job, manifest, teaching, options)
-        version, created = new_version()
-        manifest = replace(manifest, version=version, created=created, stages=job.stages)
-        writer.publish(manifest)
-        return manifest, True
+            return describe(root, current) | {"changed": False}
+        if not (refusal := writer.refusal(keys.whole)):
+            manifest = _new_version(writer, current, given, keys, options, hooks)
+            if not (refusal := _under_floor(manifest.validation, options.floor)):
+                writer.publish(manifest)
+                return describe(root, manifest) | {"changed": True}
+            writer.refuse(keys.whole, refusal)
+    raise BelowFloorError(f"{root}: {refusal}")
+
+
+def _new_version(
+    writer: IndexWriter,
+    current: Manifest | None,
+    given: _Files,
+    keys: Keys,
+    options: BuildOptions,
+    hooks: Hooks,
+) -> Manifest:
+    schema = training_schema(given.training, options)
+    if given.validation:
+        open_source(
+            given.validation[0].location, schema, narrow(options, ReadOptions), training=False
+        )
+    needs = some_locations([file for files in given for file in files])
+    with start_job(options, writer.workspace, needs, hooks) as job:
+        if current:
+            manifest = _reuse_rows(job, current, keys, options)
+        else:
+            manifest = _store_rows(job, given.training, schema, keys, options)
+        if manifest.learned is None:
+            manifest = _add_router(job, manifest, given.teaching, options)
+        scored = score(job, writer.root, manifest, given.validation) if given.validation else None
+    version, created = new_version()
+    manifest = replace(manifest, validation=scored, stages=job.stages, devices=job.devices)
+    return replace(manifest, version=version, created=created)
+
+
+def _under_floor(scored: Validation | None, floor: float | None) -> str | None:
+    if scored is None or floor is None or scored.score >= floor:
+        return None
+    return (
+        f"the new index has {scored.scoring} {scored.score:.6g} on {scored.rows:,} validation "
+        f"rows, under the floor of {floor:g}, so it was not made current.\n"
+        "Check the training files, or lower --floor."
+    )
 
 
 def _require_sense(options: BuildOptions) -> None:
@@ -70,18 +112,21 @@ def _require_sense(options: BuildOptions) -> None:
         raise InputError("Give --metric one name, or several with -k auto to choose among them.")
     if options.k == "auto" and options.label is None and options.target is None:
         raise InputError("-k auto needs --label or --target to score each k by.")
+    if options.validate and options.label is None and options.target is None:
+        raise InputError("--validate needs --label or --target to score the index by.")
     if options.train_queries and options.engine in ("scan", "kdtree"):
         raise InputError("--train-queries teaches the router. Use --engine auto or learned.")
 
 
-def _keys(files: Sequence[InputFile], teaching: Sequence[InputFile], options: BuildOptions) -> Keys:
+def _keys(given: _Files, options: BuildOptions) -> Keys:
     # Of the engines, only these two order the rows in a way of their own.
     order = options.engine if options.engine in ("kdtree", "learned") else None
     tuned = (options.weights,) if options.k == "auto" else None
     parts = [narrow(options, kind) for kind in (Roles, ReadOptions, Preparation)]
-    rows = fingerprint(VERSION, files, parts, options.metric, order, tuned)
-    router = fingerprint(rows, teaching, narrow(options, Training), options.k)
-    return Keys(rows, router, fingerprint(router, options.weights, options.engine, options.recall))
+    rows = fingerprint(VERSION, given.training, parts, options.metric, order, tuned)
+    router = fingerprint(rows, given.teaching, narrow(options, Training), options.k)
+    rest = options.weights, options.engine, options.recall, given.validation, options.floor
+    return Keys(rows, router, fingerprint(router, *rest))
 
 
 def _defaults(options: BuildOptions, k: int, weights: Weights | None) -> Defaults:
@@ -122,7 +167,9 @@ def _store_rows(
         layout=layout,
         survey=surveyed,
         learned=None,
+        validation=None,
         stages={},
+        devices={},
     )
 
 
@@ -149,13 +196,7 @@ def _add_router(
         asked_for or (options.engine == "auto" and manifest.survey.router_pays)
     ):
         return manifest
-    queries = None
-    if teaching:
-        arguments = manifest.schema, defaults.reading, defaults.missing, layout.vocabulary
-        ingested = job.stage("ingest", ingest, job, teaching, *arguments)
-        if ingested.failures:
-            raise InputError(next(iter(ingested.failures.values())))
-        queries = FileQueries(ingested.dataset)
+    queries = FileQueries(ingest_whole(job, manifest, teaching).dataset) if teaching else None
     training = narrow(options, Training)
     layout, learned = learn(
         job, layout, manifest.survey, defaults.k, options.seed, training, queries

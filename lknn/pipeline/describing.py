@@ -60,10 +60,12 @@ def describe(index: str, manifest: Manifest | None = None) -> dict[str, Any]:
         "engine": automatic if defaults.engine == "auto" else defaults.engine,
         "exact_engine": exact,
         "router": router,
+        "validation": manifest.validation and asdict(manifest.validation),
         "files": [
             {"input": s.location, "first_row": s.first, "rows": s.rows} for s in manifest.sources
         ],
         "stages": manifest.stages,
+        "devices": manifest.devices,
     }
 
 
@@ -107,6 +109,6 @@ def heading(name: str, task: str, job: Job, started: float) -> dict[str, Any]:
         "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "seconds": round(time.perf_counter() - started, 3),
         "stages": dict(job.stages),
-        "devices": dict.fromkeys(job.stages, "cpu") | job.devices,
+        "devices": dict(job.devices),
         "notes": job.notes,
     }

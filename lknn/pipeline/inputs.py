@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lknn.formats import InputFile, find_files, spill
+from lknn.config import BuildOptions, Preparation, ReadOptions, Roles, TuneOptions, narrow
+from lknn.formats import InputFile, Schema, find_files, infer_schema, spill
+from lknn.stages.preprocess import choose_scale
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,14 @@ def locate(inputs: Inputs, workspace: str, exclude: Sequence[str]) -> list[Input
             spill(inputs.data, f"{workspace}/given/{uuid.uuid4().hex}", inputs.columns)
         )
     return find_files(inputs, exclude)
+
+
+def training_schema(files: Sequence[InputFile], options: BuildOptions | TuneOptions) -> Schema:
+    """Also refuses, before any work, a scaling that one of the metrics cannot take."""
+    schema = infer_schema(files[0].location, narrow(options, Roles), narrow(options, ReadOptions))
+    for metric in options.metric:
+        choose_scale(schema, metric, narrow(options, Preparation))
+    return schema
 
 
 def some_locations(files: Sequence[InputFile]) -> list[str]:

@@ -1,11 +1,14 @@
 """Runs of stages that more than one job needs."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from lknn.config import Preparation, Training
-from lknn.formats import Schema
+from lknn.errors import InputError
+from lknn.formats import InputFile, Schema
 from lknn.runtime.job import Job
 from lknn.stages.calibrate import calibrate
+from lknn.stages.ingest import Ingested, ingest
 from lknn.stages.labels import label
 from lknn.stages.partition import partition
 from lknn.stages.preprocess import preprocess
@@ -14,7 +17,17 @@ from lknn.stages.train import train
 from lknn.stages.trees import build_trees
 from lknn.store.dataset import Dataset
 from lknn.store.layout import Layout
-from lknn.store.manifest import Learned, Survey
+from lknn.store.manifest import Learned, Manifest, Survey
+
+
+def ingest_whole(job: Job, manifest: Manifest, files: Sequence[InputFile]) -> Ingested:
+    """Query files that a build needs, of which none may be bad."""
+    defaults, vocabulary = manifest.defaults, manifest.layout.vocabulary
+    rules = manifest.schema, defaults.reading, defaults.missing, vocabulary
+    ingested = job.stage("ingest", ingest, job, files, *rules)
+    if ingested.failures:
+        raise InputError(next(iter(ingested.failures.values())))
+    return ingested
 
 
 def lay_out(
@@ -46,7 +59,6 @@ def learn(
     """Add a calibrated router."""
     labels = job.stage("labels", label, job, layout, survey, k, seed, queries)
     trained = job.stage("train", train, job, layout, labels, options, seed)
-    job.devices["train"] = trained.device
     calibration = job.stage("calibrate", calibrate, job, trained.router, labels)
     learned = Learned(calibration, trained.device, labels.count, survey.label_recall)
     return replace(layout, router=trained.router), learned

@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 
 from lknn import paths
-from lknn.config import Preparation, ReadOptions, Roles, TuneOptions, Weights, narrow
+from lknn.config import Preparation, ReadOptions, TuneOptions, Weights, narrow
 from lknn.core.folds import Folds
 from lknn.errors import InputError
-from lknn.formats import Schema, infer_schema
+from lknn.formats import Schema
 from lknn.pipeline.describing import heading
-from lknn.pipeline.inputs import Inputs, locate, some_locations
+from lknn.pipeline.inputs import Inputs, locate, some_locations, training_schema
 from lknn.pipeline.steps import lay_out
 from lknn.runtime.job import Hooks, Job, start_job
 from lknn.stages.ingest import Ingested, ingest
-from lknn.stages.preprocess import choose_scale
 from lknn.stages.regions import draw_regions
 from lknn.stages.report import write_report
 from lknn.stages.validate import validate, write_folds
@@ -53,9 +52,7 @@ def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[s
         raise InputError("Tuning needs --label or --target to score each k by.")
     with writing_output(root) as folder:
         files, reading = locate(inputs, folder.workspace, [root]), narrow(options, ReadOptions)
-        schema = infer_schema(files[0].location, narrow(options, Roles), reading)
-        for metric in options.metric:
-            choose_scale(schema, metric, narrow(options, Preparation))
+        schema = training_schema(files, options)
         folder.check([folds_file := f"{root}/folds.parquet"])
         with start_job(options, folder.workspace, some_locations(files), hooks) as job:
             ingested = job.stage("ingest", ingest, job, files, schema, reading, options.missing)
@@ -66,7 +63,7 @@ def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[s
             folder.claim([folds_file])
             job.stage("write", write_folds, job, dataset, tuned.folds, folds_file)
             if ingested.dropped or ingested.imputed:
-                job.notes.append(
+                job.note(
                     f"{ingested.dropped:,} rows were dropped and {ingested.imputed:,} imputed."
                 )
             report = heading(
@@ -83,7 +80,7 @@ def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[s
                 "candidates": [asdict(candidate) for candidate in tuned.candidates],
                 "regions": regions,
             }
-            job.stage("report", write_report, folder, report)
+            job.stage("report", write_report, folder, report, root)
         return report
 
 

@@ -8,14 +8,17 @@ import base64
 import io
 import math
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 INK, MUTED, RULE, BLUE, ORANGE = "#1d2733", "#5b6776", "#e3e7ec", "#2563a8", "#c2570c"
+_MOST_RUNS = 2000
 LINE_COLORS = (BLUE, "#2f8f5b", "#8a55b0", "#b8961a", "#1a9cb0", "#c04c7c", "#7b5a45", MUTED)
 
 
@@ -87,6 +90,26 @@ def _short_count(count: float, _position: int) -> str:
         if count >= unit:
             return f"{count / unit:g}{suffix}"
     return f"{count:g}"
+
+
+def over_time(runs: Sequence[dict[str, Any]], key: str, ylabel: str) -> str:
+    """The latest runs that have the figure, and where the index's version changed."""
+    runs = [run for run in runs if run.get(key) is not None][-_MOST_RUNS:]
+    times = date2num([datetime.fromisoformat(run["created"]) for run in runs])
+    values = [run[key]["measured"] if key == "recall" else run[key] for run in runs]
+    axes = new_axes("Time (UTC)", ylabel)
+    axes.plot(times, values, ".-", color=BLUE, linewidth=1.2)
+    versions = np.array([run["index_version"] for run in runs])
+    for time in times[1:][versions[1:] != versions[:-1]][-50:]:
+        axes.axvline(time, color=ORANGE, linewidth=0.9, linestyle="--")
+    margin = max(np.ptp(times) / 20, 1 / 1440)
+    axes.set_xlim(times[0] - margin, times[-1] + margin)
+    axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=6))
+    axes.xaxis.set_major_formatter(ConciseDateFormatter(locator, show_offset=False))
+    if key != "rmse":
+        axes.set_ylim(min(values) - 0.01 - np.ptp(values) / 10, min(max(values) + 0.01, 1.002))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return data_uri(axes)
 
 
 def predicted_against_true(pairs: Sequence[tuple[float, float]]) -> str:

@@ -14,8 +14,10 @@ MAX_FILES = 200
 MAX_CLASSES = 250
 MAX_CANDIDATES = 100
 MAX_NOTES = 10
+MAX_RUNS = 200
 UNKNOWN = "\N{EN DASH}"
 
+_PAGES = {"tune": "tune.html", "classify_new_files": "history.html"}
 # Matplotlib's figures share font and text caches, which are not thread-safe.
 _DRAWING = threading.Lock()
 
@@ -28,7 +30,7 @@ class Headline(NamedTuple):
 
 def render(report: Report) -> str:
     """One self-contained page, whose size does not grow with the number of files or classes."""
-    template = _TEMPLATES.get_template("tune.html" if report["job"] == "tune" else "job.html")
+    template = _TEMPLATES.get_template(_PAGES.get(report["job"], "job.html"))
     with _DRAWING:
         return template.render(
             report=report, title=title(report), headlines=headlines(report), faults=problems(report)
@@ -38,6 +40,8 @@ def render(report: Report) -> str:
 def title(report: Report) -> str:
     if report["job"] == "tune":
         return "Tuning report"
+    if "runs" in report:
+        return "Running report"
     if report["job"] == "neighbors":
         return "Neighbour search report"
     return f"{report['task'].capitalize()} report"
@@ -46,6 +50,15 @@ def title(report: Report) -> str:
 def headlines(report: Report) -> list[Headline]:
     """How many rows, how accurate, how close to exact and how long."""
     files = counted(sum(not file.get("error") for file in report["files"]), "file")
+    if "runs" in report:
+        latest = _latest_answer(report)
+        recall = _exactness(latest) if latest else Headline("", UNKNOWN, "no row was answered")
+        return [
+            Headline("Rows answered", count(report["rows"]), f"from {files}"),
+            _quality(report),
+            recall._replace(name="Latest neighbour recall"),
+            Headline("Runs", count(len(report["runs"])), "that found new or changed files"),
+        ]
     time = duration(report["seconds"])
     if report["job"] == "tune":
         best, folds = report["best"], report["folds"]
@@ -68,6 +81,10 @@ def headlines(report: Report) -> list[Headline]:
         _exactness(report),
         Headline("Time", time, f"{number(rate, 3)} rows a second" if rate else ""),
     ]
+
+
+def _latest_answer(report: Report) -> Report | None:
+    return next((run for run in reversed(report.get("runs", [report])) if run["recall"]), None)
 
 
 def _quality(report: Report) -> Headline:
@@ -97,12 +114,12 @@ def problems(report: Report) -> list[str]:
     """What went wrong, worst first. The sentences hold no text of the user's."""
     if report["job"] == "tune":
         return []
-    found, recall = [], report["recall"]
+    found, recall = [], (_latest_answer(report) or {}).get("recall")
     if failed := sum(bool(file["error"]) for file in report["files"]):
         found.append(f"{count(failed)} of {counted(len(report['files']), 'file')} failed.")
     if report["unanswered"]:
         found.append(f"{counted(report['unanswered'], 'row')} got no answer.")
-    if recall["sample"] and recall["target"] and recall["high"] < recall["target"]:
+    if recall and recall["sample"] and recall["target"] and recall["high"] < recall["target"]:
         found.append(
             f"Recall is {percent(recall['measured'])}, "
             f"below the target of {percent(recall['target'])}."
@@ -211,4 +228,5 @@ _TEMPLATES.globals.update(
     labelled_pairs=labelled_pairs,
     MAX_CANDIDATES=MAX_CANDIDATES,
     MAX_NOTES=MAX_NOTES,
+    MAX_RUNS=MAX_RUNS,
 )

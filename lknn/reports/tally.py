@@ -41,6 +41,7 @@ class Errors:
 @dataclass(frozen=True)
 class Tally:
     scanned: int = 0
+    left_to_cpu: int = 0  # searches that a GPU could not settle
     # (true label or None, predicted label, count)
     pairs: list[tuple[str | None, str, int]] = field(default_factory=list)
     confidence: tuple[int, ...] = (0,) * _CONFIDENCE_BINS
@@ -54,6 +55,7 @@ class Tally:
             counts[true, predicted] += count
         return Tally(
             self.scanned + other.scanned,
+            self.left_to_cpu + other.left_to_cpu,
             [(*pair, count) for pair, count in counts.items()],
             tuple(a + b for a, b in zip(self.confidence, other.confidence, strict=True)),
             self.errors + other.errors,

@@ -7,6 +7,7 @@ from dask.utils import format_bytes, parse_bytes
 from lknn.errors import InputError
 
 BASELINE = 460 << 20  # Python, Dask, Numba and Arrow, and torch on the worker that trains
+CUDA_BASELINE = 2 << 30  # more, of main memory, once a worker uses a GPU
 _LEAST_PER_THREAD = 128 << 20
 
 

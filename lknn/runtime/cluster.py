@@ -2,9 +2,6 @@
 
 import contextlib
 import logging
-import os
-import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -17,10 +14,12 @@ from distributed.system import MEMORY_LIMIT
 
 from lknn.config import RunOptions
 from lknn.errors import InputError
+from lknn.gpu.cards import visible_gpus
 from lknn.runtime import cache
-from lknn.runtime.budget import Budget, parse_memory
+from lknn.runtime.budget import CUDA_BASELINE, Budget, parse_memory
 
 _CONNECT_SECONDS = 15
+_GPU_THREADS = 8
 _LOOPBACK = "127.0.0.1"
 _EMBEDDED = {
     # Tasks return only small records, so there is nothing to spill, and a pause would never end.
@@ -54,18 +53,6 @@ def connect(options: RunOptions) -> Iterator[tuple[Client, bool]]:
             yield client, True
 
 
-def visible_gpus() -> list[str]:
-    """Asked of the driver's own tool, since importing torch takes seconds."""
-    if not (tool := shutil.which("nvidia-smi")):
-        return []
-    listing = subprocess.run([tool, "-L"], capture_output=True, text=True, check=False).stdout
-    present = [str(n) for n in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
-    named = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if named is None or not present:
-        return present
-    return [gpu for gpu in named.split(",") if gpu.strip() not in ("", "-1")]
-
-
 def _callers_client() -> Client | None:
     try:
         return distributed.get_client()
@@ -75,16 +62,17 @@ def _callers_client() -> Client | None:
 
 @contextlib.contextmanager
 def _embedded(options: RunOptions) -> Iterator[Client]:
-    """Threads of this process, which share one copy of the index; or with --workers, processes."""
+    """Threads of this process, which share one copy of the index; or with --workers, processes.
+
+    A process drives one GPU, so several GPUs need processes too.
+    """
     gpus = [] if options.device == "cpu" else visible_gpus()
     if options.device == "cuda" and not gpus:
         raise InputError("--device cuda was given, but this machine shows no GPU. Use auto or cpu.")
-    processes = options.workers or 0
-    memory = int(MEMORY_LIMIT * 0.8) // max(processes + len(gpus), 1)
+    processes = options.workers or int(len(gpus) > 1)
+    memory = int(MEMORY_LIMIT * 0.8) // (processes + len(gpus) if processes else 1)
     memory = memory if options.memory is None else parse_memory(options.memory)
-    threads = 1 if processes else CPU_COUNT
-    while threads > 1 and not Budget.allows(memory, threads):
-        threads -= 1
+    threads = _threads_within(memory, 1 if options.workers else CPU_COUNT)
     Budget(memory, threads)  # refuses an impossible one before any process starts
     settings: dict[str, Any] = {"resources": {"GPU": 1}} if gpus and not processes else {}
     if processes:
@@ -112,7 +100,7 @@ def _embedded(options: RunOptions) -> Iterator[Client]:
         Client(cluster, set_as_default=False) as client,
     ):
         if processes and gpus:
-            _add_gpu_workers(cluster, gpus)
+            _add_gpu_workers(cluster, gpus, memory)
             client.wait_for_workers(processes + len(gpus))
         try:
             yield client
@@ -120,9 +108,19 @@ def _embedded(options: RunOptions) -> Iterator[Client]:
             cache.clear()
 
 
-def _add_gpu_workers(cluster: LocalCluster, gpus: list[str]) -> None:
+def _threads_within(memory: int, most: int) -> int:
+    return next((threads for threads in range(most, 1, -1) if Budget.allows(memory, threads)), 1)
+
+
+def _add_gpu_workers(cluster: LocalCluster, gpus: list[str], memory: int) -> None:
     for gpu in gpus:
-        own = {"resources": {"GPU": 1}, "env": {"CUDA_VISIBLE_DEVICES": gpu}}
+        own = {
+            "resources": {"GPU": 1},
+            "env": {"CUDA_VISIBLE_DEVICES": gpu},
+            # A card answers a block quicker than one thread can read and write it.
+            "nthreads": max(min(_GPU_THREADS, CPU_COUNT // len(gpus), memory >> 31), 1),
+            "memory_limit": memory + CUDA_BASELINE,
+        }
         spec = {"cls": cluster.new_spec["cls"], "options": cluster.new_spec["options"] | own}
         cluster.worker_spec[f"gpu-{gpu}"] = spec
     cluster.scale(len(cluster.worker_spec))

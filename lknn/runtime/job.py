@@ -6,6 +6,7 @@ record exists, under the fingerprint of those arguments.
 """
 
 import contextlib
+import functools
 import time
 import typing
 import uuid
@@ -18,9 +19,10 @@ from dask.system import CPU_COUNT
 from lknn import paths
 from lknn.config import RunOptions
 from lknn.errors import InputError
+from lknn.gpu.cards import NO_CARD, Card, inspect_card
 from lknn.runtime.budget import Budget, parse_memory
 from lknn.runtime.cluster import connect
-from lknn.runtime.progress import Progress
+from lknn.runtime.progress import Progress, log
 from lknn.runtime.workers import Task, Workers
 from lknn.store.codec import fingerprint, from_json, save, to_json
 from lknn.version import VERSION
@@ -50,17 +52,35 @@ class Job:
     notes: list[str] = field(default_factory=list)
     _stage: str = ""
 
-    @property
-    def threads(self) -> int:
-        return sum(self.workers.threads().values())
+    def threads(self, gpu: bool = False) -> int:
+        return sum(self.workers.threads(gpu).values())
 
     @property
     def lone_task_threads(self) -> int:
         """For a task that runs alone: on an embedded cluster the whole machine is idle."""
         return CPU_COUNT if self.embedded else min(self.workers.threads(gpu=True).values())
 
+    @functools.cached_property
+    def card(self) -> Card:
+        """What the GPU workers can do. They are asked only when a stage could use them."""
+        if self.device == "cpu" or not self.workers.with_gpu():
+            return NO_CARD
+        card: Card = self.workers.run("look", [Task(inspect_card, ())], lambda: None, gpu=True)[0]
+        if card.problem:
+            self.note(f"Work stayed on CPUs, since on the GPU worker {card.problem}.")
+        return card
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+            log.info("%s", text)
+
+    def ran_on(self, device: str) -> None:
+        self.devices[self._stage] = device
+
     def stage(self, name: str, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         self._stage, started = name, time.perf_counter()
+        self.devices.setdefault(name, "cpu")
         self.hooks.progress.begin(name)
         result: T = self.hooks.run_stage(name, lambda: function(*args, **kwargs))
         seconds = time.perf_counter() - started
@@ -151,4 +171,10 @@ def start_job(
                 "--device cuda was given, but no Dask worker has a GPU resource. Start one with "
                 "`dask worker --resources GPU=1`, or use auto or cpu."
             )
-        yield Job(workers, workers.budget(memory), workspace, options.device, hooks, embedded)
+        job = Job(workers, workers.budget(memory), workspace, options.device, hooks, embedded)
+        if options.device == "cuda" and job.card.problem:
+            raise InputError(
+                f"--device cuda was given, but on the GPU worker {job.card.problem}. "
+                "Mend that, or use auto or cpu."
+            )
+        yield job

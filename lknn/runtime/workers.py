@@ -13,12 +13,13 @@ from distributed import Client, Future, KilledWorker
 from distributed.system import MEMORY_LIMIT
 
 from lknn.errors import InputError, LknnError
-from lknn.runtime.budget import Budget
+from lknn.runtime.budget import CUDA_BASELINE, Budget
 from lknn.version import VERSION
 
 _WAIT_FOR_WORKERS = 300
 _REFRESH_SECONDS = 1.0
 _RETRIES = 2
+_GPU_SHARE = 1 / 64  # a worker's threads share its card
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,11 @@ class Workers:
 
     def budget(self, memory: int | None) -> Budget:
         """That of the worker with the least memory for each thread."""
-        budgets = [
-            Budget(memory or worker["memory_limit"] or MEMORY_LIMIT, worker["nthreads"])
-            for worker in self.present().values()
-        ]
+        budgets, with_gpu = [], self.with_gpu()
+        for name, worker in self.present().items():
+            limit = worker["memory_limit"] or MEMORY_LIMIT
+            limit -= min(CUDA_BASELINE, limit * 3 // 4) if name in with_gpu else 0
+            budgets.append(Budget(memory or limit, worker["nthreads"]))
         return min(budgets, key=lambda budget: budget.task)
 
     def check(self, locations: Sequence[str]) -> None:
@@ -151,7 +153,7 @@ class Workers:
             key=f"{name}-{uuid.uuid4().hex}",
             workers=[worker],
             allow_other_workers=True,
-            resources={"GPU": 1} if gpu and worker in self.with_gpu() else None,
+            resources={"GPU": _GPU_SHARE} if gpu and worker in self.with_gpu() else None,
             retries=_RETRIES,
         )
 

@@ -10,8 +10,9 @@ from lknn.learned.calibration import interval_of_shares
 from lknn.reports.summary import Recall
 from lknn.runtime.job import Job
 from lknn.stages.check import Plan
+from lknn.stages.errands import Errand, Matches
 from lknn.stages.queries import Queries
-from lknn.stages.searching import Errand, Matches, in_blocks, run_errands
+from lknn.stages.searching import in_blocks, placed, run_errands
 from lknn.store.groups import Group, write_group
 from lknn.store.manifest import Manifest
 
@@ -29,7 +30,7 @@ def audit(
     """Run the job's own search on the sample, and compare it with an exact one."""
     assert plan.audited is not None
     layout, columns = manifest.layout, ("targets",) if weights else ()
-    exact = Search(manifest.survey.costs.engine, plan.search.k)
+    exact = placed(job, layout, Search(manifest.survey.costs.engine, plan.search.k))
     blocks = in_blocks(job, layout, Errand(plan.audited, exact, columns, _keep_truth, (weights,)))
     comparisons = [
         Errand(block.queries, plan.search, columns, _compare, (weights, truth))

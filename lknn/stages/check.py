@@ -1,7 +1,7 @@
 """Choose a job's engine, and keep the recall promise on a sample of the job's own queries."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,8 +11,9 @@ from lknn.index.shard import Search
 from lknn.learned.calibration import Calibration, check_size, checked_threshold
 from lknn.learned.router import to_logit
 from lknn.runtime.job import Job
+from lknn.stages.errands import Errand, Matches
 from lknn.stages.queries import Queries, StoredQueries, disjoint_samples, draw
-from lknn.stages.searching import Errand, Matches, in_blocks, run_errands
+from lknn.stages.searching import in_blocks, placed, run_errands
 from lknn.store.codec import load
 from lknn.store.layout import load_model, load_router
 from lknn.store.manifest import Manifest
@@ -55,12 +56,16 @@ def check(job: Job, manifest: Manifest, queries: Queries, usable: int, request: 
     exact_engine = request.engine if request.engine in ("kdtree", "scan") else costs.engine
     if k is None:
         assert request.radius is not None
-        return _plan_radius(job, manifest, queries, Search(exact_engine, radius=request.radius))
-    exact = Plan(Search(exact_engine, k))
+        within = placed(job, layout, Search(exact_engine, radius=request.radius))
+        return _plan_radius(job, manifest, queries, within)
+    exact = Plan(placed(job, layout, Search(exact_engine, k)))
     if request.engine == exact_engine or not (usable and manifest.learned and layout.router):
         return exact
+    if request.engine == "auto" and exact.search.on_gpu and layout.planner.gpu_scans_outright():
+        return exact
+    learned = placed(job, layout, Search("learned", k))
     if recall == 1:
-        return exact if request.engine == "auto" else Plan(Search("learned", k))
+        return exact if request.engine == "auto" else Plan(learned)
 
     def sample_of(size: int) -> int:
         return math.ceil(size * len(queries) / usable)
@@ -68,7 +73,7 @@ def check(job: Job, manifest: Manifest, queries: Queries, usable: int, request: 
     if recall is None:
         assert request.threshold is not None
         positions = disjoint_samples(len(queries), [sample_of(AUDIT_QUERIES)], 3)
-        search = Search("learned", k, logit=to_logit(request.threshold))
+        search = replace(learned, logit=to_logit(request.threshold))
         return Plan(search, draw(job, layout, queries, positions)[0])
 
     calibration = load(manifest.learned.calibration, Calibration)
@@ -92,9 +97,9 @@ def check(job: Job, manifest: Manifest, queries: Queries, usable: int, request: 
     needed, contested = map(np.concatenate, zip(*parts, strict=True))
     logit = checked_threshold(stored, needed, recall, whole_job, contested)
     if request.engine == "auto" and cost(logit) >= costs.exact:
-        job.notes.append("These queries need so wide a search that an exact one was quicker.")
+        job.note("These queries need so wide a search that an exact one was quicker.")
         return exact
-    return Plan(Search("learned", k, logit=logit), audited, widened=logit < stored)
+    return Plan(replace(learned, logit=logit), audited, widened=logit < stored)
 
 
 def _needed(

@@ -9,7 +9,7 @@ import numpy as np
 
 from lknn.config import ReadOptions
 from lknn.errors import InputError
-from lknn.formats import InputFile, Schema, open_source
+from lknn.formats import InputFile, Schema, is_unchanged, open_source
 from lknn.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
 from lknn.runtime.job import Job
 from lknn.stages.blocks import Checked, block_rows, check_batch, write_block
@@ -19,6 +19,12 @@ from lknn.store.groups import TEXT
 _PART_BYTES = 32 << 20
 _PART_FILES = 100
 _PART_BLOCKS = 8
+
+
+class NoReadableFileError(InputError):
+    def __init__(self, message: str, failures: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.failures = failures or {}
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,11 @@ class _Piece:
     file: InputFile
     start: int = 0
     stop: int | None = None
+    section: tuple[int, int] | None = None  # of a text file's bytes
+
+    @property
+    def is_whole(self) -> bool:
+        return self.stop is None and self.section is None
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,7 @@ class _Record:
     names: dict[str, set[str]] = field(default_factory=dict)  # of labels and categories
     id_types: dict[str, str] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    decimal_mark: str | None = None  # of a section
 
 
 def ingest(
@@ -70,11 +82,11 @@ def ingest(
 ) -> Ingested:
     """With no `vocabulary` these are training files: they make one, and none may be bad."""
     rules = _Rules(schema, reading, missing, training=vocabulary is None)
-    records = job.run(_ingest_part, [(pieces, rules) for pieces in _plan(files, rules)])
+    records = _read_all(job, files, rules)
     failures = {file: why for record in records[::-1] for file, why in record.failures.items()}
     if len(failures) == len(files):
         others = f"\nThe other {len(files) - 1} files failed too." if len(files) > 1 else ""
-        raise InputError(failures[files[0].location] + others)
+        raise NoReadableFileError(failures[files[0].location] + others, failures)
     # A block holds several files only when each was read whole, so a bad file takes no others.
     written = [b for record in records for b in record.blocks if b.file_rows[0][0] not in failures]
     blocks, file_rows, total = [], collections.Counter[str](), 0
@@ -101,6 +113,24 @@ def ingest(
     return Ingested(dataset, dropped, sum(block.imputed for block in written), failures)
 
 
+def _read_all(job: Job, files: Sequence[InputFile], rules: _Rules) -> list[_Record]:
+    """A text file whose sections fail or disagree is read again in order. The cut may have been
+    the cause, and only such a reading knows the line of a real fault."""
+    plan = list(_plan(files, rules))
+    records = job.run(_ingest_part, [(pieces, rules) for pieces in plan])
+    marks, doubtful = dict[InputFile, str](), set[InputFile]()
+    for (piece, *_), record in zip(plan, records, strict=True):
+        mark = record.decimal_mark
+        if piece.section and (
+            record.failures or (mark and marks.setdefault(piece.file, mark) != mark)
+        ):
+            doubtful.add(piece.file)
+    if not doubtful:
+        return records
+    plan = [(_Piece(p[0].file),) if p[0].file in doubtful else p for p in plan]
+    return job.run(_ingest_part, [(pieces, rules) for pieces in dict.fromkeys(plan)])
+
+
 def _plan(files: Sequence[InputFile], rules: _Rules) -> Iterator[tuple[_Piece, ...]]:
     """Small files share a part; a large one is cut into several if its format allows."""
     small: list[_Piece] = []
@@ -123,7 +153,8 @@ def _cut(file: InputFile, rules: _Rules) -> list[_Piece]:
     except InputError:
         return [_Piece(file)]  # its part reports the fault, in the one way
     if not source.splittable:
-        return [_Piece(file)]
+        sections = source.sections(_PART_BYTES)
+        return [_Piece(file, section=s) for s in sections] if len(sections) > 1 else [_Piece(file)]
     return [_Piece(file, *span) for span in source.split(_PART_BLOCKS * block_rows(rules.schema))]
 
 
@@ -141,7 +172,7 @@ def _ingest_part(folder: str, pieces: Sequence[_Piece], rules: _Rules) -> _Recor
         try:
             for count, checked in enumerate(batches):
                 rows = len(checked.kept)
-                whole_file = count == 0 and rows < size and piece.stop is None
+                whole_file = count == 0 and rows < size and piece.is_whole
                 if whole_file:
                     collections.deque(batches, 0)  # a fault at its very end must surface first
                 if not whole_file or sum(len(c.kept) for c in waiting) + rows > size:
@@ -150,7 +181,7 @@ def _ingest_part(folder: str, pieces: Sequence[_Piece], rules: _Rules) -> _Recor
                 if not whole_file:
                     flush()
         except InputError as error:
-            if rules.training:
+            if rules.training and not piece.section:
                 raise
             record.failures[piece.file.location] = str(error)
     flush()
@@ -159,12 +190,18 @@ def _ingest_part(folder: str, pieces: Sequence[_Piece], rules: _Rules) -> _Recor
 
 def _read(piece: _Piece, rules: _Rules, record: _Record) -> Iterator[Checked]:
     location, row = piece.file.location, piece.start
-    source = open_source(location, rules.schema, rules.reading, training=rules.training)
+    source = open_source(
+        location, rules.schema, rules.reading, training=rules.training, section=piece.section
+    )
     for batch in source.batches(block_rows(rules.schema), piece.start, piece.stop):
         if batch.ids is not None:
             record.id_types[location] = source.id_type
         yield check_batch(batch, location, row, rules.schema, rules.missing, rules.training)
         row += len(batch.numbers)
+    record.decimal_mark = source.decimal_mark
+    # Listing a Zarr folder can take long, so only the last of a file's pieces looks again.
+    if piece.stop in (None, source.rows) and not is_unchanged(piece.file):
+        raise InputError(f"{location} changed while it was being read. Run the job again.")
 
 
 def _write(location: str, checked: Sequence[Checked], record: _Record, rules: _Rules) -> None:

@@ -9,8 +9,9 @@ from lknn.index.shard import Search
 from lknn.learned.calibration import calibration_neighbors, held_out_count
 from lknn.learned.schedule import label_neighbors, training_queries
 from lknn.runtime.job import Job
+from lknn.stages.errands import Errand, Matches
 from lknn.stages.queries import FileQueries, Queries, StoredQueries, disjoint_samples, draw
-from lknn.stages.searching import Errand, Matches, in_blocks, run_errands
+from lknn.stages.searching import in_blocks, placed, run_errands
 from lknn.store.groups import Range, write_group
 from lknn.store.layout import Layout, load_model
 from lknn.store.manifest import Survey
@@ -43,6 +44,7 @@ def label(
         raise InputError("--train-queries has too few usable rows to both train and calibrate on.")
 
     def errands(queries: Queries, search: Search, pairs: float = 0) -> list[Errand[Range]]:
+        search = placed(job, layout, search)
         errand = Errand(queries, search, ("cells",), _write_labels, (layout.model, search.k))
         return in_blocks(job, layout, errand, pairs)
 

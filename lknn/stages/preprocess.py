@@ -21,8 +21,8 @@ from lknn.store.groups import Range, read_ranges, write_group
 from lknn.store.layout import Model
 
 _RUN_VALUES = 1 << 24  # fixed, so that the order of merging never depends on the cluster
-_SAMPLE_VALUES = 1 << 22
-_SAMPLE_PER_MILLION = 4096  # enough to cut partitions of 64,000 rows evenly
+_SAMPLE_VALUES = 1 << 23
+_SAMPLE_PER_MILLION = 16_384  # enough to anchor, and cut evenly, partitions of 32,000 rows
 _SCATTER_COPIES = 6
 
 
@@ -65,7 +65,7 @@ def preprocess(
     width = transform.width(dataset.width)
     runs = dataset.runs(max(_RUN_VALUES // width, 1))
     partitions = usable // options.partition_rows if options.partition_rows else 0
-    wanted = max(8192, usable * _SAMPLE_PER_MILLION // 10**6, 128 * partitions)
+    wanted = max(8192, usable * _SAMPLE_PER_MILLION // 10**6, 256 * partitions)
     wanted = min(wanted, max(_SAMPLE_VALUES // width, 512, 32 * partitions, usable >> 15))
     measured = job.run(_measure, [(run, wanted / usable, options.seed) for run in runs])
     rows = sum(part.rows for part in measured)

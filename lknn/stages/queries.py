@@ -17,11 +17,13 @@ _DRAW_VALUES = 1 << 23
 @dataclass(frozen=True)
 class Asked:
     """Encoded queries. Rows of the index bring their `numbers`, to be left out of their own
-    answers; training queries may bring the cells to search."""
+    answers; training queries may bring the cells to search; and those of a parcel, their
+    positions in their block."""
 
     values: np.ndarray
     numbers: np.ndarray | None = None
     probes: np.ndarray | None = None
+    owners: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class StoredQueries:
 
     ranges: tuple[Range, ...]
     own_row_counts: bool = False
+    probed: bool = False
 
     def __len__(self) -> int:
         return sum(stop - start for _, start, stop in self.ranges)
@@ -60,7 +63,7 @@ class StoredQueries:
         return np.ones(len(self), bool)
 
     def ask(self, model: Model) -> Asked:
-        names = ("values", "probes") if self.own_row_counts else ("values", "numbers", "probes")
+        names = ["values", "probes", "owners"] + ["numbers"] * (not self.own_row_counts)
         return Asked(**read_ranges(self.ranges, names))
 
 
@@ -98,14 +101,16 @@ def draw(
     A sample with a count of `probes` also gets its queries' nearest cells.
     """
     step = max(_DRAW_VALUES // len(load_model(layout.model).sketch.origin), 1)
-    parts = []
+    parts, wanted = [], tuple(probes) or (None,) * len(samples)
     for start in range(0, len(queries), step):
         inside = [s[slice(*np.searchsorted(s, [start, start + step]))] - start for s in samples]
         if any(map(len, inside)):
-            wanted = tuple(probes) or (None,) * len(samples)
             parts.append((layout, queries.slice(start, start + step), inside, wanted))
     drawn = job.run(_draw_part, parts)
-    return [StoredQueries(tuple(p[i] for p in drawn if p[i].stop)) for i in range(len(samples))]
+    return [
+        StoredQueries(tuple(part[at] for part in drawn if part[at].stop), probed=bool(count))
+        for at, count in enumerate(wanted)
+    ]
 
 
 def _draw_part(

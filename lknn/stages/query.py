@@ -8,13 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from lknn import paths
+from lknn.core.nearest import LEFT_TO_CPU, ROWS_COMPARED
 from lknn.formats import Schema
 from lknn.reports.tally import FileTally, Tally, count_classes, count_numbers, count_rows
 from lknn.runtime.job import Job
 from lknn.stages import tables
 from lknn.stages.check import Plan
+from lknn.stages.errands import Errand, Matches
 from lknn.stages.queries import FileQueries, Queries
-from lknn.stages.searching import Errand, Matches, in_blocks, run_errands
+from lknn.stages.searching import in_blocks, run_errands
+from lknn.store.codec import from_json, to_json
 from lknn.store.dataset import Dataset, Source, load_vocabulary, recode
 from lknn.store.groups import TEXT, read_ranges
 from lknn.store.manifest import Manifest
@@ -47,7 +50,11 @@ class Piece:
 @dataclass(frozen=True)
 class Answered:
     pieces: list[Piece]
-    tally: Tally
+    tally: str  # where it is: the driver could not hold those of every block
+
+
+def total_tally(answers: Sequence[Answered]) -> Tally:
+    return sum((from_json(paths.read_json(answer.tally), Tally) for answer in answers), Tally())
 
 
 def query(
@@ -102,7 +109,9 @@ def _answer(folder: str, queries: Queries, matches: Matches, output: Output) -> 
                 count_rows(kept[span], filled, far[answered], losses[answered]),
             )
         )
-    return Answered(pieces, tally + Tally(scanned=int(matches.work[0])))
+    work = Tally(*matches.work[[ROWS_COMPARED, LEFT_TO_CPU]].tolist())
+    paths.write_json(location := f"{folder}/tally.json", to_json(tally + work))
+    return Answered(pieces, location)
 
 
 def _sources(

@@ -3,15 +3,15 @@
 from typing import Any
 
 from lknn import paths
-from lknn.store.outputs import OutputFolder
+from lknn.store.outputs import OutputFolder, report_files
 
 
-def write_report(folder: OutputFolder, report: dict[str, Any]) -> None:
+def write_report(folder: OutputFolder, report: dict[str, Any], location: str) -> None:
     from lknn.reports.page import render  # matplotlib is slow to import, and workers need none
 
     page = render(report)
-    as_json, as_html = folder.reports
-    folder.claim(folder.reports)
+    as_json, as_html = report_files(location)
+    folder.claim([as_json, as_html])
     paths.write_json(as_json, report, indent=1)
     with paths.write_whole(as_html) as stream:
         stream.write(page.encode())

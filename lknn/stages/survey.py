@@ -9,8 +9,9 @@ from lknn.index.probing import probe_ranks
 from lknn.index.shard import Search
 from lknn.learned.schedule import label_neighbors
 from lknn.runtime.job import Job
+from lknn.stages.errands import Errand, Matches
 from lknn.stages.queries import Queries, StoredQueries, disjoint_samples, draw
-from lknn.stages.searching import Errand, Matches, in_blocks, run_errands
+from lknn.stages.searching import in_blocks, run_errands
 from lknn.store.layout import Layout, load_cell_summaries, load_model
 from lknn.store.manifest import Survey
 
@@ -38,7 +39,9 @@ def survey(job: Job, layout: Layout, k: int, recall: float, seed: int) -> Survey
     seen = run_errands(job, layout, in_blocks(job, layout, errand))
     ranks = np.concatenate([part.ranks for part in seen])
     far = float(np.quantile(np.concatenate([part.nearest for part in seen]), 0.99))
-    probes = planner.label_probes(costs, ranks)
+    probes = planner.label_probes(costs, ranks, gpu=False)
+    if probes and job.card.searches:
+        probes = planner.label_probes(costs, ranks, gpu=True)
     label_recall = float((ranks <= probes).mean()) if probes else 1.0
     return Survey(costs, far, planner.router_pays(costs, ranks, recall, k), probes, label_recall)
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from lknn.core.votes import class_shares, neighbor_weights, vote, weighted_mean
 from lknn.formats import Schema
-from lknn.stages.searching import Matches
+from lknn.stages.errands import Matches
 from lknn.store.dataset import Dataset
 
 UNANSWERED = "missing value"

@@ -38,8 +38,11 @@ def require_room(job: Job, rows: int, width: int, cell_rows: int) -> None:
 def train(job: Job, layout: Layout, labels: Labels, options: Training, seed: int) -> Trained:
     part = layout, labels, options, seed
     gpu = job.device != "cpu" and bool(job.workers.with_gpu())
-    extra = job.folder("checkpoints", part), job.device if gpu else "cpu", job.lone_task_threads
-    return job.run(_train, [part], gpu=gpu, supply=lambda _: [extra])[0]
+    device = "cuda" if job.card.trains else "cpu"
+    extra = job.folder("checkpoints", part), device, job.lone_task_threads
+    trained = job.run(_train, [part], gpu=gpu, supply=lambda _: [extra])[0]
+    job.ran_on(trained.device)
+    return trained
 
 
 def _train(
@@ -55,7 +58,6 @@ def _train(
     cache.clear()
     from lknn.learned import training
 
-    device = training.pick_device(device)
     centroids, sizes = load_cell_summaries(layout.partitions)
     inputs, at = np.empty((labels.count, centroids.shape[1] + 1), np.float32), 0
     for part in labels.training:

@@ -13,8 +13,9 @@ from lknn.index.cells import keeps_plain_tree
 from lknn.index.shard import Search
 from lknn.runtime.job import Job
 from lknn.runtime.workers import Task
+from lknn.stages.errands import Errand, Matches
 from lknn.stages.queries import FileQueries
-from lknn.stages.searching import Errand, Matches, in_blocks, run_errands
+from lknn.stages.searching import in_blocks, placed, run_errands
 from lknn.store.dataset import Dataset
 from lknn.store.layout import Layout
 
@@ -30,9 +31,8 @@ class Losses:
 def validate(job: Job, layout: Layout, fold: Dataset, k: int, weightings: Sequence[str]) -> Losses:
     planner = layout.planner
     engine = "kdtree" if keeps_plain_tree(planner.metric, planner.width, "auto") else "scan"
-    errand = Errand(
-        FileQueries(fold), Search(engine, k), ("targets",), _score, (k, tuple(weightings))
-    )
+    search = placed(job, layout, Search(engine, k))
+    errand = Errand(FileQueries(fold), search, ("targets",), _score, (k, tuple(weightings)))
     parts = run_errands(job, layout, in_blocks(job, layout, errand))
     return Losses(sum(part.rows for part in parts), np.sum([part.sums for part in parts], axis=0))
 

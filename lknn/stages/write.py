@@ -13,24 +13,24 @@ from lknn.stages.query import Answered
 _FILES_PER_TASK = 100
 
 
-def write(job: Job, answers: Sequence[Answered], results: Mapping[str, str]) -> None:
+def write(job: Job, answers: Sequence[Answered], results: Mapping[str, str], version: str) -> None:
     """`results` gives the result file of each input. A resumed job writes them all again."""
     pieces: dict[str, list[str]] = {}
     for answer in answers:
         for piece in answer.pieces:
             pieces.setdefault(results[piece.source], []).append(piece.location)
     files = list(pieces.items())
-    step = min(-(-len(files) // job.threads), _FILES_PER_TASK)
+    step = min(-(-len(files) // job.threads()), _FILES_PER_TASK)
     job.dispatch(
-        [Task(_write_files, (files[at : at + step],)) for at in range(0, len(files), step)]
+        [Task(_write_files, (files[at : at + step], version)) for at in range(0, len(files), step)]
     )
 
 
-def _write_files(files: Sequence[tuple[str, Sequence[str]]]) -> None:
+def _write_files(files: Sequence[tuple[str, Sequence[str]]], version: str) -> None:
     for result, pieces in files:
         with paths.filesystem(pieces[0]).open(pieces[0]) as stream:
             schema = pa.ipc.open_stream(stream).schema
-        write_result(result, schema, _tables(pieces))
+        write_result(result, schema.with_metadata({"index_version": version}), _tables(pieces))
 
 
 def _tables(pieces: Sequence[str]) -> Iterator[pa.Table]:

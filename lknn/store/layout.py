@@ -92,7 +92,10 @@ def write_partition(location: str, cells: Cells, extras: dict[str, np.ndarray]) 
     size = sum(array.nbytes for array in arrays.values())
     if "ids" in extras:
         size += int(np.strings.str_len(extras["ids"]).sum())
-    write_group(location, arrays | {"cell_starts": cells.starts, "centroids": cells.centroids})
+    box = np.array([cells.values.min(axis=0), cells.values.max(axis=0)])
+    write_group(
+        location, arrays | {"cell_starts": cells.starts, "centroids": cells.centroids, "box": box}
+    )
     return Partition(location, len(cells.values), len(cells.centroids), size)
 
 
@@ -101,6 +104,12 @@ def load_cell_summaries(partitions: Sequence[Partition]) -> tuple[np.ndarray, np
     groups = [Group(partition.location) for partition in partitions]
     sizes = np.concatenate([np.diff(group.read("cell_starts")) for group in groups])
     return np.concatenate([group.read("centroids") for group in groups]), sizes
+
+
+@functools.lru_cache(maxsize=1)
+def load_boxes(partitions: tuple[Partition, ...]) -> np.ndarray:
+    """(partitions, 2, width): the lowest and the highest value of each column."""
+    return np.array([Group(partition.location).read("box") for partition in partitions], np.float64)
 
 
 def load_shard(layout: Layout, first: int, last: int) -> Loaded:

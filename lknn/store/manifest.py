@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from lknn.config import Engine, Missing, ReadOptions, Weights
 from lknn.formats.records import Schema
@@ -44,6 +45,13 @@ class Learned:
 
 
 @dataclass(frozen=True)
+class Validation:
+    scoring: Literal["accuracy", "r2"]
+    score: float
+    rows: int
+
+
+@dataclass(frozen=True)
 class Keys:
     """Fingerprints of the inputs and settings, so that a build redoes only what they change."""
 
@@ -67,7 +75,9 @@ class Manifest:
     layout: Layout
     survey: Survey
     learned: Learned | None
+    validation: Validation | None
     stages: dict[str, float]
+    devices: dict[str, str]
 
     @property
     def task(self) -> str:

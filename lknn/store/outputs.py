@@ -29,13 +29,9 @@ class OutputFolder:
     def ledger(self) -> str:
         return f"{self.private}/written.json"
 
-    @property
-    def reports(self) -> tuple[str, str]:
-        return f"{self.root}/report.json", f"{self.root}/report.html"
-
-    def check(self, locations: Sequence[str]) -> None:
-        """Refuse to replace a file that lknn did not write, or that someone has since edited."""
-        ours = self._written()
+    def obstacles(self, locations: Sequence[str]) -> dict[str, str]:
+        """The files that lknn did not write, or that someone has since edited, and which."""
+        ours, found = self._written(), {}
         for location in filter(paths.exists, locations):
             if (name := self._name(location)) not in ours:
                 problem = "exists and was not written by lknn"
@@ -43,7 +39,12 @@ class OutputFolder:
                 problem = "has been changed since lknn wrote it"
             else:
                 continue
-            raise InputError(f"{location} {problem}. Move or delete it, or choose another --out.")
+            found[location] = f"{location} {problem}. Move or delete it, or choose another --out."
+        return found
+
+    def check(self, locations: Sequence[str]) -> None:
+        if obstacles := self.obstacles(locations):
+            raise InputError(next(iter(obstacles.values())))
 
     def claim(self, locations: Sequence[str]) -> None:
         """Record files as lknn's just before they are written."""
@@ -67,6 +68,10 @@ class OutputFolder:
         return dict(paths.read_json(self.ledger)) if paths.exists(self.ledger) else {}
 
 
+def report_files(folder: str) -> tuple[str, str]:
+    return f"{folder}/report.json", f"{folder}/report.html"
+
+
 def _size(location: str) -> int:
     return int(paths.filesystem(location).du(location))
 
@@ -78,7 +83,7 @@ def writing_output(root: str) -> Iterator[OutputFolder]:
     folder, existed = OutputFolder(root), paths.exists(root)
     if existed and paths.filesystem(root).isfile(root):
         raise InputError(f"{root} is a file. Give --out a folder.")
-    folder.check(folder.reports)
+    folder.check(report_files(root))
     with locked(folder.private):
         resuming = has_records(folder.workspace)
         try:

@@ -13,20 +13,31 @@ from lknn.store.codec import from_json, to_json
 from lknn.store.groups import Group, damaged, digest
 from lknn.store.locks import locked
 from lknn.store.manifest import Manifest
+from lknn.store.pins import pinned, pinned_versions
 from lknn.store.workspace import clear_workspace, has_records
 
 FORMAT = 1
 POINTER = "lknn-index.json"
+_REFUSAL = "refused.json"
 
 
 def open_index(root: str) -> Manifest:
-    """The current version. Its locations stay valid while it is current or the one before."""
+    """The current version. It is kept while it is current, the one before, or being read."""
     if not paths.exists(f"{root}/{POINTER}"):
         problem = "is not an lknn index" if paths.exists(root) else "does not exist"
         raise InputError(f"{root} {problem}. Make one with `lknn build`.")
     if (version := _pointer(root)["current"]) is None:
-        raise InputError(f"{root}: its first build has not finished. Run `lknn build` again.")
+        problem = "was refused" if paths.exists(f"{root}/{_REFUSAL}") else "has not finished"
+        raise InputError(f"{root}: its first build {problem}. Run `lknn build` again.")
     return _read_manifest(root, version)
+
+
+@contextlib.contextmanager
+def reading_index(root: str) -> Iterator[Manifest]:
+    """Keep the current version for a job, however many builds follow meanwhile."""
+    manifest = open_index(root)
+    with pinned(root, manifest.version):
+        yield manifest
 
 
 def find_damage(manifest: Manifest) -> list[str]:
@@ -63,6 +74,16 @@ class IndexWriter:
             return None
         return manifest if manifest.keys.rows == rows_key and not find_damage(manifest) else None
 
+    def refuse(self, key: str, reason: str) -> None:
+        """Remember a build that was not made current, so that it is not repeated."""
+        paths.write_json(f"{self.root}/{_REFUSAL}", {"format": FORMAT, "key": key, "why": reason})
+
+    def refusal(self, key: str) -> str | None:
+        with contextlib.suppress(DamagedStoreError):
+            refused = read_document(f"{self.root}/{_REFUSAL}", "key", "why")
+            return str(refused["why"]) if refused["key"] == key else None
+        return None
+
     def publish(self, manifest: Manifest) -> None:
         relative = to_json(manifest.relocated(lambda part: part.removeprefix(f"{self.root}/")))
         document = {"format": FORMAT, "manifest": relative, "sha256": digest(relative)}
@@ -71,13 +92,14 @@ class IndexWriter:
             paths.flush(part)
         self._confirm_lock()
         _write_pointer(self.root, manifest.version, _pointer(self.root)["current"])
+        paths.remove(f"{self.root}/{_REFUSAL}")
 
     def tidy(self) -> None:
-        """Delete all but the current version and the one before, which jobs may still be using."""
+        """Delete all but the current version, the one before, and those that jobs are reading."""
         self._confirm_lock()
-        pointer, used = _pointer(self.root), set()
+        kept, used = {*_pointer(self.root).values(), *pinned_versions(self.root)}, set()
         for name in paths.children(f"{self.root}/versions"):
-            if (version := name.removesuffix(".json")) in (pointer["current"], pointer["previous"]):
+            if (version := name.removesuffix(".json")) in kept:
                 with contextlib.suppress(DamagedStoreError):
                     used |= set(_read_manifest(self.root, version).parts)
             else:
@@ -119,7 +141,7 @@ def writing_index(root: str) -> Iterator[IndexWriter]:
                     writer.tidy()
             else:
                 clear_workspace(writer.workspace)
-                for name in ("versions", POINTER, "lock"):
+                for name in ("versions", _REFUSAL, POINTER, "lock"):
                     paths.remove(f"{root}/{name}")
                 if not existed and not paths.children(root):
                     paths.remove(root)
@@ -133,7 +155,7 @@ def _write_pointer(root: str, current: str | None, previous: str | None) -> None
     )
 
 
-def _read_document(location: str, *keys: str) -> dict[str, Any]:
+def read_document(location: str, *keys: str) -> dict[str, Any]:
     try:
         document = paths.read_json(location)
         if document["format"] <= FORMAT:
@@ -141,18 +163,18 @@ def _read_document(location: str, *keys: str) -> dict[str, Any]:
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise damaged(location, error) from None
     raise InputError(
-        f"{location} is in index format {document['format']}, and this lknn reads up to "
+        f"{location} is in format {document['format']}, and this lknn reads up to "
         f"{FORMAT}. Upgrade lknn."
     )
 
 
 def _pointer(root: str) -> dict[str, Any]:
-    return _read_document(f"{root}/{POINTER}", "current", "previous")
+    return read_document(f"{root}/{POINTER}", "current", "previous")
 
 
 def _read_manifest(root: str, version: str) -> Manifest:
     location = f"{root}/versions/{version}.json"
-    document = _read_document(location, "manifest", "sha256")
+    document = read_document(location, "manifest", "sha256")
     if digest(document["manifest"]) != document["sha256"]:
         raise damaged(location, ValueError("its checksum is wrong"))
     return from_json(document["manifest"], Manifest).relocated(lambda part: f"{root}/{part}")

@@ -79,7 +79,7 @@ def test_no_threshold_is_exact_search(index, rows):
 
 
 def lesson_for(index, groups):
-    lesson = index._lesson(index.shard.cells.values[::2], 10, None, 1)
+    lesson = index.lesson(index.shard.cells.values[::2], 10)
     return replace(lesson, group_starts=np.arange(groups + 1) * len(lesson.centroids) // groups)
 
 
@@ -88,7 +88,7 @@ def test_needed_predicts_what_a_search_finds(index, rows, groups):
     lesson, shard, queries = lesson_for(index, groups), index.shard, clustered(1000, 24, 5)[0]
     router = training.train(lesson, make_schedule(lesson, Training()), seed=0)
     true = shard.search(queries, Search("scan", 10))[0]
-    needed = router.needed(index._points(queries), shard.cell_of(true.places).reshape(-1, 10))
+    needed = router.needed(index.points(queries), shard.cell_of(true.places).reshape(-1, 10))
     for logit in (-2.0, -5.0):
         found, work = shard.search(queries, Search("learned", 10, logit=logit), router)
         recall = oracle.recall(found.numbers.reshape(-1, 10), true.numbers.reshape(-1, 10))

@@ -22,10 +22,10 @@ def answer(table, k):
 def sharded(monkeypatch):
     """As if only one partition at a time fitted a worker."""
 
-    def one_each(job, layout):
+    def one_each(budget, layout):
         return [(at, at + 1) for at in range(len(layout.partitions))]
 
-    monkeypatch.setattr(searching, "_plan_shards", one_each)
+    monkeypatch.setattr(searching, "plan_shards", one_each)
 
 
 @settings(max_examples=20)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from distributed import Client
 
 import lknn
 from lknn.index import planner
@@ -68,8 +67,8 @@ def test_a_self_join_meets_its_recall(jobs, index):
 
 def test_gates_shards_and_wide_labels(jobs, monkeypatch):
     monkeypatch.setattr(schedule, "_GROUP_CELLS", 100)
-    monkeypatch.setattr(planner.Planner, "label_probes", lambda *_: 12)
-    monkeypatch.setattr(searching, "_plan_shards", lambda job, layout: [(0, 1), (1, 3), (3, 4)])
+    monkeypatch.setattr(planner.Planner, "label_probes", lambda *_, gpu: 12)
+    monkeypatch.setattr(searching, "plan_shards", lambda budget, layout: [(0, 1), (1, 3), (3, 4)])
     index = jobs.build(ROWS, **OPTIONS)
     assert 0.9 < lknn.info(index)["router"]["label_recall"] <= 1
     recall, report = run(jobs, index, clustered(3000, 16, 4)[0])
@@ -91,25 +90,3 @@ def test_an_index_with_no_router_trains_one_for_the_job(jobs):
     report = lknn.neighbors(index, ROWS[3000:3500], jobs.path(), engine="learned")
     assert report["engine"] == "learned"
     assert "trained for this job" in report["notes"][0]
-
-
-def test_training_goes_to_the_worker_with_a_gpu_resource_and_nothing_else_does(jobs):
-    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp://"}
-    with Client(
-        processes=False, n_workers=1, threads_per_worker=1, set_as_default=False, **local
-    ) as own:
-        cluster, address = own.cluster, own.scheduler.address
-        with pytest.raises(lknn.InputError, match="no Dask worker has a GPU resource"):
-            jobs.build(ROWS[:500], engine="learned", device="cuda", scheduler=address)
-        options = cluster.new_spec["options"] | {"resources": {"GPU": 1}}
-        cluster.worker_spec["gpu"] = {"cls": cluster.new_spec["cls"], "options": options}
-        cluster.scale(2)
-        own.wait_for_workers(2)
-        jobs.build(ROWS[:2000], engine="learned", partition_rows=500, scheduler=address)
-        ran = {
-            name: {entry[0].split("-")[0] for entry in w.state.log}
-            for name, w in cluster.workers.items()
-        }
-    assert ran["gpu"] - {"look", "free"} == {"train"}
-    assert {"ingest", "trees", "labels"} <= ran[0]
-    assert "train" not in ran[0]

@@ -5,12 +5,14 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
 import pytest
+from sklearn.metrics import r2_score
 
 import lknn
-from lknn.pipeline import steps
+from lknn.pipeline import answering, steps
 from lknn.runtime.workers import Workers
-from lknn.stages import searching
 from tests import oracle
 from tests.samples import clustered
 
@@ -75,21 +77,50 @@ def test_a_change_redoes_only_what_depends_on_it_and_old_versions_go(jobs, ran):
     assert list(jobs.neighbors(index, ROWS[:3] + 2, k=1, recall=1)["distance"]) == [0, 0, 0]
 
 
-def test_case_23_ten_times_the_queries_come_in_blocks_of_the_same_size(jobs, monkeypatch):
-    index, sizes, match = jobs.build(ROWS[:200], k=100), [], searching._match
+def test_a_job_keeps_its_version_through_any_number_of_rebuilds(jobs, monkeypatch):
+    file, index, check = jobs.file(ROWS), jobs.path(), answering.check
+    first = lknn.build(file, index, k=1)["version"]
 
-    def watched(layout, errand, asked, *arguments):
-        sizes.append(len(asked.values))
-        return match(layout, errand, asked, *arguments)
+    def rebuild_twice(*arguments):
+        for shift in (1, 2):
+            np.save(file, ROWS + shift)
+            lknn.build(file, index, k=1)
+        return check(*arguments)
 
-    monkeypatch.setattr(searching, "_match", watched)
-    largest = []
-    for count in (4000, 40_000):
-        sizes.clear()
-        lknn.neighbors(index, clustered(count, 8, 1)[0], jobs.path(), memory="730MiB")
-        largest.append(max(sizes))
-        assert sum(sizes) == count
-    assert largest[1] <= 1.2 * largest[0] < 4000
+    monkeypatch.setattr(answering, "check", rebuild_twice)
+    report = lknn.neighbors(index, ROWS[:3], jobs.path())
+    assert not report.to_pandas()["distance"].any()
+    written = pq.read_schema(report["files"][0]["output"]).metadata[b"index_version"]
+    assert report["index"]["version"] == written.decode() == first != lknn.info(index)["version"]
+
+    (index / "readers" / "dead.json").write_text(json.dumps({"version": first, "until": 0}))
+    lknn.build(file, index, k=2)
+    assert len(list(index.glob("versions/*"))) == 2
+    assert not list(index.glob("readers/*"))
+
+
+def test_an_index_under_its_floor_is_not_made_current_nor_built_again(jobs, ran):
+    rows, labels = clustered(600, 8, 0, clusters=4)
+    table = pd.DataFrame(rows).add_prefix("x").assign(y=labels)
+    file, index = jobs.file(table[:400]), jobs.path()
+    options = {"label": "y", "validate": jobs.file(table[400:]), "floor": 0.9}
+    good = lknn.build(file, index, **options)
+    report = lknn.predict(index, options["validate"], jobs.path())
+    assert good["validation"] == {"scoring": "accuracy", "score": report["accuracy"], "rows": 200}
+
+    table[:400].assign(y=labels[200:]).to_csv(file, index=False)
+    for stages in ({"trees", "query"}, set()):
+        ran.clear()
+        with pytest.raises(lknn.BelowFloorError, match=r"accuracy 0\.\d+ .* floor of 0\.9"):
+            lknn.build(file, index, **options)
+        assert ran & {"trees", "query"} == stages
+        assert lknn.info(index)["version"] == good["version"]
+    assert len(list(index.glob("parts/trees/*"))) == 1
+    assert lknn.build(file, index, **options | {"floor": 0.1})["changed"]
+
+    fit = lknn.build(file, jobs.path(), target="x0", ignore="y", validate=options["validate"])
+    predicted = jobs.predict(fit["path"], options["validate"])[0]["prediction"]
+    assert fit["validation"]["score"] == pytest.approx(r2_score(table["x0"][400:], predicted))
 
 
 def test_a_worker_with_another_version_or_no_view_of_the_store_is_named(jobs, client, monkeypatch):

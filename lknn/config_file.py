@@ -1,0 +1,84 @@
+"""Options from a TOML file. Top-level keys serve every job that has them; a job's own table
+overrides those. Paths are relative to the file."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lknn.config import (
+    EXCLUSIVE,
+    JOB_OPTIONS,
+    LOCATIONS,
+    BuildOptions,
+    PredictOptions,
+    ServeOptions,
+    T,
+    option_names,
+    parse_options,
+    refuse_unknown,
+)
+from lknn.errors import InputError
+
+_TABLES = JOB_OPTIONS | {"serve": ServeOptions}
+
+
+@dataclass(frozen=True)
+class Served:
+    serve: ServeOptions
+    build: BuildOptions
+    predict: PredictOptions
+
+
+def load_options(kind: type[T], given: Mapping[str, Any], path: str | os.PathLike[str] | None) -> T:
+    """Those given override the file's, if there is one."""
+    values = {name: value for name, value in given.items() if value is not None}
+    if path is not None:
+        overridden = {b for pair in EXCLUSIVE for a, b in (pair, pair[::-1]) if a in values}
+        stored = _read(os.fspath(path), kind)
+        values = {name: stored[name] for name in stored.keys() - overridden} | values
+    return parse_options(kind, values)
+
+
+def load_served(path: str) -> Served:
+    try:
+        own = load_options(ServeOptions, {}, path)
+    except InputError as error:
+        raise InputError(
+            str(error).replace("--", "[serve] ", str(error).startswith("--"))
+        ) from None
+    if not own.index or not (own.training or own.watch) or bool(own.watch) != bool(own.out):
+        raise InputError(
+            f"{path}: its [serve] table needs `index`, with `training` to build it, or `watch` and "
+            "`out` to classify with it, or all four."
+        )
+    return Served(own, load_options(BuildOptions, {}, path), load_options(PredictOptions, {}, path))
+
+
+def _read(path: str, kind: Any) -> dict[str, Any]:
+    try:
+        with open(whole := os.path.abspath(os.path.expanduser(path)), encoding="utf-8-sig") as file:
+            document = tomllib.loads(file.read())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot read this config file: {error}") from None
+
+    def beside(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(beside, value))
+        if not isinstance(value, str) or not value or "://" in value:
+            return value
+        return os.path.normpath(os.path.join(os.path.dirname(whole), os.path.expanduser(value)))
+
+    def options(table: Mapping[str, Any]) -> dict[str, Any]:
+        named = {key.replace("-", "_"): value for key, value in table.items()}
+        return named | {name: beside(named[name]) for name in named.keys() & LOCATIONS}
+
+    tables = {job: document.pop(job) for job in _TABLES if isinstance(document.get(job), dict)}
+    own = options(next((tables.get(job, {}) for job in _TABLES if _TABLES[job] is kind), {}))
+    shared, known = options(document), option_names(kind)
+    refuse_unknown(
+        shared, [n for other in _TABLES.values() for n in option_names(other)], f"{path}: "
+    )
+    refuse_unknown(own, known, f"{path}: ")
+    return {name: shared[name] for name in shared.keys() & known} | own

@@ -1,0 +1,133 @@
+"""`lknn serve`: the scheduled build and the watched folder, as deployments of one process."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import httpx
+import prefect
+from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect.deployments import run_deployment
+from prefect.deployments.runner import EntrypointType, RunnerDeployment
+from prefect.schedules import Cron
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+from lknn.config import ServeOptions
+from lknn.config_file import Served
+from lknn.errors import InputError, LknnError
+from lknn.flows.jobs import build, classify_new_files
+
+_LOOPBACK = "127.0.0.1"
+_START_SECONDS = 180  # a first start creates the database
+_STOP_SECONDS = 20
+# A run that comes due while the last is still going is dropped: the next does its work.
+_ONE_AT_A_TIME = ConcurrencyLimitConfig(
+    limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW
+)
+
+
+def deployments(served: Served) -> list[RunnerDeployment]:
+    """The build, if the config names training files; then the watch, if it names a folder."""
+    own, made = served.serve, []
+    if own.training:
+        parameters = {"files": list(own.training), "options": asdict(served.build)}
+        made.append(_deploy(build, own, own.build_cron, parameters))
+    if own.watch:
+        parameters = {"folder": own.watch, "out": own.out, "options": asdict(served.predict)}
+        made.append(_deploy(classify_new_files, own, own.classify_cron, parameters))
+    return made
+
+
+def serve(served: Served) -> None:
+    """Until Ctrl-C or SIGTERM. A first build starts at once."""
+    made = deployments(served)
+    with _server(served.serve.port) as address:
+        print(f"Prefect: {address}", flush=True)
+        for deployment, identifier in [(each, each.apply()) for each in made]:
+            print(f"Serving {deployment.full_name}", flush=True)
+            if deployment.flow_name == build.name:
+                run_deployment(str(identifier), timeout=0)
+        prefect.serve(*made, print_starting_message=False)
+
+
+def _deploy(flow: Any, own: ServeOptions, cron: str, given: dict[str, Any]) -> RunnerDeployment:
+    try:
+        deployment: RunnerDeployment = flow.to_deployment(
+            own.name,
+            schedule=Cron(cron, timezone=own.timezone),
+            concurrency_limit=_ONE_AT_A_TIME,
+            parameters=given | {"index": own.index, "settle_seconds": own.settle_seconds},
+            entrypoint_type=EntrypointType.MODULE_PATH,
+        )
+    except ValueError as error:
+        reason = next((line for line in str(error).splitlines() if "nvalid" in line), str(error))
+        raise InputError(f"[serve]: cannot schedule {flow.name}: {reason.strip()[:200]}") from None
+    return deployment
+
+
+@contextlib.contextmanager
+def _server(port: int) -> Iterator[str]:
+    """The configured server's address, or that of a local one, which runs until the block ends."""
+    settings = get_current_settings()
+    if settings.api.url:
+        with prefect.get_client(sync_client=True) as client:
+            if error := client.api_healthcheck():
+                raise InputError(f"Cannot reach the Prefect server at {settings.api.url}: {error}")
+        yield settings.ui_url or settings.api.url
+        return
+    address = f"http://{_LOOPBACK}:{(port := _free_port(port))}"
+    line = [sys.executable, "-m", "prefect", "server", "start", "--host", _LOOPBACK]
+    # By default any web page that the user opens could call the server.
+    own = {"PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address, "PREFECT_UI_API_URL": "/api"}
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        # In a session of its own, it outlasts Ctrl-C until the schedules have been paused.
+        subprocess.Popen(
+            [*line, "--port", str(port)],
+            env=own | os.environ | {"PREFECT_API_URL": f"{address}/api"},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        ) as server,
+    ):
+        try:
+            if not _comes_up(server, address):
+                log.seek(0)
+                raise LknnError(f"The Prefect server did not start:\n{log.read()[-600:]}")
+            with temporary_settings({PREFECT_API_URL: f"{address}/api"}):
+                yield address
+        finally:
+            server.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.wait(_STOP_SECONDS)
+            server.kill()
+
+
+def _free_port(port: int) -> int:
+    try:
+        with socket.create_server((_LOOPBACK, port)) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        raise InputError(
+            f"Port {port} is not free ({os.strerror(error.errno or 0)}). If a Prefect server runs "
+            f"there, set PREFECT_API_URL=http://{_LOOPBACK}:{port}/api; else set another port "
+            "under [serve]."
+        ) from None
+
+
+def _comes_up(server: subprocess.Popen[Any], address: str) -> bool:
+    deadline = time.monotonic() + _START_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(httpx.TransportError):
+            if httpx.get(f"{address}/api/health", trust_env=False).is_success:
+                return True
+        time.sleep(0.5)
+    return False

@@ -1,0 +1,189 @@
+"""The Triton kernels: rounding to half precision, bounding distances, and deciding them.
+
+Say rounding moves a query and a row by e and f, and leaves them D apart. For any share s, their
+true squared distance is at least (1 - s) D^2 - 2 (e^2 + f^2) / s. So each vector takes its own
+rounding off its squared length, and a tensor core's product is then all that a bound needs.
+"""
+
+import triton
+import triton.language as tl
+
+SHARE = 2.0**-9
+ROW_EXPONENT = 13  # a slab is zoomed until its rows nearly reach 2 ** 13
+_ROUNDING_WEIGHT = tl.constexpr(1.01 * 2 / SHARE / (1 - SHARE))
+_HALF_LIMIT = tl.constexpr(2.0**15)
+_SINGLE_LIMIT = tl.constexpr(2.0**50)  # float32 squares stay finite
+_INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit(do_not_specialize=["count"])
+def round_to_halves(
+    values: tl.tensor,
+    factors: tl.tensor,
+    which: tl.tensor,
+    slabs: tl.tensor,
+    centres: tl.tensor,
+    zooms: tl.tensor,
+    halves: tl.tensor,
+    sizes: tl.tensor,
+    count: int,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    VECTORS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Vector `which[i]` in the frame of `slabs[i]`, and half of its lowered squared length."""
+    at = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)
+    real = at < count
+    vector = tl.load(which + at, real, 0).to(tl.int64)
+    slab = tl.load(slabs + at, real, 0).to(tl.int64)
+    factor, zoom = tl.load(factors + vector)[:, None], tl.load(zooms + slab)[:, None]
+    # Tensor cores truncate their float32 sums, by up to a part in 2 ** 23 for each term.
+    trusted = 1 - 1e-5 - PADDED * 2.0**-22
+    size = tl.zeros((VECTORS, COLUMNS), tl.float32)
+    for first in range(0, PADDED, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        value = tl.load(values + vector[:, None] * WIDTH + column, column < WIDTH, 0)
+        centre = tl.load(centres + slab[:, None] * WIDTH + column, column < WIDTH, 0)
+        point = ((value.to(tl.float64) * factor - centre) * zoom).to(tl.float32)
+        point = tl.minimum(tl.maximum(point, -_SINGLE_LIMIT), _SINGLE_LIMIT)
+        # The box holds every row, so what lies beyond it adds to each squared distance.
+        boxed = tl.minimum(tl.maximum(point, -_HALF_LIMIT), _HALF_LIMIT)
+        half = boxed.to(tl.float16)
+        kept, beyond = half.to(tl.float32), point - boxed
+        moved = boxed - kept
+        size += (kept * kept + beyond * beyond) * trusted - moved * moved * _ROUNDING_WEIGHT
+        tl.store(halves + at[:, None] * PADDED + column, half, real[:, None])
+    tl.store(sizes + at, tl.sum(size, 1) * 0.5, real)
+
+
+@triton.jit(do_not_specialize=["count"])
+def bound_distances(
+    seats: tl.tensor,
+    seat_sizes: tl.tensor,
+    rows: tl.tensor,
+    row_sizes: tl.tensor,
+    scales: tl.tensor,
+    firsts: tl.tensor,
+    visit_of: tl.tensor,
+    starts: tl.tensor,
+    stops: tl.tensor,
+    lowest: tl.tensor,
+    details: tl.tensor,
+    count: int,
+    PADDED: tl.constexpr,
+    SLAB: tl.constexpr,
+    SEATS: tl.constexpr,
+    TILE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EACH_ROW: tl.constexpr,
+) -> None:
+    """A program takes the seats from one of `firsts` to the next, which visit the same rows.
+
+    It writes each visit's `lowest` bound, and each tile's as `details[tile, seat]`. With
+    `EACH_ROW` a visit is to one tile, and it writes `details[visit, row]` instead. `seats` and
+    `rows` end in spare vectors, so no load of them needs a mask.
+    """
+    first, last = tl.load(firsts + tl.program_id(0)), tl.load(firsts + tl.program_id(0) + 1)
+    leader = tl.load(visit_of + first)
+    start = tl.load(starts + leader)
+    length = tl.load(stops + leader) - start
+    seat, lane, column = tl.arange(0, SEATS), tl.arange(0, TILE), tl.arange(0, COLUMNS)
+    taken = seat < last - first
+    visit = tl.load(visit_of + first + seat, taken, 0)
+    own_size, scale = tl.load(seat_sizes + first + seat, taken, 0), tl.load(scales + start // SLAB)
+    seats += first * PADDED + (seat[:, None] * PADDED + column[None, :])
+    rows += start.to(tl.int64) * PADDED
+    row_sizes += start
+    offsets = lane[:, None] * PADDED + column[None, :]
+    if EACH_ROW:
+        products = _products(seats, rows + offsets, PADDED, SEATS, TILE, COLUMNS)
+        scores = tl.load(row_sizes + lane, lane < length, _INFINITY)[None, :] - products
+        bounds = (scores + own_size[:, None]) * scale
+        tl.store(details + visit[:, None] * TILE + lane[None, :], bounds, taken[:, None])
+    else:
+        if PADDED == COLUMNS:
+            held = tl.load(seats)
+        least = tl.full((SEATS,), _INFINITY, tl.float32)
+        details += first
+        for row in range(0, length, TILE):
+            tile = rows + (row * PADDED + offsets)
+            if PADDED == COLUMNS:
+                products = tl.dot(held, tl.trans(tl.load(tile)))
+            else:
+                products = _products(seats, tile, PADDED, SEATS, TILE, COLUMNS)
+            sizes = tl.load(row_sizes + row + lane, row + lane < length, _INFINITY)
+            bound = (tl.min(sizes[None, :] - products, 1) + own_size) * scale
+            least = tl.minimum(least, bound)
+            tl.store(details + seat, bound, taken)
+            details += count
+        tl.store(lowest + visit, least, taken)
+
+
+@triton.jit
+def _products(
+    seats: tl.tensor,
+    rows: tl.tensor,
+    PADDED: tl.constexpr,
+    SEATS: tl.constexpr,
+    TILE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    products = tl.zeros((SEATS, TILE), tl.float32)
+    for first in range(0, PADDED, COLUMNS):
+        products = tl.dot(tl.load(seats + first), tl.trans(tl.load(rows + first)), products)
+    return products
+
+
+@triton.jit(do_not_specialize=["count", "per_query"])
+def true_distances(
+    rows: tl.tensor,
+    queries: tl.tensor,
+    places: tl.tensor,
+    distances: tl.tensor,
+    count: int,
+    per_query: int,
+    WIDTH: tl.constexpr,
+    COSINE: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """`core.metrics.distance`, bit for bit. It must be launched with fusing turned off."""
+    pair = tl.minimum(tl.program_id(0).to(tl.int64) * PAIRS + tl.arange(0, PAIRS), count - 1)
+    x, y = rows + tl.load(places + pair) * WIDTH, queries + pair // per_query * WIDTH
+    if COSINE:
+        xy = _ordered_sum(x, y, WIDTH, PAIRS, False)
+        xx = _ordered_sum(x, x, WIDTH, PAIRS, False)
+        yy = _ordered_sum(y, y, WIDTH, PAIRS, False)
+        distance = tl.minimum(tl.maximum(1 - xy / xx * (tl.sqrt(xx) / tl.sqrt(yy)), 0), 2)
+        distance = tl.where((xx == 0) | (yy == 0), 1, distance)
+    else:
+        distance = tl.sqrt(_ordered_sum(x, y, WIDTH, PAIRS, True))
+    tl.store(distances + pair, distance)
+
+
+@triton.jit
+def _ordered_sum(
+    x: tl.tensor, y: tl.tensor, WIDTH: tl.constexpr, PAIRS: tl.constexpr, GAPS: tl.constexpr
+) -> tl.tensor:
+    """In the order of `core.pairwise`: sixteen lanes, folded by halves, then the last columns."""
+    whole: tl.constexpr = WIDTH // 8 * 8
+    lanes = tl.zeros((PAIRS, 16), tl.float64)
+    for first in range(0, whole, 16):
+        column = first + tl.arange(0, 16)[None, :]
+        left = tl.load(x[:, None] + column, column < whole, 0)
+        lanes += _term(left, tl.load(y[:, None] + column, column < whole, 0), GAPS)
+    eight = tl.sum(tl.reshape(lanes, (PAIRS, 2, 8)), 1)
+    four = tl.sum(tl.reshape(eight, (PAIRS, 2, 4)), 1)
+    total = tl.sum(tl.sum(tl.reshape(four, (PAIRS, 2, 2)), 1), 1)
+    for last in tl.static_range(whole, WIDTH):
+        total += _term(tl.load(x + last), tl.load(y + last), GAPS)
+    return total
+
+
+@triton.jit
+def _term(x: tl.tensor, y: tl.tensor, GAPS: tl.constexpr) -> tl.tensor:
+    x, y = x.to(tl.float64), y.to(tl.float64)
+    if GAPS:
+        x = x - y
+        y = x
+    return x * y

@@ -1,0 +1,77 @@
+"""`learned.router.Router.route`, on the card."""
+
+import itertools
+
+import numpy as np
+import torch
+
+from lknn.core.sketch import CLAMP, Sketch
+from lknn.gpu.lanes import DEVICE, finish, upload
+from lknn.gpu.section import Vectors
+from lknn.learned.router import Layer, Router
+
+# Thresholds are calibrated under the CPU's quick exponential, which is good to 0.2%.
+_ALLOWANCE = 0.003
+
+
+class CardRouter:
+    def __init__(self, router: Router, sketch: Sketch) -> None:
+        self.source, self._zoom = router, sketch.zoom
+        self._origin = upload(sketch.origin)
+        self._axes = None if sketch.axes is None else upload(sketch.axes)
+        self._hidden, self._code = list(map(_Layer, router.hidden)), _Layer(router.code)
+        self._gates = router.gates and _Layer(router.gates)
+        self._spans = list(itertools.starmap(slice, itertools.pairwise(router.group_starts)))
+        self._heads = [
+            _Layer(Layer(router.cell_weights[cells].T, router.cell_biases[cells]))
+            for cells in self._spans
+        ]
+        self._sizes = upload(router.cell_sizes.astype(np.int64))
+        self._handicaps = upload(router.handicaps)
+        self._group_rows = upload(router.group_rows.astype(np.int64))
+        finish()
+
+    def route(
+        self, queries: Vectors, threshold: float, at_least: int, cells: range
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The owners, in order, and the cells of the visits to the groups that hold any of
+        `cells`. Then a mask of the queries that would visit under `at_least` rows."""
+        codes, gates = self._encode(queries)
+        homes, threshold = gates.argmax(dim=1), threshold - _ALLOWANCE
+        short = self._group_rows[homes] < at_least
+        owners, visited = [homes[:0]], [homes[:0]]
+        for group, (own, head) in enumerate(zip(self._spans, self._heads, strict=True)):
+            if own.start >= cells.stop or own.stop <= cells.start:
+                continue
+            which = torch.nonzero((homes == group) | (gates[:, group] >= threshold))[:, 0]
+            at_home, logits = homes[which] == group, head(codes[which]).log_softmax(dim=1)
+            best = logits.argmax(dim=1, keepdim=True)
+            chosen = logits.sub_(self._handicaps[own]) >= threshold - gates[which, group, None]
+            chosen.scatter_(1, best, chosen.gather(1, best) | at_home[:, None])
+            turns, picks = torch.nonzero(chosen, as_tuple=True)
+            covered = torch.zeros_like(which).index_add_(0, turns, self._sizes[own][picks])
+            short[which] |= at_home & (covered < at_least)
+            owners.append(which[turns])
+            visited.append(picks + int(own.start))
+        ordered, order = torch.cat(owners).sort()
+        return ordered, torch.cat(visited)[order], short
+
+    def _encode(self, queries: Vectors) -> tuple[torch.Tensor, torch.Tensor]:
+        points = queries.points().sub_(self._origin).mul_(self._zoom).clamp_(-CLAMP, CLAMP).float()
+        points = points if self._axes is None else points @ self._axes
+        shrink = (2 / (1 + points.square().mean(dim=1, keepdim=True))).sqrt()
+        hidden = inputs = torch.cat([points * shrink, shrink], dim=1)
+        for layer in self._hidden:
+            hidden = layer(hidden).relu_()
+        features = torch.cat([inputs, hidden], dim=1)
+        if not self._gates:
+            return self._code(features), torch.zeros((len(points), 1), device=DEVICE)
+        return self._code(features), torch.nn.functional.logsigmoid(self._gates(features))
+
+
+class _Layer:
+    def __init__(self, layer: Layer) -> None:
+        self._weights, self._biases = map(upload, layer)
+
+    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        return torch.addmm(self._biases, inputs, self._weights)

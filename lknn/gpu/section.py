@@ -1,0 +1,194 @@
+"""A run of a shard's rows on the card, and lower bounds on the distances to them.
+
+Beside the rows lies a half-precision copy, in slabs. Each slab has a centre and a zoom of its
+own, so an offset or a distant cluster costs it no precision.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+
+from lknn.core.metrics import COSINE, Rows
+from lknn.core.panels import padded
+from lknn.gpu import kernels
+from lknn.gpu.lanes import DEVICE, finish, launch, shared_bytes, upload
+
+SLAB = 8192
+TILE = 128
+_SPARE = 256  # vectors past the end, for the widest load
+_CENTRE_SAMPLE = 63
+_MOST_ZOOM = 30  # a slab's, in doublings beyond that of the widest slab
+_CHUNK_VALUES = 1 << 24
+
+
+class Vectors(NamedTuple):
+    """Rows or queries as given, and the factors under which they are compared."""
+
+    values: torch.Tensor
+    factors: torch.Tensor
+
+    def points(self, which: torch.Tensor | slice = slice(None)) -> torch.Tensor:
+        return self.values[which].double() * self.factors[which][..., None]
+
+
+class Visits(NamedTuple):
+    """Query `owners[i]` looks at rows `starts[i]:stops[i]`. Owners are in order."""
+
+    owners: torch.Tensor
+    starts: torch.Tensor
+    stops: torch.Tensor
+
+
+class Tiling(NamedTuple):
+    seats: int
+    warps: int
+    stages: int
+
+
+def padded_width(width: int) -> int:
+    return max(triton.next_power_of_2(width), 16) if width <= 128 else padded(width, 64)
+
+
+def row_bytes(rows: Rows) -> int:
+    return rows.values[0].nbytes + 2 * padded_width(rows.values.shape[1]) + 32
+
+
+def make_vectors(values: torch.Tensor, code: int) -> Vectors:
+    factors = values.new_ones(len(values), dtype=torch.float64)
+    if code == COSINE:
+        for some in _chunks(values):
+            lengths = torch.linalg.vector_norm(values[some].double(), dim=1)
+            factors[some] = torch.where(lengths > 0, 1 / lengths, 0)
+    return Vectors(values, factors)
+
+
+class Section:
+    def __init__(self, rows: Rows, span: range) -> None:
+        self.span, self.code = span, rows.code
+        self.rows = make_vectors(upload(rows.values[span.start : span.stop]), rows.code)
+        self.numbers = upload(rows.numbers[span.start : span.stop])
+        self._width = self.rows.values.shape[1]
+        self._padded = padded_width(self._width)
+        places = torch.arange(len(span), dtype=torch.int32, device=DEVICE)
+        self._frame_slabs(slabs := places // SLAB)
+        self._halves, self._sizes = self._round(self.rows, places, slabs)
+        finish()
+
+    def _frame_slabs(self, slabs: torch.Tensor) -> None:
+        starts = torch.arange(0, len(slabs), SLAB, device=DEVICE)[:, None]
+        lengths = (len(slabs) - starts).clamp_max(SLAB)
+        sample = starts + torch.arange(_CENTRE_SAMPLE, device=DEVICE) * lengths // _CENTRE_SAMPLE
+        self._centres = self.rows.points(sample).median(dim=1).values
+        extents = self._centres.new_zeros(padded(len(slabs), SLAB))
+        for some in _chunks(self.rows.values):
+            extents[some] = (self.rows.points(some) - self._centres[slabs[some]]).abs().amax(dim=1)
+        reaches = extents.view(-1, SLAB).amax(dim=1).tolist()
+        exponents = [min(kernels.ROW_EXPONENT - math.frexp(e or 1e-300)[1], 900) for e in reaches]
+        # Bounds are squared distances, all under the zoom of the widest slab.
+        base = min(exponents) if any(reaches) else 0
+        extra = [min(exponent - base, _MOST_ZOOM) for exponent in exponents]
+        self.zoom = math.ldexp(1, base)
+        self._zooms = extents.new_tensor([math.ldexp(1, base + more) for more in extra])
+        scales = [2 * (1 - kernels.SHARE) / 4.0**more for more in extra]
+        self._scales = torch.tensor([*scales, 1.0], dtype=torch.float32, device=DEVICE)
+
+    def _round(
+        self, vectors: Vectors, which: torch.Tensor, slabs: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        count, columns = len(which), self._columns
+        halves = torch.empty((count + _SPARE, self._padded), dtype=torch.float16, device=DEVICE)
+        halves[count:] = 0
+        sizes = torch.empty(count, dtype=torch.float32, device=DEVICE)
+        together = 2048 // columns
+        arguments = *vectors, which, slabs, self._centres, self._zooms, halves, sizes, count
+        shape = self._width, self._padded, together, columns
+        launch(kernels.round_to_halves, -(-count // together), *arguments, *shape)
+        return halves, sizes
+
+    @property
+    def _columns(self) -> int:
+        return self._padded if self._padded <= 128 else 64
+
+    def bound_tiles(
+        self, queries: Vectors, visits: Visits, tiles: int
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Each visit's bound, its seat, and the bounds by (tile, seat), unset past a visit's end.
+
+        No visit may leave its slab, or cover more than so many `tiles`.
+        """
+        count = len(visits.owners)
+        lowest = torch.empty(count, dtype=torch.float32, device=DEVICE)
+        details = lowest.new_empty((tiles, count))
+        visit_of = self._bound(queries, visits, lowest, details, each_row=False)
+        seats = torch.empty_like(visit_of)
+        seats[visit_of] = torch.arange(count, device=DEVICE)
+        return lowest, seats, details
+
+    def bound_rows(self, queries: Vectors, visits: Visits) -> torch.Tensor:
+        """Bounds by (visit, row), for visits of at most a tile; infinite past a visit's end."""
+        details = torch.empty((len(visits.owners), TILE), dtype=torch.float32, device=DEVICE)
+        self._bound(queries, visits, details, details, each_row=True)
+        return details
+
+    def _bound(
+        self,
+        queries: Vectors,
+        visits: Visits,
+        lowest: torch.Tensor,
+        details: torch.Tensor,
+        each_row: bool,
+    ) -> torch.Tensor:
+        """Seat together the visits that start at one row. Gives each seat's visit."""
+        count, (starts, visit_of) = len(visits.owners), visits.starts.sort()
+        slabs = starts.clamp_max(len(self.span) - 1) // SLAB
+        seated = self._round(queries, visits.owners[visit_of], slabs)
+        sharing = torch.unique_consecutive(starts, return_counts=True)[1]
+        seats, warps, stages = self._tiling(count / len(sharing), each_row)
+        programs = (sharing + seats - 1) // seats
+        groups, turns = spread(programs)
+        firsts = (sharing.cumsum(0) - sharing)[groups] + turns * seats
+        firsts = torch.nn.functional.pad(firsts, (0, 1), value=count)
+        launch(
+            kernels.bound_distances,
+            len(groups),
+            *(*seated, self._halves, self._sizes, self._scales, firsts, visit_of),
+            *(visits.starts, visits.stops, lowest, details, count),
+            *(self._padded, SLAB, seats, TILE, self._columns, each_row),
+            num_warps=warps,
+            num_stages=stages,
+        )
+        return visit_of
+
+    def _tiling(self, visitors: float, each_row: bool) -> Tiling:
+        if each_row:
+            return Tiling(32, 4, 2)
+        if visitors < 1024:
+            return Tiling(64, 4, 2)
+        return Tiling(256, 8, 3) if shared_bytes() >= 200_000 else Tiling(128, 4, 2)
+
+    def distances(self, queries: Vectors, places: torch.Tensor) -> torch.Tensor:
+        """From query i to each row of `places[i]`."""
+        distances = torch.empty_like(places, dtype=torch.float64)
+        count, together = places.numel(), 32
+        launch(
+            kernels.true_distances,
+            -(-count // together),
+            *(self.rows.values, queries.values, places, distances, count, places.shape[1]),
+            *(self._width, self.code == COSINE, together),
+            enable_fp_fusion=False,
+        )
+        return distances
+
+
+def spread(counts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each position, as often as its count; and which of those times it is."""
+    positions = torch.repeat_interleave(counts)
+    befores = counts.cumsum(0) - counts
+    return positions, torch.arange(len(positions), device=DEVICE) - befores[positions]
+
+
+def _chunks(values: torch.Tensor) -> list[slice]:
+    count, step = len(values), max(_CHUNK_VALUES // values.shape[1], 1)
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]

@@ -1,0 +1,84 @@
+"""From the rows that queries visit to a few candidates each, with no distance matrix.
+
+The rows of lowest bound lie in the tiles of lowest bound, and those in the visits of lowest bound.
+So a fixed number is kept at each of the three levels, along with a floor under all the rest.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from lknn.core.nearest import NO_ROW
+from lknn.gpu.lanes import DEVICE
+from lknn.gpu.section import SLAB, TILE, Section, Vectors, Visits, spread
+
+
+class Shortlist(NamedTuple):
+    """For each query, in no order. Where a query has too few rows, the distance is infinite."""
+
+    distances: torch.Tensor
+    numbers: torch.Tensor
+    places: torch.Tensor
+    floors: torch.Tensor  # no other visited row's vector is this near to the query's
+
+
+def within_slabs(visits: Visits, section: Section) -> Visits:
+    """Visits to a shard's rows, as visits to the section's that each stay in one slab."""
+    starts, stops = ((edge - section.span.start).clamp(0, len(section.span)) for edge in visits[1:])
+    first_slabs = starts // SLAB
+    whole, turns = spread(((stops - 1) // SLAB - first_slabs + 1) * (stops > starts))
+    edges = (first_slabs[whole] + turns) * SLAB
+    starts, stops = starts[whole].maximum(edges), stops[whole].minimum(edges + SLAB)
+    return Visits(visits.owners[whole].int(), starts.int(), stops.int())
+
+
+def shortlist(section: Section, queries: Vectors, visits: Visits, keep: int) -> Shortlist:
+    """`visits` are from `within_slabs`, and there is at least one."""
+    count, rows = len(queries.values), len(section.span)
+    edges = torch.searchsorted(visits.owners, _counting(count + 1).int())
+    most, longest = torch.stack([edges.diff().max(), (visits.stops - visits.starts).max()]).tolist()
+    tiles = -(-longest // TILE)
+    lowest, seats, by_tile = section.bound_tiles(queries, visits, tiles)
+
+    own = edges[:-1, None] + _counting(most)
+    bounds = lowest[own.clamp_max(len(lowest) - 1)].masked_fill_(own >= edges[1:, None], math.inf)
+    bounds, picks, visit_floors = _keep_lowest(bounds, keep)
+    picked = (edges[:-1, None] + picks).clamp_max(len(lowest) - 1)
+    starts, stops = visits.starts[picked], visits.stops[picked]
+    lengths = (stops - starts).masked_fill_(bounds.isinf(), 0)
+
+    bounds = by_tile.T[seats[picked]]
+    bounds.masked_fill_(_counting(tiles) * TILE >= lengths[..., None], math.inf)
+    bounds, picks, tile_floors = _keep_lowest(bounds.flatten(1), keep)
+    starts = (starts.gather(1, picks // tiles) + picks % tiles * TILE).int()
+    stops = stops.gather(1, picks // tiles).minimum(starts + TILE)
+    starts, stops = (edge.masked_fill_(bounds.isinf(), rows) for edge in (starts, stops))
+
+    owners = _counting(count).int().repeat_interleave(picks.shape[1])
+    bounds = section.bound_rows(queries, Visits(owners, starts.flatten(), stops.flatten()))
+    bounds, picks, row_floors = _keep_lowest(bounds.view(count, -1), keep)
+    places = (starts.gather(1, picks // TILE) + picks % TILE).clamp_max(rows - 1).contiguous()
+
+    floors = visit_floors.minimum(tile_floors).minimum(row_floors)
+    return Shortlist(
+        section.distances(queries, places).masked_fill_(bounds.isinf(), math.inf),
+        section.numbers[places].masked_fill_(bounds.isinf(), NO_ROW),
+        places + section.span.start,
+        floors.double().clamp_min(0).sqrt() / section.zoom,
+    )
+
+
+def _counting(count: int) -> torch.Tensor:
+    return torch.arange(count, device=DEVICE)
+
+
+def _keep_lowest(
+    bounds: torch.Tensor, keep: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Each query's lowest bounds, their positions, and a floor under those left out."""
+    count, width = bounds.shape
+    if width <= keep:
+        return bounds, _counting(width).expand(count, -1), bounds.new_full((count,), math.inf)
+    kept, positions = bounds.topk(keep, largest=False, sorted=False)
+    return kept, positions, kept.amax(dim=1)

@@ -1,0 +1,36 @@
+"""Scoring a new index on validation files, before it may become the current one."""
+
+from collections.abc import Sequence
+
+from lknn.config import PredictOptions
+from lknn.errors import InputError
+from lknn.formats import InputFile
+from lknn.pipeline.answering import question
+from lknn.pipeline.steps import ingest_whole
+from lknn.reports import summary
+from lknn.reports.tally import FileTally
+from lknn.runtime.job import Job
+from lknn.stages.check import check
+from lknn.stages.queries import FileQueries
+from lknn.stages.query import query, total_tally
+from lknn.store.manifest import Manifest, Validation
+
+
+def score(job: Job, index: str, manifest: Manifest, files: Sequence[InputFile]) -> Validation:
+    """As `lknn predict` would on the index's defaults."""
+    asked, ingested = (
+        question(index, manifest, PredictOptions()),
+        ingest_whole(job, manifest, files),
+    )
+    queries, usable = FileQueries(ingested.dataset), len(ingested.dataset) - ingested.dropped
+    plan = job.stage("check", check, job, manifest, queries, usable, asked.request)
+    answers = job.stage("query", query, job, manifest, queries, plan, asked.output)
+    total = sum((piece.tally for answer in answers for piece in answer.pieces), FileTally())
+    if not total.labelled:
+        column = manifest.schema.label or manifest.schema.target
+        raise InputError(f"--validate: no row of {files[0].location} has a value of {column!r}.")
+    if manifest.task == "classification":
+        return Validation("accuracy", 1 - total.loss / total.labelled, total.labelled)
+    if (fit := summary.number_figures(total_tally(answers), total)["r2"]) is None:
+        raise InputError("--validate: every row has the same target, so R2 is undefined.")
+    return Validation("r2", fit, total.labelled)

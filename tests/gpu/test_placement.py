@@ -1,0 +1,107 @@
+"""Which worker does what, on a cluster of one CPU worker and one that declares a GPU."""
+
+import collections
+import json
+
+import numpy as np
+import pytest
+from distributed import Client
+
+import lknn
+from lknn.gpu.cards import Card, is_interpreted
+from tests import oracle
+from tests.jobs.harness import Harness, command
+from tests.samples import clustered
+
+ROWS, QUERIES = clustered(2000, 21, 0)[0], clustered(10, 21, 1)[0]
+SEARCHER = "Triton's interpreter" if is_interpreted() else "cuda"
+
+
+@pytest.fixture
+def cluster():
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp://"}
+    with Client(processes=False, n_workers=1, threads_per_worker=1, **local) as client:
+        yield client.cluster
+
+
+@pytest.fixture
+def jobs(cluster, tmp_path):
+    options = cluster.new_spec["options"] | {"resources": {"GPU": 1}}
+    cluster.worker_spec["gpu"] = {"cls": cluster.new_spec["cls"], "options": options}
+    cluster.scale(2)
+    cluster.wait_for_workers(2)
+    return Harness(tmp_path)
+
+
+def stages_run(cluster):
+    ran = collections.defaultdict(set)
+    for name, worker in cluster.workers.items():
+        ran[name] = {entry[0].split("-")[0] for entry in worker.state.log} - {"look", "free"}
+        worker.state.log.clear()
+    return ran
+
+
+def blind_card():
+    return Card(False, False, "torch sees no GPU")
+
+
+def test_searches_go_to_the_gpu_worker_and_file_work_does_not(cluster, jobs):
+    index = jobs.build(ROWS, engine="learned", recall=0.9, partition_rows=500, device="cpu")
+    assert not stages_run(cluster)["gpu"]
+    for engine, on_gpu in (("scan", {"query"}), ("learned", {"check", "query", "audit"})):
+        report = lknn.neighbors(index, jobs.file(QUERIES), jobs.path(), k=3, engine=engine)
+        found = report.to_pandas()["neighbor"].to_numpy().reshape(-1, 3)
+        recall = oracle.recall(found, oracle.nearest(ROWS, QUERIES, 3)[1])
+        assert recall == pytest.approx(report["recall"]["measured"])
+        assert recall >= 0.9
+        ran = stages_run(cluster)
+        assert ran["gpu"] == on_gpu == {s for s, d in report["devices"].items() if d == SEARCHER}
+        assert {"ingest", "write"} <= ran[0]
+
+
+def test_other_distances_stay_on_cpus_and_the_report_says_so(cluster, jobs):
+    index = jobs.build(ROWS, metric="manhattan")
+    report = lknn.neighbors(index, jobs.file(QUERIES), jobs.path())
+    assert set(report["devices"].values()) == {"cpu"}
+    assert "no GPU kernel for the manhattan distance" in report["notes"][0]
+    assert not stages_run(cluster)["gpu"]
+
+
+def test_a_gpu_worker_whose_torch_sees_no_card(cluster, jobs, monkeypatch):
+    monkeypatch.setattr("lknn.runtime.job.inspect_card", blind_card)
+    with pytest.raises(lknn.InputError, match="on the GPU worker torch sees no GPU"):
+        jobs.build(ROWS, device="cuda")
+    index = jobs.build(ROWS, engine="learned", partition_rows=500)
+    ran = stages_run(cluster)
+    assert ran["gpu"] == {"train"}
+    assert {"ingest", "trees", "labels"} <= ran[0]
+    assert "train" not in ran[0]
+    assert set(lknn.info(index)["devices"].values()) == {"cpu"}
+    report = lknn.neighbors(index, jobs.file(QUERIES), jobs.path())
+    assert "Work stayed on CPUs" in report["notes"][0]
+
+
+def test_cuda_with_no_gpu_worker_is_refused(cluster, tmp_path):
+    with pytest.raises(lknn.InputError, match="no Dask worker has a GPU resource"):
+        Harness(tmp_path).build(ROWS, device="cuda")
+
+
+@pytest.mark.card
+def test_an_index_moves_between_the_card_and_cpus(tmp_path):
+    rows, queries = clustered(60_000, 21, 0)[0], clustered(3000, 21, 1)[0]
+    np.save(tmp_path / "rows.npy", rows)
+    np.save(tmp_path / "queries.npy", queries)
+    truth = oracle.nearest(rows, queries, 5)[1]
+    for builder, searcher in (("cuda", "cpu"), ("cpu", "cuda")):
+        options = "--index", builder, "--engine", "learned", "--recall", 0.95, "--device", builder
+        done = command("build", "rows.npy", *options, "--workers", 2, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        devices = lknn.info(tmp_path / builder)["devices"]
+        assert [devices[stage] for stage in ("trees", "labels", "train")] == ["cpu", *[builder] * 2]
+        places = builder, "queries.npy", "--out", "out"
+        done = command("neighbors", *places, "--device", searcher, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        report = lknn.Report(json.loads((tmp_path / "out/report.json").read_text()))
+        assert report["devices"]["query"] == searcher
+        found = report.to_pandas()["neighbor"].to_numpy().reshape(-1, 5)
+        assert oracle.recall(found, truth) >= 0.95

@@ -1,0 +1,110 @@
+"""Inputs and indexes that are too large, or too many, to take whole."""
+
+import json
+import os
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import lknn
+from lknn.core.splits import fit_splits
+from lknn.stages import ingest, searching, sharded
+from tests import oracle
+from tests.samples import clustered
+
+
+def test_case_23_ten_times_the_queries_take_the_same_memory(jobs):
+    index, peaks = jobs.build(clustered(200, 8, 0)[0], k=50), []
+    for count in (100, 8000, 80_000):  # the first loads the libraries
+        file = jobs.file(clustered(count, 8, 1)[0])
+        tracemalloc.start()
+        report = lknn.neighbors(index, file, jobs.path(), memory="730MiB")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert report["rows"] == count
+    assert peaks[2] < 1.5 * peaks[1]
+    assert peaks[2] < 80_000 * 50 * 24 / 2  # the neighbours alone, had they been held at once
+
+
+@pytest.mark.parametrize(("engine", "width"), [("kdtree", 2), ("learned", 16)])
+def test_a_query_is_sent_only_to_the_shards_that_it_needs(jobs, monkeypatch, engine, width):
+    rows, queries = clustered(8000, width, 0)[0], clustered(2000, width, 1)[0]
+    index = jobs.build(rows, k=3, partition_rows=1000, engine=engine)
+    sent, match = [], sharded.match
+
+    def watched(layout, span, capacity, asked, search, columns):
+        sent.append(len(asked.values) * (search.engine == engine and columns == ("ids",)))
+        return match(layout, span, capacity, asked, search, columns)
+
+    monkeypatch.setattr(searching, "plan_shards", lambda *_: [(at, at + 1) for at in range(8)])
+    monkeypatch.setattr(searching, "_MOST_QUERIES", 700)
+    with monkeypatch.context() as patch:
+        patch.setattr(sharded, "match", watched)
+        table = jobs.neighbors(index, queries)
+    assert 1 <= sum(sent) / len(queries) < 2.5
+    found, truth = table["neighbor"].to_numpy().reshape(-1, 3), oracle.nearest(rows, queries, 3)[1]
+    assert oracle.recall(found, truth) >= (1 if engine == "kdtree" else 0.99)
+    monkeypatch.undo()
+    assert table.equals(jobs.neighbors(index, queries))
+
+
+def test_partitions_are_even_and_keep_clusters_whole():
+    (sample, _), (rows, clusters) = (clustered(30_000, 48, seed, 300) for seed in (0, 1))
+    numbers = np.arange(len(rows))
+    homes = fit_splits(sample, numbers, 8, False).assign(rows, numbers)
+    assert np.bincount(homes).max() < 1.1 * len(rows) / 8
+    assert pd.crosstab(clusters, homes).max(axis=1).sum() > 0.95 * len(rows)
+
+
+@pytest.mark.parametrize("form", ["plain", "titled", "broken lines", "jsonl"])
+def test_one_large_text_file_is_split_among_tasks(jobs, monkeypatch, form):
+    rows, pieces, read = clustered(900, 3, 0)[0].astype(float), [], ingest._read
+    names = [f"a\n{n}\n\n\nb" if form == "broken lines" else f"é,{n}" for n in range(900)]
+    table = pd.DataFrame(rows, columns=list("xyz")).assign(name=names)
+    if form == "jsonl":
+        table.to_json(
+            file := jobs.path(".jsonl"), orient="records", lines=True, double_precision=15
+        )
+    elif form == "titled":
+        file = jobs.file("Export\r\n" + table.to_csv(None, sep=";", decimal=",", index=False))
+    else:
+        file = jobs.file(table)
+    monkeypatch.setattr(ingest, "_PART_BYTES", 2003 if form == "broken lines" else 15_000)
+    monkeypatch.setattr(ingest, "_read", lambda p, *rest: pieces.append(p) or read(p, *rest))
+    found = jobs.neighbors(jobs.build(file, id="name", scale="none"), rows)
+    assert list(found["neighbor_id"]) == names
+    assert list(found["neighbor"]) == list(range(900))
+    assert found["distance"].max() < 1e-13
+    own = [piece for piece in pieces if piece.file.location == str(file)]
+    assert len(own) > 3
+    assert any(piece.is_whole for piece in own) == (form == "broken lines")
+
+
+def test_a_fault_deep_in_a_split_file_is_given_its_true_line(jobs, monkeypatch):
+    monkeypatch.setattr(ingest, "_PART_BYTES", 40_000)
+    lines = ["a,b", *(f"{n}.5,{n}" for n in range(12_000))]
+    index, lines[11_000] = jobs.build("a,b\n1,2\n"), "oops,1"
+    with pytest.raises(lknn.InputError, match="line 11001, column 'a'"):
+        jobs.neighbors(index, "\n".join(lines))
+
+
+def test_a_file_that_changes_while_it_is_read_is_refused(jobs, monkeypatch):
+    file, check = jobs.file("a,b\n1,2\n3,4\n"), ingest.check_batch
+    monkeypatch.setattr(ingest, "check_batch", lambda *a: os.utime(file, (1, 1)) or check(*a))
+    with pytest.raises(lknn.InputError, match="changed while it was being read"):
+        jobs.build(file)
+
+
+def test_small_files_are_batched(jobs, monkeypatch):
+    rows, count = clustered(600, 4, 0)[0], 300
+    (folder := jobs.path()).mkdir()
+    for number, part in enumerate(np.split(rows, count)):
+        np.save(folder / f"{number}.npy", part)
+    blocks, write = [], ingest.write_block
+    monkeypatch.setattr(ingest, "write_block", lambda *a: blocks.append(a[0]) or write(*a))
+    report = lknn.neighbors(jobs.build(folder), folder, out := jobs.path())
+    assert len(blocks) == 2 * count / 100
+    assert list(report.to_pandas()["neighbor"]) == list(range(600))
+    assert len(json.loads((out / "report.json").read_text())["files"]) == count
