@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench chaos
+.PHONY: demo test test-installed lint bench chaos
 
 demo: .venv/installed
 	$(BIN)/lknn demo
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-installed: .venv/installed
+	$(BIN)/pytest tests/installed
 
 lint: .venv/installed
 	$(BIN)/ruff check

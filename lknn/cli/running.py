@@ -61,6 +61,7 @@ def run_flow(
 
     try:
         with flows.watched_by(progress):
-            return dict(getattr(flows, command)(**places, options=options))
+            repair = {"repair": True} if command == "build" else {}
+            return dict(getattr(flows, command)(**places, **repair, options=options))
     except FilesFailedError as error:
         return dict(error.report)

@@ -27,6 +27,7 @@ from lknn.reports.artifact import summary_markdown
 from lknn.runtime.job import Hooks
 from lknn.runtime.progress import Progress
 
+_SETTLE_TRIES = 4
 _progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
 
 
@@ -42,7 +43,11 @@ def watched_by(progress: Progress) -> Iterator[None]:
 
 @flow(name="lknn-build", persist_result=False)
 def build(
-    files: list[str], index: str, options: BuildOptions = BuildOptions(), settle_seconds: float = 0
+    files: list[str],
+    index: str,
+    options: BuildOptions = BuildOptions(),
+    settle_seconds: float = 0,
+    repair: bool = False,
 ) -> dict[str, Any]:
     """Build an index. It is left alone if neither the files nor the options have changed.
 
@@ -50,15 +55,17 @@ def build(
         files: Training files, folders or globs, local or s3://.
         index: The index's folder.
         options: As for `lknn build`. With `validate` and `floor`, a poor index is not made current.
-        settle_seconds: Do nothing while a file has been written this recently.
+        settle_seconds: Wait until no file has been written this recently, or else leave it all
+            for the next run.
+        repair: Read an unchanged index through, and build it again if it is damaged.
     """
     hooks = _hooks(options)
-    if settle_seconds:
-        found = find_files([*files, *options.train_queries, *options.validate], [index])
-        if waiting := [f.location for f in found if time.time() - last_written(f) < settle_seconds]:
-            get_run_logger().info("Left for the next run: %s is still being written.", waiting[0])
-            return {"changed": False, "waiting": waiting}
-    built = pipeline.build(files, index, options, hooks)
+    if waiting := _unsettled(
+        [*files, *options.train_queries, *options.validate], index, settle_seconds
+    ):
+        get_run_logger().info("Left for the next run: %s is still being written.", waiting[0])
+        return {"changed": False, "waiting": waiting}
+    built = pipeline.build(files, index, options, hooks, repair)
     state = "now current" if built["changed"] else "up to date"
     get_run_logger().info("Version %s of %s is %s.", built["version"], built["path"], state)
     return built
@@ -121,6 +128,17 @@ def experiment(out: str, options: ExperimentOptions = ExperimentOptions()) -> di
     table = run_experiment(out, options, _hooks(options))
     create_markdown_artifact(table, key="lknn-experiment")
     return {"table": table}
+
+
+def _unsettled(patterns: list[str], index: str, seconds: float) -> list[str]:
+    """The files that are still being written, after waiting a few times for them."""
+    waiting: list[str] = []
+    for _ in range(_SETTLE_TRIES if seconds else 0):
+        time.sleep(seconds if waiting else 0)
+        files = find_files(patterns, [index])
+        if not (waiting := [f.location for f in files if time.time() - last_written(f) < seconds]):
+            break
+    return waiting
 
 
 def _hooks(options: Any) -> Hooks:

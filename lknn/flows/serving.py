@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -27,6 +28,7 @@ from lknn.flows.jobs import build, classify_new_files
 _LOOPBACK = "127.0.0.1"
 _START_SECONDS = 180  # a first start creates the database
 _STOP_SECONDS = 20
+_LEASES_ON_DISK = "prefect.server.concurrency.lease_storage.filesystem"
 # A run that comes due while the last is still going is dropped: the next does its work.
 _ONE_AT_A_TIME = ConcurrencyLimitConfig(
     limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW
@@ -48,12 +50,20 @@ def deployments(served: Served) -> list[RunnerDeployment]:
 def serve(served: Served) -> None:
     """Until Ctrl-C or SIGTERM. A first build starts at once."""
     made = deployments(served)
+    if (
+        signal.getsignal(signal.SIGHUP) == signal.SIG_DFL
+    ):  # else a closed terminal leaves the server
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     with _server(served.serve.port) as address:
         print(f"Prefect: {address}", flush=True)
-        for deployment, identifier in [(each, each.apply()) for each in made]:
-            print(f"Serving {deployment.full_name}", flush=True)
+        for deployment in made:
+            identifier = str(deployment.apply())
+            with prefect.get_client(sync_client=True) as client:
+                # This drops the runs that a crash left overdue, with their old parameters.
+                client.pause_deployment(identifier)
             if deployment.flow_name == build.name:
-                run_deployment(str(identifier), timeout=0)
+                run_deployment(identifier, timeout=0)
+            print(f"Serving {deployment.full_name}", flush=True)
         prefect.serve(*made, print_starting_message=False)
 
 
@@ -61,6 +71,7 @@ def _deploy(flow: Any, own: ServeOptions, cron: str, given: dict[str, Any]) -> R
     try:
         deployment: RunnerDeployment = flow.to_deployment(
             own.name,
+            paused=False,
             schedule=Cron(cron, timezone=own.timezone),
             concurrency_limit=_ONE_AT_A_TIME,
             parameters=given | {"index": own.index, "settle_seconds": own.settle_seconds},
@@ -84,8 +95,13 @@ def _server(port: int) -> Iterator[str]:
         return
     address = f"http://{_LOOPBACK}:{(port := _free_port(port))}"
     line = [sys.executable, "-m", "prefect", "server", "start", "--host", _LOOPBACK]
-    # By default any web page that the user opens could call the server.
-    own = {"PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address, "PREFECT_UI_API_URL": "/api"}
+    own = {
+        # By default any web page that the user opens could call the server.
+        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address,
+        "PREFECT_UI_API_URL": "/api",
+        # Leases kept in memory die with the server, and a run's slot would stay taken for ever.
+        "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": _LEASES_ON_DISK,
+    }
     with (
         tempfile.TemporaryFile("w+") as log,
         # In a session of its own, it outlasts Ctrl-C until the schedules have been paused.

@@ -1,6 +1,6 @@
 """Users' files, in and out."""
 
-from lknn.formats.discovery import files_in, find_files, is_unchanged, last_written
+from lknn.formats.discovery import files_in, find_files, identity, is_unchanged, last_written
 from lknn.formats.inference import infer_schema
 from lknn.formats.records import Batch, Coded, Column, InputFile, Schema, ValueType
 from lknn.formats.result_names import result_locations
@@ -19,6 +19,7 @@ __all__ = [
     "as_spelled",
     "files_in",
     "find_files",
+    "identity",
     "infer_schema",
     "is_unchanged",
     "last_written",

@@ -15,7 +15,9 @@ from lknn.formats.problems import reading
 from lknn.formats.records import InputFile
 
 Entry = dict[str, Any]  # what fsspec says of one path
-SKIPPED_PREFIXES = (".", "_", "~$")  # hidden files, markers such as _SUCCESS, Office's locks
+# Hidden files, markers such as _SUCCESS, Office's locks, and a mounted disk's own folder.
+SKIPPED_PREFIXES = (".", "_", "~$", "lost+found")
+_DANGLING = "a link to nothing"
 
 
 def find_files(patterns: Sequence[str], exclude: Sequence[str] = ()) -> list[InputFile]:
@@ -54,6 +56,8 @@ def _not_a_folder(folder: str) -> NoReturn:
 
 
 def is_unchanged(file: InputFile) -> bool:
+    if file.stamp == _DANGLING:
+        return os.path.islink(file.location) and not os.path.exists(file.location)
     try:
         return list(_expand(file.location, set())) == [file]
     except (InputError, FileNotFoundError):
@@ -69,7 +73,7 @@ def last_written(file: InputFile) -> float:
     try:
         # A copy can bring along a time of writing from the future, but not a time of change.
         stats = map(os.stat, fs.find(identity(file.location)))
-        return max((min(stat.st_mtime, stat.st_ctime) for stat in stats), default=math.inf)
+        return max((min(stat.st_mtime, stat.st_ctime) for stat in stats), default=0.0)
     except FileNotFoundError:
         return math.inf
 
@@ -159,6 +163,8 @@ def _stamp(entry: Entry) -> str:
 
 def _file(location: str, entry: Entry) -> InputFile:
     if entry.get("islink"):
+        if not os.path.exists(location):
+            return InputFile(location, 0, _DANGLING)  # a bad file, not a bad folder
         with reading(location):
             entry = paths.filesystem(location).info(identity(location))
     return InputFile(location, entry["size"], _stamp(entry))

@@ -40,7 +40,10 @@ def result_locations(
 
 
 def _usual_format(location: str) -> str:
-    return "csv" if format_of(location) in (*TEXT_FORMATS, "xlsx") else "parquet"
+    try:
+        return "csv" if format_of(location) in (*TEXT_FORMATS, "xlsx") else "parquet"
+    except InputError:
+        return "parquet"  # reading it reports the fault, and spares the other files
 
 
 def _folders(location: str) -> list[str]:

@@ -51,5 +51,6 @@ def inspect_card() -> Card:
 
         rehearse()
     except Exception as error:
-        return Card(trains, False, f"Triton cannot run: {str(error).splitlines()[0]}")
+        cause = f"{type(error).__name__}: {error}".strip().splitlines()[-1]
+        return Card(trains, False, f"Triton cannot run ({cause})")
     return Card(trains, True)

@@ -96,42 +96,44 @@ def bound_distances(
     rows += start.to(tl.int64) * PADDED
     row_sizes += start
     offsets = lane[:, None] * PADDED + column[None, :]
+    held = tl.load(seats)
     if EACH_ROW:
-        products = _products(seats, rows + offsets, PADDED, SEATS, TILE, COLUMNS)
+        products = _products(held, seats, rows + offsets, PADDED, COLUMNS)
         scores = tl.load(row_sizes + lane, lane < length, _INFINITY)[None, :] - products
         bounds = (scores + own_size[:, None]) * scale
         tl.store(details + visit[:, None] * TILE + lane[None, :], bounds, taken[:, None])
     else:
-        if PADDED == COLUMNS:
-            held = tl.load(seats)
         least = tl.full((SEATS,), _INFINITY, tl.float32)
         details += first
-        for row in range(0, length, TILE):
-            tile = rows + (row * PADDED + offsets)
-            if PADDED == COLUMNS:
-                products = tl.dot(held, tl.trans(tl.load(tile)))
-            else:
-                products = _products(seats, tile, PADDED, SEATS, TILE, COLUMNS)
-            sizes = tl.load(row_sizes + row + lane, row + lane < length, _INFINITY)
+        whole = length // TILE * TILE
+        for row in range(0, whole, TILE):
+            # Unmasked, and before the product, these loads cost next to nothing.
+            sizes = tl.load(row_sizes + row + lane)
+            products = _products(held, seats, rows + (row * PADDED + offsets), PADDED, COLUMNS)
             bound = (tl.min(sizes[None, :] - products, 1) + own_size) * scale
             least = tl.minimum(least, bound)
             tl.store(details + seat, bound, taken)
             details += count
+        if whole < length:
+            sizes = tl.load(row_sizes + whole + lane, whole + lane < length, _INFINITY)
+            products = _products(held, seats, rows + (whole * PADDED + offsets), PADDED, COLUMNS)
+            bound = (tl.min(sizes[None, :] - products, 1) + own_size) * scale
+            least = tl.minimum(least, bound)
+            tl.store(details + seat, bound, taken)
         tl.store(lowest + visit, least, taken)
 
 
 @triton.jit
 def _products(
-    seats: tl.tensor,
-    rows: tl.tensor,
-    PADDED: tl.constexpr,
-    SEATS: tl.constexpr,
-    TILE: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    held: tl.tensor, seats: tl.tensor, rows: tl.tensor, PADDED: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    products = tl.zeros((SEATS, TILE), tl.float32)
-    for first in range(0, PADDED, COLUMNS):
-        products = tl.dot(tl.load(seats + first), tl.trans(tl.load(rows + first)), products)
+    """`held` is the seats' first columns, which for narrow rows are all."""
+    if PADDED == COLUMNS:
+        products = tl.dot(held, tl.trans(tl.load(rows)))
+    else:
+        products = tl.zeros((seats.shape[0], rows.shape[0]), tl.float32)
+        for first in range(0, PADDED, COLUMNS):
+            products = tl.dot(tl.load(seats + first), tl.trans(tl.load(rows + first)), products)
     return products
 
 

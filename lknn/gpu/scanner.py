@@ -5,6 +5,7 @@ out. One that falls short is tried with a longer shortlist. What is still open t
 among thousands of rows, is left to the CPU's scan.
 """
 
+import gc
 import math
 import threading
 from collections.abc import Iterator
@@ -120,6 +121,8 @@ class Scanner:
                         "The GPU has too little free memory. Free some, or use --device cpu."
                     ) from None
             self.section_rows, self._resident = self.section_rows // 2, None
+            # The failed try's tensors hang on to its futures, in cycles; one may still be loading.
+            lanes.loading.submit(gc.collect).result()
 
     def _sections(self) -> Iterator[Section]:
         """The next is loaded while the caller searches this one."""

@@ -20,7 +20,7 @@ TILE = 128
 _SPARE = 256  # vectors past the end, for the widest load
 _CENTRE_SAMPLE = 63
 _MOST_ZOOM = 30  # a slab's, in doublings beyond that of the widest slab
-_CHUNK_VALUES = 1 << 24
+_CHUNK_VALUES = 1 << 22
 
 
 class Vectors(NamedTuple):
@@ -166,7 +166,7 @@ class Section:
             return Tiling(32, 4, 2)
         if visitors < 1024:
             return Tiling(64, 4, 2)
-        return Tiling(256, 8, 3) if shared_bytes() >= 200_000 else Tiling(128, 4, 2)
+        return Tiling(256, 8, 3) if shared_bytes() >= 200_000 else Tiling(128, 8, 2)
 
     def distances(self, queries: Vectors, places: torch.Tensor) -> torch.Tensor:
         """From query i to each row of `places[i]`."""

@@ -31,8 +31,10 @@ def train(
     save: Callable[[Checkpoint], None] | None = None,
 ) -> Router:
     """Train from the start or from `resume`, and now and then `save` a checkpoint."""
-    # A CUDA graph cannot be recorded from the default stream.
-    stream = torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else nullcontext()
+    # A CUDA graph is recorded from a stream of its own. No search's has this priority.
+    stream = (
+        torch.cuda.stream(torch.cuda.Stream(priority=-1)) if device == "cuda" else nullcontext()
+    )
     with _thread_count(threads), stream, torch.enable_grad():
         trainer = _Trainer(lesson, schedule, seed, device)
         first = trainer.restore(resume) if resume else 0
@@ -162,8 +164,10 @@ class _Trainer:
             pool = next((other.pool() for other in others), None)
             graph = self.graphs[group] = torch.cuda.CUDAGraph()
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-            self._update(group)
-            graph.capture_end()
+            try:
+                self._update(group)
+            finally:
+                graph.capture_end()
         graph.replay()
 
     def _update(self, group: int) -> None:

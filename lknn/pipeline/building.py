@@ -17,7 +17,7 @@ from lknn.config import (
 )
 from lknn.core.metrics import make_metric
 from lknn.errors import BelowFloorError, InputError
-from lknn.formats import InputFile, Schema, find_files, open_source
+from lknn.formats import InputFile, Schema, find_files, identity, open_source
 from lknn.index.planner import require_engine, require_k
 from lknn.pipeline.describing import describe
 from lknn.pipeline.inputs import Inputs, locate, some_locations, training_schema
@@ -33,7 +33,7 @@ from lknn.stages.tables import with_shared_id_type
 from lknn.stages.train import require_room
 from lknn.store.codec import fingerprint
 from lknn.store.manifest import Defaults, Keys, Manifest, Validation
-from lknn.store.versions import IndexWriter, new_version, writing_index
+from lknn.store.versions import IndexWriter, find_damage, new_version, writing_index
 from lknn.version import VERSION
 
 
@@ -43,8 +43,13 @@ class _Files(NamedTuple):
     validation: list[InputFile]
 
 
-def build(inputs: Inputs, index: str, options: BuildOptions, hooks: Hooks) -> dict[str, Any]:
-    """Make a new version of the index current, if anything has `changed`, and describe it."""
+def build(
+    inputs: Inputs, index: str, options: BuildOptions, hooks: Hooks, repair: bool = True
+) -> dict[str, Any]:
+    """Make a new version of the index current, if anything has `changed`, and describe it.
+
+    Damage counts as a change, but only `repair` looks for it when nothing else has changed.
+    """
     root = paths.absolute(index)
     _require_sense(options)
     with writing_index(root) as writer:
@@ -56,7 +61,10 @@ def build(inputs: Inputs, index: str, options: BuildOptions, hooks: Hooks) -> di
             ),
         )
         keys = _keys(given, options)
-        current = writer.reusable_version(keys.rows)
+        _require_held_out(given)
+        current = writer.version_with_rows(keys.rows)
+        if current and (repair or current.keys != keys) and find_damage(current):
+            current = None
         if current and current.keys == keys:
             return describe(root, current) | {"changed": False}
         if not (refusal := writer.refusal(keys.whole)):
@@ -116,6 +124,16 @@ def _require_sense(options: BuildOptions) -> None:
         raise InputError("--validate needs --label or --target to score the index by.")
     if options.train_queries and options.engine in ("scan", "kdtree"):
         raise InputError("--train-queries teaches the router. Use --engine auto or learned.")
+
+
+def _require_held_out(given: _Files) -> None:
+    trained = {identity(file.location) for file in given.training}
+    for file in given.validation:
+        if identity(file.location) in trained:
+            raise InputError(
+                f"{file.location} is a training file too, so each of its rows would find itself. "
+                "Keep the --validate files apart."
+            )
 
 
 def _keys(given: _Files, options: BuildOptions) -> Keys:

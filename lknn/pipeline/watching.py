@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from lknn import paths
-from lknn.config import PredictOptions
+from lknn.config import PredictOptions, ReadOptions, narrow
 from lknn.errors import InputError
-from lknn.formats import InputFile, files_in, is_unchanged, last_written, result_locations
+from lknn.formats import InputFile, files_in, identity, is_unchanged, last_written, result_locations
 from lknn.pipeline.answering import answer_files, output_root, question
 from lknn.reports import history as reporting
 from lknn.runtime.job import Hooks
 from lknn.stages.ingest import NoReadableFileError
 from lknn.stages.report import write_report
+from lknn.store.codec import fingerprint
 from lknn.store.history import Handled, History, read_history, write_history
 from lknn.store.outputs import OutputFolder, writing_output
 from lknn.store.versions import new_version, reading_index
@@ -40,9 +41,11 @@ def classify_new_files(
             f"{folder} is watched, so results cannot go in {root}. Choose another out."
         )
     with writing_output(root) as output:
-        history, ready, waiting = read_history(output), [], []
+        history, ready, waiting = _history_of(output, folder), [], []
+        settings = fingerprint(narrow(options, ReadOptions), options.missing)
         for file in files_in(folder, [root, index]):
-            if (known := history.files.get(file.location)) and known.stamp == file.stamp:
+            known = history.files.get(_below(folder, file))
+            if known and known.stamp == file.stamp and known.refused_under in (None, settings):
                 continue
             if time.time() - last_written(file) < settle_seconds:
                 waiting.append(file.location)
@@ -73,7 +76,8 @@ def classify_new_files(
                 continue
             handled.append(entry)
             result = results[file.location].removeprefix(f"{root}/")
-            history.files[file.location] = Handled(file.stamp, result, entry)
+            refused_under = settings if entry["error"] else None
+            history.files[_below(folder, file)] = Handled(file.stamp, refused_under, result, entry)
         if handled:
             run = reporting.run_figures(name, created, manifest.version, handled, report)
             history.runs.append(run)
@@ -84,6 +88,20 @@ def classify_new_files(
         return Watched(handled, waiting, report)
 
 
+def _history_of(output: OutputFolder, folder: str) -> History:
+    history = read_history(output)
+    earlier, history.folder = history.folder, folder
+    if earlier and identity(earlier) != identity(folder) and paths.exists(earlier):
+        raise InputError(
+            f"{output.root} holds the results of {earlier}. Give {folder} an out of its own."
+        )
+    return history
+
+
+def _below(folder: str, file: InputFile) -> str:
+    return file.location.removeprefix(f"{folder}/")
+
+
 def _result_locations(
     history: History, files: Sequence[InputFile], folder: str, root: str, format: str | None
 ) -> dict[str, str]:
@@ -91,7 +109,7 @@ def _result_locations(
     taken = [known.result for known in history.files.values()]
     located, results = result_locations(files, root, format, folder, taken), {}
     for file, result in zip(files, located, strict=True):
-        known = history.files.get(file.location)
+        known = history.files.get(_below(folder, file))
         same_format = known and known.result.endswith(posixpath.splitext(result)[1])
         results[file.location] = f"{root}/{known.result}" if known and same_format else result
     return results

@@ -9,6 +9,7 @@ from lknn.formats import Schema
 from lknn.index.cells import keeps_plain_tree
 from lknn.limits import MAX_PARTITIONS
 from lknn.runtime import cache
+from lknn.runtime.budget import Budget
 from lknn.runtime.job import Job
 from lknn.stages.preprocess import Prepared
 from lknn.stages.queries import encode_dataset
@@ -24,6 +25,16 @@ _USUAL_PARTITIONS = 256
 _UNEVENNESS = 1.2  # of partitions cut from a sample
 
 
+def partition_sizes(
+    budget: Budget, rows: int, row_bytes: int, sketch_width: int, ids: bool
+) -> tuple[int, int]:
+    """The rows that a partition has by default, and the most that it may."""
+    # Building a tree holds the rows twice, their sketch, and some arrays of positions.
+    building = 2 * row_bytes + 4 * sketch_width + 64 + (128 if ids else 0)
+    fitting = max(int(0.8 * budget.task / building / _UNEVENNESS), 1)
+    return min(fitting, max(_USUAL_ROWS, rows // _USUAL_PARTITIONS)), fitting
+
+
 def partition(
     job: Job,
     dataset: Dataset,
@@ -34,11 +45,9 @@ def partition(
 ) -> list[tuple[Range, ...]]:
     """Gives the ranges that hold each partition's rows."""
     model, sample = load_model(prepared.model), prepared.sample
-    # Building a tree holds the rows twice, their sketch, and some arrays of positions.
-    row_bytes = 2 * sample[0].nbytes + 4 * model.sketch.width + 64 + (128 if schema.id else 0)
-    fitting = max(int(0.8 * job.budget.task / row_bytes / _UNEVENNESS), 1)
-    usual = max(_USUAL_ROWS, prepared.rows // _USUAL_PARTITIONS)
-    rows = min(options.partition_rows or min(fitting, usual), prepared.rows)
+    sizes = sample[0].nbytes, model.sketch.width, schema.id is not None
+    usual, fitting = partition_sizes(job.budget, prepared.rows, *sizes)
+    rows = min(options.partition_rows or usual, prepared.rows)
     count = -(-prepared.rows // rows)
     if rows > fitting * _UNEVENNESS:
         raise InputError(

@@ -14,12 +14,16 @@ class Handled:
     """One input, as it was when it was last answered or refused."""
 
     stamp: str
+    refused_under: str | None  # the fingerprint of the options, if it was refused
     result: str  # below the output folder; it stays this input's, even after a failure
     figures: dict[str, Any]
 
 
 @dataclass
 class History:
+    """`files` are by their paths below `folder`, so that it can be moved."""
+
+    folder: str = ""
     files: dict[str, Handled] = field(default_factory=dict)
     runs: list[dict[str, Any]] = field(default_factory=list)
 

@@ -66,13 +66,13 @@ class IndexWriter:
     def workspace(self) -> str:
         return f"{self.root}/parts"
 
-    def reusable_version(self, rows_key: str) -> Manifest | None:
-        """The current version, if it holds these same rows and is undamaged."""
+    def version_with_rows(self, rows_key: str) -> Manifest | None:
+        """The current version, if it holds these same rows."""
         try:
             manifest = open_index(self.root)
         except InputError:
             return None
-        return manifest if manifest.keys.rows == rows_key and not find_damage(manifest) else None
+        return manifest if manifest.keys.rows == rows_key else None
 
     def refuse(self, key: str, reason: str) -> None:
         """Remember a build that was not made current, so that it is not repeated."""

@@ -118,6 +118,9 @@ def test_an_index_under_its_floor_is_not_made_current_nor_built_again(jobs, ran)
     assert len(list(index.glob("parts/trees/*"))) == 1
     assert lknn.build(file, index, **options | {"floor": 0.1})["changed"]
 
+    with pytest.raises(lknn.InputError, match="is a training file too"):
+        lknn.build([file, options["validate"]], index, **options)
+
     fit = lknn.build(file, jobs.path(), target="x0", ignore="y", validate=options["validate"])
     predicted = jobs.predict(fit["path"], options["validate"])[0]["prediction"]
     assert fit["validation"]["score"] == pytest.approx(r2_score(table["x0"][400:], predicted))

@@ -3,14 +3,19 @@
 import json
 import os
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import lknn
+from benchmarks import sizing
 from lknn.core.splits import fit_splits
-from lknn.stages import ingest, searching, sharded
+from lknn.pipeline import answering
+from lknn.runtime.budget import Budget
+from lknn.stages import ingest, query, searching, sharded
+from lknn.store.versions import open_index
 from tests import oracle
 from tests.samples import clustered
 
@@ -108,3 +113,24 @@ def test_small_files_are_batched(jobs, monkeypatch):
     assert len(blocks) == 2 * count / 100
     assert list(report.to_pandas()["neighbor"]) == list(range(600))
     assert len(json.loads((out / "report.json").read_text())["files"]) == count
+
+
+def test_the_sizing_guide_is_the_planners_and_matches_a_real_job(jobs, monkeypatch):
+    rows, memory = clustered(60_000, sizing.WIDTH, 0)[0], 800 << 20
+    monkeypatch.setattr(Budget, "worker", 16 << 20)
+    index, blocks, finish = jobs.build(rows, engine="scan", memory=memory), [], query.total_tally
+    layout, budget = open_index(str(index)).layout, Budget(memory, 2)
+    projected = sizing.project(layout, len(rows), budget)
+    assert projected.partitions == len(layout.partitions) > 5
+    for partition in layout.partitions:
+        assert partition.bytes == pytest.approx(projected.partition_bytes, rel=0.2)
+    assert projected.cells == pytest.approx(layout.partition_cells[-1], rel=0.05)
+    assert projected.shards == pytest.approx(len(searching.plan_shards(budget, layout)), rel=0.2)
+    monkeypatch.setattr(answering, "total_tally", lambda a: blocks.extend(a) or finish(a))
+    lknn.neighbors(index, rows[:2500], jobs.path(), k=sizing.K, memory=memory)
+    assert len(blocks) == -(-2500 // projected.block) > 1
+    monkeypatch.undo()
+    assert (
+        sizing.sizing_table(layout)
+        in (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    )

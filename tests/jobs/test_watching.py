@@ -130,6 +130,21 @@ def test_folders_that_cannot_be_watched(watch):
     watch.out = watch.folder / "results"
     watch.drop("a.csv", slice(300, 310))
     assert [watch.run()[0] for _ in range(2)] == [["a.csv"], []]
-    watch.folder /= "absent"
+    watch.folder = watch.folder.rename(watch.folder.with_name("moved"))
+    watch.out = watch.folder / "results"
+    assert watch.run() == ([], [])
+    watch.drop("inner/a.csv", slice(300, 310))
+    watch.folder /= "inner"
+    with pytest.raises(lknn.InputError, match="holds the results of"):
+        watch.run()
+    watch.folder, watch.out = watch.folder / "absent", watch.out / "other"
     with pytest.raises(lknn.InputError, match="is not a folder"):
         watch.run()
+
+
+def test_what_cannot_even_be_opened_holds_up_nothing(watch):
+    watch.drop("a.csv", slice(300, 310))
+    watch.drop("b.parquet.gz", "text")
+    (watch.folder / "c.csv").symlink_to("nowhere.csv")
+    assert [watch.run() for _ in range(2)] == [(["a.csv", "b.parquet.gz", "c.csv"], []), ([], [])]
+    assert [bool(file["error"]) for file in watch.report["files"]] == [False, True, True]

@@ -11,12 +11,12 @@ SECRET = "not-a-real-secret-key"
 
 
 class FlakyS3:
-    def __init__(self):
+    def __init__(self, host):
         self.failing = threading.Event()
         self._moto = DomainDispatcherApplication(create_backend_app)
-        self._server = make_server("127.0.0.1", 0, self._answer, threaded=True)
+        self._server = make_server(host, 0, self._answer, threaded=True)
         self.environment = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._server.server_port}",
+            "AWS_ENDPOINT_URL": f"http://{host}:{self._server.server_port}",
             "AWS_ACCESS_KEY_ID": "testing",
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_DEFAULT_REGION": "us-east-1",
@@ -40,9 +40,9 @@ class FlakyS3:
 
 
 @contextlib.contextmanager
-def serving_s3(bucket):
+def serving_s3(bucket, host="127.0.0.1"):
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    s3 = FlakyS3()
+    s3 = FlakyS3(host)
     threading.Thread(target=s3._server.serve_forever, daemon=True).start()
     try:
         s3.filesystem().mkdir(bucket)

@@ -5,20 +5,16 @@ import os
 import pty
 import re
 import signal
-import sqlite3
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from sklearn.datasets import load_wine
 
 from tests.jobs.harness import command
-from tests.processes.watching import AUDIT, is_running, start, wait_for_line, wait_until
+from tests.processes.watching import is_running, start, wait_for_line, wait_until
 from tests.samples import clustered
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
@@ -97,58 +93,3 @@ def test_a_signal_stops_every_process(tmp_path, number):
     assert job.wait(30) != 0
     assert children
     wait_until(lambda: not any(map(is_running, children)), 15)
-
-
-def test_the_demo_runs_as_prefect_flows_and_touches_only_loopback(tmp_path, prefect_home):
-    (tmp_path / "sitecustomize.py").write_text(AUDIT)
-    # lknn must turn the telemetry off by itself. The audit hook refuses any call that slips out.
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(("PREFECT", "DO_NOT"))
-    }
-    environment |= {
-        "PREFECT_HOME": prefect_home,
-        "PYTHONPATH": str(tmp_path),
-        "SOCKET_LOG": str(tmp_path / "log"),
-    }
-    done = subprocess.run(
-        [sys.executable, "-m", "lknn", "demo"],
-        cwd=tmp_path,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    assert re.search(r"Accuracy +9[6-9]\.\d\d%.*\n.*\nReport .*report\.html\n$", done.stdout)
-    assert {line.split()[-1] for line in (tmp_path / "log").read_text().splitlines()} <= {
-        "127.0.0.1",
-        "::1",
-        "localhost",
-    }
-
-    report = json.loads((tmp_path / "lknn-demo/results/report.json").read_text())
-    assert (report["engine"], len(report["files"]), report["index"]["partitions"]) == (
-        "learned",
-        3,
-        4,
-    )
-    database = sqlite3.connect(f"{prefect_home}/prefect.db")
-    tasks = {name.split("-")[0] for (name,) in database.execute("select name from task_run")}
-    assert {
-        "ingest",
-        "preprocess",
-        "partition",
-        "trees",
-        "labels",
-        "train",
-        "calibrate",
-        "query",
-    } <= tasks
-    assert any("queries" in text for (text,) in database.execute("select data from artifact"))
-
-
-def test_the_example_flow_script(folder, prefect_home):
-    line = [sys.executable, ROOT / "flows" / "classify.py", "train.csv", "new.csv", "flow"]
-    subprocess.run(line, cwd=folder, env=os.environ | {"PREFECT_HOME": prefect_home}, check=True)
-    assert json.loads((folder / "flow/results/report.json").read_text())["accuracy"] > 0.9

@@ -2,11 +2,16 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
+from distributed import Client
+
+INFRA = Path(__file__).parents[2] / "infra"
 
 # Loaded by every Python process of a job. It records, and refuses, any address off this machine.
 AUDIT = """
@@ -40,11 +45,11 @@ def wait_for_line(process, text):
     return any(text in line for line in iter(process.stderr.readline, ""))
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, pause=0.05):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.05)
+        time.sleep(pause)
 
 
 def is_running(process):
@@ -60,3 +65,26 @@ def worker_processes(process):
             with contextlib.suppress(psutil.NoSuchProcess):
                 workers += [child] if "spawn_main" in " ".join(child.cmdline()) else []
     return workers
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
+@contextlib.contextmanager
+def local_services(environment, folder, *services):
+    """Runs infra/local.sh, and yields the scheduler's address once every worker has joined."""
+    (port,) = free_ports(1)
+    own = {"LKNN_SCHEDULER_PORT": str(port), "LKNN_DASHBOARD_PORT": "0", "LKNN_MEMORY": "2GB"}
+    script = psutil.Popen([INFRA / "local.sh", *services], env=environment | own, cwd=folder)
+    try:
+        with Client(
+            address := f"tcp://127.0.0.1:{port}", timeout=90, set_as_default=False
+        ) as client:
+            client.wait_for_workers(services.count("worker"), timeout=90)
+        yield address
+    finally:
+        script.terminate()
+        script.wait(60)

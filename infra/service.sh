@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# Runs one service. compose.yaml, kubernetes.yaml and local.sh all start theirs through this.
+#   service.sh prefect-server | prefect-worker | scheduler | worker | gpu-worker [ARGUMENT...]
+set -euo pipefail
+
+host=${LKNN_HOST:-127.0.0.1} # to listen on
+: "${DASK_SCHEDULER_ADDRESS:=tcp://127.0.0.1:${LKNN_SCHEDULER_PORT:-8786}}"
+export DASK_CONFIG=${DASK_CONFIG:-$(dirname "$(realpath "$0")")/dask.yaml}
+export DO_NOT_TRACK=1 PREFECT_SERVER_ANALYTICS_ENABLED=false
+export PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY=false
+export PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS=false
+
+service=$1
+shift
+# A worker must announce an address that others can reach, so on all interfaces it picks its own.
+worker=(dask worker "$DASK_SCHEDULER_ADDRESS" --dashboard-address 127.0.0.1:0)
+[[ $host == 0.0.0.0 ]] || worker+=(--host "$host")
+
+case $service in
+prefect-server)
+    # By default any web page that a user opens could call the server.
+    export PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS=http://127.0.0.1:${LKNN_PREFECT_PORT:-4200}
+    export PREFECT_UI_API_URL=/api
+    # Leases kept in memory die with the server, and a run's slot would stay taken for ever.
+    export PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE=prefect.server.concurrency.lease_storage.filesystem
+    exec prefect server start --host "$host" --port "${LKNN_PREFECT_PORT:-4200}" "$@"
+    ;;
+prefect-worker)
+    exec prefect worker start --pool lknn --type process --install-policy never "$@"
+    ;;
+scheduler)
+    exec dask scheduler --host "$host" --port "${LKNN_SCHEDULER_PORT:-8786}" \
+        --dashboard-address "$host:${LKNN_DASHBOARD_PORT:-8787}" "$@"
+    ;;
+worker)
+    exec "${worker[@]}" --nthreads "${LKNN_THREADS:-1}" --memory-limit "${LKNN_MEMORY:-4GB}" "$@"
+    ;;
+gpu-worker)
+    exec "${worker[@]}" --nthreads 4 --memory-limit "${LKNN_GPU_MEMORY:-16GB}" \
+        --resources GPU=1 "$@"
+    ;;
+*)
+    echo "service.sh: there is no service named '$service'." >&2
+    exit 2
+    ;;
+esac
