@@ -19,6 +19,7 @@ from benchmarks import datasets, tables
 from benchmarks.contenders import timed
 
 _QUERIES = 1_000_000
+_ROUNDS = 3  # alternating; each side counts its best
 
 
 def command(*arguments: object) -> float:
@@ -36,16 +37,28 @@ def bulk(folder: Path) -> list[tuple[str, str]]:
     command("build", folder / "rows.npz", "--index", folder / "bulk", "--label", "y", "-k", 10)
     model = lknn.KNeighborsClassifier(10, recall=0.99, n_jobs=-1).fit(rows, labels)
     predict = "predict", folder / "bulk", folder / "queries.npy", "--out", folder / "out"
-    in_memory, in_files = timed(model.predict, queries)[1], command(*predict)
-    one, two = (command(*predict, "--workers", count) for count in (1, 2))
+
+    def on_workers(count: int) -> tuple[float, float]:
+        seconds = command(*predict, "--workers", count)
+        return seconds, json.loads((folder / "out" / "report.json").read_text())["stages"]["query"]
+
+    rounds = [
+        (timed(model.predict, queries)[1], command(*predict), *on_workers(1), *on_workers(2))
+        for _ in range(_ROUNDS)
+    ]
+    in_memory, in_files, one, one_query, two, two_query = np.min(rounds, axis=0)
     return [
         (
             f"`lknn predict`, {_QUERIES:,} queries, against `KNeighborsClassifier.predict`",
             f"{in_files:.1f} s / {in_memory:.1f} s = **{in_files / in_memory:.2f}x** its time",
         ),
         (
-            "The same on two worker processes, against one",
+            "The same on one worker process, against two",
             f"{one:.1f} s / {two:.1f} s = **{one / two:.2f}x**",
+        ),
+        (
+            "Its query stage alone, without starting the workers and loading the index",
+            f"{one_query:.1f} s / {two_query:.1f} s = **{one_query / two_query:.2f}x**",
         ),
     ]
 

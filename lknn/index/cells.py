@@ -9,7 +9,9 @@ from lknn.core.metrics import Metric
 from lknn.core.ordering import cell_centroids, order_within_cells, refine_cells, split_into_cells
 from lknn.core.sketch import Sketch
 
-_PLAIN_TREE_COLUMNS = 6  # up to here the kd-tree beats any router, and wants its boxes apart
+_PLAIN_TREE_COLUMNS = 3  # up to here refined cells would gain a router little
+TREE_COLUMNS = 12  # past here the kd-tree never beats the scan
+_AXIS_COLUMNS = 6
 _REFINED_CELL_ROWS = 8  # smaller cells are too few rows for a centroid to move
 
 
@@ -33,9 +35,21 @@ def default_cell_rows(rows: int, sketch_width: int) -> int:
 
 
 def keeps_plain_tree(metric: Metric, width: int, engine: str) -> bool:
-    """Whether cells stay the kd-tree's own subtrees, unrefined and cut along the columns."""
-    few = engine != "learned" and width <= _PLAIN_TREE_COLUMNS
+    """Whether cells stay the kd-tree's own subtrees, unrefined."""
+    return suits_tree(metric, width, engine) and (
+        width <= _PLAIN_TREE_COLUMNS or engine == "kdtree"
+    )
+
+
+def suits_tree(metric: Metric, width: int, engine: str) -> bool:
+    """Whether the kd-tree is the likely exact engine. Partitions are then cut along the columns."""
+    few = engine != "learned" and width <= _AXIS_COLUMNS
     return metric.has_tree and (few or engine == "kdtree")
+
+
+def has_own_tree_order(width: int) -> bool:
+    """Refined cells' boxes overlap. Rows this narrow are cheap to copy in the tree's own order."""
+    return _PLAIN_TREE_COLUMNS < width <= TREE_COLUMNS
 
 
 def arrange(

@@ -88,7 +88,8 @@ class Index:
         """Choose how to search encoded queries, and keep the recall promise on a sample of them."""
         require_k(k, self.planner.rows)
         gpu = _card(device, len(queries) * self.costs.exact / threads).searches
-        exact = self._placed(self.costs.engine if engine in ("auto", "learned") else engine, k, gpu)
+        quickest = self.costs.engine_for(len(queries))
+        exact = self._placed(quickest if engine in ("auto", "learned") else engine, k, gpu)
         if engine == "auto" and exact.on_gpu and self.planner.gpu_scans_outright():
             return exact
         if engine not in ("auto", "learned") or recall == 1 or not len(queries):

@@ -11,14 +11,15 @@ import numpy as np
 from lknn.core.metrics import MINKOWSKI, Metric
 from lknn.core.tiles import DOT, EQUAL_WORDS, LARGEST, POWER, SHARED_BITS, SUM
 from lknn.errors import InputError
+from lknn.index.cells import TREE_COLUMNS
 from lknn.index.probing import LABEL_RECALL, MOST_PROBES, probes_for
 from lknn.learned.calibration import Calibration, check_size
 from lknn.learned.router import Router
 
 TRIAL_QUERIES = 64
 SURVEY_QUERIES = 1024
-_TREE_COLUMNS = 12  # the tree is not worth a trial past this
-_CHEAP = 10_000  # reading and writing a query costs about as much, so no router can pay
+_CHEAP = 10_000  # a saving on this would take a million queries to repay a training
+_CHEAP_FOR_MANY, _MANY_ROWS = 2000, 100_000  # a large index can expect that many
 _TILE_COST = {
     DOT: 0.005,
     SUM: 0.025,
@@ -27,6 +28,7 @@ _TILE_COST = {
     SHARED_BITS: 0.03,
     EQUAL_WORDS: 0.025,
 }
+_MANY_QUERIES = 5000
 _MULTIPLICATION = 0.018
 _CACHED_VALUES = 2 << 20
 _GPU_VALUE = 5e-6  # for each value scanned, on an H100
@@ -42,7 +44,12 @@ class Costs:
 
     @property
     def engine(self) -> str:
-        return "kdtree" if self.kdtree is not None and self.kdtree < self.scan else "scan"
+        return self.engine_for(_MANY_QUERIES)
+
+    def engine_for(self, queries: int) -> str:
+        """A few queries share no nodes of the tree, so each waits on memory."""
+        tree = (self.kdtree or math.inf) * (1 if queries >= _MANY_QUERIES else 2.5)
+        return "kdtree" if tree < self.scan else "scan"
 
     @property
     def exact(self) -> float:
@@ -59,7 +66,7 @@ class Planner:
 
     @property
     def trial_engines(self) -> tuple[str, ...]:
-        has_chance = self.width <= _TREE_COLUMNS or self.cells == self.rows
+        has_chance = self.width <= TREE_COLUMNS or self.cells == self.rows
         return ("scan", "kdtree") if self.metric.has_tree and has_chance else ("scan",)
 
     def costs(self, work: dict[str, np.ndarray], k: int) -> Costs:
@@ -80,7 +87,8 @@ class Planner:
         probes = probes_for(ranks[:, :k], recall)
         if math.isinf(probes):
             probes = self.cells / 4 if self.cells > 4 * MOST_PROBES else self.cells
-        return recall < 1 and costs.exact > max(_CHEAP, 1.3 * self._probing(0.8 * probes, k))
+        cheap = _CHEAP if self.rows < _MANY_ROWS else _CHEAP_FOR_MANY
+        return recall < 1 and costs.exact > max(cheap, 1.3 * self._probing(0.8 * probes, k))
 
     @property
     def gpu_scan(self) -> float:

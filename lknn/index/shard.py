@@ -4,13 +4,13 @@ import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from lknn.core.dense import all_visits, nearest_centroid, visits_of
 from lknn.core.jit import plain
-from lknn.core.kdtree import Tree, make_tree, search_tree
+from lknn.core.kdtree import Tree, leaf_rows, make_tree, search_tree
 from lknn.core.metrics import Metric, Rows
 from lknn.core.nearest import (
     LEFT_TO_CPU,
@@ -23,11 +23,12 @@ from lknn.core.nearest import (
     make_collector,
     no_work,
 )
+from lknn.core.ordering import order_within_cells
 from lknn.core.panels import Panels, make_panels, make_queries
 from lknn.core.scan import Route, scan
 from lknn.core.sketch import Sketch
 from lknn.errors import InputError
-from lknn.index.cells import Cells
+from lknn.index.cells import Cells, has_own_tree_order
 from lknn.learned.router import Choice, Router
 from lknn.limits import MAX_RADIUS_NEIGHBORS
 
@@ -55,6 +56,12 @@ class Search:
         return replace(self, on_gpu=gpu and suits)
 
 
+class _OrderedTree(NamedTuple):
+    rows: Rows
+    tree: Tree
+    places: np.ndarray | None  # of those rows among the shard's, if they are a copy
+
+
 class Shard:
     """Searching changes nothing in a shard, so threads can share it."""
 
@@ -70,7 +77,7 @@ class Shard:
         self._rows = Rows(*arrays, metric.code, metric.tile, metric.p)
         self._lock = threading.Lock()
         self._panels: Panels | None = None
-        self._tree: Tree | None = None
+        self._tree: _OrderedTree | None = None
         self._scanner: Scanner | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,11 +92,22 @@ class Shard:
             return self._panels
 
     @property
-    def tree(self) -> Tree:
+    def tree(self) -> _OrderedTree:
         with self._lock:
             if self._tree is None:
-                self._tree = make_tree(self._rows, self.partition_cells - self.span.start)
+                self._tree = self._make_tree()
             return self._tree
+
+    def _make_tree(self) -> _OrderedTree:
+        rows, (count, width) = self._rows, self._rows.values.shape
+        if not has_own_tree_order(width):
+            return _OrderedTree(rows, make_tree(rows, self.partition_cells - self.span.start), None)
+        order, whole = np.arange(count), np.array([0, count])
+        order_within_cells(rows.values, order, whole, leaf_rows(width))
+        rows = rows._replace(
+            values=rows.values[order], numbers=rows.numbers[order], cell_starts=whole
+        )
+        return _OrderedTree(rows, make_tree(rows, np.array([0, 1])), order)
 
     @property
     def scanner(self) -> "Scanner":
@@ -176,6 +194,8 @@ class Shard:
                 self._collect(queries, search, router, probes, best, work)
             if not best.overflowed:
                 found = collected(best)
+                if search.engine == "kdtree" and self.tree.places is not None:
+                    found = found._replace(places=self.tree.places[found.places])
                 _require_few_enough(found.counts.max(initial=0), search)
                 return found, work
             room = int(best.listed_count[0])
@@ -194,7 +214,8 @@ class Shard:
         work: np.ndarray,
     ) -> None:
         if search.engine == "kdtree":
-            search_tree(self._rows, self.tree, queries, best, work)
+            rows, tree, _ = self.tree
+            search_tree(rows, tree, queries, best, work)
             return
         choices: Iterable[Choice]
         if probes is not None:

@@ -53,7 +53,9 @@ def require_possible(request: Request, manifest: Manifest) -> None:
 def check(job: Job, manifest: Manifest, queries: Queries, usable: int, request: Request) -> Plan:
     """`usable` counts the queries that can be answered."""
     layout, costs, k, recall = manifest.layout, manifest.survey.costs, request.k, request.recall
-    exact_engine = request.engine if request.engine in ("kdtree", "scan") else costs.engine
+    exact_engine = (
+        request.engine if request.engine in ("kdtree", "scan") else costs.engine_for(usable)
+    )
     if k is None:
         assert request.radius is not None
         within = placed(job, layout, Search(exact_engine, radius=request.radius))

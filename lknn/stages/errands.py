@@ -8,6 +8,7 @@ import numpy as np
 
 from lknn.core.nearest import Neighbors
 from lknn.core.tiles import SHARED_BITS
+from lknn.index.cells import has_own_tree_order
 from lknn.index.shard import Search
 from lknn.runtime import cache
 from lknn.stages.queries import Asked, Queries
@@ -39,7 +40,9 @@ class Errand(Generic[T]):
 
 def loaded_bytes(layout: Layout, first: int, last: int) -> int:
     """The rows, with the scan's panels and the tree's boxes."""
-    factor = 2.1 if load_model(layout.model).metric.tile >= SHARED_BITS else 1.35
+    model = load_model(layout.model)
+    factor = 2.1 if model.metric.tile >= SHARED_BITS else 1.35
+    factor += model.metric.has_tree and has_own_tree_order(model.sketch.row_width)
     return sum(int(factor * p.bytes) + 24 * p.rows for p in layout.partitions[first:last])
 
 

@@ -6,7 +6,7 @@ from lknn.config import Preparation
 from lknn.core.splits import Splits, fit_splits
 from lknn.errors import InputError
 from lknn.formats import Schema
-from lknn.index.cells import keeps_plain_tree
+from lknn.index.cells import suits_tree
 from lknn.limits import MAX_PARTITIONS
 from lknn.runtime import cache
 from lknn.runtime.budget import Budget
@@ -59,7 +59,7 @@ def partition(
             f"{count:,} partitions of {rows:,} rows are more than the limit of "
             f"{MAX_PARTITIONS:,}. Raise --partition-rows or --memory."
         )
-    along_axes = keeps_plain_tree(model.metric, sample.shape[1], engine)
+    along_axes = suits_tree(model.metric, sample.shape[1], engine)
     points = model.sketch.points(model.metric, sample)
     splits = fit_splits(points, prepared.sample_numbers, min(count, len(sample)), along_axes)
     stored = job.keep(splits)

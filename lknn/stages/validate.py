@@ -9,7 +9,7 @@ import pyarrow as pa
 from lknn.core.folds import Folds
 from lknn.core.votes import neighbor_weights, running_winners
 from lknn.formats import write_result
-from lknn.index.cells import keeps_plain_tree
+from lknn.index.cells import suits_tree
 from lknn.index.shard import Search
 from lknn.runtime.job import Job
 from lknn.runtime.workers import Task
@@ -30,7 +30,7 @@ class Losses:
 
 def validate(job: Job, layout: Layout, fold: Dataset, k: int, weightings: Sequence[str]) -> Losses:
     planner = layout.planner
-    engine = "kdtree" if keeps_plain_tree(planner.metric, planner.width, "auto") else "scan"
+    engine = "kdtree" if suits_tree(planner.metric, planner.width, "auto") else "scan"
     search = placed(job, layout, Search(engine, k))
     errand = Errand(FileQueries(fold), search, ("targets",), _score, (k, tuple(weightings)))
     parts = run_errands(job, layout, in_blocks(job, layout, errand))

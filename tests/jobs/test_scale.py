@@ -1,5 +1,6 @@
 """Inputs and indexes that are too large, or too many, to take whole."""
 
+import contextlib
 import json
 import os
 import tracemalloc
@@ -14,6 +15,7 @@ from benchmarks import sizing
 from lknn.core.splits import fit_splits
 from lknn.pipeline import answering
 from lknn.runtime.budget import Budget
+from lknn.runtime.workers import Workers
 from lknn.stages import ingest, query, searching, sharded
 from lknn.store.versions import open_index
 from tests import oracle
@@ -53,6 +55,28 @@ def test_a_query_is_sent_only_to_the_shards_that_it_needs(jobs, monkeypatch, eng
     assert oracle.recall(found, truth) >= (1 if engine == "kdtree" else 0.99)
     monkeypatch.undo()
     assert table.equals(jobs.neighbors(index, queries))
+
+
+def test_a_sharded_job_resumes_from_every_step(jobs, monkeypatch):
+    rows, queries = clustered(1200, 5, 0)[0], clustered(300, 5, 1)[0]
+    index, file = jobs.build(rows, k=3, partition_rows=400, engine="kdtree"), jobs.file(queries)
+    monkeypatch.setattr(searching, "plan_shards", lambda *_: [(at, at + 1) for at in range(3)])
+    monkeypatch.setattr(searching, "_MOST_QUERIES", 100)
+    out, run, done = jobs.path(), Workers.run, []
+
+    def one_task_then_stop(self, name, tasks, *arguments):
+        if name != "query" or not tasks:
+            return run(self, name, tasks, *arguments)
+        done.append(tasks[0].arguments[1])
+        run(self, name, tasks[:1], *arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Workers, "run", one_task_then_stop)
+    while not (out / "report.json").exists():
+        with contextlib.suppress(KeyboardInterrupt):
+            report = lknn.neighbors(index, file, out)
+    assert len(done) == len(set(done)) > 12
+    assert list(report.to_pandas()["neighbor"]) == list(oracle.nearest(rows, queries, 3)[1].ravel())
 
 
 def test_partitions_are_even_and_keep_clusters_whole():
