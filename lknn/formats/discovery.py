@@ -56,12 +56,16 @@ def _not_a_folder(folder: str) -> NoReturn:
 
 
 def is_unchanged(file: InputFile) -> bool:
+    fs, location = paths.filesystem(file.location), file.location
     if file.stamp == _DANGLING:
-        return os.path.islink(file.location) and not os.path.exists(file.location)
+        return os.path.islink(location) and not os.path.exists(location)
     try:
-        return list(_expand(file.location, set())) == [file]
-    except (InputError, FileNotFoundError):
+        entry = fs.info(location)
+    except FileNotFoundError:
         return False
+    return file == (
+        _zarr_folder(location) if _is_folder(location, entry) else _file(location, entry)
+    )
 
 
 def last_written(file: InputFile) -> float:

@@ -91,10 +91,12 @@ def classify_new_files(
 def _history_of(output: OutputFolder, folder: str) -> History:
     history = read_history(output)
     earlier, history.folder = history.folder, folder
-    if earlier and identity(earlier) != identity(folder) and paths.exists(earlier):
-        raise InputError(
-            f"{output.root} holds the results of {earlier}. Give {folder} an out of its own."
-        )
+    if earlier not in ("", folder) and paths.exists(folder):
+        if paths.exists(earlier) and identity(earlier) != identity(folder):
+            raise InputError(
+                f"{output.root} holds the results of {earlier}. Give {folder} an out of its own."
+            )
+        write_history(output, history)
     return history
 
 

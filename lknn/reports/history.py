@@ -32,6 +32,7 @@ def run_figures(
 
 def overall(folder: str, task: str, files: Sequence[Figures], runs: Sequence[Figures]) -> Figures:
     """A file that has changed counts as it is now. Files are listed newest first."""
+    turns = {run["run"]: turn for turn, run in enumerate(runs)}
     return {
         "job": "classify_new_files",
         "task": task,
@@ -39,7 +40,7 @@ def overall(folder: str, task: str, files: Sequence[Figures], runs: Sequence[Fig
         "created": runs[-1]["created"],
         "folder": folder,
         **summary.row_figures(_total(files), task),
-        "files": sorted(files, key=lambda file: file["run"], reverse=True),
+        "files": sorted(files, key=lambda file: turns[file["run"]], reverse=True),
         "runs": list(runs),
         "notes": [],
     }

@@ -13,7 +13,7 @@ from distributed import Client, LocalCluster
 from distributed.system import MEMORY_LIMIT
 
 from lknn.config import RunOptions
-from lknn.errors import InputError
+from lknn.errors import InputError, LknnError
 from lknn.gpu.cards import visible_gpus
 from lknn.runtime import cache
 from lknn.runtime.budget import CUDA_BASELINE, Budget, parse_memory
@@ -81,7 +81,7 @@ def _embedded(options: RunOptions) -> Iterator[Client]:
     with (
         dask.config.set(_EMBEDDED),
         tempfile.TemporaryDirectory(prefix="lknn-dask-") as scratch,
-        LocalCluster(
+        _start_cluster(
             n_workers=processes or 1,
             threads_per_worker=threads,
             processes=bool(processes),
@@ -107,6 +107,16 @@ def _embedded(options: RunOptions) -> Iterator[Client]:
             yield client
         finally:
             cache.clear()
+
+
+def _start_cluster(**settings: Any) -> LocalCluster:
+    try:
+        return LocalCluster(**settings)
+    except RuntimeError as error:
+        raise LknnError(
+            f"The embedded Dask cluster did not start: {error}\nA worker may have been killed, or "
+            'a script may lack its `if __name__ == "__main__":` guard. Run the job again.'
+        ) from error
 
 
 def _threads_within(memory: int, most: int) -> int:

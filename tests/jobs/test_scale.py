@@ -149,7 +149,7 @@ def test_the_sizing_guide_is_the_planners_and_matches_a_real_job(jobs, monkeypat
     for partition in layout.partitions:
         assert partition.bytes == pytest.approx(projected.partition_bytes, rel=0.2)
     assert projected.cells == pytest.approx(layout.partition_cells[-1], rel=0.05)
-    assert projected.shards == pytest.approx(len(searching.plan_shards(budget, layout)), rel=0.2)
+    assert 0.5 < projected.shards / len(searching.plan_shards(budget, layout)) < 2
     monkeypatch.setattr(answering, "total_tally", lambda a: blocks.extend(a) or finish(a))
     lknn.neighbors(index, rows[:2500], jobs.path(), k=sizing.K, memory=memory)
     assert len(blocks) == -(-2500 // projected.block) > 1

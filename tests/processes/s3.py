@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 
+from moto.s3.models import s3_backends
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
@@ -49,3 +50,4 @@ def serving_s3(bucket, host="127.0.0.1"):
         yield s3
     finally:
         s3._server.shutdown()
+        s3_backends.reset()  # every moto server of a process shares them

@@ -52,11 +52,14 @@ class Chaos:
             assert job.wait() == 0
             return True
         time.sleep(self.rng.uniform(0, 0.12) if stage else self.rng.uniform(1.5, 3))
+        log = ""
         with contextlib.suppress(psutil.NoSuchProcess), getattr(self, f"_{kind}")(job):
             self.struck[kind, stages[stage]] += is_running(job) or kind == "driver"
             log = job.stderr.read()
         status = job.wait()
-        assert status in {"driver": (0, -9), "worker": (0,)}.get(kind, (0, 1)), log
+        # A worker's death may stop a job only before its cluster has formed.
+        survived = (1,) if "cluster did not start" in log else (0,)
+        assert status in {"driver": (0, -9), "worker": survived}.get(kind, (0, 1)), log
         return status == 0
 
     @contextlib.contextmanager
