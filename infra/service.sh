@@ -26,7 +26,11 @@ prefect-server)
     exec prefect server start --host "$host" --port "${LKNN_PREFECT_PORT:-4200}" "$@"
     ;;
 prefect-worker)
-    exec prefect worker start --pool lknn --type process --install-policy never "$@"
+    # It stops by interrupting itself, which a shell's background jobs are set to ignore.
+    exec python3 -c 'import os, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+os.execvp("prefect", sys.argv[1:])' \
+        prefect worker start --pool lknn --type process --install-policy never "$@"
     ;;
 scheduler)
     exec dask scheduler --host "$host" --port "${LKNN_SCHEDULER_PORT:-8786}" \
