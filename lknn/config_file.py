@@ -35,9 +35,7 @@ def load_options(kind: type[T], given: Mapping[str, Any], path: str | os.PathLik
     """Those given override the file's, if there is one."""
     values = {name: value for name, value in given.items() if value is not None}
     if path is not None:
-        overridden = {b for pair in EXCLUSIVE for a, b in (pair, pair[::-1]) if a in values}
-        stored = _read(os.fspath(path), kind)
-        values = {name: stored[name] for name in stored.keys() - overridden} | values
+        values = _overridden(_read(os.fspath(path), kind), values)
     return parse_options(kind, values)
 
 
@@ -54,6 +52,12 @@ def load_served(path: str) -> Served:
             "`out` to classify with it, or all four."
         )
     return Served(own, load_options(BuildOptions, {}, path), load_options(PredictOptions, {}, path))
+
+
+def _overridden(values: Mapping[str, Any], others: dict[str, Any]) -> dict[str, Any]:
+    """An option also overrides the one that it excludes."""
+    excluded = {b for pair in EXCLUSIVE for a, b in (pair, pair[::-1]) if a in others}
+    return {name: values[name] for name in values.keys() - excluded} | others
 
 
 def _read(path: str, kind: Any) -> dict[str, Any]:
@@ -81,4 +85,4 @@ def _read(path: str, kind: Any) -> dict[str, Any]:
         shared, [n for other in _TABLES.values() for n in option_names(other)], f"{path}: "
     )
     refuse_unknown(own, known, f"{path}: ")
-    return {name: shared[name] for name in shared.keys() & known} | own
+    return _overridden({name: shared[name] for name in shared.keys() & known}, own)

@@ -65,12 +65,15 @@ def flush(location: str) -> None:
             os.fsync(stream.fileno())
 
 
+def draft_beside(location: str) -> str:
+    folder, name = location.rsplit("/", 1)
+    return f"{folder}/.{name}.{uuid.uuid4().hex[:8]}.draft"
+
+
 @contextmanager
 def write_whole(location: str) -> Iterator[IO[bytes]]:
     """Open a file that appears complete when the block ends, or not at all."""
-    folder, name = location.rsplit("/", 1)
-    draft = f"{folder}/.{name}.{uuid.uuid4().hex[:8]}.draft"
-    fs = filesystem(location)
+    draft, fs = draft_beside(location), filesystem(location)
     try:
         with fs.open(draft, "wb") as stream:
             yield stream

@@ -94,7 +94,8 @@ def classify_new_files(
     )
     if run.report:
         create_markdown_artifact(summary_markdown(run.report), key="lknn-classify-new-files")
-    outcome = {"files": run.files, "waiting": run.waiting}
+    text_columns = run.report["text_columns"] if run.report else []
+    outcome = {"files": run.files, "waiting": run.waiting, "text_columns": text_columns}
     if failure_message(outcome):
         raise FilesFailedError(Report(outcome))
     return outcome

@@ -10,7 +10,6 @@ from typing import IO
 import numpy as np
 
 from lknn.errors import InputError
-from lknn.formats.problems import no_rows
 
 VECS_TYPES = {".fvecs": "<f4", ".bvecs": "u1", ".ivecs": "<i4"}
 
@@ -84,8 +83,6 @@ class VecsArray:
     """Each row is its length, as an int32, and then its values."""
 
     def __init__(self, location: str, stream: IO[bytes], size: int, suffix: str) -> None:
-        if size == 0:
-            raise no_rows(location)
         self._location = location
         self._stream = stream
         self.dtype = np.dtype(VECS_TYPES[suffix])

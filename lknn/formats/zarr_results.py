@@ -5,7 +5,6 @@ Zarr has no nulls. A column that has some gets a boolean array of the same name 
 
 import os
 import re
-import uuid
 from collections.abc import Iterable
 from typing import Any
 
@@ -51,8 +50,7 @@ def _values(column: pa.Array) -> np.ndarray:
 
 
 def write_zarr(location: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    folder, name = location.rsplit("/", 1)
-    draft = f"{folder}/.{name}.{uuid.uuid4().hex[:8]}.draft"
+    draft = paths.draft_beside(location)
     try:
         _write_group(draft, schema, tables)
         _publish(draft, location)

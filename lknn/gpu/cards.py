@@ -1,9 +1,11 @@
 """Which cards a machine has, and what a process can do with one."""
 
 import functools
+import importlib
 import os
 import shutil
 import subprocess
+import textwrap
 from dataclasses import dataclass
 
 
@@ -12,6 +14,7 @@ class Card:
     trains: bool
     searches: bool
     problem: str = ""  # why it cannot do both
+    name: str = "cuda"  # for reports
 
 
 NO_CARD = Card(trains=False, searches=False)
@@ -40,17 +43,21 @@ def is_interpreted() -> bool:
 
 @functools.cache
 def inspect_card() -> Card:
-    """Runs a kernel, since Triton also needs a C compiler and a card that it knows."""
+    """By trying: a card can be too old, or Triton lack its C compiler."""
     import torch
 
-    trains = torch.cuda.is_available()
-    if not trains and not is_interpreted():
+    if not torch.cuda.is_available() and not is_interpreted():
         return Card(False, False, f"torch {torch.__version__} sees no GPU")
-    try:
-        from lknn.gpu.scanner import rehearse
+    searching = _rehearse("lknn.gpu.scanner", "searching")
+    if is_interpreted():
+        return Card(False, not searching, searching, "Triton's interpreter")
+    training = _rehearse("lknn.learned.training", "training")
+    return Card(not training, not searching, training or searching)
 
-        rehearse()
+
+def _rehearse(module: str, work: str) -> str:
+    try:
+        importlib.import_module(module).rehearse()
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}".strip().splitlines()[-1]
-        return Card(trains, False, f"Triton cannot run ({cause})")
-    return Card(trains, True)
+        return f"{work} fails with {type(error).__name__}: {textwrap.shorten(str(error), 300)}"
+    return ""

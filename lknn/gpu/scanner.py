@@ -232,7 +232,8 @@ class Scanner:
 
 
 def rehearse() -> None:
-    """Search two rows, which raises if the kernels cannot be compiled or run here."""
-    values = np.eye(2, dtype=np.float32)
-    rows = Rows(values, np.arange(2), np.array([0, 2]), EUCLIDEAN, 0, 2.0)
-    Scanner(rows, None, range(1)).search(Order(values, 1))
+    """Raises if the kernels cannot be compiled here, or if rows do not find themselves."""
+    values = np.random.default_rng(0).standard_normal((2 * TILE + 1, 16), np.float32)
+    rows = Rows(values, np.arange(len(values)), np.array([0, len(values)]), EUCLIDEAN, 0, 2.0)
+    answers = Scanner(rows, None, range(1)).search(Order(values[::TILE], 1))[0]
+    np.testing.assert_array_equal(answers.numbers[:, 0], rows.numbers[::TILE])

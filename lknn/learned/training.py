@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from lknn.learned.router import Layer, Router
+from lknn.learned.router import Layer, Router, network_inputs
 from lknn.learned.schedule import Lesson, Schedule
 
 _LEARNING_RATE = 3e-3
@@ -43,6 +43,16 @@ def train(
                 save(trainer.checkpoint(start))
             trainer.run(start, min(start + _CHECKPOINT_STEPS, schedule.steps))
         return trainer.router()
+
+
+def rehearse(device: str = "cuda") -> None:
+    """A few steps of every kind, which raise if the device cannot take them."""
+    points = np.eye(4, dtype=np.float32)
+    lesson = Lesson(
+        network_inputs(points), np.arange(4)[:, None], points, np.full(4, 2), np.array([0, 2, 4])
+    )
+    router = train(lesson, Schedule(layers=1, width=8, code_width=8, steps=12), 0, device)
+    np.asarray_chkfinite(router.cell_weights)
 
 
 @contextmanager

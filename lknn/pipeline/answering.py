@@ -144,9 +144,15 @@ def _output(index: str, manifest: Manifest, request: Request, options: Options) 
                 f"--proba needs a classifier of at most {MAX_PROBA_CLASSES:,} classes; {index} has "
                 f"{classes:,}. Leave it out."
             )
-    with_status = (options.missing or manifest.defaults.missing) == "drop"
+    with_status = reading_rules(manifest, options)[1] == "drop"
     far = manifest.survey.far_distance
     return Output(manifest.schema, vocabulary, far, request.k, weights, proba, with_status)
+
+
+def reading_rules(manifest: Manifest, options: Options) -> tuple[ReadOptions, str]:
+    """How query files are read, and what a missing value does: as asked, or else as built."""
+    given = {name: v for name, v in vars(narrow(options, ReadOptions)).items() if v is not None}
+    return replace(manifest.defaults.reading, **given), options.missing or manifest.defaults.missing
 
 
 def _gather(
@@ -155,15 +161,7 @@ def _gather(
     """The queries, how many can be answered, and why any file failed."""
     if not files:
         return job.stage("ingest", rows_in_order, job, manifest), manifest.layout.rows, {}
-    given = {
-        name: value
-        for name, value in vars(narrow(options, ReadOptions)).items()
-        if value is not None
-    }
-    reading, missing = (
-        replace(manifest.defaults.reading, **given),
-        options.missing or manifest.defaults.missing,
-    )
+    reading, missing = reading_rules(manifest, options)
     schema, vocabulary = manifest.schema, manifest.layout.vocabulary
     ingested = job.stage("ingest", ingest, job, files, schema, reading, missing, vocabulary)
     return (

@@ -85,9 +85,11 @@ def _new_version(
     hooks: Hooks,
 ) -> Manifest:
     schema = training_schema(given.training, options)
-    if given.validation:
+    for file in given.validation[
+        :1
+    ]:  # so that a missing label is found before the build, not after
         open_source(
-            given.validation[0].location, schema, narrow(options, ReadOptions), training=False
+            file.location, replace(schema, id=None), narrow(options, ReadOptions), training=True
         )
     needs = some_locations([file for files in given for file in files])
     with start_job(options, writer.workspace, needs, hooks) as job:

@@ -32,7 +32,7 @@ def describe(index: str, manifest: Manifest | None = None) -> dict[str, Any]:
             "threshold": to_threshold(logit),
             "scanned_per_query": calibration.work(logit)[0] if to_threshold(logit) else layout.rows,
             "training_queries": learned.training_queries,
-            "label_recall": learned.label_recall,
+            "label_recall": manifest.survey.label_recall,
             "device": learned.device,
         }
     exact = manifest.survey.costs.engine

@@ -30,7 +30,8 @@ def score(job: Job, index: str, manifest: Manifest, files: Sequence[InputFile]) 
         column = manifest.schema.label or manifest.schema.target
         raise InputError(f"--validate: no row of {files[0].location} has a value of {column!r}.")
     if manifest.task == "classification":
-        return Validation("accuracy", 1 - total.loss / total.labelled, total.labelled)
+        accuracy = summary.row_figures(total, manifest.task)["accuracy"]
+        return Validation("accuracy", accuracy, total.labelled)
     if (fit := summary.number_figures(total_tally(answers), total)["r2"]) is None:
         raise InputError("--validate: every row has the same target, so R2 is undefined.")
     return Validation("r2", fit, total.labelled)

@@ -60,5 +60,5 @@ def learn(
     labels = job.stage("labels", label, job, layout, survey, k, seed, queries)
     trained = job.stage("train", train, job, layout, labels, options, seed)
     calibration = job.stage("calibrate", calibrate, job, trained.router, labels)
-    learned = Learned(calibration, trained.device, labels.count, survey.label_recall)
+    learned = Learned(calibration, trained.device, labels.count)
     return replace(layout, router=trained.router), learned

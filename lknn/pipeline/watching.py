@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from lknn import paths
-from lknn.config import PredictOptions, ReadOptions, narrow
+from lknn.config import PredictOptions
 from lknn.errors import InputError
 from lknn.formats import InputFile, files_in, identity, is_unchanged, last_written, result_locations
-from lknn.pipeline.answering import answer_files, output_root, question
+from lknn.pipeline.answering import answer_files, output_root, question, reading_rules
 from lknn.reports import history as reporting
 from lknn.runtime.job import Hooks
 from lknn.stages.ingest import NoReadableFileError
 from lknn.stages.report import write_report
 from lknn.store.codec import fingerprint
 from lknn.store.history import Handled, History, read_history, write_history
+from lknn.store.manifest import Manifest
 from lknn.store.outputs import OutputFolder, writing_output
-from lknn.store.versions import new_version, reading_index
+from lknn.store.versions import new_version, open_index, reading_index
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,11 @@ def classify_new_files(
         )
     with writing_output(root) as output:
         history, ready, waiting = _history_of(output, folder), [], []
-        settings = fingerprint(narrow(options, ReadOptions), options.missing)
+        any_refused = any(known.refused_under for known in history.files.values())
+        rules = _rules(open_index(index), options) if any_refused else None
         for file in files_in(folder, [root, index]):
             known = history.files.get(_below(folder, file))
-            if known and known.stamp == file.stamp and known.refused_under in (None, settings):
+            if known and known.stamp == file.stamp and known.refused_under in (None, rules):
                 continue
             if time.time() - last_written(file) < settle_seconds:
                 waiting.append(file.location)
@@ -76,7 +78,7 @@ def classify_new_files(
                 continue
             handled.append(entry)
             result = results[file.location].removeprefix(f"{root}/")
-            refused_under = settings if entry["error"] else None
+            refused_under = _rules(manifest, options) if entry["error"] else None
             history.files[_below(folder, file)] = Handled(file.stamp, refused_under, result, entry)
         if handled:
             run = reporting.run_figures(name, created, manifest.version, handled, report)
@@ -98,6 +100,11 @@ def _history_of(output: OutputFolder, folder: str) -> History:
             )
         write_history(output, history)
     return history
+
+
+def _rules(manifest: Manifest, options: PredictOptions) -> str:
+    """Under other rules, a refused file may be good."""
+    return fingerprint(manifest.schema, reading_rules(manifest, options))
 
 
 def _below(folder: str, file: InputFile) -> str:

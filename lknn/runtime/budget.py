@@ -38,6 +38,11 @@ class Budget:
         return self.worker // self.threads
 
 
+def beside_cuda(memory: int) -> int:
+    """What a GPU worker has left for its tasks."""
+    return memory - min(CUDA_BASELINE, memory * 3 // 4)
+
+
 def parse_memory(size: str | int) -> int:
     try:
         return int(parse_bytes(size))

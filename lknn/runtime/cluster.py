@@ -16,7 +16,7 @@ from lknn.config import RunOptions
 from lknn.errors import InputError, LknnError
 from lknn.gpu.cards import visible_gpus
 from lknn.runtime import cache
-from lknn.runtime.budget import CUDA_BASELINE, Budget, parse_memory
+from lknn.runtime.budget import CUDA_BASELINE, Budget, beside_cuda, parse_memory
 
 _CONNECT_SECONDS = 15
 _GPU_THREADS = 8
@@ -73,9 +73,12 @@ def _embedded(options: RunOptions) -> Iterator[Client]:
     processes = options.workers or int(len(gpus) > 1)
     memory = int(MEMORY_LIMIT * 0.8) // (processes + len(gpus) if processes else 1)
     memory = memory if options.memory is None else parse_memory(options.memory)
-    threads = _threads_within(memory, 1 if options.workers else CPU_COUNT)
+    shares_gpu = gpus and not processes
+    threads = _threads_within(
+        beside_cuda(memory) if shares_gpu else memory, 1 if options.workers else CPU_COUNT
+    )
     Budget(memory, threads)  # refuses an impossible one before any process starts
-    settings: dict[str, Any] = {"resources": {"GPU": 1}} if gpus and not processes else {}
+    settings: dict[str, Any] = {"resources": {"GPU": 1}} if shares_gpu else {}
     if processes:
         settings["preload"] = ["lknn.runtime.warm_start"]
     with (

@@ -13,7 +13,7 @@ from distributed import Client, Future, KilledWorker
 from distributed.system import MEMORY_LIMIT
 
 from lknn.errors import InputError, LknnError
-from lknn.runtime.budget import CUDA_BASELINE, Budget
+from lknn.runtime.budget import Budget, beside_cuda
 from lknn.version import VERSION
 
 _WAIT_FOR_WORKERS = 300
@@ -64,7 +64,7 @@ class Workers:
         budgets, with_gpu = [], self.with_gpu()
         for name, worker in self.present().items():
             limit = worker["memory_limit"] or MEMORY_LIMIT
-            limit -= min(CUDA_BASELINE, limit * 3 // 4) if name in with_gpu else 0
+            limit = beside_cuda(limit) if name in with_gpu else limit
             budgets.append(Budget(memory or limit, worker["nthreads"]))
         return min(budgets, key=lambda budget: budget.task)
 

@@ -62,7 +62,7 @@ def run_errands(job: Job, layout: Layout, errands: Sequence[Errand[T]]) -> list[
     returns = typing.get_type_hints(errands[0].finish)["return"]
     shards, capacity = plan_shards(job.budget, layout), int(_SHARD_SHARE * job.budget.worker)
     if gpu := any(errand.search.on_gpu for errand in errands):
-        job.ran_on("cuda" if job.card.trains else "Triton's interpreter")
+        job.ran_on(job.card.name)
     if len(shards) > 1:
         return run_on_shards(job, layout, errands, shards, capacity, gpu, returns)
     parts = [(layout, errand) for errand in errands]

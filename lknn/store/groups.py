@@ -9,10 +9,11 @@ import numpy as np
 import zarr
 from zarr.abc.store import Store
 from zarr.codecs import Crc32cCodec
-from zarr.storage import FsspecStore, LocalStore, WrapperStore
+from zarr.storage import WrapperStore
 
 from lknn import paths
 from lknn.errors import DamagedStoreError
+from lknn.formats.arrays import zarr_store
 
 _CHUNK_BYTES = 2 << 20
 _CHUNKS_AT_ONCE = 8
@@ -34,19 +35,13 @@ class _StrictStore(WrapperStore[Store]):
         return content
 
 
-def _store(location: str, read_only: bool = False) -> Store:
-    if paths.is_remote(location):
-        return FsspecStore.from_url(location, read_only=read_only)
-    return LocalStore(location, read_only=read_only)
-
-
 def _describe(array: Any) -> list[Any]:
     return ["text" if array.dtype.kind == "T" else array.dtype.name, *array.shape]
 
 
 def write_group(location: str, arrays: Mapping[str, np.ndarray], value: Any = None) -> None:
     """Arrays are chunked along their rows. The group's own metadata is written last."""
-    store = _store(location)
+    store = zarr_store(location, read_only=False)
     content = {"arrays": {name: _describe(a) for name, a in arrays.items()}, "value": value}
     for name, array in arrays.items():
         if array.size:
@@ -113,7 +108,7 @@ class Group:
 
     def _open(self, name: str) -> Any:
         try:
-            store = _StrictStore(_store(self.location, read_only=True))
+            store = _StrictStore(zarr_store(self.location, read_only=True))
             array = zarr.open_array(store, path=name, zarr_format=3, mode="r")
             if _describe(array) != self.arrays[name]:
                 raise ValueError("its shape or type has changed")

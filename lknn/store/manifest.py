@@ -41,7 +41,6 @@ class Learned:
     calibration: str
     device: str
     training_queries: int
-    label_recall: float
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,7 @@ def writing_index(root: str) -> Iterator[IndexWriter]:
     with locked(root) as confirm:
         try:
             _pointer(root)
-        except DamagedStoreError:  # a new index, or one whose pointer was lost
+        except DamagedStoreError:  # a new index, or one whose pointer is corrupt
             names = [name for name in paths.children(f"{root}/versions") if name.endswith(".json")]
             _write_pointer(root, names[-1].removesuffix(".json") if names else None, None)
         pointer, writer = _pointer(root), IndexWriter(root, confirm)

@@ -9,6 +9,7 @@ import lknn
 from lknn.config import Training
 from lknn.core.metrics import make_metric
 from lknn.core.nearest import LEFT_TO_CPU, ROWS_COMPARED
+from lknn.gpu import cards
 from lknn.index.memory import Index
 from lknn.index.shard import Search
 from lknn.learned import training
@@ -46,6 +47,14 @@ def test_the_card_takes_the_routes_of_the_cpu(index, groups):
         if not left:
             rows = router.count_work(index.points(queries), logit, k)[0]
             assert work[ROWS_COMPARED] / 12 == pytest.approx(rows, rel=0.05)
+
+
+def test_a_card_that_fails_its_rehearsal_is_not_used(monkeypatch):
+    training.rehearse("cpu" if cards.is_interpreted() else "cuda")
+    assert cards.inspect_card.__wrapped__().searches
+    monkeypatch.setattr("lknn.gpu.section.launch", lambda *_, **__: 1 / 0)
+    card = cards.inspect_card.__wrapped__()
+    assert (card.searches, card.problem[:38]) == (False, "searching fails with ZeroDivisionError")
 
 
 def test_an_estimator_searches_on_the_card():

@@ -106,6 +106,14 @@ def test_a_bad_file_is_reported_and_left_until_it_changes(watch):
     assert [run["failed"] for run in watch.report["runs"]] == [1, 1, 0]
 
 
+def test_a_refused_file_is_tried_again_once_the_index_would_take_it(watch):
+    watch.drop("gap.csv", "a,b,c\n1,,3\n")
+    assert [watch.run()[0] for _ in range(2)] == [["gap.csv"], []]
+    lknn.build(watch.training, watch.index, label="y", missing="impute")
+    assert [watch.run()[0] for _ in range(2)] == [["gap.csv"], []]
+    assert watch.report["imputed"] == 1
+
+
 def test_an_interrupted_run_and_a_file_that_grows_are_left_for_the_next(watch, monkeypatch):
     watch.drop("a.csv", slice(300, 400))
     with monkeypatch.context() as patch, pytest.raises(NameError):
