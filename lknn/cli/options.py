@@ -123,7 +123,7 @@ Workers = Annotated[
 ]
 Memory = Annotated[str | None, _option(_RUNNING, "SIZE", "A worker's, such as 4GB.")]
 Device = Annotated[
-    str | None, _option(_RUNNING, "auto|cpu|cuda", "auto uses a GPU if there is one.")
+    str | None, _option(_RUNNING, "auto|cpu|cuda", "auto trains on a GPU; cuda searches there too.")
 ]
 Prefect = Annotated[bool, _option(_RUNNING, None, "Run as a Prefect flow.", "--prefect")]
 Config = Annotated[

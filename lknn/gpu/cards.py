@@ -36,23 +36,29 @@ def _count_gpus() -> int:
     return sum(line.startswith("GPU ") for line in listing.splitlines())
 
 
+def may_search(device: str) -> bool:
+    """The search kernels have run only under Triton's interpreter, so `auto` leaves them out."""
+    return device == "cuda"
+
+
 def is_interpreted() -> bool:
     """Triton's own switch. Its interpreter stands in for a card, on tensors in main memory."""
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @functools.cache
-def inspect_card() -> Card:
+def inspect_card(device: str) -> Card:
     """By trying: a card can be too old, or Triton lack its C compiler."""
     import torch
 
     if not torch.cuda.is_available() and not is_interpreted():
         return Card(False, False, f"torch {torch.__version__} sees no GPU")
-    searching = _rehearse("lknn.gpu.scanner", "searching")
+    searching = _rehearse("lknn.gpu.scanner", "searching") if may_search(device) else ""
+    searches = may_search(device) and not searching
     if is_interpreted():
-        return Card(False, not searching, searching, "Triton's interpreter")
+        return Card(False, searches, searching, "Triton's interpreter")
     training = _rehearse("lknn.learned.training", "training")
-    return Card(not training, not searching, training or searching)
+    return Card(not training, searches, training or searching)
 
 
 def _rehearse(module: str, work: str) -> str:

@@ -10,7 +10,7 @@ from lknn.core.metrics import Metric
 from lknn.core.nearest import Neighbors
 from lknn.core.sketch import fit_sketch, sample_size
 from lknn.errors import InputError
-from lknn.gpu.cards import NO_CARD, Card, inspect_card, visible_gpus
+from lknn.gpu.cards import NO_CARD, Card, inspect_card, may_search, visible_gpus
 from lknn.index.cells import arrange, default_cell_rows, keeps_plain_tree
 from lknn.index.planner import (
     SURVEY_QUERIES,
@@ -33,8 +33,6 @@ from lknn.learned.calibration import (
 )
 from lknn.learned.router import Router, network_inputs
 from lknn.learned.schedule import Lesson, label_neighbors, make_schedule, training_queries
-
-_CARD_START = 3e9  # nanoseconds, to import torch and load the kernels
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,8 @@ class Index:
         cell_rows: int | None = None,
     ) -> "Index":
         require_engine(engine, metric)
-        _card(device, 0)
+        if device == "cuda":
+            _card(device)
         rng, values = np.random.default_rng(seed), metric.encode_rows(rows)
         count, width = values.shape
         sketch = fit_sketch(metric, values[sample(rng, count, sample_size(width, metric))], rng)
@@ -87,7 +86,7 @@ class Index:
     ) -> Search:
         """Choose how to search encoded queries, and keep the recall promise on a sample of them."""
         require_k(k, self.planner.rows)
-        gpu = _card(device, len(queries) * self.costs.exact / threads).searches
+        gpu = may_search(device) and _card(device).searches
         quickest = self.costs.engine_for(len(queries))
         exact = self._placed(quickest if engine in ("auto", "learned") else engine, k, gpu)
         if engine == "auto" and exact.on_gpu and self.planner.gpu_scans_outright():
@@ -96,6 +95,8 @@ class Index:
             return exact
         if self.router is None or self.calibration is None:
             return exact
+        if engine == "auto" and not worth_checking(len(queries), self.costs.exact, 0, recall):
+            return exact  # even a free router would not pay, so its threshold need not be found
         stored = self.calibration.threshold(recall, k)
         cost = self.planner.learned_cost(self.router, self.calibration, stored, k)
         if engine == "auto" and not worth_checking(len(queries), self.costs.exact, cost, recall):
@@ -166,7 +167,7 @@ class Index:
         if engine == "auto" and not planner.router_pays(self.costs, ranks, recall, k):
             return self
         taught = cells.values[np.sort(shuffled[held:][: training_queries(planner.cells)])]
-        card = _card(device, math.inf)
+        card = _card(device)
         probes = planner.label_probes(self.costs, ranks, card.searches)
         lesson = self.lesson(taught, neighbors, probes, threads, card.searches)
         places, wanted = shuffled[:held], calibration_neighbors(k, rows)
@@ -189,11 +190,10 @@ class Index:
         return replace(self, router=router, calibration=calibrate(router, *known))
 
 
-def _card(device: str, cpu_cost: float) -> Card:
-    """`auto` leaves a card alone for work that is done before the card would be ready."""
-    if device == "cpu" or (device == "auto" and (cpu_cost < _CARD_START or not visible_gpus())):
+def _card(device: str) -> Card:
+    if device == "cpu" or (device == "auto" and not visible_gpus()):
         return NO_CARD
-    card = inspect_card()
+    card = inspect_card(device)
     if device == "cuda" and card.problem:
         raise InputError(f"The device is cuda, but {card.problem}. Use auto or cpu.")
     return card

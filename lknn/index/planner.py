@@ -31,7 +31,7 @@ _TILE_COST = {
 _MANY_QUERIES = 5000
 _MULTIPLICATION = 0.018
 _CACHED_VALUES = 2 << 20
-_GPU_VALUE = 5e-6  # for each value scanned, on an H100
+_GPU_VALUE = 5e-6  # for each value scanned: an estimate, at 40% of an H100's nominal rate
 _GPU_CHEAP = 2000  # under this a router saves a GPU less than its check costs
 
 

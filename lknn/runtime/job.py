@@ -19,7 +19,7 @@ from dask.system import CPU_COUNT
 from lknn import paths
 from lknn.config import RunOptions
 from lknn.errors import InputError
-from lknn.gpu.cards import NO_CARD, Card, inspect_card
+from lknn.gpu.cards import NO_CARD, Card, inspect_card, may_search
 from lknn.runtime.budget import Budget, parse_memory
 from lknn.runtime.cluster import connect
 from lknn.runtime.progress import Progress, log
@@ -65,10 +65,15 @@ class Job:
         """What the GPU workers can do. They are asked only when a stage could use them."""
         if self.device == "cpu" or not self.workers.with_gpu():
             return NO_CARD
-        card: Card = self.workers.run("look", [Task(inspect_card, ())], lambda: None, gpu=True)[0]
+        inspection = Task(inspect_card, (self.device,))
+        card: Card = self.workers.run("look", [inspection], lambda: None, gpu=True)[0]
         if card.problem:
             self.note(f"Work stayed on CPUs, since on the GPU worker {card.problem}.")
         return card
+
+    @property
+    def searches_on_gpu(self) -> bool:
+        return may_search(self.device) and self.card.searches
 
     def note(self, text: str) -> None:
         if text not in self.notes:

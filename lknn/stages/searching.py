@@ -29,9 +29,8 @@ _FEWEST_QUERIES = 512
 def placed(job: Job, layout: Layout, search: Search) -> Search:
     """On the GPU workers, if there are any that can do it."""
     metric = load_model(layout.model).metric
-    if search.placed(metric, gpu=True).on_gpu:
-        return search.placed(metric, job.card.searches)
-    if job.device != "cpu" and job.workers.with_gpu():
+    search = search.placed(metric, job.searches_on_gpu)
+    if job.searches_on_gpu and not search.on_gpu:
         what = "the kd-tree" if search.engine == "kdtree" else "a radius"
         what = what if metric.runs_on_gpu else f"the {metric.name} distance"
         job.note(f"Searching ran on CPUs: there is no GPU kernel for {what}.")

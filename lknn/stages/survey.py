@@ -39,9 +39,7 @@ def survey(job: Job, layout: Layout, k: int, recall: float, seed: int) -> Survey
     seen = run_errands(job, layout, in_blocks(job, layout, errand))
     ranks = np.concatenate([part.ranks for part in seen])
     far = float(np.quantile(np.concatenate([part.nearest for part in seen]), 0.99))
-    probes = planner.label_probes(costs, ranks, gpu=False)
-    if probes and job.card.searches:
-        probes = planner.label_probes(costs, ranks, gpu=True)
+    probes = planner.label_probes(costs, ranks, gpu=job.searches_on_gpu)
     label_recall = float((ranks <= probes).mean()) if probes else 1.0
     return Survey(costs, far, planner.router_pays(costs, ranks, recall, k), probes, label_recall)
 

@@ -41,7 +41,7 @@ def stages_run(cluster):
     return ran
 
 
-def blind_card():
+def blind_card(device):
     return Card(False, False, "torch sees no GPU")
 
 
@@ -49,7 +49,8 @@ def test_searches_go_to_the_gpu_worker_and_file_work_does_not(cluster, jobs):
     index = jobs.build(ROWS, engine="learned", recall=0.9, partition_rows=500, device="cpu")
     assert not stages_run(cluster)["gpu"]
     for engine, on_gpu in (("scan", {"query"}), ("learned", {"check", "query", "audit"})):
-        report = lknn.neighbors(index, jobs.file(QUERIES), jobs.path(), k=3, engine=engine)
+        options = {"k": 3, "engine": engine, "device": "cuda"}
+        report = lknn.neighbors(index, jobs.file(QUERIES), jobs.path(), **options)
         found = report.to_pandas()["neighbor"].to_numpy().reshape(-1, 3)
         recall = oracle.recall(found, oracle.nearest(ROWS, QUERIES, 3)[1])
         assert recall == pytest.approx(report["recall"]["measured"])
@@ -57,11 +58,13 @@ def test_searches_go_to_the_gpu_worker_and_file_work_does_not(cluster, jobs):
         ran = stages_run(cluster)
         assert ran["gpu"] == on_gpu == {s for s, d in report["devices"].items() if d == SEARCHER}
         assert {"ingest", "write"} <= ran[0]
+    jobs.neighbors(index, QUERIES)
+    assert not stages_run(cluster)["gpu"]  # `auto` does not search there
 
 
 def test_other_distances_stay_on_cpus_and_the_report_says_so(cluster, jobs):
     index = jobs.build(ROWS, metric="manhattan")
-    report = lknn.neighbors(index, jobs.file(QUERIES), jobs.path())
+    report = lknn.neighbors(index, jobs.file(QUERIES), jobs.path(), device="cuda")
     assert set(report["devices"].values()) == {"cpu"}
     assert "no GPU kernel for the manhattan distance" in report["notes"][0]
     assert not stages_run(cluster)["gpu"]
@@ -77,8 +80,8 @@ def test_a_gpu_worker_whose_torch_sees_no_card(cluster, jobs, monkeypatch):
     assert {"ingest", "trees", "labels"} <= ran[0]
     assert "train" not in ran[0]
     assert set(lknn.info(index)["devices"].values()) == {"cpu"}
-    report = lknn.neighbors(index, jobs.file(QUERIES), jobs.path())
-    assert "Work stayed on CPUs" in report["notes"][0]
+    report = lknn.neighbors(jobs.build(ROWS), jobs.file(QUERIES), jobs.path(), engine="learned")
+    assert "Work stayed on CPUs" in report["notes"][1]
 
 
 def test_cuda_with_no_gpu_worker_is_refused(cluster, tmp_path):

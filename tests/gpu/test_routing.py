@@ -51,9 +51,9 @@ def test_the_card_takes_the_routes_of_the_cpu(index, groups):
 
 def test_a_card_that_fails_its_rehearsal_is_not_used(monkeypatch):
     training.rehearse("cpu" if cards.is_interpreted() else "cuda")
-    assert cards.inspect_card.__wrapped__().searches
+    assert cards.inspect_card.__wrapped__("cuda").searches
     monkeypatch.setattr("lknn.gpu.section.launch", lambda *_, **__: 1 / 0)
-    card = cards.inspect_card.__wrapped__()
+    card = cards.inspect_card.__wrapped__("cuda")
     assert (card.searches, card.problem[:38]) == (False, "searching fails with ZeroDivisionError")
 
 
