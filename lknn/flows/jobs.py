@@ -90,7 +90,7 @@ def classify_new_files(
     """
     run = pipeline.classify_new_files(index, folder, out, options, settle_seconds, _hooks(options))
     get_run_logger().info(
-        "%d new or changed file(s); %d still being written.", len(run.files), len(run.waiting)
+        "%d new or changed file(s); %d left for later.", len(run.files), len(run.waiting)
     )
     if run.report:
         create_markdown_artifact(summary_markdown(run.report), key="lknn-classify-new-files")

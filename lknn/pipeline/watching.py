@@ -19,7 +19,7 @@ from lknn.store.codec import fingerprint
 from lknn.store.history import Handled, History, read_history, write_history
 from lknn.store.manifest import Manifest
 from lknn.store.outputs import OutputFolder, writing_output
-from lknn.store.versions import new_version, open_index, reading_index
+from lknn.store.versions import awaits_first_build, new_version, open_index, reading_index
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Watched:
     """One run's outcome."""
 
     files: list[dict[str, Any]]  # the figures of those that it answered or refused
-    waiting: list[str]  # still being written
+    waiting: list[str]  # still being written, or there is no index for them yet
     report: dict[str, Any] | None = None  # None if it answered nothing
 
 
@@ -53,8 +53,8 @@ def classify_new_files(
                 waiting.append(file.location)
             else:
                 ready.append(file)
-        if not ready:
-            return Watched([], waiting)
+        if not ready or awaits_first_build(index):
+            return Watched([], waiting + [file.location for file in ready])
 
         results = _result_locations(history, ready, folder, root, options.format)
         name, created = new_version()

@@ -32,6 +32,12 @@ def open_index(root: str) -> Manifest:
     return _read_manifest(root, version)
 
 
+def awaits_first_build(root: str) -> bool:
+    """Whether a first build has begun, and has neither finished nor been refused."""
+    begun = paths.exists(f"{root}/{POINTER}") and not paths.exists(f"{root}/{_REFUSAL}")
+    return begun and _pointer(root)["current"] is None
+
+
 @contextlib.contextmanager
 def reading_index(root: str) -> Iterator[Manifest]:
     """Keep the current version for a job, however many builds follow meanwhile."""

@@ -88,7 +88,7 @@ def test_serve_classifies_each_file_once_and_a_rebuild_takes_over(installed, tmp
         )
         (tmp_path / "lknn.toml").write_text(config)
         with serving(tmp_path / "lknn.toml", environment) as api:
-            wait_until(lambda: runs_of(api, "lknn-build", ["COMPLETED"]), PATIENCE, 1)
+            wait_until((tmp_path / "index" / "lknn-index.json").exists, PATIENCE)
             drop(incoming / "one.csv", TABLE[400:500])
             drop(incoming / "broken.csv", TABLE[["a", "b"]])
             drop(incoming / "two.csv", TABLE[500:700])

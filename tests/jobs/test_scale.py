@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from distributed import LocalCluster
 
 import lknn
 from benchmarks import sizing
@@ -24,15 +25,19 @@ from tests.samples import clustered
 
 def test_case_23_ten_times_the_queries_take_the_same_memory(jobs):
     index, peaks = jobs.build(clustered(200, 8, 0)[0], k=50), []
-    for count in (100, 8000, 80_000):  # the first loads the libraries
-        file = jobs.file(clustered(count, 8, 1)[0])
-        tracemalloc.start()
-        report = lknn.neighbors(index, file, jobs.path(), memory="730MiB")
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-        assert report["rows"] == count
-    assert peaks[2] < 1.5 * peaks[1]
-    assert peaks[2] < 80_000 * 50 * 24 / 2  # the neighbours alone, had they been held at once
+    # One thread: with two, the peak depends on whether their blocks happen to coincide.
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp://"}
+    with LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **local) as cluster:
+        options = {"scheduler": cluster.scheduler_address, "memory": "600MiB"}
+        for count in (100, 9000, 90_000):  # the first loads the libraries
+            file = jobs.file(clustered(count, 8, 1)[0])
+            tracemalloc.start()
+            report = lknn.neighbors(index, file, jobs.path(), **options)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+            assert report["rows"] == count
+    assert peaks[2] < 1.25 * peaks[1]
+    assert peaks[2] < 90_000 * 50 * 24 / 2  # the neighbours alone, had they been held at once
 
 
 @pytest.mark.parametrize(("engine", "width"), [("kdtree", 2), ("learned", 16)])

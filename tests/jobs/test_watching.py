@@ -14,6 +14,7 @@ from lknn.config import PredictOptions
 from lknn.pipeline import answering, watching
 from lknn.runtime.job import Hooks
 from lknn.stages import ingest
+from lknn.store.versions import writing_index
 from tests.samples import clustered
 
 ROWS, LABELS = clustered(900, 3, 0, clusters=6)
@@ -104,6 +105,17 @@ def test_a_bad_file_is_reported_and_left_until_it_changes(watch):
     assert watch.run() == (["<bad>.csv"], [])
     watch.assert_result("<bad>.csv", slice(350, 400))
     assert [run["failed"] for run in watch.report["runs"]] == [1, 1, 0]
+
+
+def test_files_wait_for_a_first_build_that_has_begun(watch):
+    watch.drop("a.csv", slice(300, 310))
+    watch.index = watch.index.with_name("later")
+    with pytest.raises(lknn.InputError, match="does not exist"):
+        watch.run()
+    with writing_index(str(watch.index)):
+        assert watch.run() == ([], ["a.csv"])
+    lknn.build(watch.training, watch.index, label="y")
+    assert watch.run() == (["a.csv"], [])
 
 
 def test_a_refused_file_is_tried_again_once_the_index_would_take_it(watch):
