@@ -119,7 +119,6 @@ def whole_jobs(folder: Path) -> list[Row]:
     def on_card(devices: dict[str, str]) -> str:
         return ", ".join(stage for stage, device in devices.items() if device == "cuda")
 
-    print(build, search)
     return [
         (
             "`lknn build --workers 10`, 10,000,000 x 64 clustered rows",
