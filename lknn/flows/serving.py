@@ -50,9 +50,8 @@ def deployments(served: Served) -> list[RunnerDeployment]:
 def serve(served: Served) -> None:
     """Until Ctrl-C or SIGTERM. A first build starts at once."""
     made = deployments(served)
-    if (
-        signal.getsignal(signal.SIGHUP) == signal.SIG_DFL
-    ):  # else a closed terminal leaves the server
+    # Otherwise a closed terminal would leave the server running.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     with _server(served.serve.port) as address:
         print(f"Prefect: {address}", flush=True)

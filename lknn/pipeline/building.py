@@ -85,9 +85,8 @@ def _new_version(
     hooks: Hooks,
 ) -> Manifest:
     schema = training_schema(given.training, options)
-    for file in given.validation[
-        :1
-    ]:  # so that a missing label is found before the build, not after
+    # So that a missing label is found before the build, not after.
+    for file in given.validation[:1]:
         open_source(
             file.location, replace(schema, id=None), narrow(options, ReadOptions), training=True
         )
