@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -46,9 +47,8 @@ def is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-@functools.cache
 def inspect_card(device: str) -> Card:
-    """By trying: a card can be too old, or Triton lack its C compiler."""
+    """By trying: a card can be too old or full, or Triton lack its C compiler."""
     import torch
 
     if not torch.cuda.is_available() and not is_interpreted():
@@ -61,9 +61,22 @@ def inspect_card(device: str) -> Card:
     return Card(not training, searches, training or searching)
 
 
+def weakest(cards: Sequence[Card]) -> Card:
+    """What they can all do."""
+    problem = next((card.problem for card in cards if card.problem), "")
+    trains, searches = all(card.trains for card in cards), all(card.searches for card in cards)
+    return Card(trains, searches, problem, cards[0].name)
+
+
 def _rehearse(module: str, work: str) -> str:
     try:
-        importlib.import_module(module).rehearse()
+        _rehearse_until_passed(module)
     except Exception as error:
         return f"{work} fails with {type(error).__name__}: {textwrap.shorten(str(error), 300)}"
     return ""
+
+
+@functools.cache
+def _rehearse_until_passed(module: str) -> None:
+    """A failure is not cached: a worker outlives the job, and its card may be free for the next."""
+    importlib.import_module(module).rehearse()

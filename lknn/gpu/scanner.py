@@ -233,6 +233,9 @@ class Scanner:
 
 def rehearse() -> None:
     """Raises if the kernels cannot be compiled here, or if rows do not find themselves."""
+    if lanes.DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        # Triton leaves their tensor cores out, and wide rows would outgrow their shared memory.
+        raise LknnError("the card is older than Ampere (compute capability 8.0)")
     values = np.random.default_rng(0).standard_normal((2 * TILE + 1, 16), np.float32)
     rows = Rows(values, np.arange(len(values)), np.array([0, len(values)]), EUCLIDEAN, 0, 2.0)
     answers = Scanner(rows, None, range(1)).search(Order(values[::TILE], 1))[0]

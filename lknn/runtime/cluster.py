@@ -14,7 +14,7 @@ from distributed.system import MEMORY_LIMIT
 
 from lknn.config import RunOptions
 from lknn.errors import InputError, LknnError
-from lknn.gpu.cards import visible_gpus
+from lknn.gpu.cards import may_search, visible_gpus
 from lknn.runtime import cache
 from lknn.runtime.budget import CUDA_BASELINE, Budget, beside_cuda, parse_memory
 
@@ -65,9 +65,10 @@ def _callers_client() -> Client | None:
 def _embedded(options: RunOptions) -> Iterator[Client]:
     """Threads of this process, which share one copy of the index; or with --workers, processes.
 
-    A process drives one GPU, so several GPUs need processes too.
+    A process drives one GPU, so several GPUs need processes too. Training alone uses one.
     """
     gpus = [] if options.device == "cpu" else visible_gpus()
+    gpus = gpus if may_search(options.device) else gpus[:1]
     if options.device == "cuda" and not gpus:
         raise InputError("--device cuda was given, but this machine shows no GPU. Use auto or cpu.")
     processes = options.workers or int(len(gpus) > 1)

@@ -19,11 +19,12 @@ from dask.system import CPU_COUNT
 from lknn import paths
 from lknn.config import RunOptions
 from lknn.errors import InputError
-from lknn.gpu.cards import NO_CARD, Card, inspect_card, may_search
+from lknn.gpu.cards import NO_CARD, Card, inspect_card, may_search, weakest
 from lknn.runtime.budget import Budget, parse_memory
 from lknn.runtime.cluster import connect
+from lknn.runtime.dispatch import Dispatch, Task
 from lknn.runtime.progress import Progress, log
-from lknn.runtime.workers import Task, Workers
+from lknn.runtime.workers import Workers
 from lknn.store.codec import fingerprint, from_json, save, to_json
 from lknn.version import VERSION
 
@@ -62,11 +63,11 @@ class Job:
 
     @functools.cached_property
     def card(self) -> Card:
-        """What the GPU workers can do. They are asked only when a stage could use them."""
+        """What every GPU worker can do. They are asked only when a stage could use them."""
         if self.device == "cpu" or not self.workers.with_gpu():
             return NO_CARD
-        inspection = Task(inspect_card, (self.device,))
-        card: Card = self.workers.run("look", [inspection], lambda: None, gpu=True)[0]
+        one_each = [Task(inspect_card, (self.device,))] * len(self.workers.with_gpu())
+        card = weakest(Dispatch(self.workers, "look", one_each, gpu=True).run(lambda: None))
         if card.problem:
             self.note(f"Work stayed on CPUs, since on the GPU worker {card.problem}.")
         return card
@@ -145,7 +146,7 @@ class Job:
     def dispatch(self, tasks: Sequence[Task], gpu: bool = False) -> list[Any]:
         """Run tasks that keep no record."""
         self.hooks.progress.expect(len(tasks))
-        return self.workers.run(self._stage, tasks, self.hooks.progress.advance, gpu)
+        return Dispatch(self.workers, self._stage, tasks, gpu).run(self.hooks.progress.advance)
 
 
 def _keep(folder: str, value: Any) -> str:

@@ -37,8 +37,8 @@ def require_room(job: Job, rows: int, width: int, cell_rows: int) -> None:
 
 def train(job: Job, layout: Layout, labels: Labels, options: Training, seed: int) -> Trained:
     part = layout, labels, options, seed
-    gpu = job.device != "cpu" and bool(job.workers.with_gpu())
     device = "cuda" if job.card.trains else "cpu"
+    gpu = job.card.trains or (job.device != "cpu" and bool(job.workers.with_gpu()))
     extra = job.folder("checkpoints", part), device, job.lone_task_threads
     trained = job.run(_train, [part], gpu=gpu, supply=lambda _: [extra])[0]
     job.ran_on(trained.device)

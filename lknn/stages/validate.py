@@ -11,8 +11,8 @@ from lknn.core.votes import neighbor_weights, running_winners
 from lknn.formats import write_result
 from lknn.index.cells import suits_tree
 from lknn.index.shard import Search
+from lknn.runtime.dispatch import Task
 from lknn.runtime.job import Job
-from lknn.runtime.workers import Task
 from lknn.stages.errands import Errand, Matches
 from lknn.stages.queries import FileQueries
 from lknn.stages.searching import in_blocks, placed, run_errands

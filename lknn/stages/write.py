@@ -6,8 +6,8 @@ import pyarrow as pa
 
 from lknn import paths
 from lknn.formats import write_result
+from lknn.runtime.dispatch import Task
 from lknn.runtime.job import Job
-from lknn.runtime.workers import Task
 from lknn.stages.query import Answered
 
 _FILES_PER_TASK = 100

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from distributed import Client
+from distributed import Client, get_worker
 
 import lknn
 from lknn.gpu.cards import Card, is_interpreted
@@ -26,11 +26,15 @@ def cluster():
 
 @pytest.fixture
 def jobs(cluster, tmp_path):
-    options = cluster.new_spec["options"] | {"resources": {"GPU": 1}}
-    cluster.worker_spec["gpu"] = {"cls": cluster.new_spec["cls"], "options": options}
-    cluster.scale(2)
-    cluster.wait_for_workers(2)
+    add_gpu_worker(cluster, "gpu", 2)
     return Harness(tmp_path)
+
+
+def add_gpu_worker(cluster, name, threads):
+    options = cluster.new_spec["options"] | {"resources": {"GPU": 1}, "nthreads": threads}
+    cluster.worker_spec[name] = {"cls": cluster.new_spec["cls"], "options": options}
+    cluster.scale(len(cluster.worker_spec))
+    cluster.wait_for_workers(len(cluster.worker_spec))
 
 
 def stages_run(cluster):
@@ -43,6 +47,10 @@ def stages_run(cluster):
 
 def blind_card(device):
     return Card(False, False, "torch sees no GPU")
+
+
+def card_by_name(device):
+    return blind_card(device) if get_worker().name == "blind" else Card(True, True)
 
 
 def test_searches_go_to_the_gpu_worker_and_file_work_does_not(cluster, jobs):
@@ -82,6 +90,13 @@ def test_a_gpu_worker_whose_torch_sees_no_card(cluster, jobs, monkeypatch):
     assert set(lknn.info(index)["devices"].values()) == {"cpu"}
     report = lknn.neighbors(jobs.build(ROWS), jobs.file(QUERIES), jobs.path(), engine="learned")
     assert "Work stayed on CPUs" in report["notes"][1]
+
+
+def test_every_gpu_worker_is_inspected(cluster, jobs, monkeypatch):
+    add_gpu_worker(cluster, "blind", 2)
+    monkeypatch.setattr("lknn.runtime.job.inspect_card", card_by_name)
+    with pytest.raises(lknn.InputError, match="torch sees no GPU"):
+        jobs.build(ROWS, device="cuda")
 
 
 def test_cuda_with_no_gpu_worker_is_refused(cluster, tmp_path):

@@ -49,12 +49,14 @@ def test_the_card_takes_the_routes_of_the_cpu(index, groups):
             assert work[ROWS_COMPARED] / 12 == pytest.approx(rows, rel=0.05)
 
 
-def test_a_card_that_fails_its_rehearsal_is_not_used(monkeypatch):
+def test_a_card_that_fails_its_rehearsal_is_not_used_until_it_passes(monkeypatch):
     training.rehearse("cpu" if cards.is_interpreted() else "cuda")
-    assert cards.inspect_card.__wrapped__("cuda").searches
-    monkeypatch.setattr("lknn.gpu.section.launch", lambda *_, **__: 1 / 0)
-    card = cards.inspect_card.__wrapped__("cuda")
+    cards._rehearse_until_passed.cache_clear()
+    with monkeypatch.context() as patch:
+        patch.setattr("lknn.gpu.section.launch", lambda *_, **__: 1 / 0)
+        card = cards.inspect_card("cuda")
     assert (card.searches, card.problem[:38]) == (False, "searching fails with ZeroDivisionError")
+    assert cards.inspect_card("cuda").searches
 
 
 def test_an_estimator_searches_on_the_card():

@@ -12,6 +12,7 @@ from sklearn.metrics import r2_score
 
 import lknn
 from lknn.pipeline import answering, steps
+from lknn.runtime.dispatch import Dispatch
 from lknn.runtime.workers import Workers
 from tests import oracle
 from tests.samples import clustered
@@ -23,13 +24,13 @@ LEARNED = {"engine": "learned", "partition_rows": 500, "train_steps": 20}
 @pytest.fixture
 def ran(monkeypatch):
     """The stages that sent any task to a worker."""
-    stages, run = set(), Workers.run
+    stages, run = set(), Dispatch.run
 
-    def watched(self, name, tasks, *arguments):
-        stages.update([name] if tasks else [])
-        return run(self, name, tasks, *arguments)
+    def watched(self, on_done):
+        stages.update([self.name] if self.tasks else [])
+        return run(self, on_done)
 
-    monkeypatch.setattr(Workers, "run", watched)
+    monkeypatch.setattr(Dispatch, "run", watched)
     return stages
 
 

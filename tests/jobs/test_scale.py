@@ -16,7 +16,7 @@ from benchmarks import sizing
 from lknn.core.splits import fit_splits
 from lknn.pipeline import answering
 from lknn.runtime.budget import Budget
-from lknn.runtime.workers import Workers
+from lknn.runtime.dispatch import Dispatch
 from lknn.stages import ingest, query, searching, sharded
 from lknn.store.versions import open_index
 from tests import oracle
@@ -67,16 +67,16 @@ def test_a_sharded_job_resumes_from_every_step(jobs, monkeypatch):
     index, file = jobs.build(rows, k=3, partition_rows=400, engine="kdtree"), jobs.file(queries)
     monkeypatch.setattr(searching, "plan_shards", lambda *_: [(at, at + 1) for at in range(3)])
     monkeypatch.setattr(searching, "_MOST_QUERIES", 100)
-    out, run, done = jobs.path(), Workers.run, []
+    out, run, done = jobs.path(), Dispatch.run, []
 
-    def one_task_then_stop(self, name, tasks, *arguments):
-        if name != "query" or not tasks:
-            return run(self, name, tasks, *arguments)
-        done.append(tasks[0].arguments[1])
-        run(self, name, tasks[:1], *arguments)
+    def one_task_then_stop(self, on_done):
+        if self.name != "query" or not self.tasks:
+            return run(self, on_done)
+        done.append(self.tasks[0].arguments[1])
+        run(Dispatch(self._workers, "query", self.tasks[:1], gpu=False), on_done)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Workers, "run", one_task_then_stop)
+    monkeypatch.setattr(Dispatch, "run", one_task_then_stop)
     while not (out / "report.json").exists():
         with contextlib.suppress(KeyboardInterrupt):
             report = lknn.neighbors(index, file, out)

@@ -1,0 +1,139 @@
+"""Handing tasks to a cluster's workers, and seeing them through."""
+
+import collections
+import contextlib
+import time
+import uuid
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import distributed
+from distributed import Future, KilledWorker
+
+from lknn.errors import LknnError
+from lknn.runtime.workers import REFRESH_SECONDS, WAIT_FOR_WORKERS, Workers
+
+_RETRIES = 2
+_GPU_SHARE = 1 / 64  # a worker's threads share its card
+
+
+@dataclass(frozen=True)
+class Task:
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    affinity: Hashable = None  # tasks that need the same data loaded share one
+
+
+class Dispatch:
+    """One batch of tasks, for the GPU workers or for the others."""
+
+    def __init__(self, workers: Workers, name: str, tasks: Sequence[Task], gpu: bool) -> None:
+        self.name, self.tasks = name, tasks
+        self._workers, self._client, self._gpu = workers, workers.client, gpu
+        self._queues = collections.defaultdict[Hashable, collections.deque[int]](collections.deque)
+        for position, task in enumerate(tasks):
+            self._queues[task.affinity].append(position)
+        self._running: dict[Future, tuple[int, str]] = {}
+        self._losses = collections.Counter[int]()
+        self._failures: dict[int, BaseException] = {}
+
+    def run(self, on_done: Callable[[], None]) -> list[Any]:
+        """After a failure the running tasks are left to end, so that none outlives the job."""
+        results: list[Any] = [None] * len(self.tasks)
+        while self._running or (self._queues and not self._failures):
+            for worker in self._idle_threads():
+                if self._queues and not self._failures:
+                    self._submit(self._take(worker), worker)
+            with contextlib.suppress(TimeoutError), self._client.as_current():
+                distributed.wait(list(self._running), REFRESH_SECONDS, "FIRST_COMPLETED")
+            for future in [future for future in self._running if future.done()]:
+                position, _ = self._running.pop(future)
+                results[position] = self._outcome(future)
+                if isinstance(results[position], BaseException):
+                    self._failures[position] = results[position]
+                on_done()
+            if self._gpu:
+                self._take_back_from_the_lost()
+        if self._failures:
+            raise self._failures[min(self._failures)]
+        return results
+
+    def _idle_threads(self) -> list[str]:
+        """Each one's worker, in turns: every idle worker gets a task before any gets two."""
+        threads = self._gpu_threads() if self._gpu else self._workers.threads()
+        busy = collections.Counter(worker for _, worker in self._running.values())
+        turns = [(turn, name) for name, n in threads.items() for turn in range(busy[name], n)]
+        return [name for _, name in sorted(turns)]
+
+    def _gpu_threads(self) -> dict[str, int]:
+        deadline = time.monotonic() + WAIT_FOR_WORKERS
+        while not (threads := self._workers.with_gpu()) and not self._running:
+            if time.monotonic() > deadline:
+                raise LknnError("The GPU worker is gone. Run the same command again to resume.")
+            time.sleep(REFRESH_SECONDS)
+        return threads
+
+    def _take(self, worker: str) -> int:
+        key = None if None in self._queues else self._affinity_for(worker)
+        position = self._queues[key].popleft()
+        if not self._queues[key]:
+            del self._queues[key]
+        return position
+
+    def _affinity_for(self, worker: str) -> Hashable:
+        """That of the data which it holds; else of data that no worker does; else the commonest."""
+        queues, held = self._queues, self._workers.affinities
+        if held.get(worker) not in queues:
+            taken = set(held.values())
+            free = (key for key in queues if key not in taken)
+            held[worker] = next(free, max(queues, key=lambda key: len(queues[key])))
+        return held[worker]
+
+    def _submit(self, position: int, worker: str) -> None:
+        future = self._client.submit(
+            _attempt,
+            self.tasks[position],
+            key=f"{self.name}-{uuid.uuid4().hex}",
+            workers=[worker],
+            # When Dask moves such a task it disregards resources, and its scheduler then fails.
+            allow_other_workers=not self._gpu,
+            resources={"GPU": _GPU_SHARE} if self._gpu else None,
+            retries=_RETRIES,
+        )
+        self._running[future] = position, worker
+
+    def _take_back_from_the_lost(self) -> None:
+        """Dask would hold a GPU task for ever, for a worker that comes back at another address."""
+        present = self._workers.present()
+        for future, (position, worker) in list(self._running.items()):
+            if worker not in present:
+                del self._running[future]
+                future.cancel()
+                self._losses[position] += 1
+                if self._losses[position] > _RETRIES:
+                    self._failures[position] = self._dying()
+                else:
+                    self._queues[self.tasks[position].affinity].appendleft(position)
+
+    def _outcome(self, future: Future) -> Any:
+        try:
+            return future.result()
+        except KilledWorker:
+            return self._dying()
+        except Exception as error:
+            return error
+
+    def _dying(self) -> LknnError:
+        return LknnError(
+            f"Workers kept dying in the {self.name} stage, most likely out of memory. Raise "
+            "--memory; the job then resumes from the parts that this does not change."
+        )
+
+
+def _attempt(task: Task) -> Any:
+    """lknn's own errors are returned, not raised: Dask would log them and try again."""
+    try:
+        return task.function(*task.arguments)
+    except LknnError as error:
+        return error
