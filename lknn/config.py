@@ -5,7 +5,7 @@ import difflib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from lknn.errors import InputError
 from lknn.limits import MAX_K
@@ -16,6 +16,7 @@ Scale = Literal["auto", "none", "minmax", "zscore"]
 Missing = Literal["error", "drop", "impute"]
 Device = Literal["auto", "cpu", "cuda"]
 Format = Literal["csv", "parquet", "zarr"]
+RESULT_FORMATS = get_args(Format)
 
 T = TypeVar("T")
 

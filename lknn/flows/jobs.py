@@ -22,7 +22,7 @@ from lknn.config import (
     check_options,
 )
 from lknn.experiment import run_experiment
-from lknn.formats import find_files, last_written
+from lknn.formats import find_files, has_settled
 from lknn.reports.artifact import summary_markdown
 from lknn.runtime.job import Hooks
 from lknn.runtime.progress import Progress
@@ -137,7 +137,7 @@ def _unsettled(patterns: list[str], index: str, seconds: float) -> list[str]:
     for _ in range(_SETTLE_TRIES if seconds else 0):
         time.sleep(seconds if waiting else 0)
         files = find_files(patterns, [index])
-        if not (waiting := [f.location for f in files if time.time() - last_written(f) < seconds]):
+        if not (waiting := [file.location for file in files if not has_settled(file, seconds)]):
             break
     return waiting
 

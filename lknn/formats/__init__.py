@@ -1,14 +1,15 @@
 """Users' files, in and out."""
 
-from lknn.formats.discovery import files_in, find_files, identity, is_unchanged, last_written
+from lknn.formats.discovery import files_in, find_files, has_settled, identity, is_unchanged
 from lknn.formats.inference import infer_schema
-from lknn.formats.records import Batch, Coded, Column, InputFile, Schema
+from lknn.formats.records import TEXT, Batch, Coded, Column, InputFile, Schema
 from lknn.formats.result_names import result_locations
 from lknn.formats.results import as_spelled, read_result, write_result
 from lknn.formats.sources import open_source
 from lknn.formats.spilling import spill
 
 __all__ = [
+    "TEXT",
     "Batch",
     "Coded",
     "Column",
@@ -17,10 +18,10 @@ __all__ = [
     "as_spelled",
     "files_in",
     "find_files",
+    "has_settled",
     "identity",
     "infer_schema",
     "is_unchanged",
-    "last_written",
     "open_source",
     "read_result",
     "result_locations",

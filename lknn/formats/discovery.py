@@ -5,6 +5,7 @@ import hashlib
 import math
 import os
 import re
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -68,7 +69,12 @@ def is_unchanged(file: InputFile) -> bool:
     )
 
 
-def last_written(file: InputFile) -> float:
+def has_settled(file: InputFile, seconds: float) -> bool:
+    """Whether writers have left it alone for so long."""
+    return time.time() - _last_written(file) >= seconds
+
+
+def _last_written(file: InputFile) -> float:
     """When a writer last touched it; long ago for an S3 object, which appears only when whole."""
     fs = paths.filesystem(file.location)
     if paths.is_remote(file.location):

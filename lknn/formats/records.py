@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 ValueType = Literal["string", "int64", "uint64", "float64", "bool"]
+TEXT = np.dtypes.StringDType()
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from lknn import paths
+from lknn.config import RESULT_FORMATS
 from lknn.errors import InputError
 from lknn.formats.discovery import identity
 from lknn.formats.problems import shown
 from lknn.formats.records import InputFile
 from lknn.formats.suffixes import TEXT_FORMATS, format_of, split_name
-
-RESULT_FORMATS = ("csv", "parquet", "zarr")
 
 
 def result_locations(

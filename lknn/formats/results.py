@@ -9,6 +9,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from lknn import paths
+from lknn.config import RESULT_FORMATS
 from lknn.errors import InputError
 from lknn.formats import cells
 from lknn.formats.zarr_results import read_zarr, write_zarr
@@ -57,7 +58,7 @@ def read_result(location: str, schema: pa.Schema | None = None) -> pa.Table:
 
 def _suffix(location: str) -> str:
     suffix = location.rpartition(".")[2].lower()
-    if suffix not in ("csv", "parquet", "zarr"):
+    if suffix not in RESULT_FORMATS:
         raise InputError(f"{location}: a result's name must end in .csv, .parquet or .zarr.")
     return suffix
 

@@ -13,11 +13,11 @@ from lknn import paths
 from lknn.errors import InputError
 from lknn.formats.arrays import FEATURES, zarr_store
 from lknn.formats.problems import shown
+from lknn.formats.records import TEXT
 from lknn.formats.zarr_results import create_array
 
 CHUNK_BYTES = 8 << 20
 MAX_CHUNK_ROWS = 1 << 16
-TEXT = np.dtypes.StringDType()
 
 
 def spill(data: Any, folder: str, extra: Mapping[str, Any] = MappingProxyType({})) -> list[str]:

@@ -14,6 +14,7 @@ import pyarrow as pa
 from lknn import paths
 from lknn.formats import cells
 from lknn.formats.arrays import zarr_store
+from lknn.formats.records import TEXT
 
 CHUNK_ROWS = 1 << 16
 MISSING = "_missing"
@@ -43,7 +44,7 @@ def create_array(
 
 def _values(column: pa.Array) -> np.ndarray:
     if column.type == pa.string():
-        return column.fill_null("").to_numpy(zero_copy_only=False).astype(np.dtypes.StringDType())
+        return column.fill_null("").to_numpy(zero_copy_only=False).astype(TEXT)
     if not pa.types.is_floating(column.type):
         column = column.fill_null(pa.scalar(0).cast(column.type))
     return column.to_numpy(zero_copy_only=False)

@@ -12,6 +12,7 @@ from lknn.core.sketch import fit_sketch, sample_size
 from lknn.errors import InputError
 from lknn.gpu.cards import NO_CARD, Card, inspect_card, may_search, visible_gpus
 from lknn.index.cells import arrange, default_cell_rows, keeps_plain_tree
+from lknn.index.choosing import Chooser
 from lknn.index.planner import (
     SURVEY_QUERIES,
     TRIAL_QUERIES,
@@ -19,7 +20,6 @@ from lknn.index.planner import (
     Planner,
     require_engine,
     require_k,
-    worth_checking,
 )
 from lknn.index.probing import nearest_cells, probe_ranks
 from lknn.index.shard import Search, Shard
@@ -87,25 +87,22 @@ class Index:
         """Choose how to search encoded queries, and keep the recall promise on a sample of them."""
         require_k(k, self.planner.rows)
         gpu = may_search(device) and _card(device).searches
-        quickest = self.costs.engine_for(len(queries))
-        exact = self._placed(quickest if engine in ("auto", "learned") else engine, k, gpu)
-        if engine == "auto" and exact.on_gpu and self.planner.gpu_scans_outright():
+        exact = self._placed(self.costs.engine_for(len(queries), engine), k, gpu)
+        routed = engine != exact.engine and recall < 1 and len(queries)
+        if not (routed and self.router and self.calibration):
             return exact
-        if engine not in ("auto", "learned") or recall == 1 or not len(queries):
-            return exact
-        if self.router is None or self.calibration is None:
-            return exact
-        if engine == "auto" and not worth_checking(len(queries), self.costs.exact, 0, recall):
-            return exact  # even a free router would not pay, so its threshold need not be found
-        stored = self.calibration.threshold(recall, k)
-        cost = self.planner.learned_cost(self.router, self.calibration, stored, k)
-        if engine == "auto" and not worth_checking(len(queries), self.costs.exact, cost, recall):
+        chooser = Chooser(
+            self.planner, self.costs, self.router, self.calibration, engine, k, recall
+        )
+        if (stored := chooser.stored_threshold(len(queries), exact.on_gpu)) is None:
             return exact
         some = queries[sample(np.random.default_rng(0), len(queries), check_size(recall))]
         places = self.shard.search(some, exact, threads=threads)[0].places.reshape(-1, k)
         needed = self.router.needed(self.points(some), self.shard.cell_of(places))
         logit = checked_threshold(stored, needed, recall, whole_job=len(some) == len(queries))
-        return replace(self._placed("learned", k, gpu), logit=logit) if logit > -math.inf else exact
+        if logit == -math.inf or not chooser.keeps_router(logit):
+            return exact
+        return replace(self._placed("learned", k, gpu), logit=logit)
 
     def _placed(self, engine: str, k: int, gpu: bool) -> Search:
         return Search(engine, k).placed(self.shard.metric, gpu)

@@ -13,7 +13,7 @@ from lknn.core.tiles import DOT, EQUAL_WORDS, LARGEST, POWER, SHARED_BITS, SUM
 from lknn.errors import InputError
 from lknn.index.cells import TREE_COLUMNS
 from lknn.index.probing import LABEL_RECALL, MOST_PROBES, probes_for
-from lknn.learned.calibration import Calibration, check_size
+from lknn.learned.calibration import Calibration
 from lknn.learned.router import Router
 
 TRIAL_QUERIES = 64
@@ -46,8 +46,11 @@ class Costs:
     def engine(self) -> str:
         return self.engine_for(_MANY_QUERIES)
 
-    def engine_for(self, queries: int) -> str:
-        """A few queries share no nodes of the tree, so each waits on memory."""
+    def engine_for(self, queries: int, asked: str = "auto") -> str:
+        """The exact engine that was asked for, or else the quicker."""
+        if asked in ("kdtree", "scan"):
+            return asked
+        # A few queries share no nodes of the tree, so each waits on memory.
         tree = (self.kdtree or math.inf) * (1 if queries >= _MANY_QUERIES else 2.5)
         return "kdtree" if tree < self.scan else "scan"
 
@@ -126,12 +129,6 @@ class Planner:
 
 def _survivors(k: int) -> float:
     return 4.0 * k
-
-
-def worth_checking(queries: int, exact_cost: float, learned_cost: float, recall: float) -> bool:
-    """Whether a job saves more by the router than its check and audit cost."""
-    checked = min(2 * check_size(recall), queries)
-    return queries * learned_cost + checked * exact_cost < queries * exact_cost
 
 
 def require_engine(engine: str, metric: Metric) -> None:

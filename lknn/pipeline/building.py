@@ -84,7 +84,7 @@ def _new_version(
     options: BuildOptions,
     hooks: Hooks,
 ) -> Manifest:
-    schema = training_schema(given.training, options)
+    schema = current.schema if current else training_schema(given.training, options)
     # So that a missing label is found before the build, not after.
     for file in given.validation[:1]:
         open_source(

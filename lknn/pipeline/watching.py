@@ -1,7 +1,6 @@
 """`classify_new_files`: answer each of a folder's files once, and report on all the runs."""
 
 import posixpath
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from lknn import paths
 from lknn.config import PredictOptions
 from lknn.errors import InputError
-from lknn.formats import InputFile, files_in, identity, is_unchanged, last_written, result_locations
+from lknn.formats import InputFile, files_in, has_settled, identity, is_unchanged, result_locations
 from lknn.pipeline.answering import answer_files, output_root, question, reading_rules
 from lknn.reports import history as reporting
 from lknn.runtime.job import Hooks
@@ -49,10 +48,10 @@ def classify_new_files(
             known = history.files.get(_below(folder, file))
             if known and known.stamp == file.stamp and known.refused_under in (None, rules):
                 continue
-            if time.time() - last_written(file) < settle_seconds:
-                waiting.append(file.location)
-            else:
+            if has_settled(file, settle_seconds):
                 ready.append(file)
+            else:
+                waiting.append(file.location)
         if not ready or awaits_first_build(index):
             return Watched([], waiting + [file.location for file in ready])
 

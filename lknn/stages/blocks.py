@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lknn.errors import InputError
-from lknn.formats import Batch, Coded, Schema
+from lknn.formats import TEXT, Batch, Coded, Schema
 from lknn.limits import MAX_MAGNITUDE
-from lknn.store.groups import TEXT, write_group
+from lknn.store.groups import write_group
 
 _BLOCK_VALUES = 1 << 21
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lknn.errors import InputError
-from lknn.index.planner import TRIAL_QUERIES, require_engine, worth_checking
+from lknn.index.choosing import Chooser
+from lknn.index.planner import TRIAL_QUERIES, require_engine
 from lknn.index.shard import Search
 from lknn.learned.calibration import Calibration, check_size, checked_threshold
 from lknn.learned.router import to_logit
@@ -53,17 +54,13 @@ def require_possible(request: Request, manifest: Manifest) -> None:
 def check(job: Job, manifest: Manifest, queries: Queries, usable: int, request: Request) -> Plan:
     """`usable` counts the queries that can be answered."""
     layout, costs, k, recall = manifest.layout, manifest.survey.costs, request.k, request.recall
-    exact_engine = (
-        request.engine if request.engine in ("kdtree", "scan") else costs.engine_for(usable)
-    )
+    exact_engine = costs.engine_for(usable, request.engine)
     if k is None:
         assert request.radius is not None
         within = placed(job, layout, Search(exact_engine, radius=request.radius))
         return _plan_radius(job, manifest, queries, within)
     exact = Plan(placed(job, layout, Search(exact_engine, k)))
     if request.engine == exact_engine or not (usable and manifest.learned and layout.router):
-        return exact
-    if request.engine == "auto" and exact.search.on_gpu and layout.planner.gpu_scans_outright():
         return exact
     learned = placed(job, layout, Search("learned", k))
     if recall == 1:
@@ -78,14 +75,10 @@ def check(job: Job, manifest: Manifest, queries: Queries, usable: int, request: 
         search = replace(learned, logit=to_logit(request.threshold))
         return Plan(search, draw(job, layout, queries, positions)[0])
 
+    router = load_router(layout.router)
     calibration = load(manifest.learned.calibration, Calibration)
-
-    def cost(logit: float) -> float:
-        assert layout.router is not None
-        return layout.planner.learned_cost(load_router(layout.router), calibration, logit, k)
-
-    stored = calibration.threshold(recall, k)
-    if request.engine == "auto" and not worth_checking(usable, costs.exact, cost(stored), recall):
+    chooser = Chooser(layout.planner, costs, router, calibration, request.engine, k, recall)
+    if (stored := chooser.stored_threshold(usable, exact.search.on_gpu)) is None:
         return exact
     sizes = [sample_of(check_size(recall)), sample_of(AUDIT_QUERIES)]
     if whole_job := sum(sizes) >= len(queries):
@@ -98,7 +91,7 @@ def check(job: Job, manifest: Manifest, queries: Queries, usable: int, request: 
     parts = run_errands(job, layout, in_blocks(job, layout, errand))
     needed, contested = map(np.concatenate, zip(*parts, strict=True))
     logit = checked_threshold(stored, needed, recall, whole_job, contested)
-    if request.engine == "auto" and cost(logit) >= costs.exact:
+    if not chooser.keeps_router(logit):
         job.note("These queries need so wide a search that an exact one was quicker.")
         return exact
     return Plan(replace(learned, logit=logit), audited, widened=logit < stored)

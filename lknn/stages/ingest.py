@@ -9,12 +9,11 @@ import numpy as np
 
 from lknn.config import ReadOptions
 from lknn.errors import InputError
-from lknn.formats import InputFile, Schema, is_unchanged, open_source
+from lknn.formats import TEXT, InputFile, Schema, is_unchanged, open_source
 from lknn.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
 from lknn.runtime.job import Job
 from lknn.stages.blocks import Checked, block_rows, check_batch, write_block
 from lknn.store.dataset import Block, Dataset, Source, Vocabulary
-from lknn.store.groups import TEXT
 
 _PART_BYTES = 32 << 20
 _PART_FILES = 100

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from lknn import paths
 from lknn.core.nearest import LEFT_TO_CPU, ROWS_COMPARED
-from lknn.formats import Schema
+from lknn.formats import TEXT, Schema
 from lknn.reports.tally import FileTally, Tally, count_classes, count_numbers, count_rows
 from lknn.runtime.job import Job
 from lknn.stages import tables
@@ -19,7 +19,7 @@ from lknn.stages.queries import FileQueries, Queries
 from lknn.stages.searching import in_blocks, run_errands
 from lknn.store.codec import from_json, to_json
 from lknn.store.dataset import Dataset, Source, load_vocabulary, recode
-from lknn.store.groups import TEXT, read_ranges
+from lknn.store.groups import read_ranges
 from lknn.store.manifest import Manifest
 
 SELF_JOIN = "the index's own rows"

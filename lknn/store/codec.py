@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 from pydantic import ConfigDict, TypeAdapter
 
-from lknn.store.groups import TEXT, Group, digest, write_group
+from lknn.formats.records import TEXT
+from lknn.store.groups import Group, digest, write_group
 
 T = TypeVar("T")
 _ARRAY = "$array"

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lknn.core.folds import Folds
+from lknn.formats.records import TEXT
 from lknn.store.codec import load
-from lknn.store.groups import TEXT, Group
+from lknn.store.groups import Group
 
 _RECORD_VALUES = 1 << 21
 _DROPPED = -2  # the fold of a row with a missing value

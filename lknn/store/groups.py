@@ -14,11 +14,10 @@ from zarr.storage import WrapperStore
 from lknn import paths
 from lknn.errors import DamagedStoreError
 from lknn.formats.arrays import zarr_store
+from lknn.formats.records import TEXT
 
 _CHUNK_BYTES = 2 << 20
 _CHUNKS_AT_ONCE = 8
-
-TEXT = np.dtypes.StringDType()
 
 
 def digest(value: Any) -> str:
