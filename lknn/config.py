@@ -215,6 +215,9 @@ def check_options(options: Any) -> None:
         raise InputError("-p is the power of the Minkowski distance. Add --metric minkowski.")
     if getattr(options, "floor", None) is not None and not options.validate:
         raise InputError("--floor is a score on validation files. Name them with --validate.")
+    for name in ("label", "target", "id"):
+        if (column := getattr(options, name, None)) is not None and not column.strip():
+            raise InputError(f"{flag(name)} is empty. A first column with no name is 'Unnamed: 0'.")
     if getattr(options, "metric", None) == ():
         raise InputError("--metric names no distance.")
     for pair in EXCLUSIVE:

@@ -32,9 +32,11 @@ _INDEX, _READING, _RUNNING = "Index", "Reading text files", "Running"
 Label = Annotated[str | None, _option(_COLUMNS, "COL", "The class column: makes a classifier.")]
 Target = Annotated[str | None, _option(_COLUMNS, "COL", "The number column: makes a regressor.")]
 Id = Annotated[str | None, _option(_COLUMNS, "COL", "Names each row; carried to results.", "--id")]
-Features = Annotated[str | None, _option(_COLUMNS, "A,B", "Use only these columns.")]
-Ignore = Annotated[str | None, _option(_COLUMNS, "A,B", "Leave these columns out.")]
-Categories = Annotated[str | None, _option(_COLUMNS, "A,B", "Treat these columns as categories.")]
+Features = Annotated[list[str] | None, _option(_COLUMNS, "A,B", "Use only these columns.")]
+Ignore = Annotated[list[str] | None, _option(_COLUMNS, "A,B", "Leave these columns out.")]
+Categories = Annotated[
+    list[str] | None, _option(_COLUMNS, "A,B", "Treat these columns as categories.")
+]
 Missing = Annotated[
     str | None,
     _option(_COLUMNS, "error|drop|impute", "For a missing value. Default: error, or as built."),
@@ -51,7 +53,7 @@ Weights = Annotated[
     str | None, _option(_METHOD, "uniform|distance", "Of the votes. Default: uniform, or as built.")
 ]
 Metric = Annotated[
-    str | None,
+    list[str] | None,
     _option(
         _METHOD,
         "NAME",

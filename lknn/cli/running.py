@@ -20,6 +20,8 @@ def run_command(command: str, given: dict[str, Any]) -> None:
         places["files"] = [paths.absolute(file) for file in given.pop("files") or []]
     for name in LOCATIONS & given.keys():
         given[name] = given[name] and [paths.absolute(file) for file in given[name]]
+    for name in {"features", "ignore", "categories", "metric"} & given.keys():
+        given[name] = given[name] and ",".join(given[name])  # a repeated option adds to its list
     as_flow, config = given.pop("prefect"), given.pop("config")
     options: Any = load_options(JOB_OPTIONS[command], given, config)
     with watching() as progress:

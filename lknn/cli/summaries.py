@@ -31,6 +31,8 @@ def show_index(index: Mapping[str, Any]) -> None:
     if checked := index["validation"]:
         name, form = ("Accuracy", ".2%") if checked["scoring"] == "accuracy" else ("R2", ".4f")
         scored[name] = f"{checked['score']:{form}} on {checked['rows']:,} validation rows"
+    for note in index.get("notes", ()):
+        _show({"Note": note})
     _show(
         {
             "Kind": kinds[index["task"]],

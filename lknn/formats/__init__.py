@@ -2,6 +2,7 @@
 
 from lknn.formats.discovery import files_in, find_files, has_settled, identity, is_unchanged
 from lknn.formats.inference import infer_schema
+from lknn.formats.problems import EmptyPartError
 from lknn.formats.records import TEXT, Batch, Coded, Column, InputFile, Schema
 from lknn.formats.result_names import result_locations
 from lknn.formats.results import as_spelled, read_result, write_result
@@ -13,6 +14,7 @@ __all__ = [
     "Batch",
     "Coded",
     "Column",
+    "EmptyPartError",
     "InputFile",
     "Schema",
     "as_spelled",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from lknn.errors import InputError
 from lknn.formats import cells
 from lknn.formats.names import Names, is_unnamed
+from lknn.formats.positions import names_by_position
 from lknn.formats.problems import no_rows, shown, wrong_width
 from lknn.formats.records import Schema
 from lknn.formats.tables import Table
@@ -36,7 +37,7 @@ class Binding:
 
 
 def bind(table: Table, schema: Schema, training: bool) -> Binding:
-    listed = table.names if table.has_header else _names_by_position(table, schema)
+    listed = table.names if table.has_header else names_by_position(table, schema)
     names = Names(table.location, listed)
     binding = Binding(
         label=names.find_role(schema.label, "--label", training),
@@ -60,33 +61,6 @@ def bind(table: Table, schema: Schema, training: bool) -> Binding:
         numbers=[found[column] for column in schema.numbers],
         flags=frozenset(at for column, at in found.items() if column.kind == "flag"),
         categories=[found[column] for column in schema.categories],
-    )
-
-
-def _names_by_position(table: Table, schema: Schema) -> list[str]:
-    """A file with no header has the training table's columns, or those less the answers or ids."""
-    count = len(table.names)
-    if not schema.columns:
-        return table.names
-    named = [name for name in schema.layout if not is_unnamed(name)]
-    unanswered = [name for name in named if name not in (schema.label, schema.target)]
-    features = {column.name for column in schema.columns}
-    layouts = (
-        named,
-        list(schema.layout),
-        unanswered,
-        [name for name in unanswered if name != schema.id],
-        [name for name in named if name in features],
-    )
-    # A last column that is blank is a trailing separator, or failing that has no values.
-    for filled in (sum(map(bool, table.names)), count):
-        for layout in layouts:
-            if len(layout) == filled:
-                return layout
-    raise InputError(
-        f"{table.location} seems to have no header, and has {count} columns. The training table "
-        f"has {len(named)}, of which {len(features)} are features.\n"
-        "Add a header that names the columns, or check --header and --delimiter."
     )
 
 

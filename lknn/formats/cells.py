@@ -1,6 +1,6 @@
 """Turning one Arrow column into numbers, flags, vectors or text."""
 
-import unicodedata
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,8 @@ from lknn.formats.spelling import null_where
 
 
 def is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.string_view(), pa.binary())
+    spelled = pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()
+    return kind in spelled or pa.types.is_fixed_size_binary(kind)
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -42,6 +43,8 @@ def decoded(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, pa.DictionaryArray):
         column = column.dictionary_decode()
+    if isinstance(column.type, pa.UuidType):
+        return pa.array([value and str(value) for value in column.to_pylist()], pa.string())
     return column.cast(pa.string()) if is_text(column.type) else column
 
 
@@ -120,19 +123,22 @@ def as_labels(column: pa.Array, label_type: ValueType, trim: bool, training: boo
 
 def as_categories(column: pa.Array) -> pa.Array:
     """Categories spelled alike whichever program saved them."""
-    encoded = as_text(column, trim=True).dictionary_encode()
-    names = [_category_name(name) for name in encoded.dictionary.to_pylist()]
-    return pa.array(names, pa.string()).take(encoded.indices)
+    # Stored numbers get the digits that a text file would have: no exponent, no padding.
+    stored = pa.types.is_floating(column.type) or pa.types.is_decimal(column.type)
+    text = column.cast(pa.string()) if stored else as_text(column, trim=True)
+    encoded = text.dictionary_encode()
+    names = encoded.dictionary.to_pylist()
+    names = map(_category_name, map(_plain_digits, names) if stored else names)
+    return pa.array(list(names), pa.string()).take(encoded.indices)
+
+
+def _plain_digits(number: str) -> str:
+    digits = f"{Decimal(number):f}"
+    return digits.rstrip("0").rstrip(".") if "." in digits else digits
 
 
 def _category_name(name: str) -> str | None:
-    if name.lower() in spelling.MISSING_CATEGORY:
-        return None
-    if name.lower() in ("true", "false"):
-        return name.lower()
-    # pandas writes 3 as 3.0 once the column has a missing value.
-    whole = name.removesuffix(".0")
-    return whole if whole.lstrip("-").isdigit() else unicodedata.normalize("NFC", name)
+    return None if name.lower() in spelling.MISSING_CATEGORY else spelling.common_spelling(name)
 
 
 def as_vectors(column: pa.Array, width: int) -> np.ndarray:

@@ -54,7 +54,9 @@ def column_kind(sample: Chunk, position: int) -> Kind | Doubt:
     flag_words = pa.array(spelling.TRUE_WORDS + spelling.FALSE_WORDS)
     if pc.all(pc.is_in(values, flag_words)).as_py():
         return "flag"
-    if 2 * numbers >= len(values):
+    # One word can fill most rows, as "<0.1" does in a column of concentrations.
+    distinct = pc.unique(values)
+    if 2 * numbers >= len(values) or 2 * _count(distinct, spelling.ANY_NUMBER) > len(distinct):
         row = pc.index(pc.match_substring_regex(text, spelling.ANY_NUMBER), False).as_py()
         return Doubt(
             f"holds numbers, but {shown(column[row])} at {sample.place(row)}",
@@ -77,7 +79,9 @@ def _text_kind(column: pa.Array, values: pa.Array) -> Kind | Doubt:
     distinct = pc.count_distinct(values).as_py()
     if 2 * _count(values, DATE) > len(values):
         return _looks_like("dates", column, "--ignore or --categories")
-    if 2 * _count(values, NUMBER_WITH_UNIT) > len(values) and distinct > MIN_ID_ROWS:
+    # A few values such as 2nd or 4WD are categories, but never 10% or $5.
+    measured = distinct > MIN_ID_ROWS or 2 * _count(values, "[%°$€£¥]") > len(values)
+    if measured and 2 * _count(values, NUMBER_WITH_UNIT) > len(values):
         return _looks_like(
             "numbers with units", column, "plain numbers, or --id, --ignore or --categories"
         )

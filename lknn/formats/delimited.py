@@ -29,6 +29,7 @@ NULL_SPELLINGS = sorted(
 
 class DelimitedTable(Table):
     encoding: str
+    delimiter: str
 
     def __init__(self, location: str, options: ReadOptions, known: Collection[str]) -> None:
         self.location = location
@@ -36,7 +37,7 @@ class DelimitedTable(Table):
         with open_lines(location, self.encoding) as lines:
             top = lines.read(HEADING_CHARACTERS)
             top += b"".join(lines.read() for _ in range(HEADING_LINES))
-            self._delimiter = dialect.find_delimiter(top.decode(), options.delimiter)
+            self.delimiter = dialect.find_delimiter(top.decode(), options.delimiter)
             numbered = list(islice(self._records(top, 1, lines.read), HEADING_ROWS))
         if dialect.EXCEL_HINT.match(top.decode()):
             del numbered[0]
@@ -45,7 +46,7 @@ class DelimitedTable(Table):
         if heading.records == len(records):
             raise no_rows(location)
         self.names, self.has_header = heading.names, heading.has_header
-        self.decimal = DecimalMark(location, options.decimal, self._delimiter != ";")
+        self.decimal = DecimalMark(location, options.decimal, self.delimiter != ";")
         self._first_data_line = numbered[heading.records][0]
 
     def chunks(self, positions: Sequence[int], numbers: Collection[int]) -> Iterator[Chunk]:
@@ -67,25 +68,25 @@ class DelimitedTable(Table):
 
     def _refuse_totals(self, last: Chunk, block: bytes) -> None:
         text = block.decode()
-        line = text.rstrip(f"{self._delimiter} \n").rpartition("\n")[2]
+        line = text.rstrip(f"{self.delimiter} \n").rpartition("\n")[2]
         if "total" in line.lower():
-            record = line.replace('"', "").split(self._delimiter)
+            record = line.replace('"', "").split(self.delimiter)
             refuse_totals(f"{self.location}, {last.place(last.rows - 1)}", record, text.count)
 
     def _records(
         self, block: bytes, line: int, next_line: Callable[[], bytes] = bytes
     ) -> Iterator[tuple[int, Record]]:
-        return dialect.read_records(self.location, block.decode(), line, self._delimiter, next_line)
+        return dialect.read_records(self.location, block.decode(), line, self.delimiter, next_line)
 
     def _parse_with_arrow(
         self, block: bytes, line: int, positions: Sequence[int], numbers: Collection[int]
     ) -> Chunk | None:
         has_quotes = b'"' in block
-        if has_quotes and f'{self._delimiter} "'.encode() in block:
+        if has_quotes and f'{self.delimiter} "'.encode() in block:
             return None
         if has_quotes and (b'\n "' in block or b'  "' in block or block.startswith(b' "')):
             return None
-        if self._delimiter == " " and (b"  " in block or b" \n" in block or b"\n " in block):
+        if self.delimiter == " " and (b"  " in block or b" \n" in block or b"\n " in block):
             return None
         if self.decimal.mark is None and not self.decimal.presume_point and b"." in block:
             numbers = ()  # as text, so that the mark is settled from the values
@@ -114,7 +115,7 @@ class DelimitedTable(Table):
             pyarrow.csv.ReadOptions(
                 column_names=list(types), use_threads=False, block_size=len(block) + 1
             ),
-            pyarrow.csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True),
             pyarrow.csv.ConvertOptions(
                 column_types=types,
                 null_values=NULL_SPELLINGS,
@@ -134,7 +135,7 @@ class DelimitedTable(Table):
                 raise InputError(
                     f"{self.location}, line {line}: this row has {len(record)} cells, but the "
                     f"{'header' if self.has_header else 'first row'} has {width}.\n"
-                    f"Correct or remove it, and quote values that hold {self._delimiter!r}. "
+                    f"Correct or remove it, and quote values that hold {self.delimiter!r}. "
                     "If that is not the file's separator, set --delimiter."
                 )
         columns = {at: pa.array([row[at] for _, row in numbered], pa.string()) for at in positions}

@@ -18,6 +18,7 @@ from lknn.formats.records import InputFile
 Entry = dict[str, Any]  # what fsspec says of one path
 # Hidden files, markers such as _SUCCESS, Office's locks, and a mounted disk's own folder.
 SKIPPED_PREFIXES = (".", "_", "~$", "lost+found")
+_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 _DANGLING = "a link to nothing"
 
 
@@ -157,6 +158,13 @@ def _walk(folder: str, excluded: set[str], ancestors: frozenset[str]) -> Iterato
     if any(f"{folder}/{marker}" in entries for marker in suffixes.ZARR_MARKERS):
         yield _zarr_folder(folder)
         return
+    for marker, kind in _TABLE_LOGS.items():
+        if f"{folder}/{marker}" in entries:
+            raise InputError(
+                f"{folder} is a {kind} table, whose files can hold rows that were deleted or "
+                "replaced. Export it as plain Parquet; or, if it was only ever appended to, "
+                "name its files with a glob."
+            )
     for location in sorted(entries, key=_natural_key):
         if location.rpartition("/")[2].startswith(SKIPPED_PREFIXES):
             continue

@@ -34,7 +34,7 @@ def find_heading(
     """`records` are the first rows that are not blank, trimmed. `known` are expected names."""
     if not records:
         raise no_rows(location)
-    known = {fold(name) for name in known if name}
+    known = dict.fromkeys(fold(name) for name in known if name)
     width = usual_width(records)
     used = max(_extent(record) for record in records if len(record) == width)
     titles = 0
@@ -85,8 +85,19 @@ def _may_be_title(record: Record, width: int, used: int) -> bool:
     return _extent(record) < used and len(filled) <= max(2, used // 2)
 
 
-def _is_header(records: Sequence[Record], known: set[str]) -> bool | None:
+def _is_header(records: Sequence[Record], known: Collection[str]) -> bool | None:
     """Whether the first record names the columns; None if it might equally be data."""
+    if by_looks := _looks_like_header(records, known):
+        return True
+    # Wavelengths or years name columns too, which only the expected names can show.
+    expected = list(filter(is_number, known))
+    found = [name for name in map(fold, records[0]) if name in known and is_number(name)]
+    if 2 * len(found) > len(expected) and len(set(found)) == len(found):
+        return True if found == expected and len(found) > 1 else None
+    return by_looks
+
+
+def _looks_like_header(records: Sequence[Record], known: Collection[str]) -> bool | None:
     first, body = records[0], records[1 : TYPED_ROWS + 1]
     # One match among many names may be chance: a label X under a column named x.
     matches = [cell for cell in first if fold(cell) in known]
@@ -108,7 +119,7 @@ def _is_header(records: Sequence[Record], known: set[str]) -> bool | None:
     if len(counters) < 2 or counters != [str(count) for count in range(len(counters))]:
         return False
     fractions = any("." in cell or "," in cell for at in numeric for cell in columns[at])
-    expected = known.issuperset(counters)
+    expected = all(counter in known for counter in counters)
     return True if expected or not first[0] or (fractions and len(counters) > 2) else None
 
 
@@ -117,9 +128,11 @@ def _mostly_numbers(cells: list[str]) -> bool:
 
 
 def _column_names(header: Record, body: Sequence[Record]) -> list[str]:
-    """A leading column with no name is an index. A later one that holds data needs a name."""
+    """A leading column with no name is an index, and is named as pandas would. A later one that
+    holds data needs a name."""
     names = list(header)
     first_named = next((at for at, name in enumerate(names) if name), 0)
+    names[:first_named] = [f"Unnamed: {at}" for at in range(first_named)]
     for at in range(first_named, len(names)):
         if not names[at] and any(at < len(row) and row[at] for row in body):
             names[at] = f"column{at + 1}"

@@ -25,7 +25,8 @@ def infer_schema(location: str, roles: Roles, options: ReadOptions) -> Schema:
             return _array_schema(location, roles)
         named = (roles.label, roles.target, roles.id, *roles.features, *roles.ignore)
         known = [name for name in (*named, *roles.categories) if name]
-        return _table_schema(open_table(location, options, known), roles)
+        schema = _table_schema(open_table(location, options, known), roles)
+        return replace(schema, decimal=options.decimal)
 
 
 def _array_schema(location: str, roles: Roles) -> Schema:
@@ -72,6 +73,7 @@ def _table_schema(table: Table, roles: Roles) -> Schema:
         label_type="string" if label is None else table.value_type(label),
         id_type="string" if ids is None else table.value_type(ids),
         layout=tuple(table.names),
+        delimiter=table.delimiter,
     )
     if any(cells.is_list(sample.columns[at].type) for at in features):
         width = _vector_width(table, sample, features)

@@ -4,10 +4,11 @@ from collections.abc import Collection
 
 from lknn import paths
 from lknn.config import ReadOptions
+from lknn.errors import InputError
 from lknn.formats.delimited import DelimitedTable
 from lknn.formats.jsonl import JsonLinesTable
 from lknn.formats.parquet import ParquetTable
-from lknn.formats.problems import no_rows
+from lknn.formats.problems import EmptyPartError, no_rows
 from lknn.formats.suffixes import format_of
 from lknn.formats.tables import Table
 from lknn.formats.xlsx import XlsxTable
@@ -28,5 +29,5 @@ def open_table(location: str, options: ReadOptions, known: Collection[str]) -> T
         case _:
             table = ParquetTable(location, options)
     if table.rows == 0:
-        raise no_rows(location)
+        raise no_rows(location, EmptyPartError if isinstance(table, ParquetTable) else InputError)
     return table

@@ -6,11 +6,14 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lknn import paths
 from lknn.config import ReadOptions
+from lknn.errors import InputError
 from lknn.formats import cells
+from lknn.formats.problems import shown
 from lknn.formats.records import ValueType
 from lknn.formats.spelling import DecimalMark
 from lknn.formats.tables import Chunk, Table
@@ -67,9 +70,18 @@ class ParquetTable(Table):
         with self._open() as file:
             for group in range(first_group, len(self.groups)):
                 for batch in file.iter_batches(size, [group], names, use_threads=False):
-                    columns = {at: cells.decoded(batch[self.names[at]]) for at in positions}
+                    columns = {at: self._decoded(batch, self.names[at]) for at in positions}
                     yield Chunk(batch.num_rows, columns, partial(_place, row))
                     row += batch.num_rows
+
+    def _decoded(self, batch: pa.RecordBatch, name: str) -> pa.Array:
+        try:
+            return cells.decoded(batch[name])
+        except pa.ArrowInvalid:
+            raise InputError(
+                f"{self.location}: column {shown(name)} holds bytes that are not UTF-8 text. "
+                "Save it as text, or build with it in --ignore."
+            ) from None
 
 
 def _place(first_row: int, row: int) -> str:

@@ -22,6 +22,10 @@ class BadCellError(Exception):
         self.row = row
 
 
+class EmptyPartError(InputError):
+    """A whole Parquet file of no rows, as Spark and Dask write for an empty partition."""
+
+
 def shown(value: object) -> str:
     """A user's value, short and with control characters escaped."""
     text = str(value)
@@ -60,8 +64,8 @@ def import_extra(module: str, extra: str, location: str) -> ModuleType:
         ) from error
 
 
-def no_rows(location: str) -> InputError:
-    return InputError(f"{location} is empty: it has no data rows. Save it again or leave it out.")
+def no_rows(location: str, kind: type[InputError] = InputError) -> InputError:
+    return kind(f"{location} is empty: it has no data rows. Save it again or leave it out.")
 
 
 def check_width(location: str, width: int) -> None:

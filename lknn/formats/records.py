@@ -43,6 +43,9 @@ class Schema:
     id_type: ValueType = "string"
     # Every column of the training table, in order: it names those of a file with no header.
     layout: tuple[str, ...] = ()
+    # The build's --decimal holds for later files only if they have the training table's delimiter.
+    delimiter: str | None = None
+    decimal: str | None = None
 
     @property
     def numbers(self) -> tuple[Column, ...]:

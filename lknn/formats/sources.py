@@ -87,6 +87,8 @@ class TableSource(Source):
     ) -> None:
         known = [name for name in (*schema.layout, schema.label, schema.target, schema.id) if name]
         self._table = open_table(location, options, known)
+        if options.decimal is None and self._table.delimiter == schema.delimiter:
+            self._table.decimal.mark = schema.decimal
         self._binding = bind(self._table, schema, training)
         self._schema = schema
         self._training = training

@@ -1,6 +1,7 @@
 """How people spell numbers, flags and missing values in text."""
 
 import re
+import unicodedata
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -34,6 +35,15 @@ def is_number(cell: str) -> bool:
 
 def is_word(cell: str) -> bool:
     return cell.lower() not in MISSING_NUMBER and not is_number(cell)
+
+
+def common_spelling(name: str) -> str:
+    """Of a label or a category, whichever program saved it."""
+    if name.lower() in ("true", "false"):
+        return name.lower()
+    # pandas writes 3 as 3.0 once the column has a missing value.
+    whole = name.removesuffix(".0")
+    return whole if whole.lstrip("-").isdigit() else unicodedata.normalize("NFC", name)
 
 
 def null_where(mask: pa.Array, values: pa.Array) -> pa.Array:

@@ -28,6 +28,7 @@ class Table(ABC):
     location: str
     names: list[str]
     decimal: DecimalMark
+    delimiter: str | None = None
     has_header = True
     # Values that a program stored are kept exactly; those that people type are trimmed.
     typed = False

@@ -37,8 +37,9 @@ class _Sheet:
         return [list(record) for record in zip(*columns, strict=True)]
 
     def mentions(self, names: Collection[str]) -> int:
-        cells = {fold(cell) for record in self.top() for cell in record}
-        return sum(fold(name) in cells for name in names if name)
+        """In any one row."""
+        expected = {fold(name) for name in names if name}
+        return max(len(expected.intersection(map(fold, record))) for record in self.top())
 
 
 class XlsxTable(Table):
@@ -92,11 +93,11 @@ def _data_sheet(location: str, sheets: list[_Sheet], known: Collection[str]) -> 
     filled = [sheet for sheet in sheets if len(sheet.filled)]
     if not filled:
         raise no_rows(location)
-    merits = [
-        (sheet.visible, len(sheet.filled) > 1, len(sheet.text) > 1, sheet.mentions(known))
-        for sheet in filled
-    ]
-    best = [sheet for sheet, merit in zip(filled, merits, strict=True) if merit == max(merits)]
+    merits = [(sheet.visible, len(sheet.filled) > 1, len(sheet.text) > 1) for sheet in filled]
+    tables = [sheet for sheet, merit in zip(filled, merits, strict=True) if merit == max(merits)]
+    # Queries may lack the label and the id, so a sheet with fewer of the names can be one too.
+    mentions = [sheet.mentions(known) for sheet in tables]
+    best = [sheet for sheet, n in zip(tables, mentions, strict=True) if 3 * n >= max(mentions)]
     if len(best) > 1:
         listed = ", ".join(shown(sheet.name) for sheet in best[:5])
         raise InputError(

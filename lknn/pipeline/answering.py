@@ -97,8 +97,9 @@ def answer_files(
         recall = summary.Recall(request.recall, prediction_differs=0.0 if output.weights else None)
         if plan.audited:
             recall = job.stage("audit", audit, job, manifest, plan, request.recall, output.weights)
-        folder.claim([result for source, result in results.items() if source not in failures])
-        job.stage("write", write, job, answers, results, manifest.version)
+        written = {source: result for source, result in results.items() if source not in failures}
+        folder.claim(list(written.values()))
+        job.stage("write", write, job, answers, written, manifest.version)
 
         task = manifest.task if output.weights else "search"
         figures = _figures(job, answers, results, failures, task, output)

@@ -1,5 +1,6 @@
 """`lknn build`."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from lknn.config import (
 )
 from lknn.core.metrics import make_metric
 from lknn.errors import BelowFloorError, InputError
-from lknn.formats import InputFile, Schema, find_files, identity, open_source
+from lknn.formats import EmptyPartError, InputFile, Schema, find_files, identity, open_source
 from lknn.index.planner import require_engine, require_k
 from lknn.pipeline.describing import describe
 from lknn.pipeline.inputs import Inputs, locate, some_locations, training_schema
@@ -66,12 +67,12 @@ def build(
         if current and (repair or current.keys != keys) and find_damage(current):
             current = None
         if current and current.keys == keys:
-            return describe(root, current) | {"changed": False}
+            return describe(root, current) | {"changed": False, "notes": []}
         if not (refusal := writer.refusal(keys.whole)):
-            manifest = _new_version(writer, current, given, keys, options, hooks)
+            manifest, notes = _new_version(writer, current, given, keys, options, hooks)
             if not (refusal := _under_floor(manifest.validation, options.floor)):
                 writer.publish(manifest)
-                return describe(root, manifest) | {"changed": True}
+                return describe(root, manifest) | {"changed": True, "notes": notes}
             writer.refuse(keys.whole, refusal)
     raise BelowFloorError(f"{root}: {refusal}")
 
@@ -83,13 +84,14 @@ def _new_version(
     keys: Keys,
     options: BuildOptions,
     hooks: Hooks,
-) -> Manifest:
+) -> tuple[Manifest, list[str]]:
+    """Also gives the job's notes."""
     schema = current.schema if current else training_schema(given.training, options)
     # So that a missing label is found before the build, not after.
     for file in given.validation[:1]:
-        open_source(
-            file.location, replace(schema, id=None), narrow(options, ReadOptions), training=True
-        )
+        with contextlib.suppress(EmptyPartError):
+            reading = narrow(options, ReadOptions)
+            open_source(file.location, replace(schema, id=None), reading, training=True)
     needs = some_locations([file for files in given for file in files])
     with start_job(options, writer.workspace, needs, hooks) as job:
         if current:
@@ -101,7 +103,7 @@ def _new_version(
         scored = score(job, writer.root, manifest, given.validation) if given.validation else None
     version, created = new_version()
     manifest = replace(manifest, validation=scored, stages=job.stages, devices=job.devices)
-    return replace(manifest, version=version, created=created)
+    return replace(manifest, version=version, created=created), job.notes
 
 
 def _under_floor(scored: Validation | None, floor: float | None) -> str | None:
@@ -149,7 +151,7 @@ def _keys(given: _Files, options: BuildOptions) -> Keys:
 
 
 def _defaults(options: BuildOptions, k: int, weights: Weights | None) -> Defaults:
-    reading = narrow(options, ReadOptions)
+    reading = replace(narrow(options, ReadOptions), decimal=None)  # the schema holds that
     return Defaults(
         k, weights or "uniform", options.engine, options.recall, options.missing, reading
     )

@@ -1,12 +1,13 @@
 """A job's inputs: users' files, or objects in memory that are first written as files."""
 
+import contextlib
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from lknn.config import BuildOptions, Preparation, ReadOptions, Roles, TuneOptions, narrow
-from lknn.formats import InputFile, Schema, find_files, infer_schema, spill
+from lknn.formats import EmptyPartError, InputFile, Schema, find_files, infer_schema, spill
 from lknn.stages.preprocess import choose_scale
 
 
@@ -32,10 +33,17 @@ def locate(inputs: Inputs, workspace: str, exclude: Sequence[str]) -> list[Input
 
 def training_schema(files: Sequence[InputFile], options: BuildOptions | TuneOptions) -> Schema:
     """Also refuses, before any work, a scaling that one of the metrics cannot take."""
-    schema = infer_schema(files[0].location, narrow(options, Roles), narrow(options, ReadOptions))
+    schema = _first_schema(files, narrow(options, Roles), narrow(options, ReadOptions))
     for metric in options.metric:
         choose_scale(schema, metric, narrow(options, Preparation))
     return schema
+
+
+def _first_schema(files: Sequence[InputFile], roles: Roles, reading: ReadOptions) -> Schema:
+    for file in files[:-1]:
+        with contextlib.suppress(EmptyPartError):
+            return infer_schema(file.location, roles, reading)
+    return infer_schema(files[-1].location, roles, reading)
 
 
 def some_locations(files: Sequence[InputFile]) -> list[str]:

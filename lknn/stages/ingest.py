@@ -1,19 +1,18 @@
 """Stream users' files into a dataset of Zarr blocks."""
 
 import collections
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from lknn.config import ReadOptions
 from lknn.errors import InputError
-from lknn.formats import TEXT, InputFile, Schema, is_unchanged, open_source
-from lknn.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
+from lknn.formats import EmptyPartError, InputFile, Schema, is_unchanged, open_source
 from lknn.runtime.job import Job
 from lknn.stages.blocks import Checked, block_rows, check_batch, write_block
-from lknn.store.dataset import Block, Dataset, Source, Vocabulary
+from lknn.stages.vocabulary import Seen, make_vocabulary, note_unknown_categories
+from lknn.store.dataset import Block, Dataset, Source
 
 _PART_BYTES = 32 << 20
 _PART_FILES = 100
@@ -39,7 +38,11 @@ class _Rules:
     schema: Schema
     reading: ReadOptions
     missing: str
-    training: bool
+    vocabulary: str | None
+
+    @property
+    def training(self) -> bool:
+        return self.vocabulary is None
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,10 @@ class _Written:
 @dataclass
 class _Record:
     blocks: list[_Written] = field(default_factory=list)
-    names: dict[str, set[str]] = field(default_factory=dict)  # of labels and categories
+    seen: Seen = field(default_factory=Seen)
     id_types: dict[str, str] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    empty: dict[str, str] = field(default_factory=dict)  # failures, if no other file has rows
     decimal_mark: str | None = None  # of a section
 
 
@@ -80,12 +84,13 @@ def ingest(
     vocabulary: str | None = None,
 ) -> Ingested:
     """With no `vocabulary` these are training files: they make one, and none may be bad."""
-    rules = _Rules(schema, reading, missing, training=vocabulary is None)
+    rules = _Rules(schema, reading, missing, vocabulary)
     records = _read_all(job, files, rules)
     failures = {file: why for record in records[::-1] for file, why in record.failures.items()}
-    if len(failures) == len(files):
+    empty = {file: why for record in records for file, why in record.empty.items()}
+    if len(unread := failures | empty) == len(files):
         others = f"\nThe other {len(files) - 1} files failed too." if len(files) > 1 else ""
-        raise NoReadableFileError(failures[files[0].location] + others, failures)
+        raise NoReadableFileError(unread[files[0].location] + others, unread)
     # A block holds several files only when each was read whole, so a bad file takes no others.
     written = [b for record in records for b in record.blocks if b.file_rows[0][0] not in failures]
     blocks, file_rows, total = [], collections.Counter[str](), 0
@@ -100,14 +105,16 @@ def ingest(
         for (f, n), at in zip(file_rows.items(), firsts, strict=False)
     ]
 
-    dropped = sum(block.dropped for block in written)
+    dropped, seen = sum(block.dropped for block in written), [record.seen for record in records]
     if vocabulary is None:
         if dropped == total:
             raise InputError(
                 f"Every row of {files[0].location} has a missing value or label, so none is left. "
                 "Use --missing impute, or --ignore the empty column."
             )
-        vocabulary = job.keep(_vocabulary(records, schema))
+        vocabulary = job.keep(make_vocabulary(job, seen, schema, len(sources)))
+    else:
+        note_unknown_categories(job, seen, schema)
     dataset = Dataset(tuple(blocks), tuple(sources), vocabulary, schema.width, 0, total)
     return Ingested(dataset, dropped, sum(block.imputed for block in written), failures)
 
@@ -179,6 +186,8 @@ def _ingest_part(folder: str, pieces: Sequence[_Piece], rules: _Rules) -> _Recor
                 waiting.append(checked)
                 if not whole_file:
                     flush()
+        except EmptyPartError as error:
+            record.empty[piece.file.location] = str(error)
         except InputError as error:
             if rules.training and not piece.section:
                 raise
@@ -209,49 +218,7 @@ def _write(location: str, checked: Sequence[Checked], record: _Record, rules: _R
     dropped = sum(int((~item.kept).sum()) for item in checked)
     imputed = sum(int(item.filled.sum()) for item in checked)
     record.blocks.append(_Written(location, file_rows, dropped, imputed))
-    for name in arrays if rules.training else ():
-        if name.endswith(".names"):
-            record.names.setdefault(name, set()).update(arrays[name].tolist())
-            _check_count(name, record.names[name], rules.schema)
-
-
-def _check_count(name: str, values: set[str], schema: Schema) -> None:
-    if name == "labels.names":
-        if len(values) > MAX_CLASSES:
-            raise InputError(
-                f"The label {schema.label!r} has more than {MAX_CLASSES:,} different values. "
-                "If it is a quantity, use --target."
-            )
-    elif len(values) > MAX_CATEGORIES:
-        column = schema.categories[int(name.split(".")[1])].name
-        raise InputError(
-            f"Column {column!r} has more than {MAX_CATEGORIES:,} different values, too many for a "
-            "category. Use --id if it names the rows, or --ignore it."
-        )
-
-
-def _vocabulary(records: Sequence[_Record], schema: Schema) -> Vocabulary:
-    def gathered(name: str) -> np.ndarray:
-        values = set().union(*(record.names.get(name, ()) for record in records))
-        _check_count(name, values, schema)
-        return np.array(_in_order(values), TEXT)
-
-    categories = tuple(gathered(f"categories.{i}.names") for i in range(len(schema.categories)))
-    if schema.width + sum(map(len, categories)) > MAX_COLUMNS:
-        raise InputError(
-            f"With a column for each category there would be more than {MAX_COLUMNS:,}. "
-            "Use --ignore on the columns with the most values."
-        )
-    return Vocabulary(gathered("labels.names"), categories)
-
-
-def _in_order(names: Iterable[str]) -> list[str]:
-    """Numbers by value, so that 2 comes before 10; then text."""
-
-    def key(name: str) -> tuple[float, str]:
-        try:
-            return min(math.inf, float(name)), name
-        except ValueError:
-            return math.inf, name
-
-    return sorted(names, key=key)
+    if rules.vocabulary is None:
+        record.seen.add_training(arrays, [item.batch for item in checked], rules.schema)
+    else:
+        record.seen.add_queries(arrays, rules.vocabulary)

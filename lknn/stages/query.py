@@ -1,6 +1,5 @@
 """Answer every query: route, scan, merge and vote, leaving tables and counts for each file."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +16,7 @@ from lknn.stages.check import Plan
 from lknn.stages.errands import Errand, Matches
 from lknn.stages.queries import FileQueries, Queries
 from lknn.stages.searching import in_blocks, run_errands
+from lknn.store.classes import as_trained
 from lknn.store.codec import from_json, to_json
 from lknn.store.dataset import Dataset, Source, load_vocabulary, recode
 from lknn.store.groups import read_ranges
@@ -151,28 +151,11 @@ def _score(
             predicted.values - truth
         ) ** 2
     codes, spelled = dataset.labels()
-    names = _as_trained(spelled.tolist(), classes)
+    names = as_trained(spelled.tolist(), classes)
     every = np.concatenate([classes, np.array(sorted(set(names) - set(classes.tolist())), TEXT)])
     truth = recode(names, every)[codes[kept]]
     losses = np.where(truth < 0, np.nan, truth != predicted.values)
     return count_classes(predicted.values, predicted.confidence, truth, every), losses
-
-
-def _as_trained(names: Sequence[str], classes: np.ndarray) -> list[str]:
-    """Match a true label that another file format spelled otherwise: 1.0 for 1, True for true."""
-
-    def meaning(name: str) -> str | float:
-        with contextlib.suppress(ValueError):
-            return float(name) if "." in name or not name.startswith("0") or name == "0" else name
-        return name.lower() if name.lower() in ("true", "false") else name
-
-    known = set(classes.tolist())
-    if known.issuperset(names):
-        return list(names)
-    meanings = {meaning(name): name for name in known}
-    if len(meanings) < len(known):
-        return list(names)  # the training labels themselves tell such spellings apart
-    return [name if name in known else meanings.get(meaning(name), name) for name in names]
 
 
 def _write(location: str, table: pa.Table) -> None:

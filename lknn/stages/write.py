@@ -15,20 +15,22 @@ _FILES_PER_TASK = 100
 
 def write(job: Job, answers: Sequence[Answered], results: Mapping[str, str], version: str) -> None:
     """`results` gives the result file of each input. A resumed job writes them all again."""
-    pieces: dict[str, list[str]] = {}
+    pieces: dict[str, list[str]] = {result: [] for result in results.values()}
     for answer in answers:
         for piece in answer.pieces:
             pieces.setdefault(results[piece.source], []).append(piece.location)
-    files = list(pieces.items())
+    # An input with no rows gets the columns of another's result.
+    model = answers[0].pieces[0].location
+    files = [(result, own[0] if own else model, own) for result, own in pieces.items()]
     step = min(-(-len(files) // job.threads()), _FILES_PER_TASK)
     job.dispatch(
         [Task(_write_files, (files[at : at + step], version)) for at in range(0, len(files), step)]
     )
 
 
-def _write_files(files: Sequence[tuple[str, Sequence[str]]], version: str) -> None:
-    for result, pieces in files:
-        with paths.filesystem(pieces[0]).open(pieces[0]) as stream:
+def _write_files(files: Sequence[tuple[str, str, Sequence[str]]], version: str) -> None:
+    for result, model, pieces in files:
+        with paths.filesystem(model).open(model) as stream:
             schema = pa.ipc.open_stream(stream).schema
         write_result(result, schema.with_metadata({"index_version": version}), _tables(pieces))
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from lknn.core.folds import Folds
 from lknn.formats.records import TEXT
+from lknn.store.classes import as_trained
 from lknn.store.codec import load
 from lknn.store.groups import Group
 
@@ -138,8 +139,8 @@ class Dataset:
 
     def classes(self) -> np.ndarray:
         """Every row's label as a code of the vocabulary."""
-        codes, names = self.labels()
-        return recode(names, load_vocabulary(self.vocabulary).classes)[codes]
+        (codes, names), known = self.labels(), load_vocabulary(self.vocabulary).classes
+        return recode(as_trained(names.tolist(), known), known)[codes]
 
     def fold_numbers(self, folds: Folds) -> np.ndarray:
         return np.concatenate(

@@ -105,6 +105,33 @@ def test_queries_with_no_header_may_lack_the_label_and_the_id(tmp_path, schema):
         read_queries(saved(tmp_path, "5,6,7,8,9\n"), schema)
 
 
+@pytest.mark.parametrize(
+    ("content", "numbers"),
+    [
+        ("5,6,café\n", [5, 6]),
+        ("5.5,6,1\n", [5.5, 6]),
+        ("100,5,6.5\n", [5, 6.5]),
+        ("".join(f"{key},5,6\n" for key in range(20)), [5, 6]),
+        ("8,9,1\n9,8,1\n", None),
+    ],
+)
+def test_queries_with_no_header_that_lack_one_of_the_two(tmp_path, schema, content, numbers):
+    if numbers:
+        assert read_queries(saved(tmp_path, content), schema).numbers[0] == numbers
+    else:
+        with pytest.raises(InputError, match="it may be 'key' or 'kind'"):
+            read_queries(saved(tmp_path, content), schema)
+
+
+def test_wavelengths_are_a_header_once_they_are_known(tmp_path):
+    schema = schema_of(saved(tmp_path, "400,500,600,c\n1,2,3,a\n", "train.csv"), label="c")
+    for content in ("400,500,600\n7,8,9\n", "Name,400,500,600,700\ns,7,8,9,0\n", "7,8,9\n"):
+        assert read_queries(saved(tmp_path, content), schema).numbers == [[7, 8, 9]]
+    assert read_queries(saved(tmp_path, "400,400,9\n"), schema).numbers == [[400, 400, 9]]
+    with pytest.raises(InputError, match="--header or --no-header"):
+        read_queries(saved(tmp_path, "600,500,400\n7,8,9\n"), schema)
+
+
 def test_a_label_spelled_like_a_column_does_not_make_a_header(tmp_path):
     schema = schema_of(saved(tmp_path, "x,y,letter\n1,2,A\n", "train.csv"), label="letter")
     assert read_queries(saved(tmp_path, "3,4,X\n5,6,Y\n"), schema).labels == ["X", "Y"]

@@ -51,6 +51,13 @@ def test_one_error_names_every_doubtful_column(tmp_path):
     assert [column.name for column in schema.columns] == ["day", "fine"]
 
 
+@pytest.mark.parametrize("values", ["<0.1 <0.1 <0.1 <0.1 0.2 5.0 9.0", "10% 10% 20% 80%"])
+def test_a_few_measurements_do_not_pass_for_categories(tmp_path, values):
+    with pytest.raises(InputError, match="say how to use"):
+        schema_of(saved(tmp_path, "x,y\n" + "".join(f"{value},1\n" for value in values.split())))
+    assert schema_of(saved(tmp_path, "x,y\n1st,1\n2nd,1\n1st,1\n")).categories
+
+
 def test_query_columns_match_by_name(tmp_path):
     schema = schema_of(saved(tmp_path, "a,b,kind\n1,2,x\n", "train.csv"), label="kind")
     path = saved(tmp_path, "note, B ,a\nhello,20,10\n")

@@ -141,6 +141,16 @@ def test_xlsx_numbers_typed_as_text(tmp_path):
     assert read(path).numbers == [[3750, 0.5, 1.234]]
 
 
+def test_a_sheet_of_queries_counts_without_its_label(tmp_path):
+    labelled = [["x", "y", "z", "kind"], [1, 2, 3, "a"]]
+    legend = [[name, "its meaning"] for name in labelled[0]]
+    schema = schema_of(path := workbook(tmp_path, data=labelled), label="kind")
+    assert read_queries(workbook(tmp_path, legend=legend, data=labelled), schema).labels == ["a"]
+    workbook(tmp_path, old=labelled, new=[["x", "y", "z"], [4, 5, 6]])
+    with pytest.raises(InputError, match="several sheets"):
+        read_queries(path, schema)
+
+
 def test_xlsx_problems(tmp_path, monkeypatch):
     table = [["kind", "a"], ["x", 1], ["y", 2]]
     with pytest.raises(InputError, match="several sheets"):

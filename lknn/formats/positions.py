@@ -1,0 +1,86 @@
+"""Naming the columns of a query file that has no header."""
+
+import operator
+import re
+
+from lknn.errors import InputError
+from lknn.formats.names import is_unnamed
+from lknn.formats.problems import shown
+from lknn.formats.records import Schema
+from lknn.formats.spelling import is_number, is_word
+from lknn.formats.tables import Table
+
+_ROWS_SEEN = 200
+_DISTINCT_ROWS = 12  # so many whole numbers that all differ are more likely ids than measurements
+_FRACTION = re.compile(r"[.,]\d*[1-9]")
+
+
+def names_by_position(table: Table, schema: Schema) -> list[str]:
+    """The training table's columns, or those less the answers, the ids or both."""
+    if not schema.columns:
+        return table.names
+    named = [name for name in schema.layout if not is_unnamed(name) or name == schema.id]
+    features, answers = {column.name for column in schema.columns}, (schema.label, schema.target)
+    unanswered = [name for name in named if name not in answers]
+    without_ids = [name for name in named if name != schema.id]
+    layouts = (
+        named,
+        list(schema.layout),
+        unanswered,
+        without_ids,
+        [name for name in without_ids if name not in answers],
+        [name for name in named if name in features],
+    )
+    # A last column that is blank is a trailing separator, or failing that has no values.
+    for filled in (sum(map(bool, table.names)), len(table.names)):
+        if filled == len(unanswered) == len(without_ids) < len(named):
+            return _tell_apart(table, schema, unanswered, without_ids)
+        for layout in layouts:
+            if len(layout) == filled:
+                return layout
+    raise InputError(
+        f"{table.location} seems to have no header, and has {len(table.names)} columns. The "
+        f"training table has {len(named)}, of which {len(features)} are features.\n"
+        "Add a header that names the columns, or check --header and --delimiter."
+    )
+
+
+def _tell_apart(
+    table: Table, schema: Schema, with_ids: list[str], with_answers: list[str]
+) -> list[str]:
+    """Two layouts of one width. The wrong one would shift the features by a column."""
+    sample = table.sample(range(len(with_ids)))
+    if sample is None or sum(map(operator.ne, with_ids, with_answers)) == 1:
+        return with_ids
+    columns = [
+        [cell.strip() for cell in sample.columns[at][:_ROWS_SEEN].to_pylist()]
+        for at in range(len(with_ids))
+    ]
+    ids = columns[with_ids.index(schema.id or "")]
+    numbered = len(set(ids)) == len(ids) >= _DISTINCT_ROWS and all(map(str.isdigit, ids))
+    if not _fits(schema, with_answers, columns):
+        return with_ids
+    if not _fits(schema, with_ids, columns):
+        return with_answers
+    if numbered:
+        return with_ids
+    raise InputError(
+        f"{table.location} has no header, and lacks one of the training table's columns: it may "
+        f"be {shown(schema.id)} or {shown(schema.label or schema.target)}.\n"
+        "Add a header that names the columns."
+    )
+
+
+def _fits(schema: Schema, names: list[str], columns: list[list[str]]) -> bool:
+    """Measurements are not words, and ids and labels are not fractions."""
+    numbers = {schema.target, *(c.name for c in schema.columns if c.kind == "number")}
+    for name, cells in zip(names, columns, strict=True):
+        if name in numbers and any(map(is_word, cells)):
+            return False
+        if name in (schema.id, schema.label) and any(map(_is_fraction, cells)):
+            return False
+    return True
+
+
+def _is_fraction(cell: str) -> bool:
+    return is_number(cell) and _FRACTION.search(cell) is not None

@@ -1,0 +1,105 @@
+"""The labels and categories that ingest meets: training's make a vocabulary, and queries' are
+checked against it."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lknn.errors import InputError
+from lknn.formats import TEXT, Batch, Schema
+from lknn.formats.problems import shown
+from lknn.formats.spelling import MISSING_CATEGORY
+from lknn.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
+from lknn.runtime.job import Job
+from lknn.store.classes import has_two_spellings, one_spelling_each
+from lknn.store.dataset import Vocabulary, load_vocabulary, recode
+
+_LABELS = "labels.names"
+
+
+@dataclass
+class Seen:
+    """In one part's blocks; see `store.dataset.Block` for their arrays."""
+
+    names: dict[str, set[str]] = field(default_factory=dict)
+    keeps_spellings_apart: bool = False  # one file has labels such as both 1 and 1.0
+    # For each block and category column with values that no training row has: the column's
+    # position, how many rows have one, and an example.
+    unknown: list[tuple[int, int, str]] = field(default_factory=list)
+
+    def add_training(
+        self, arrays: Mapping[str, np.ndarray], batches: Sequence[Batch], schema: Schema
+    ) -> None:
+        for name in arrays:
+            if name.endswith(".names"):
+                self.names.setdefault(name, set()).update(arrays[name].tolist())
+                _check_count(name, self.names[name], schema)
+        if any(batch.labels and has_two_spellings(batch.labels.names) for batch in batches):
+            self.keeps_spellings_apart = True
+
+    def add_queries(self, arrays: Mapping[str, np.ndarray], vocabulary: str) -> None:
+        for at, known in enumerate(load_vocabulary(vocabulary).categories):
+            codes, names = arrays[f"categories.{at}"], arrays[f"categories.{at}.names"]
+            if len(strange := codes[(codes >= 0) & (recode(names, known)[codes] < 0)]):
+                self.unknown.append((at, len(strange), str(names[strange[0]])))
+
+
+def make_vocabulary(job: Job, parts: Sequence[Seen], schema: Schema, files: int) -> Vocabulary:
+    def gathered(name: str) -> set[str]:
+        values = set[str]().union(*(part.names.get(name, ()) for part in parts))
+        _check_count(name, values, schema)
+        return values
+
+    categories = [gathered(f"categories.{at}.names") for at in range(len(schema.categories))]
+    if schema.width + sum(map(len, categories)) > MAX_COLUMNS:
+        raise InputError(
+            f"With a column for each category there would be more than {MAX_COLUMNS:,}. "
+            "Use --ignore on the columns with the most values."
+        )
+    classes = gathered(_LABELS)
+    if files > 1 and not any(part.keeps_spellings_apart for part in parts):
+        classes = one_spelling_each(classes)
+    for name in sorted(name for name in classes if name.lower() in MISSING_CATEGORY):
+        job.note(
+            f"The label {shown(name)} is a class like any other. If it stands for a missing "
+            "label, empty those cells and use --missing drop."
+        )
+    return Vocabulary(_in_order(classes), tuple(map(_in_order, categories)))
+
+
+def note_unknown_categories(job: Job, parts: Sequence[Seen], schema: Schema) -> None:
+    for position, column in enumerate(schema.categories):
+        if found := [entry for part in parts for entry in part.unknown if entry[0] == position]:
+            job.note(
+                f"{sum(rows for _, rows, _ in found):,} rows have a value of {shown(column.name)} "
+                f"that no training row has, such as {shown(found[0][2])}. It matches none."
+            )
+
+
+def _check_count(name: str, values: set[str], schema: Schema) -> None:
+    if name == _LABELS:
+        if len(values) > MAX_CLASSES:
+            raise InputError(
+                f"The label {schema.label!r} has more than {MAX_CLASSES:,} different values. "
+                "If it is a quantity, use --target."
+            )
+    elif len(values) > MAX_CATEGORIES:
+        column = schema.categories[int(name.split(".")[1])].name
+        raise InputError(
+            f"Column {column!r} has more than {MAX_CATEGORIES:,} different values, too many for a "
+            "category. Use --id if it names the rows, or --ignore it."
+        )
+
+
+def _in_order(names: Iterable[str]) -> np.ndarray:
+    """Numbers by value, so that 2 comes before 10; then text."""
+
+    def key(name: str) -> tuple[float, str]:
+        try:
+            return min(math.inf, float(name)), name
+        except ValueError:
+            return math.inf, name
+
+    return np.array(sorted(names, key=key), TEXT)

@@ -1,0 +1,35 @@
+"""One class under the several spellings that programs give it: 1 and 1.0, True and true."""
+
+import contextlib
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from lknn.formats.spelling import common_spelling
+
+
+def has_two_spellings(names: Collection[str]) -> bool:
+    return len(set(map(common_spelling, names))) < len(names)
+
+
+def one_spelling_each(names: Collection[str]) -> set[str]:
+    """The shortest, which is the one that people type."""
+    longest_first = sorted(names, key=lambda name: (len(name), name), reverse=True)
+    return set({common_spelling(name): name for name in longest_first}.values())
+
+
+def as_trained(names: Sequence[str], classes: np.ndarray) -> list[str]:
+    """Each label as the vocabulary spells it, unless that itself tells such spellings apart."""
+    known = set(classes.tolist())
+    if not known.issuperset(names):
+        for key in (_meaning, common_spelling):
+            if len(spelled := {key(name): name for name in known}) == len(known):
+                return [spelled.get(key(name), name) for name in names]
+    return list(names)
+
+
+def _meaning(name: str) -> str | float:
+    name = common_spelling(name)
+    with contextlib.suppress(ValueError):
+        return float(name) if "." in name or not name.startswith("0") or name == "0" else name
+    return name
