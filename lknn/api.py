@@ -5,7 +5,7 @@ A Dask client that the caller has open is used; otherwise a cluster is started f
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -14,7 +14,7 @@ from lknn import paths, pipeline
 from lknn.config import BuildOptions, NeighborsOptions, PredictOptions, TuneOptions
 from lknn.config_file import load_options
 from lknn.errors import InputError
-from lknn.formats import as_spelled, read_result
+from lknn.formats import InputFile, as_spelled, find_files, is_unchanged, read_result
 from lknn.runtime.job import Hooks
 
 if TYPE_CHECKING:
@@ -26,8 +26,8 @@ Location = str | os.PathLike[str]
 class Report(Mapping[str, Any]):
     """The contents of report.json. Keys can also be read as attributes."""
 
-    def __init__(self, figures: dict[str, Any]) -> None:
-        self._figures = figures
+    def __init__(self, figures: dict[str, Any], results: Sequence[InputFile] = ()) -> None:
+        self._figures, self._results = figures, results
 
     def __getitem__(self, key: str) -> Any:
         return self._figures[key]
@@ -48,14 +48,26 @@ class Report(Mapping[str, Any]):
         return f"Report({', '.join(f'{key}={self[key]!r}' for key in shown if key in self)})"
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """Every result file of a `predict` or `neighbors` job, end to end, in memory."""
+        """Every result file of a `predict` or `neighbors` job, end to end; or `tune`'s scores."""
         import pandas
 
+        if "candidates" in self:
+            return pandas.DataFrame(self["candidates"])
+        for result in self._results:
+            if not is_unchanged(result):
+                raise InputError(
+                    f"{result.location} has been replaced or removed since this job wrote it. "
+                    "Give each job an `out` of its own."
+                )
+        nullable = {pa.int64(): pandas.Int64Dtype(), pa.uint64(): pandas.UInt64Dtype()}
         schema = pa.schema([(name, pa.string()) for name in self["text_columns"]])
         frames = []
         for location in filter(None, (file["output"] for file in self["files"])):
             table = read_result(location, schema)
-            frames.append((as_spelled(table) if location.endswith(".csv") else table).to_pandas())
+            table = as_spelled(table) if location.endswith(".csv") else table
+            # With gaps, plain integers would become floats, which round long ids.
+            has_gaps = any(column.null_count for column in table.columns)
+            frames.append(table.to_pandas(types_mapper=nullable.get if has_gaps else None))
         return pandas.concat(frames, ignore_index=True)
 
 
@@ -135,10 +147,12 @@ def _answer(
     out: Location,
     options: PredictOptions | NeighborsOptions,
 ) -> Report:
-    report = Report(pipeline.answer(os.fspath(index), inputs, os.fspath(out), options, Hooks()))
-    if failure_message(report):
-        raise FilesFailedError(report)
-    return report
+    figures = pipeline.answer(os.fspath(index), inputs, os.fspath(out), options, Hooks())
+    if failure_message(figures):
+        raise FilesFailedError(Report(figures))
+    # Every object's result has the same name, so the next job in this folder replaces it.
+    in_memory = isinstance(inputs, pipeline.InMemory)
+    return Report(figures, find_files([figures["files"][0]["output"]]) if in_memory else ())
 
 
 def _as_locations(data: Any) -> list[str] | None:

@@ -157,3 +157,14 @@ def test_importing_lknn_and_searching_load_nothing_heavy():
         "assert not {'torch', 'dask', 'prefect', 'zarr'} & set(sys.modules)\n"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_parameters_that_are_set_late_or_left_out():
+    rows, labels = np.arange(6.0)[:, None], np.arange(6) % 2
+    model = lknn.KNeighborsClassifier().fit(rows, labels).set_params(weights="Uniform")
+    with pytest.raises(lknn.InputError, match="weights='Uniform'"):
+        model.predict(rows)
+    searcher = lknn.NearestNeighbors(n_neighbors=None, radius=1).fit(rows)
+    assert list(searcher.radius_neighbors([[0]], return_distance=False)[0]) == [0, 1]
+    with pytest.raises(lknn.InputError, match="sparse y"):
+        lknn.KNeighborsClassifier().fit(rows, searcher.radius_neighbors_graph())

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -33,7 +34,8 @@ class NeighborsBase(BaseEstimator):
     def _fit_rows(self, rows: np.ndarray) -> None:
         """`rows` have been through `validate_data`."""
         _require_limits(rows)
-        self._engine, k = parameters.choose_engine(self), parameters.require_count(self.n_neighbors)
+        self._engine = parameters.choose_engine(self)
+        k = 1 if self.n_neighbors is None else parameters.require_count(self.n_neighbors)
         metric, self._transform = parameters.choose_metric(self, rows)
         # None means a fixed seed: exact answers do not depend on it, and learned ones repeat.
         state = self.random_state
@@ -87,7 +89,9 @@ class NeighborsBase(BaseEstimator):
         parameters.require_choice("mode", mode, ("connectivity", "distance"))
         values = distances if mode == "distance" else np.ones(len(numbers))
         shape = len(starts) - 1, self.n_samples_fit_
-        return scipy.sparse.csr_matrix((values, numbers, starts), shape)
+        as_array = get_config().get("sparse_interface") == "sparray"
+        kind = scipy.sparse.csr_array if as_array else scipy.sparse.csr_matrix
+        return kind((values, numbers, starts), shape)
 
     def _encode(self, X: Any) -> np.ndarray:
         check_is_fitted(self)

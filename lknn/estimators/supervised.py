@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
@@ -34,12 +35,18 @@ class _Supervised(MultiOutputMixin, NeighborsBase):
         self._keep_parameters(locals())
 
     def _validate(self, X: Any, y: Any, numeric: bool) -> tuple[np.ndarray, np.ndarray]:
-        if self.weights is not None and not callable(self.weights):
-            require_choice("weights", self.weights, ("uniform", "distance"))
+        self._check_weights()
+        if scipy.sparse.issparse(y):
+            raise InputError("lknn does not support a sparse y. Use y.toarray().")
         rows, targets = validate_data(self, X, y, multi_output=True, y_numeric=numeric)
         return rows, targets
 
+    def _check_weights(self) -> None:
+        if self.weights is not None and not callable(self.weights):
+            require_choice("weights", self.weights, ("uniform", "distance"))
+
     def _weighted_neighbors(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        self._check_weights()  # they may have been set since the fit
         distances, numbers = self.kneighbors(X)
         if not callable(self.weights):
             return numbers, neighbor_weights(distances, self.weights or "uniform")

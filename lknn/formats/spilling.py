@@ -1,7 +1,9 @@
 """Writing NumPy, pandas and Dask objects as files, so that jobs have one kind of input."""
 
+import contextlib
 import math
 from collections.abc import Mapping
+from itertools import accumulate
 from types import MappingProxyType
 from typing import Any
 
@@ -18,6 +20,8 @@ from lknn.formats.zarr_results import create_array
 
 CHUNK_BYTES = 8 << 20
 MAX_CHUNK_ROWS = 1 << 16
+# Dask's tasks for the shuffles that give rows in the order in which they happen to arrive.
+_UNORDERED_TASKS = ("zpartd", "shuffle-transfer", "hash-join-transfer")
 
 
 def spill(data: Any, folder: str, extra: Mapping[str, Any] = MappingProxyType({})) -> list[str]:
@@ -35,7 +39,9 @@ def spill(data: Any, folder: str, extra: Mapping[str, Any] = MappingProxyType({}
     if _is_lazy(data):
         return _spill_partitions(data, folder, extra)
     _check_rows(len(data))
-    columns = {name: np.asarray(_column(name, values, len(data))) for name, values in extra.items()}
+    columns = {
+        name: np.asarray(_column(name, values, data, len(data))) for name, values in extra.items()
+    }
     return [_write_frame(data, columns, f"{folder}/data.parquet")]
 
 
@@ -51,23 +57,44 @@ def _check_rows(rows: int) -> None:
 def _as_array(data: Any) -> Any:
     """A NumPy array, or a Dask array whose chunk sizes are known."""
     if not _is_lazy(data):
-        return np.asarray(data)
+        return _unmasked(data)
     import dask
     import dask.array
 
     if isinstance(data, dask.array.Array):
+        if np.ma.isMaskedArray(data._meta):
+            data = data.map_blocks(_unmasked, meta=_unmasked(data._meta))
         return data.copy().compute_chunk_sizes() if math.isnan(data.size) else data
     dtype = np.asarray(data._meta).dtype
-    lengths = data.map_partitions(len).compute()
     return dask.array.concatenate(
         [
             dask.array.from_delayed(dask.delayed(np.asarray)(part), (length,), dtype)
-            for part, length in zip(data.to_delayed(), lengths, strict=True)
+            for part, length in zip(data.to_delayed(), _lengths(data), strict=True)
         ]
     )
 
 
-def _column(name: str, values: Any, rows: int) -> Any:
+def _unmasked(data: Any) -> np.ndarray:
+    """A masked value is a missing one."""
+    if not np.ma.isMaskedArray(data):
+        return np.asarray(data)
+    if data.ndim == 1 and data.dtype.kind != "f":  # labels and ids, which must not be rounded
+        return np.where(np.ma.getmaskarray(data), np.array(None), data.data.astype(object))
+    return np.ma.filled(data.astype(np.promote_types(data.dtype, np.float32)), np.nan)
+
+
+def _has_no_fixed_order(data: Any) -> bool:
+    keys = data.__dask_graph__() if _is_lazy(data) else ()
+    names = (key[0] if isinstance(key, tuple) else key for key in keys)
+    return any(str(name).startswith(_UNORDERED_TASKS) for name in names)
+
+
+def _column(name: str, values: Any, data: Any, rows: int) -> Any:
+    if _has_no_fixed_order(data) or _has_no_fixed_order(values):
+        raise InputError(
+            f"{shown(name)} cannot be matched to rows by position: a Dask merge or shuffle orders "
+            "them afresh each time. Pass one frame that has the column, or persist() it first."
+        )
     array = _as_array(values)
     if array.shape not in ((rows,), (rows, 1)):
         raise InputError(
@@ -78,15 +105,17 @@ def _column(name: str, values: Any, rows: int) -> Any:
 
 
 def _arrow(values: Any) -> pa.Array:
+    """Mixed Python objects, intervals and the like are read as a CSV of them would be."""
     if values.dtype == TEXT:
         values = values.astype(object)
-    try:
-        return pa.array(values, from_pandas=True)
-    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
-        import pandas
+    with contextlib.suppress(pa.ArrowException, OverflowError):
+        array = pa.array(values, from_pandas=True)
+        kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+        if not isinstance(kind, pa.ExtensionType | pa.StructType):
+            return array
+    import pandas
 
-        # Mixed Python objects are read as a CSV of them would be.
-        return pa.array(pandas.array(np.asarray(values, object), "string"))
+    return pa.array(pandas.array(np.asarray(values, object), "string"))
 
 
 def _write_frame(frame: Any, extra: dict[str, np.ndarray], location: str) -> str:
@@ -94,11 +123,11 @@ def _write_frame(frame: Any, extra: dict[str, np.ndarray], location: str) -> str
     columns = [frame.iloc[:, at] for at in range(frame.shape[1])] + list(extra.values())
     try:
         table = pa.Table.from_arrays(list(map(_arrow, columns)), names)
-    except pa.ArrowException as error:
+        group_rows = _chunk_rows(table.nbytes // max(len(table), 1))
+        with paths.write_whole(location) as stream:
+            pq.write_table(table, stream, row_group_size=group_rows)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise InputError(f"The data frame has a column that lknn cannot use: {error}") from error
-    group_rows = _chunk_rows(table.nbytes // len(table))
-    with paths.write_whole(location) as stream:
-        pq.write_table(table, stream, row_group_size=group_rows)
     return location
 
 
@@ -108,18 +137,33 @@ def _chunk_rows(row_bytes: int) -> int:
 
 def _spill_partitions(frame: Any, folder: str, extra: Mapping[str, Any]) -> list[str]:
     import dask
+    import dask.dataframe
 
-    lengths = list(frame.map_partitions(len).compute())
+    lengths, columns = _lengths(frame), {}
     _check_rows(sum(lengths))
-    columns = {name: _column(name, values, sum(lengths)) for name, values in extra.items()}
-    writes, start = [], 0
-    for number, (part, length) in enumerate(zip(frame.to_delayed(), lengths, strict=True)):
-        if length:
-            slices = {name: column[start : start + length] for name, column in columns.items()}
-            location = f"{folder}/part-{number}.parquet"
-            writes.append(dask.delayed(_write_frame)(part, slices, location))
-        start += length
+    for name, values in extra.items():
+        if isinstance(values, dask.dataframe.Series) and _lengths(values) == lengths:
+            # Computed apart, each would run a merge or shuffle of its own, in another row order.
+            meta = _beside(frame._meta, values._meta, name)
+            settings = {"meta": meta, "align_dataframes": False, "enforce_metadata": False}
+            frame = frame.map_partitions(_beside, values, name, **settings)
+        else:
+            columns[name] = _column(name, values, frame, sum(lengths))
+    writes: list[Any] = []
+    for part, length, stop in zip(frame.to_delayed(), lengths, accumulate(lengths), strict=True):
+        # One that was empty is written too: `set_index` may cut elsewhere the second time.
+        slices = {name: column[stop - length : stop] for name, column in columns.items()}
+        location = f"{folder}/data{f'-{len(writes)}' if writes else ''}.parquet"
+        writes.append(dask.delayed(_write_frame)(part, slices, location))
     return list(dask.compute(*writes))
+
+
+def _lengths(partitioned: Any) -> list[int]:
+    return list(partitioned.map_partitions(len).compute())
+
+
+def _beside(frame: Any, series: Any, name: str) -> Any:
+    return frame.assign(**{name: series.array})
 
 
 def _as_stored_text(values: np.ndarray) -> np.ndarray:
@@ -153,7 +197,7 @@ def _spill_array(data: Any, location: str, extra: Mapping[str, Any]) -> str:
         )
     rows = vectors.shape[0]
     _check_rows(vectors.size)
-    arrays = {name: _storable(_column(name, values, rows)) for name, values in extra.items()}
+    arrays = {name: _storable(_column(name, values, data, rows)) for name, values in extra.items()}
     arrays[FEATURES] = vectors
     chunk_rows = min(rows, _chunk_rows(vectors.nbytes // rows))
     group = zarr.create_group(zarr_store(location, read_only=False), overwrite=True)

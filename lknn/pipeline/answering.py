@@ -14,7 +14,7 @@ from lknn.index.planner import require_k
 from lknn.learned.router import to_threshold
 from lknn.limits import MAX_PROBA_CLASSES
 from lknn.pipeline.describing import heading, index_figures
-from lknn.pipeline.inputs import Inputs, locate, some_locations
+from lknn.pipeline.inputs import InMemory, Inputs, locate, some_locations
 from lknn.pipeline.steps import learn
 from lknn.reports import summary
 from lknn.reports.tally import FileTally
@@ -59,9 +59,9 @@ def answer(
         with writing_output(root) as folder:
             files = [] if inputs is None else locate(inputs, folder.workspace, [root, index])
             results = {SELF_JOIN: f"{root}/neighbors.{options.format or 'parquet'}"}
-            if files:
-                located = result_locations(files, root, options.format)
-                results = dict(zip((file.location for file in files), located, strict=True))
+            if named := files[:1] if isinstance(inputs, InMemory) else files:
+                located = result_locations(named, root, options.format)
+                results = dict(zip((file.location for file in named), located, strict=True))
             folder.check(list(results.values()))
             return answer_files(asked, folder, files, results, root, hooks)
 
@@ -85,11 +85,15 @@ def answer_files(
     reports: str,
     hooks: Hooks,
 ) -> dict[str, Any]:
-    """`results` gives each input's result file, and `reports` the folder for the report."""
+    """`results` gives each input's result file, and `reports` the folder for the report.
+
+    Where only the first file has a result, the files are one object's partitions, and one input.
+    """
     manifest, request, output = asked.manifest, asked.request, asked.output
     started, needs = time.perf_counter(), [f"{manifest.layout.model}/zarr.json"]
     with start_job(asked.options, folder.workspace, needs + some_locations(files), hooks) as job:
-        queries, usable, failures = _gather(job, manifest, files, asked.options)
+        as_one = len(results) < len(files)
+        queries, usable, failures = _gather(job, manifest, files, asked.options, as_one)
         if request.engine == "learned" and not manifest.learned and manifest.layout.rows > 1:
             manifest = _with_router(job, manifest, request)
         plan = job.stage("check", check, job, manifest, queries, usable, request)
@@ -157,7 +161,7 @@ def reading_rules(manifest: Manifest, options: Options) -> tuple[ReadOptions, st
 
 
 def _gather(
-    job: Job, manifest: Manifest, files: Sequence[InputFile], options: Options
+    job: Job, manifest: Manifest, files: Sequence[InputFile], options: Options, as_one: bool
 ) -> tuple[Queries, int, dict[str, str]]:
     """The queries, how many can be answered, and why any file failed."""
     if not files:
@@ -165,11 +169,13 @@ def _gather(
     reading, missing = reading_rules(manifest, options)
     schema, vocabulary = manifest.schema, manifest.layout.vocabulary
     ingested = job.stage("ingest", ingest, job, files, schema, reading, missing, vocabulary)
-    return (
-        FileQueries(ingested.dataset),
-        len(ingested.dataset) - ingested.dropped,
-        ingested.failures,
-    )
+    dataset = ingested.dataset
+    if as_one:
+        if ingested.failures:
+            raise InputError(next(iter(ingested.failures.values())))
+        whole = replace(dataset.sources[0], location=files[0].location, rows=len(dataset))
+        dataset = replace(dataset, sources=(whole,))
+    return FileQueries(dataset), len(dataset) - ingested.dropped, ingested.failures
 
 
 def _with_router(job: Job, manifest: Manifest, request: Request) -> Manifest:

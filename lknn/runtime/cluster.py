@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import tempfile
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import distributed
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
 from distributed.system import MEMORY_LIMIT
+from distributed.utils import silence_logging_cmgr
 
 from lknn.config import RunOptions
 from lknn.errors import InputError, LknnError
@@ -33,6 +35,29 @@ _EMBEDDED = {
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
 }
+
+
+class _EmbeddedSettings:
+    """Dask's settings are the process's. Of jobs that overlap, the last to end restores them."""
+
+    def __init__(self) -> None:
+        self._lock, self._jobs, self._undo = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._jobs:
+                self._undo.enter_context(dask.config.set(_EMBEDDED))
+                self._undo.enter_context(silence_logging_cmgr(logging.CRITICAL))
+            self._jobs += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._jobs -= 1
+            if not self._jobs:
+                self._undo.close()
+
+
+_embedded_settings = _EmbeddedSettings()
 
 
 @contextlib.contextmanager
@@ -83,7 +108,7 @@ def _embedded(options: RunOptions) -> Iterator[Client]:
     if processes:
         settings["preload"] = ["lknn.runtime.warm_start"]
     with (
-        dask.config.set(_EMBEDDED),
+        _embedded_settings,
         tempfile.TemporaryDirectory(prefix="lknn-dask-") as scratch,
         _start_cluster(
             n_workers=processes or 1,

@@ -1,14 +1,13 @@
 """Handing tasks to a cluster's workers, and seeing them through."""
 
 import collections
-import contextlib
+import threading
 import time
 import uuid
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import distributed
 from distributed import Future, KilledWorker
 
 from lknn.errors import LknnError
@@ -35,6 +34,7 @@ class Dispatch:
         for position, task in enumerate(tasks):
             self._queues[task.affinity].append(position)
         self._running: dict[Future, tuple[int, str]] = {}
+        self._any_done = threading.Event()
         self._losses = collections.Counter[int]()
         self._failures: dict[int, BaseException] = {}
 
@@ -45,8 +45,9 @@ class Dispatch:
             for worker in self._idle_threads():
                 if self._queues and not self._failures:
                     self._submit(self._take(worker), worker)
-            with contextlib.suppress(TimeoutError), self._client.as_current():
-                distributed.wait(list(self._running), REFRESH_SECONDS, "FIRST_COMPLETED")
+            # `distributed.wait` needs a current client, which would be the whole process's.
+            self._any_done.wait(REFRESH_SECONDS)
+            self._any_done.clear()
             for future in [future for future in self._running if future.done()]:
                 position, _ = self._running.pop(future)
                 results[position] = self._outcome(future)
@@ -101,6 +102,7 @@ class Dispatch:
             resources={"GPU": _GPU_SHARE} if self._gpu else None,
             retries=_RETRIES,
         )
+        future.add_done_callback(lambda _: self._any_done.set())
         self._running[future] = position, worker
 
     def _take_back_from_the_lost(self) -> None:

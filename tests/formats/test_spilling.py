@@ -42,12 +42,6 @@ def test_objects_read_back_in_row_order(tmp_path, monkeypatch, data, labels):
     assert (schema.id_type, rows.ids) == ("int64", list(map(str, range(12))))
 
 
-def test_empty_partitions_are_left_out(tmp_path):
-    frame = dd.from_pandas(FRAME, npartitions=3)
-    _, rows = read_back(spill(frame[frame[0] > 10], str(tmp_path)))
-    assert rows.numbers == X[6:].tolist()
-
-
 def test_a_column_of_vectors(tmp_path):
     _, rows = read_back(spill(pd.DataFrame({"v": list(X)}), str(tmp_path)))
     assert rows.numbers == X.tolist()

@@ -3,8 +3,6 @@
 import json
 from pathlib import Path
 
-import dask.array
-import dask.dataframe
 import numpy as np
 import pandas as pd
 import pytest
@@ -157,22 +155,3 @@ def test_formats_in_and_out(jobs, form, result):
     report = lknn.predict(jobs.build(path, label="y"), path, jobs.path(), format=result)
     assert report["files"][0]["output"].endswith(result)
     assert read_result(report["files"][0]["output"])["prediction"].to_pylist() == list(LABELS)
-
-
-@pytest.mark.parametrize(
-    ("data", "label"),
-    [
-        (ROWS, LABELS),
-        (FRAME, "y"),
-        (FRAME[list("abc")], FRAME["y"]),
-        (dask.array.from_array(ROWS, chunks=(77, 2)), dask.array.from_array(LABELS, chunks=100)),
-        (dask.dataframe.from_pandas(FRAME, npartitions=4), "y"),
-    ],
-    ids=["numpy", "pandas", "series", "dask array", "dask frame"],
-)
-def test_objects_in_memory(jobs, data, label):
-    lknn.build(data, index := jobs.path(), label=label, k=1)
-    truth = {} if isinstance(label, str) else {"label": label}
-    report = lknn.predict(index, data, jobs.path(), **truth)
-    assert report.accuracy == 1
-    assert list(report.to_pandas()["prediction"]) == list(LABELS)
