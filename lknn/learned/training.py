@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from lknn.errors import LknnError
 from lknn.learned.router import Layer, Router, network_inputs
 from lknn.learned.schedule import Lesson, Schedule
 
@@ -35,7 +36,7 @@ def train(
     stream = (
         torch.cuda.stream(torch.cuda.Stream(priority=-1)) if device == "cuda" else nullcontext()
     )
-    with _thread_count(threads), stream, torch.enable_grad():
+    with _thread_count(threads), stream, torch.enable_grad(), _explaining_a_full_card():
         trainer = _Trainer(lesson, schedule, seed, device)
         first = trainer.restore(resume) if resume else 0
         for start in range(first, schedule.steps, _CHECKPOINT_STEPS):
@@ -53,6 +54,17 @@ def rehearse(device: str = "cuda") -> None:
     )
     router = train(lesson, Schedule(layers=1, width=8, code_width=8, steps=12), 0, device)
     np.asarray_chkfinite(router.cell_weights)
+
+
+@contextmanager
+def _explaining_a_full_card() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise LknnError(
+            "The GPU has too little free memory to train on. Free some, or use --device cpu; "
+            "the job then resumes."
+        ) from None
 
 
 @contextmanager

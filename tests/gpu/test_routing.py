@@ -59,6 +59,15 @@ def test_a_card_that_fails_its_rehearsal_is_not_used_until_it_passes(monkeypatch
     assert cards.inspect_card("cuda").searches
 
 
+def test_a_card_that_is_too_full_to_train_on_is_explained(index, monkeypatch):
+    def allocate(*arguments):
+        raise training.torch.OutOfMemoryError
+
+    monkeypatch.setattr(training._Trainer, "_tensor", allocate)
+    with pytest.raises(lknn.LknnError, match="too little free memory to train"):
+        trained(index, 1, 10)
+
+
 def test_an_estimator_searches_on_the_card():
     model = lknn.NearestNeighbors(n_neighbors=3, device="cuda").fit(ROWS[:300])
     oracle.assert_nearest(*model.kneighbors(QUERIES[:5]), ROWS[:300], QUERIES[:5])
