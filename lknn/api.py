@@ -68,7 +68,8 @@ class Report(Mapping[str, Any]):
             # With gaps, plain integers would become floats, which round long ids.
             has_gaps = any(column.null_count for column in table.columns)
             frames.append(table.to_pandas(types_mapper=nullable.get if has_gaps else None))
-        return pandas.concat(frames, ignore_index=True)
+        # A CSV of no rows has no types, and would cost the others theirs.
+        return pandas.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
 
 
 class FilesFailedError(InputError):

@@ -123,18 +123,13 @@ def as_labels(column: pa.Array, label_type: ValueType, trim: bool, training: boo
 
 def as_categories(column: pa.Array) -> pa.Array:
     """Categories spelled alike whichever program saved them."""
-    # Stored numbers get the digits that a text file would have: no exponent, no padding.
-    stored = pa.types.is_floating(column.type) or pa.types.is_decimal(column.type)
+    # Floats get the digits that a text file would have: the fewest, and no exponent.
+    stored = pa.types.is_floating(column.type)
     text = column.cast(pa.string()) if stored else as_text(column, trim=True)
     encoded = text.dictionary_encode()
     names = encoded.dictionary.to_pylist()
-    names = map(_category_name, map(_plain_digits, names) if stored else names)
-    return pa.array(list(names), pa.string()).take(encoded.indices)
-
-
-def _plain_digits(number: str) -> str:
-    digits = f"{Decimal(number):f}"
-    return digits.rstrip("0").rstrip(".") if "." in digits else digits
+    names = [_category_name(f"{Decimal(name):f}" if stored else name) for name in names]
+    return pa.array(names, pa.string()).take(encoded.indices)
 
 
 def _category_name(name: str) -> str | None:

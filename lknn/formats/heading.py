@@ -132,7 +132,8 @@ def _column_names(header: Record, body: Sequence[Record]) -> list[str]:
     holds data needs a name."""
     names = list(header)
     first_named = next((at for at, name in enumerate(names) if name), 0)
-    names[:first_named] = [f"Unnamed: {at}" for at in range(first_named)]
+    for at in range(first_named):
+        names[at] = f"Unnamed: {at}" + (".1" if f"Unnamed: {at}" in header else "")
     for at in range(first_named, len(names)):
         if not names[at] and any(at < len(row) and row[at] for row in body):
             names[at] = f"column{at + 1}"

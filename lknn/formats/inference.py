@@ -22,7 +22,7 @@ DOUBTS_SHOWN = 12
 def infer_schema(location: str, roles: Roles, options: ReadOptions) -> Schema:
     with reading(location):
         if format_of(location) not in TABLE_FORMATS:
-            return _array_schema(location, roles)
+            return replace(_array_schema(location, roles), decimal=options.decimal)
         named = (roles.label, roles.target, roles.id, *roles.features, *roles.ignore)
         known = [name for name in (*named, *roles.categories) if name]
         schema = _table_schema(open_table(location, options, known), roles)

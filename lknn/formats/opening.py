@@ -14,8 +14,11 @@ from lknn.formats.tables import Table
 from lknn.formats.xlsx import XlsxTable
 
 
-def open_table(location: str, options: ReadOptions, known: Collection[str]) -> Table:
-    """`known` are the names that the file is expected to have: they help to find its header."""
+def open_table(
+    location: str, options: ReadOptions, known: Collection[str], features: Collection[str] = ()
+) -> Table:
+    """`known` are the names that the file may have, and `features` those that it must. They help
+    to find its header and its sheet."""
     if paths.filesystem(location).size(location) == 0:
         raise no_rows(location)
     table: Table
@@ -25,7 +28,7 @@ def open_table(location: str, options: ReadOptions, known: Collection[str]) -> T
         case "jsonl":
             table = JsonLinesTable(location, options)
         case "xlsx":
-            table = XlsxTable(location, options, known)
+            table = XlsxTable(location, options, known, features)
         case _:
             table = ParquetTable(location, options)
     if table.rows == 0:

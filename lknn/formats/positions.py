@@ -2,6 +2,7 @@
 
 import operator
 import re
+from itertools import pairwise
 
 from lknn.errors import InputError
 from lknn.formats.names import is_unnamed
@@ -11,7 +12,7 @@ from lknn.formats.spelling import is_number, is_word
 from lknn.formats.tables import Table
 
 _ROWS_SEEN = 200
-_DISTINCT_ROWS = 12  # so many whole numbers that all differ are more likely ids than measurements
+_COUNTED_ROWS = 4  # a column that counts up through so many holds ids
 _FRACTION = re.compile(r"[.,]\d*[1-9]")
 
 
@@ -57,13 +58,10 @@ def _tell_apart(
         for at in range(len(with_ids))
     ]
     ids = columns[with_ids.index(schema.id or "")]
-    numbered = len(set(ids)) == len(ids) >= _DISTINCT_ROWS and all(map(str.isdigit, ids))
-    if not _fits(schema, with_answers, columns):
+    if _counts_up(ids) or not _fits(schema, with_answers, columns):
         return with_ids
     if not _fits(schema, with_ids, columns):
         return with_answers
-    if numbered:
-        return with_ids
     raise InputError(
         f"{table.location} has no header, and lacks one of the training table's columns: it may "
         f"be {shown(schema.id)} or {shown(schema.label or schema.target)}.\n"
@@ -71,11 +69,17 @@ def _tell_apart(
     )
 
 
+def _counts_up(cells: list[str]) -> bool:
+    if len(cells) < _COUNTED_ROWS or not all(map(str.isdecimal, cells)):
+        return False
+    return all(int(later) - int(earlier) == 1 for earlier, later in pairwise(cells))
+
+
 def _fits(schema: Schema, names: list[str], columns: list[list[str]]) -> bool:
-    """Measurements are not words, and ids and labels are not fractions."""
+    """Measurements are not words, but for a slip; and ids and labels are not fractions."""
     numbers = {schema.target, *(c.name for c in schema.columns if c.kind == "number")}
     for name, cells in zip(names, columns, strict=True):
-        if name in numbers and any(map(is_word, cells)):
+        if name in numbers and 2 * sum(map(is_word, cells)) > len(cells):
             return False
         if name in (schema.id, schema.label) and any(map(_is_fraction, cells)):
             return False

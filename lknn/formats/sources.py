@@ -86,7 +86,7 @@ class TableSource(Source):
         section: Section | None,
     ) -> None:
         known = [name for name in (*schema.layout, schema.label, schema.target, schema.id) if name]
-        self._table = open_table(location, options, known)
+        self._table = open_table(location, options, known, [c.name for c in schema.columns])
         if options.decimal is None and self._table.delimiter == schema.delimiter:
             self._table.decimal.mark = schema.decimal
         self._binding = bind(self._table, schema, training)

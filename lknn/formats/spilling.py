@@ -83,17 +83,17 @@ def _unmasked(data: Any) -> np.ndarray:
     return np.ma.filled(data.astype(np.promote_types(data.dtype, np.float32)), np.nan)
 
 
-def _has_no_fixed_order(data: Any) -> bool:
+def _unordered_steps(data: Any) -> int:
     keys = data.__dask_graph__() if _is_lazy(data) else ()
-    names = (key[0] if isinstance(key, tuple) else key for key in keys)
-    return any(str(name).startswith(_UNORDERED_TASKS) for name in names)
+    names = {str(key[0] if isinstance(key, tuple) else key) for key in keys}
+    return sum(name.startswith(_UNORDERED_TASKS) for name in names)
 
 
 def _column(name: str, values: Any, data: Any, rows: int) -> Any:
-    if _has_no_fixed_order(data) or _has_no_fixed_order(values):
+    if _unordered_steps(data) or _unordered_steps(values):
         raise InputError(
             f"{shown(name)} cannot be matched to rows by position: a Dask merge or shuffle orders "
-            "them afresh each time. Pass one frame that has the column, or persist() it first."
+            "them afresh each time. Pass one frame that has the column, or persist() them together."
         )
     array = _as_array(values)
     if array.shape not in ((rows,), (rows, 1)):
@@ -137,16 +137,12 @@ def _chunk_rows(row_bytes: int) -> int:
 
 def _spill_partitions(frame: Any, folder: str, extra: Mapping[str, Any]) -> list[str]:
     import dask
-    import dask.dataframe
 
     lengths, columns = _lengths(frame), {}
     _check_rows(sum(lengths))
     for name, values in extra.items():
-        if isinstance(values, dask.dataframe.Series) and _lengths(values) == lengths:
-            # Computed apart, each would run a merge or shuffle of its own, in another row order.
-            meta = _beside(frame._meta, values._meta, name)
-            settings = {"meta": meta, "align_dataframes": False, "enforce_metadata": False}
-            frame = frame.map_partitions(_beside, values, name, **settings)
+        if (joined := _joined(frame, values, name, lengths)) is not None:
+            frame = joined
         else:
             columns[name] = _column(name, values, frame, sum(lengths))
     writes: list[Any] = []
@@ -160,6 +156,23 @@ def _spill_partitions(frame: Any, folder: str, extra: Mapping[str, Any]) -> list
 
 def _lengths(partitioned: Any) -> list[int]:
     return list(partitioned.map_partitions(len).compute())
+
+
+def _joined(frame: Any, series: Any, name: str, lengths: list[int]) -> Any:
+    """The frame with a series of its own, or None for any other values.
+
+    Computed apart, each would run their merge or shuffle for itself, in another row order.
+    """
+    import dask.dataframe
+
+    if not isinstance(series, dask.dataframe.Series) or _lengths(series) != lengths:
+        return None
+    meta = _beside(frame._meta, series._meta, name)
+    joined = frame.map_partitions(
+        _beside, series, name, meta=meta, align_dataframes=False, enforce_metadata=False
+    )
+    shared = _unordered_steps(frame) == _unordered_steps(series) == _unordered_steps(joined)
+    return joined if shared else None
 
 
 def _beside(frame: Any, series: Any, name: str) -> Any:
@@ -177,8 +190,10 @@ def _storable(column: Any) -> Any:
         return column
     if _is_lazy(column):
         return column.map_blocks(_as_stored_text, meta=np.empty(0, object))
-    typed = _arrow(column).to_numpy(zero_copy_only=False)
-    return typed if typed.dtype.kind in "biuf" else _as_stored_text(column)
+    array = _arrow(column)
+    typed = array.to_numpy(zero_copy_only=False)
+    rounded = pa.types.is_integer(array.type) and array.null_count  # into floats, for the NaN
+    return typed if typed.dtype.kind in "biuf" and not rounded else _as_stored_text(column)
 
 
 def _spill_array(data: Any, location: str, extra: Mapping[str, Any]) -> str:

@@ -43,10 +43,13 @@ class _Sheet:
 
 
 class XlsxTable(Table):
-    def __init__(self, location: str, options: ReadOptions, known: Collection[str]) -> None:
+    def __init__(
+        self, location: str, options: ReadOptions, known: Collection[str], features: Collection[str]
+    ) -> None:
         fastexcel = import_extra("fastexcel", "xlsx", location)
         workbook = fastexcel.read_excel(paths.filesystem(location).cat_file(location))
-        sheet = _data_sheet(location, [_Sheet(workbook, n) for n in workbook.sheet_names], known)
+        sheets = [_Sheet(workbook, name) for name in workbook.sheet_names]
+        sheet = _data_sheet(location, sheets, known, features)
         heading = find_heading(location, sheet.top(), options.header, known)
         self.location = location
         self.names, self.has_header = heading.names, heading.has_header
@@ -88,16 +91,22 @@ class XlsxTable(Table):
         return pc.coalesce(exact, text)
 
 
-def _data_sheet(location: str, sheets: list[_Sheet], known: Collection[str]) -> _Sheet:
+def _data_sheet(
+    location: str, sheets: list[_Sheet], known: Collection[str], features: Collection[str]
+) -> _Sheet:
     """The one sheet that holds the table, among covers, notes and hidden sheets."""
     filled = [sheet for sheet in sheets if len(sheet.filled)]
     if not filled:
         raise no_rows(location)
     merits = [(sheet.visible, len(sheet.filled) > 1, len(sheet.text) > 1) for sheet in filled]
     tables = [sheet for sheet, merit in zip(filled, merits, strict=True) if merit == max(merits)]
-    # Queries may lack the label and the id, so a sheet with fewer of the names can be one too.
-    mentions = [sheet.mentions(known) for sheet in tables]
-    best = [sheet for sheet, n in zip(tables, mentions, strict=True) if 3 * n >= max(mentions)]
+    most = max(sheet.mentions(known) for sheet in tables)
+    # Queries may lack the label and the id, so any sheet with all the features can be the one.
+    best = [
+        sheet
+        for sheet in tables
+        if sheet.mentions(known) == most or 0 < len(features) == sheet.mentions(features)
+    ]
     if len(best) > 1:
         listed = ", ".join(shown(sheet.name) for sheet in best[:5])
         raise InputError(

@@ -59,11 +59,12 @@ def answer(
         with writing_output(root) as folder:
             files = [] if inputs is None else locate(inputs, folder.workspace, [root, index])
             results = {SELF_JOIN: f"{root}/neighbors.{options.format or 'parquet'}"}
-            if named := files[:1] if isinstance(inputs, InMemory) else files:
+            as_one = isinstance(inputs, InMemory)
+            if named := files[:1] if as_one else files:
                 located = result_locations(named, root, options.format)
                 results = dict(zip((file.location for file in named), located, strict=True))
             folder.check(list(results.values()))
-            return answer_files(asked, folder, files, results, root, hooks)
+            return answer_files(asked, folder, files, results, root, hooks, as_one)
 
 
 def output_root(index: str, out: str) -> str:
@@ -84,15 +85,15 @@ def answer_files(
     results: Mapping[str, str],
     reports: str,
     hooks: Hooks,
+    as_one: bool = False,
 ) -> dict[str, Any]:
     """`results` gives each input's result file, and `reports` the folder for the report.
 
-    Where only the first file has a result, the files are one object's partitions, and one input.
+    `as_one` takes the files for the partitions of one input, which goes by the name of the first.
     """
     manifest, request, output = asked.manifest, asked.request, asked.output
     started, needs = time.perf_counter(), [f"{manifest.layout.model}/zarr.json"]
     with start_job(asked.options, folder.workspace, needs + some_locations(files), hooks) as job:
-        as_one = len(results) < len(files)
         queries, usable, failures = _gather(job, manifest, files, asked.options, as_one)
         if request.engine == "learned" and not manifest.learned and manifest.layout.rows > 1:
             manifest = _with_router(job, manifest, request)

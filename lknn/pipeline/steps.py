@@ -23,7 +23,8 @@ from lknn.store.manifest import Learned, Manifest, Survey
 def ingest_whole(job: Job, manifest: Manifest, files: Sequence[InputFile]) -> Ingested:
     """Query files that a build needs, of which none may be bad."""
     defaults, vocabulary = manifest.defaults, manifest.layout.vocabulary
-    rules = manifest.schema, defaults.reading, defaults.missing, vocabulary
+    reading = replace(defaults.reading, decimal=manifest.schema.decimal)
+    rules = manifest.schema, reading, defaults.missing, vocabulary
     ingested = job.stage("ingest", ingest, job, files, *rules)
     if ingested.failures:
         raise InputError(next(iter(ingested.failures.values())))

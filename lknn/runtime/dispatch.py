@@ -14,6 +14,8 @@ from lknn.errors import LknnError
 from lknn.runtime.workers import REFRESH_SECONDS, WAIT_FOR_WORKERS, Workers
 
 _RETRIES = 2
+_FETCH_SECONDS = 60
+_NOT_FETCHED = object()
 _GPU_SHARE = 1 / 64  # a worker's threads share its card
 
 
@@ -49,11 +51,12 @@ class Dispatch:
             self._any_done.wait(REFRESH_SECONDS)
             self._any_done.clear()
             for future in [future for future in self._running if future.done()]:
-                position, _ = self._running.pop(future)
-                results[position] = self._outcome(future)
-                if isinstance(results[position], BaseException):
-                    self._failures[position] = results[position]
-                on_done()
+                if (outcome := self._outcome(future)) is not _NOT_FETCHED:
+                    position, _ = self._running.pop(future)
+                    results[position] = outcome
+                    if isinstance(outcome, BaseException):
+                        self._failures[position] = outcome
+                    on_done()
             if self._gpu:
                 self._take_back_from_the_lost()
         if self._failures:
@@ -120,11 +123,13 @@ class Dispatch:
 
     def _outcome(self, future: Future) -> Any:
         try:
-            return future.result()
+            return future.result(_FETCH_SECONDS)
         except KilledWorker:
             return self._dying()
         except Exception as error:
-            return error
+            # A worker that dies holding a result takes it along, and the task must run again.
+            lost = isinstance(error, TimeoutError) and future.status != "error"
+            return _NOT_FETCHED if lost else error
 
     def _dying(self) -> LknnError:
         return LknnError(

@@ -89,8 +89,10 @@ def ingest(
     failures = {file: why for record in records[::-1] for file, why in record.failures.items()}
     empty = {file: why for record in records for file, why in record.empty.items()}
     if len(unread := failures | empty) == len(files):
-        others = f"\nThe other {len(files) - 1} files failed too." if len(files) > 1 else ""
-        raise NoReadableFileError(unread[files[0].location] + others, unread)
+        reasons = failures or empty
+        first = next(reasons[file.location] for file in files if file.location in reasons)
+        others = f"\nThe other {len(reasons) - 1} files failed too." if len(reasons) > 1 else ""
+        raise NoReadableFileError(first + others, unread)
     # A block holds several files only when each was read whole, so a bad file takes no others.
     written = [b for record in records for b in record.blocks if b.file_rows[0][0] not in failures]
     blocks, file_rows, total = [], collections.Counter[str](), 0
@@ -112,7 +114,7 @@ def ingest(
                 f"Every row of {files[0].location} has a missing value or label, so none is left. "
                 "Use --missing impute, or --ignore the empty column."
             )
-        vocabulary = job.keep(make_vocabulary(job, seen, schema, len(sources)))
+        vocabulary = job.keep(make_vocabulary(job, seen, schema))
     else:
         note_unknown_categories(job, seen, schema)
     dataset = Dataset(tuple(blocks), tuple(sources), vocabulary, schema.width, 0, total)
@@ -219,6 +221,6 @@ def _write(location: str, checked: Sequence[Checked], record: _Record, rules: _R
     imputed = sum(int(item.filled.sum()) for item in checked)
     record.blocks.append(_Written(location, file_rows, dropped, imputed))
     if rules.vocabulary is None:
-        record.seen.add_training(arrays, [item.batch for item in checked], rules.schema)
+        record.seen.add_training(arrays, checked, rules.schema)
     else:
         record.seen.add_queries(arrays, rules.vocabulary)

@@ -1,6 +1,7 @@
 """The labels and categories that ingest meets: training's make a vocabulary, and queries' are
 checked against it."""
 
+import collections
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,12 +9,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lknn.errors import InputError
-from lknn.formats import TEXT, Batch, Schema
+from lknn.formats import TEXT, Schema
 from lknn.formats.problems import shown
 from lknn.formats.spelling import MISSING_CATEGORY
 from lknn.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
 from lknn.runtime.job import Job
-from lknn.store.classes import has_two_spellings, one_spelling_each
+from lknn.stages.blocks import Checked
+from lknn.store.classes import has_two_spellings, one_spelling_each, styles
 from lknn.store.dataset import Vocabulary, load_vocabulary, recode
 
 _LABELS = "labels.names"
@@ -24,20 +26,21 @@ class Seen:
     """In one part's blocks; see `store.dataset.Block` for their arrays."""
 
     names: dict[str, set[str]] = field(default_factory=dict)
-    keeps_spellings_apart: bool = False  # one file has labels such as both 1 and 1.0
+    label_styles: dict[str, set[str]] = field(default_factory=dict)  # each file's
     # For each block and category column with values that no training row has: the column's
     # position, how many rows have one, and an example.
     unknown: list[tuple[int, int, str]] = field(default_factory=list)
 
     def add_training(
-        self, arrays: Mapping[str, np.ndarray], batches: Sequence[Batch], schema: Schema
+        self, arrays: Mapping[str, np.ndarray], checked: Sequence[Checked], schema: Schema
     ) -> None:
         for name in arrays:
             if name.endswith(".names"):
                 self.names.setdefault(name, set()).update(arrays[name].tolist())
                 _check_count(name, self.names[name], schema)
-        if any(batch.labels and has_two_spellings(batch.labels.names) for batch in batches):
-            self.keeps_spellings_apart = True
+        for item in checked:
+            if labels := item.batch.labels:
+                self.label_styles.setdefault(item.location, set()).update(styles(labels.names))
 
     def add_queries(self, arrays: Mapping[str, np.ndarray], vocabulary: str) -> None:
         for at, known in enumerate(load_vocabulary(vocabulary).categories):
@@ -46,7 +49,7 @@ class Seen:
                 self.unknown.append((at, len(strange), str(names[strange[0]])))
 
 
-def make_vocabulary(job: Job, parts: Sequence[Seen], schema: Schema, files: int) -> Vocabulary:
+def make_vocabulary(job: Job, parts: Sequence[Seen], schema: Schema) -> Vocabulary:
     def gathered(name: str) -> set[str]:
         values = set[str]().union(*(part.names.get(name, ()) for part in parts))
         _check_count(name, values, schema)
@@ -58,8 +61,11 @@ def make_vocabulary(job: Job, parts: Sequence[Seen], schema: Schema, files: int)
             f"With a column for each category there would be more than {MAX_COLUMNS:,}. "
             "Use --ignore on the columns with the most values."
         )
-    classes = gathered(_LABELS)
-    if files > 1 and not any(part.keeps_spellings_apart for part in parts):
+    classes, by_file = gathered(_LABELS), collections.defaultdict[str, set[str]](set)
+    for part in parts:
+        for file, own in part.label_styles.items():
+            by_file[file] |= own
+    if len(by_file) > 1 and not any(map(has_two_spellings, by_file.values())):
         classes = one_spelling_each(classes)
     for name in sorted(name for name in classes if name.lower() in MISSING_CATEGORY):
         job.note(

@@ -1,11 +1,19 @@
 """One class under the several spellings that programs give it: 1 and 1.0, True and true."""
 
 import contextlib
+import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from lknn.formats.spelling import common_spelling
+
+
+def styles(names: Collection[str]) -> set[str]:
+    """The few that stand for all the labels which have other spellings: 0.0 for any such as 7.0."""
+    numbers = (re.fullmatch(r"-?\d+(\.0)?", name) for name in names)
+    flags = {name for name in names if name.lower() in ("true", "false")}
+    return flags | {f"0{number[1] or ''}" for number in numbers if number}
 
 
 def has_two_spellings(names: Collection[str]) -> bool:

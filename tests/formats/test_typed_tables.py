@@ -143,7 +143,7 @@ def test_xlsx_numbers_typed_as_text(tmp_path):
 
 def test_a_sheet_of_queries_counts_without_its_label(tmp_path):
     labelled = [["x", "y", "z", "kind"], [1, 2, 3, "a"]]
-    legend = [[name, "its meaning"] for name in labelled[0]]
+    legend = [["kind", "count"], *([name, "its meaning"] for name in labelled[0])]
     schema = schema_of(path := workbook(tmp_path, data=labelled), label="kind")
     assert read_queries(workbook(tmp_path, legend=legend, data=labelled), schema).labels == ["a"]
     workbook(tmp_path, old=labelled, new=[["x", "y", "z"], [4, 5, 6]])

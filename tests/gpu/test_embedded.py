@@ -6,7 +6,7 @@ import signal
 
 import numpy as np
 import pytest
-from distributed import get_worker
+from distributed import Future, get_worker
 
 import lknn
 from lknn.config import RunOptions
@@ -59,6 +59,23 @@ def test_a_killed_gpu_workers_task_waits_for_the_next_and_not_for_ever(
         assert run_on_cards(client, 1, 1, tmp_path) == [("gpu-3", "3")]
         with pytest.raises(lknn.LknnError, match="kept dying in the train stage"):
             run_on_cards(client, 1, 9, tmp_path)
+
+
+def test_a_result_that_dies_with_its_gpu_worker_is_made_again(two_cards, monkeypatch):
+    fetch, killed = Future.result, []
+
+    def kill_then_fetch(future, timeout):
+        if not killed:
+            killed.append(fetch(future))
+            os.kill(killed[0], signal.SIGKILL)
+        return fetch(future, timeout)
+
+    monkeypatch.setattr("lknn.runtime.dispatch._FETCH_SECONDS", 2)
+    monkeypatch.setattr(Future, "result", kill_then_fetch)
+    with connect(RunOptions(workers=1)) as (client, _):
+        (maker,) = Dispatch(Workers(client), "train", [Task(os.getpid, ())], True).run(lambda: None)
+    assert [maker] != killed
+    assert isinstance(maker, int)
 
 
 @pytest.mark.skipif(not is_interpreted(), reason="the real cards have a test of their own")

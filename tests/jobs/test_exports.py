@@ -28,6 +28,9 @@ def test_a_decimal_mark_is_inherited_only_by_files_saved_the_same_way(jobs):
     assert predictions(jobs, index, "x;c\n1,250;a\n1.250;b\n") == ["a", "b"]
     assert predictions(jobs, index, "x,c\n1.250,a\n") == ["a"]
     assert predictions(jobs, index, "x,c\n1.250,b\n", decimal=",") == ["b"]
+    tabs = jobs.file("x\tc\n1.250\tb\n")
+    index = jobs.build("x;c\n1,125;a\n1000;b\n", label="c", decimal=",", validate=tabs)
+    assert lknn.info(index)["validation"]["score"] == 1
 
 
 @pytest.mark.parametrize(("typed", "respelled"), [("True False", "TRUE FALSE"), ("1 0", "1.0 0.0")])
@@ -43,7 +46,8 @@ def test_training_files_that_spell_a_class_differently_share_it(jobs, typed, res
         assert (report["accuracy"], list(table["confidence"])) == (1, [1, 1])
 
 
-def test_spellings_that_one_file_tells_apart_stay_apart(jobs):
+def test_spellings_that_one_file_tells_apart_stay_apart(jobs, monkeypatch):
+    monkeypatch.setattr("lknn.stages.ingest.block_rows", lambda schema: 1)
     files = [
         jobs.file("x,c\n0,1\n10,1.0\n"),
         jobs.file("x,c\n20,1.1\n"),
@@ -61,6 +65,8 @@ def test_rs_row_names_and_missing_labels(jobs):
     built = lknn.build(file, index := jobs.path(), label="c", id="Unnamed: 0", k=1)
     assert "The label 'NA' is a class" in built["notes"][0]
     assert list(jobs.predict(index, file)[0]["Unnamed: 0"]) == ["s1", "s2"]
+    saved_twice = jobs.build(",Unnamed: 0,x\n0,s1,1\n1,s2,8\n", id="Unnamed: 0")
+    assert list(jobs.neighbors(saved_twice, "x\n7\n")["neighbor_id"]) == ["s2"]
 
 
 def test_the_report_counts_categories_that_no_training_row_has(jobs):
@@ -73,7 +79,7 @@ def test_the_report_counts_categories_that_no_training_row_has(jobs):
 @pytest.mark.parametrize(
     ("stored", "typed"),
     [
-        (pa.array([Decimal(2), Decimal(10)], pa.decimal128(38, 10)), "10"),
+        (pa.array([Decimal(2), Decimal("1.5")], pa.decimal128(4, 2)), "1.50"),
         (pa.array([0.2, 0.1], pa.float32()), "0.1"),
         (pa.array([float("nan"), 4006381333931.0]), "4006381333931"),
     ],
@@ -93,6 +99,9 @@ def test_a_spark_folder_with_an_empty_part(jobs):
         report = lknn.predict(index, folder, jobs.path(), format=form)
         assert [file["rows"] for file in report["files"]] == [0, 2]
         assert list(report.to_pandas()["prediction"]) == ["a", "b"]
+        assert report.to_pandas()["confidence"].dtype != object
+    with pytest.raises(lknn.InputError, match="no column named 'x'"):
+        lknn.predict(index, [empty, jobs.file("y,z\n1,2\n")], jobs.path())
     assert pd.read_parquet(lknn.predict(index, folder, jobs.path())["files"][0]["output"]).empty
     for job in (lambda: jobs.build(empty, label="c"), lambda: jobs.predict(index, empty)):
         with pytest.raises(lknn.InputError, match="no data rows"):

@@ -50,8 +50,9 @@ def test_a_series_keeps_to_its_rows_through_a_shuffle(jobs, step):
     assert lknn.predict(index, FRAME, jobs.path()).accuracy == 1
     assert list(jobs.neighbors(index, FRAME)["neighbor_id"]) == list(keyed["key"])
     apart = [frame[names].to_dask_array(lengths=True) for names in (list("abc"), "y")]
-    with pytest.raises(lknn.InputError, match="cannot be matched to rows by position"):
-        lknn.build(apart[0], jobs.path(), label=apart[1])
+    for data, label in (apart, (frame[list("abc")].persist(), frame["y"])):
+        with pytest.raises(lknn.InputError, match="cannot be matched to rows by position"):
+            lknn.build(data, jobs.path(), label=label)
 
 
 def test_empty_partitions(jobs):
@@ -84,6 +85,12 @@ def test_masked_values_are_missing_and_long_ids_stay_whole(jobs, wrap):
     assert lknn.build(rows, jobs.folder / "i", id=ids, k=1, missing="drop")["dropped"] == 1
     found = lknn.neighbors(jobs.folder / "i", rows, jobs.path()).to_pandas()["neighbor_id"]
     assert found.fillna(-1).tolist() == [ids[0], ids[1], -1, ids[3]]
+
+
+def test_a_masked_id_does_not_round_the_others(jobs):
+    ids = np.ma.array(2**60 + np.arange(3), mask=[0, 0, 1])
+    lknn.build(ROWS[:3], index := jobs.path(), id=ids, k=1)
+    assert list(jobs.neighbors(index, ROWS[:2])["neighbor_id"]) == [str(2**60), str(2**60 + 1)]
 
 
 def test_intervals_are_categories_and_odd_columns_can_be_ignored(jobs):
