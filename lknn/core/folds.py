@@ -13,14 +13,19 @@ class Folds:
     holdout: float | None
     seed: int
 
-    def deal(self, classes: np.ndarray, first_row: int) -> np.ndarray:
-        """Shuffle a block of rows, then deal each class round the folds in turn."""
+    def first_turns(self, class_sizes: np.ndarray) -> np.ndarray:
+        """The classes are dealt one after another, round the folds in turn."""
+        start = np.random.default_rng(self.seed).integers(1 << 20)
+        return start + np.cumsum(class_sizes) - class_sizes
+
+    def deal(self, classes: np.ndarray, next_turns: np.ndarray, first_row: int) -> np.ndarray:
+        """Shuffle a block of rows, and deal each class on from its next turn, which moves on."""
         rng = np.random.default_rng([self.seed, first_row])
         order = np.lexsort((rng.random(len(classes)), classes))
-        turns = np.arange(len(classes)) + rng.integers(1 << 20)
-        folds = np.empty(len(classes), np.int32)
+        ordered, turns = classes[order], np.empty(len(classes), np.int64)
+        turns[order] = next_turns[ordered] + np.arange(len(order)) - ordered.searchsorted(ordered)
+        np.add.at(next_turns, classes, 1)
         if self.holdout is None:
-            folds[order] = turns % self.count
-        else:
-            folds[order] = np.floor((turns + 1) * self.holdout) - np.floor(turns * self.holdout) - 1
-        return folds
+            return turns % self.count
+        held = np.floor((turns + 1) * self.holdout) > np.floor(turns * self.holdout)
+        return np.where(held, 0, -1)

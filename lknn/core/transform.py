@@ -8,6 +8,10 @@ import numpy as np
 from lknn.core.dense import multiply
 from lknn.core.moments import ColumnMoments, Scatter, principal_axes, whitening
 from lknn.errors import InputError
+from lknn.limits import MAX_MAGNITUDE
+
+_MOST_STRETCHED = 16 * MAX_MAGNITUDE  # centring and turning may lengthen a value within the limit
+_ROUNDING = 16 * np.finfo(np.float64).eps
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,12 @@ class Transform:
             values = np.hstack([values, *encoded], dtype=np.float64)
         if self.matrix is not None:
             values = multiply(values - self.centre, self.matrix)
+        stretched = self.shift is not None or self.matrix is not None
+        if stretched and not max(-values.min(initial=0), values.max(initial=0)) <= _MOST_STRETCHED:
+            raise InputError(
+                "A value lies so far from the training rows that, once scaled, it is past the "
+                f"limit of {MAX_MAGNITUDE:g}. Correct it, or treat it as missing."
+            )
         return values
 
     def scaled(
@@ -60,7 +70,9 @@ class Transform:
             shift, spread = moments.low, moments.high - moments.low
         else:
             shift, spread = moments.mean, np.sqrt(moments.squares / rows)
-        varies = (moments.high > moments.low) & (spread > 0)
+        # A total of shares is constant but for rounding, which scaling would make a full feature.
+        noise = np.where(moments.whole, 0, _ROUNDING * np.abs(moments.high))
+        varies = (moments.high - moments.low > noise) & (spread > 0)
         return replace(
             self,
             shift=np.where(which & varies, shift, 0),

@@ -1,6 +1,5 @@
 """`lknn predict` and `lknn neighbors`."""
 
-import collections
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -23,7 +22,7 @@ from lknn.stages.audit import audit
 from lknn.stages.check import Plan, Request, check, require_possible
 from lknn.stages.ingest import ingest
 from lknn.stages.queries import FileQueries, Queries
-from lknn.stages.query import SELF_JOIN, Answered, Output, query, total_tally
+from lknn.stages.query import SELF_JOIN, Answered, Output, query, tallies_by_file, total_tally
 from lknn.stages.report import write_report
 from lknn.stages.self_join import rows_in_order
 from lknn.stages.tables import RESERVED
@@ -152,6 +151,8 @@ def _output(index: str, manifest: Manifest, request: Request, options: Options) 
             )
     with_status = reading_rules(manifest, options)[1] == "drop"
     far = manifest.survey.far_distance
+    if request.radius is not None and far is not None and request.radius < far:
+        far = None  # a query with no row in so small a radius may or may not be far
     return Output(manifest.schema, vocabulary, far, request.k, weights, proba, with_status)
 
 
@@ -214,10 +215,7 @@ def _figures(
     task: str,
     output: Output,
 ) -> dict[str, Any]:
-    by_file = collections.defaultdict[str, FileTally](FileTally)
-    for answered in answers:
-        for piece in answered.pieces:
-            by_file[piece.source] += piece.tally
+    by_file = tallies_by_file(answers)
     total, tally = sum(by_file.values(), FileTally()), total_tally(answers)
     if tally.left_to_cpu:
         job.note(
@@ -228,6 +226,7 @@ def _figures(
         "scanned_per_query": tally.scanned / max(total.rows, 1),
         "files": [
             summary.file_figures(source, result, failures.get(source), by_file[source], task)
+            | ({"far_share": None} if output.far_distance is None else {})
             for source, result in results.items()
         ],
     }

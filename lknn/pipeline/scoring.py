@@ -12,7 +12,7 @@ from lknn.reports.tally import FileTally
 from lknn.runtime.job import Job
 from lknn.stages.check import check
 from lknn.stages.queries import FileQueries
-from lknn.stages.query import query, total_tally
+from lknn.stages.query import query, tallies_by_file, total_tally
 from lknn.store.manifest import Manifest, Validation
 
 
@@ -25,10 +25,16 @@ def score(job: Job, index: str, manifest: Manifest, files: Sequence[InputFile]) 
     queries, usable = FileQueries(ingested.dataset), len(ingested.dataset) - ingested.dropped
     plan = job.stage("check", check, job, manifest, queries, usable, asked.request)
     answers = job.stage("query", query, job, manifest, queries, plan, asked.output)
-    total = sum((piece.tally for answer in answers for piece in answer.pieces), FileTally())
-    if not total.labelled:
-        column = manifest.schema.label or manifest.schema.target
-        raise InputError(f"--validate: no row of {files[0].location} has a value of {column!r}.")
+    by_file = tallies_by_file(answers)
+    for location, tally in by_file.items():
+        if not tally.labelled:
+            column = manifest.schema.label or manifest.schema.target
+            raise InputError(f"--validate: no usable row of {location} has a value of {column!r}.")
+    total = sum(by_file.values(), FileTally())
+    if unscored := len(queries) - total.labelled:
+        job.note(
+            f"{unscored:,} of {len(queries):,} validation rows have gaps, and were not scored."
+        )
     if manifest.task == "classification":
         accuracy = summary.row_figures(total, manifest.task)["accuracy"]
         return Validation("accuracy", accuracy, total.labelled)

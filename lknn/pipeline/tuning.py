@@ -15,11 +15,13 @@ from lknn.pipeline.describing import heading
 from lknn.pipeline.inputs import Inputs, locate, some_locations, training_schema
 from lknn.pipeline.steps import lay_out
 from lknn.runtime.job import Hooks, Job, start_job
+from lknn.stages.folds import deal_folds, write_folds
 from lknn.stages.ingest import Ingested, ingest
 from lknn.stages.regions import draw_regions
 from lknn.stages.report import write_report
-from lknn.stages.validate import validate, write_folds
+from lknn.stages.validate import validate
 from lknn.store.dataset import Fold
+from lknn.store.groups import Range
 from lknn.store.layout import Layout
 from lknn.store.outputs import writing_output
 
@@ -41,6 +43,7 @@ class Candidate:
 @dataclass(frozen=True)
 class Tuned:
     folds: Folds
+    dealt: tuple[Range, ...]
     candidates: list[Candidate]
     best: Candidate
     layouts: dict[str, Layout]  # one fold's, for each metric
@@ -61,7 +64,7 @@ def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[s
             layout, ks = tuned.layouts[best.metric], (1, best.k, largest)
             regions = job.stage("regions", draw_regions, job, layout, schema, ks, best.weights)
             folder.claim([folds_file])
-            job.stage("write", write_folds, job, dataset, tuned.folds, folds_file)
+            job.stage("write", write_folds, job, dataset, tuned.dealt, folds_file)
             if ingested.dropped or ingested.imputed:
                 job.note(
                     f"{ingested.dropped:,} rows were dropped and {ingested.imputed:,} imputed."
@@ -90,14 +93,15 @@ def cross_validate(job: Job, ingested: Ingested, schema: Schema, options: TuneOp
     folds, preparation = _choose_folds(options, usable), narrow(options, Preparation)
     weightings: list[Weights] = [options.weights] if options.weights else ["uniform", "distance"]
     training_rows = max(int(usable * (1 - (folds.holdout or 1 / folds.count))), 1)
+    dealt = job.stage("folds", deal_folds, job, dataset, folds)
     candidates, layouts = [], {}
     for metric in dict.fromkeys(options.metric):
         scores = []
         for number in range(folds.count):
-            training = replace(dataset, fold=Fold(folds, number, inside=False))
+            training = replace(dataset, fold=Fold(dealt, number, inside=False))
             layout = lay_out(job, training, training_rows, schema, metric, "auto", preparation)
             held_out, k = (
-                replace(dataset, fold=Fold(folds, number, inside=True)),
+                replace(dataset, fold=Fold(dealt, number, inside=True)),
                 min(options.max_k, layout.rows),
             )
             losses = job.stage("validate", validate, job, layout, held_out, k, weightings)
@@ -116,7 +120,7 @@ def cross_validate(job: Job, ingested: Ingested, schema: Schema, options: TuneOp
                 )
     # The first of equals wins: the earlier metric, the smaller k, uniform weights.
     best = (max if schema.label else min)(candidates, key=lambda candidate: candidate.score)
-    return Tuned(folds, candidates, best, layouts)
+    return Tuned(folds, dealt, candidates, best, layouts)
 
 
 def _choose_folds(options: TuneOptions, rows: int) -> Folds:

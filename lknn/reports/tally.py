@@ -102,5 +102,8 @@ def count_numbers(predicted: np.ndarray, truth: np.ndarray, seed: int) -> Tally:
     if not given.any():
         return Tally(sample=sample)
     true, absolute = truth[given], float(np.abs(predicted - truth)[given].sum())
-    errors = Errors(len(true), absolute, float(true.mean()), float(true.var() * len(true)))
+    gaps = true - true[0]  # so that a constant's spread is exactly zero
+    errors = Errors(
+        len(true), absolute, float(true[0] + gaps.mean()), float(gaps.var() * len(true))
+    )
     return Tally(errors=errors, sample=sample)

@@ -65,7 +65,8 @@ def check_batch(
         gaps.append((f"the label {schema.label!r}", unlabelled, "is empty"))
     if training and targets is not None:
         unlabelled = np.isnan(targets)
-        gaps.append((f"the target {schema.target!r}", unlabelled, "is empty, NaN or infinite"))
+        problem = f"is empty, NaN, infinite or past {MAX_MAGNITUDE:g}"
+        gaps.append((f"the target {schema.target!r}", unlabelled, problem))
 
     if missing == "error" and (found := [gap for gap in gaps if gap[1].any()]):
         name, mask, problem = min(found, key=lambda gap: gap[1].argmax())

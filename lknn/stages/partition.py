@@ -74,7 +74,7 @@ def _spool_run(
 ) -> Spool:
     cache.clear()  # an earlier job's index would take this task's memory
     model, splits, kept = load_model(stored_model), load(stored_splits, Splits), run.kept()
-    values = encode_dataset(run, model, model.metric.encode_rows)
+    values = encode_dataset(run, model, as_rows=True)
     arrays = {"values": values, "numbers": run.start + np.flatnonzero(kept)}
     if schema.label is not None:
         arrays["targets"] = run.classes()[kept]

@@ -1,6 +1,6 @@
 """The places that queries come from, and drawing samples of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,7 +42,7 @@ class FileQueries:
         return self.dataset.kept()
 
     def ask(self, model: Model) -> Asked:
-        return Asked(encode_dataset(self.dataset, model, model.metric.encode_queries))
+        return Asked(encode_dataset(self.dataset, model))
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,16 @@ def runs(queries: Queries, rows: int) -> list[Queries]:
     return [queries.slice(start, start + rows) for start in range(0, len(queries), rows)]
 
 
-def encode_dataset(
-    dataset: Dataset, model: Model, encode: Callable[[np.ndarray], np.ndarray]
-) -> np.ndarray:
-    transform = model.transform
-    width = dataset.width + sum(transform.category_counts)
-    blocks = [encode(transform.apply(r.numbers, r.categories)) for r in dataset.records(width)]
+def encode_dataset(dataset: Dataset, model: Model, as_rows: bool = False) -> np.ndarray:
+    """As queries, or as an index's own rows."""
+    transform, metric, blocks = model.transform, model.metric, []
+    for records in dataset.records(dataset.width + sum(transform.category_counts)):
+        categories = records.categories
+        if as_rows and not transform.one_hot:
+            # A missing category matches none, so each gets a code of its own.
+            categories = tuple(np.where(c < 0, -2 - records.row_numbers, c) for c in categories)
+        values = transform.apply(records.numbers, categories)
+        blocks.append(metric.encode_rows(values) if as_rows else metric.encode_queries(values))
     return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
 

@@ -1,5 +1,6 @@
 """Answer every query: route, scan, merge and vote, leaving tables and counts for each file."""
 
+import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -53,6 +54,14 @@ class Answered:
     tally: str  # where it is: the driver could not hold those of every block
 
 
+def tallies_by_file(answers: Sequence[Answered]) -> dict[str, FileTally]:
+    by_file = collections.defaultdict[str, FileTally](FileTally)
+    for answer in answers:
+        for piece in answer.pieces:
+            by_file[piece.source] += piece.tally
+    return by_file
+
+
 def total_tally(answers: Sequence[Answered]) -> Tally:
     return sum((from_json(paths.read_json(answer.tally), Tally) for answer in answers), Tally())
 
@@ -72,10 +81,7 @@ def _answer(folder: str, queries: Queries, matches: Matches, output: Output) -> 
     schema, kept, found = output.schema, queries.kept(), matches.neighbors
     nearest = np.full(len(found.counts), np.inf)
     nearest[found.counts > 0] = found.distances[found.starts[:-1][found.counts > 0]]
-    # An empty radius says nothing of how far the nearest row is.
-    far = np.isfinite(nearest) & (
-        nearest > (np.inf if output.far_distance is None else output.far_distance)
-    )
+    far = nearest > (np.inf if output.far_distance is None else output.far_distance)
     losses, tally = np.full(len(far), np.nan), Tally()
     if output.weights is None:
         columns, lines = (

@@ -1,17 +1,13 @@
 """Score every k and weighting on one fold, from one search at the largest k."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
-from lknn.core.folds import Folds
 from lknn.core.votes import neighbor_weights, running_winners
-from lknn.formats import write_result
 from lknn.index.cells import suits_tree
 from lknn.index.shard import Search
-from lknn.runtime.dispatch import Task
 from lknn.runtime.job import Job
 from lknn.stages.errands import Errand, Matches
 from lknn.stages.queries import FileQueries
@@ -52,18 +48,3 @@ def _score(
         else:
             sums.append((running_winners(targets, weights) != truth[:, None]).sum(axis=0))
     return Losses(len(truth), np.array(sums, np.float64))
-
-
-def write_folds(job: Job, dataset: Dataset, folds: Folds, location: str) -> None:
-    """So that other tools can be scored on the same folds."""
-    job.dispatch([Task(_write_folds, (dataset, folds, location))])
-
-
-def _write_folds(dataset: Dataset, folds: Folds, location: str) -> None:
-    def tables() -> Iterator[pa.Table]:
-        for run in dataset.runs(1 << 20):
-            numbers = run.fold_numbers(folds)
-            fold = pa.array(numbers, mask=numbers < 0)
-            yield pa.table({"row": np.arange(run.start, run.stop), "fold": fold})
-
-    write_result(location, pa.schema({"row": pa.int64(), "fold": pa.int64()}), tables())

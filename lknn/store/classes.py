@@ -1,8 +1,8 @@
 """One class under the several spellings that programs give it: 1 and 1.0, True and true."""
 
-import contextlib
 import re
 from collections.abc import Collection, Sequence
+from decimal import Decimal
 
 import numpy as np
 
@@ -36,8 +36,8 @@ def as_trained(names: Sequence[str], classes: np.ndarray) -> list[str]:
     return list(names)
 
 
-def _meaning(name: str) -> str | float:
-    name = common_spelling(name)
-    with contextlib.suppress(ValueError):
-        return float(name) if "." in name or not name.startswith("0") or name == "0" else name
-    return name
+def _meaning(name: str) -> str:
+    """Also takes 1.00, and 1.000e+00 as NumPy saves it, for 1."""
+    if re.fullmatch(r"-?\d+\.\d+(e[+-]\d\d)?", name) and (value := Decimal(name)) == int(value):
+        return str(int(value))
+    return common_spelling(name)

@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lknn.core.folds import Folds
 from lknn.formats.records import TEXT
 from lknn.store.classes import as_trained
 from lknn.store.codec import load
-from lknn.store.groups import Group
+from lknn.store.groups import Group, Range, read_ranges, slice_ranges
 
 _RECORD_VALUES = 1 << 21
-_DROPPED = -2  # the fold of a row with a missing value
+DROPPED = -2  # the fold of a row with a missing value
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Source:
 class Fold:
     """One side of one fold."""
 
-    folds: Folds
+    dealt: tuple[Range, ...]  # of the array `folds`, which has every row's
     number: int
     inside: bool
 
@@ -142,11 +141,6 @@ class Dataset:
         (codes, names), known = self.labels(), load_vocabulary(self.vocabulary).classes
         return recode(as_trained(names.tolist(), known), known)[codes]
 
-    def fold_numbers(self, folds: Folds) -> np.ndarray:
-        return np.concatenate(
-            [_deal(b, group, folds)[slice(*span)] for b, group, span in self._spans()]
-        )
-
     def _spans(self) -> Iterator[tuple[Block, Group, tuple[int, int]]]:
         for block in self.blocks:
             span = max(self.start - block.first, 0), min(self.stop - block.first, block.rows)
@@ -154,18 +148,14 @@ class Dataset:
 
     def _kept(self, block: Block, group: Group, span: tuple[int, int]) -> np.ndarray:
         if self.fold is not None:
-            dealt = _deal(block, group, self.fold.folds)[slice(*span)]
-            return (dealt != _DROPPED) & ((dealt == self.fold.number) == self.fold.inside)
+            dealt = read_folds(self.fold.dealt, block.first + span[0], block.first + span[1])
+            return (dealt != DROPPED) & ((dealt == self.fold.number) == self.fold.inside)
         whole = "kept" not in group.arrays
         return np.ones(span[1] - span[0], bool) if whole else group.read("kept", *span)
 
 
-def _deal(block: Block, group: Group, folds: Folds) -> np.ndarray:
-    kept = group.read("kept") if "kept" in group.arrays else np.ones(block.rows, bool)
-    classes = group.read("labels") if "labels" in group.arrays else np.zeros(block.rows)
-    dealt = np.full(block.rows, _DROPPED)
-    dealt[kept] = folds.deal(classes[kept], block.first)
-    return dealt
+def read_folds(dealt: Sequence[Range], start: int, stop: int) -> np.ndarray:
+    return read_ranges(slice_ranges(dealt, start, stop), ["folds"])["folds"]
 
 
 def recode(names: Sequence[str] | np.ndarray, known: np.ndarray) -> np.ndarray:

@@ -100,12 +100,19 @@ def test_votes_go_to_the_most_weight_and_then_to_the_nearest_member(seed, weight
 @given(seed=st.integers(0, 999), count=st.integers(2, 10))
 def test_folds_are_even_within_every_class(seed, count):
     classes = np.sort(np.random.default_rng(seed).choice(4, 203, p=[0.7, 0.2, 0.07, 0.03]))
-    folds = Folds(count, None, seed).deal(classes, 0)
+
+    def deal(folds):
+        turns = folds.first_turns(np.bincount(classes))
+        return np.concatenate(
+            [folds.deal(classes[at:][:50], turns, at) for at in range(0, 203, 50)]
+        )
+
+    folds = deal(Folds(count, None, seed))
     for rows in [slice(None), *(classes == c for c in range(4))]:
         assert np.ptp(np.bincount(folds[rows], minlength=count)) <= 1
-    held = Folds(1, 0.25, seed).deal(classes, 0) == 0
+    held = deal(Folds(1, 0.25, seed)) == 0
     assert abs(held[classes == 0].sum() - (classes == 0).sum() / 4) <= 1
-    assert (folds != Folds(count, None, seed + 1).deal(classes, 0)).any()
+    assert (folds != deal(Folds(count, None, seed + 1))).any()
 
 
 def test_even_copies_of_one_row_are_cut_evenly():

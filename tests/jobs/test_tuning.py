@@ -73,3 +73,12 @@ def test_regions_of_two_features_are_drawn_in_their_own_units(jobs):
     values = np.array(regions["maps"][0]["values"])
     assert (values[:, :30] == 0).all()
     assert (values[:, -30:] == 1).all()
+
+
+def test_rare_classes_are_spread_over_the_folds_across_blocks(jobs, monkeypatch):
+    monkeypatch.setattr("lknn.stages.ingest.block_rows", lambda schema: 40)
+    monkeypatch.setattr("lknn.stages.folds._RUN_ROWS", 70)
+    labels = np.random.default_rng(0).permutation(np.arange(150) % 50)
+    report = lknn.tune(labels[:, None] * 1.0, out := jobs.path(), label=labels, folds=3, max_k=1)
+    assert (pd.crosstab(labels, pd.read_parquet(out / "folds.parquet")["fold"]) == 1).all(axis=None)
+    assert report["best"]["score"] == 1

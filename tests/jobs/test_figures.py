@@ -1,0 +1,54 @@
+"""Inputs at which a figure or a distance is easily wrong."""
+
+import numpy as np
+import pytest
+
+import lknn
+from tests.samples import clustered
+
+
+def test_under_hamming_a_missing_category_matches_nothing(jobs):
+    rows = "colour,size\nred,1\n,1\n,1\nred,1\n"
+    index = jobs.build(rows, metric="hamming", missing="impute")
+    assert list(jobs.neighbors(index, "colour,size\npurple,1\n,1\n")["distance"]) == [1, 1]
+    assert list(jobs.neighbors(index)["distance"]) == [0, 1, 1, 0]
+
+
+def test_a_column_of_rounding_errors_adds_nothing(jobs):
+    index = jobs.build({"x": [0.0, 1.0, 3.0], "total": [1.0, 1 - 2e-16, 1 + 4e-16]})
+    table = jobs.neighbors(index, {"x": [1.0], "total": [1.000001]})
+    assert table[["neighbor", "distance"]].values.tolist() == [[1, 0]]
+
+
+def test_labels_match_by_value_only_as_whole_numbers(jobs):
+    index = jobs.build("x,y\n0,1234567890123456789\n5,1.1\n9,7\n", label="y")
+    assert jobs.predict(index, "x,y\n0,1234567890123456788\n5,1.10\n")[1]["accuracy"] == 0
+    assert jobs.predict(index, "x,y\n9,7.00\n9,7.000e+00\n")[1]["accuracy"] == 1
+
+
+def test_a_constant_target_has_no_r2(jobs):
+    index = jobs.build("x,t\n0,1\n9,2\n", target="t")
+    assert jobs.predict(index, "x,t\n" + "1,19.99\n" * 30)[1]["r2"] is None
+
+
+def test_an_empty_radius_is_far_only_if_it_is_wide_enough_to_tell(jobs):
+    rows = clustered(500, 3, 0)[0]
+    index, queries = jobs.build(rows), jobs.file(rows[:50] + 1000)
+    for radius, share in ((50, 1), (1e-6, None)):
+        (file,) = lknn.neighbors(index, queries, jobs.path(), radius=radius)["files"]
+        assert (file["far_share"], file["far"]) == (share, bool(share))
+
+
+def test_every_validation_file_is_scored(jobs):
+    rows, good = jobs.file("x,y\n0,a\n9,b\n"), jobs.file("x,y\n1,a\n8,\n")
+    options = {"label": "y", "k": 1, "floor": 0.9}
+    built = lknn.build(rows, jobs.path(), validate=good, **options)
+    assert built["notes"] == ["1 of 2 validation rows have gaps, and were not scored."]
+    with pytest.raises(lknn.InputError, match="no usable row of"):
+        lknn.build(rows, jobs.path(), validate=[good, jobs.file("x,label\n1,b\n")], **options)
+
+
+def test_a_value_that_scaling_takes_past_the_limit(jobs):
+    index = jobs.build(np.array([1e-20, 2e-20, 4e-20]), scale="zscore")
+    with pytest.raises(lknn.InputError, match="once scaled"):
+        jobs.neighbors(index, np.array([1e140]))
