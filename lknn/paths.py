@@ -11,6 +11,8 @@ import fsspec
 
 from lknn.errors import InputError
 
+_DRAFT_NAME = 50  # characters: a draft must fit a file system's 255 bytes if its file does
+
 
 def is_remote(location: str) -> bool:
     return location.startswith("s3://")
@@ -67,7 +69,7 @@ def flush(location: str) -> None:
 
 def draft_beside(location: str) -> str:
     folder, name = location.rsplit("/", 1)
-    return f"{folder}/.{name}.{uuid.uuid4().hex[:8]}.draft"
+    return f"{folder}/.{name[:_DRAFT_NAME]}.{uuid.uuid4().hex[:8]}.draft"
 
 
 @contextmanager
@@ -96,7 +98,7 @@ def remove_drafts(locations: Iterable[str]) -> None:
     """Delete what killed writers of these files left beside them."""
     names: dict[str, set[str]] = {}
     for folder, name in (location.rsplit("/", 1) for location in locations):
-        names.setdefault(folder, set()).add(name)
+        names.setdefault(folder, set()).add(name[:_DRAFT_NAME])
     for folder in names:
         for child in children(folder):
             if child.endswith(".draft") and child[1:].rsplit(".", 2)[0] in names[folder]:

@@ -29,6 +29,15 @@ _LOOPBACK = "127.0.0.1"
 _START_SECONDS = 180  # a first start creates the database
 _STOP_SECONDS = 20
 _LEASES_ON_DISK = "prefect.server.concurrency.lease_storage.filesystem"
+# Its stdin closes when `serve` ends, however that is. A server left behind would hold the port.
+_PREFECT_UNTIL_ORPHANED = """
+import os, runpy, signal, threading
+def watch():
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+threading.Thread(target=watch, daemon=True).start()
+runpy.run_module("prefect", run_name="__main__")
+"""
 # A run that comes due while the last is still going is dropped: the next does its work.
 _ONE_AT_A_TIME = ConcurrencyLimitConfig(
     limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW
@@ -93,7 +102,7 @@ def _server(port: int) -> Iterator[str]:
         yield settings.ui_url or settings.api.url
         return
     address = f"http://{_LOOPBACK}:{(port := _free_port(port))}"
-    line = [sys.executable, "-m", "prefect", "server", "start", "--host", _LOOPBACK]
+    line = [sys.executable, "-c", _PREFECT_UNTIL_ORPHANED, "server", "start", "--host", _LOOPBACK]
     own = {
         # By default any web page that the user opens could call the server.
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address,
@@ -107,7 +116,7 @@ def _server(port: int) -> Iterator[str]:
         subprocess.Popen(
             [*line, "--port", str(port)],
             env=own | os.environ | {"PREFECT_API_URL": f"{address}/api"},
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
             start_new_session=True,

@@ -18,7 +18,7 @@ from lknn.formats.records import InputFile
 Entry = dict[str, Any]  # what fsspec says of one path
 # Hidden files, markers such as _SUCCESS, Office's locks, and a mounted disk's own folder.
 SKIPPED_PREFIXES = (".", "_", "~$", "lost+found")
-_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
+_TABLE_LOG = "the log of a table"
 _DANGLING = "a link to nothing"
 
 
@@ -59,6 +59,8 @@ def _not_a_folder(folder: str) -> NoReturn:
 
 def is_unchanged(file: InputFile) -> bool:
     fs, location = paths.filesystem(file.location), file.location
+    if file.stamp == _TABLE_LOG:
+        return True
     if file.stamp == _DANGLING:
         return os.path.islink(location) and not os.path.exists(location)
     try:
@@ -158,13 +160,9 @@ def _walk(folder: str, excluded: set[str], ancestors: frozenset[str]) -> Iterato
     if any(f"{folder}/{marker}" in entries for marker in suffixes.ZARR_MARKERS):
         yield _zarr_folder(folder)
         return
-    for marker, kind in _TABLE_LOGS.items():
-        if f"{folder}/{marker}" in entries:
-            raise InputError(
-                f"{folder} is a {kind} table, whose files can hold rows that were deleted or "
-                "replaced. Export it as plain Parquet; or, if it was only ever appended to, "
-                "name its files with a glob."
-            )
+    if logs := [log for name in suffixes.TABLE_LOGS if (log := f"{folder}/{name}") in entries]:
+        yield InputFile(logs[0], 0, _TABLE_LOG)  # a bad file, so that it holds up no others
+        return
     for location in sorted(entries, key=_natural_key):
         if location.rpartition("/")[2].startswith(SKIPPED_PREFIXES):
             continue

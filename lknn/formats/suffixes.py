@@ -35,6 +35,7 @@ COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 TEXT_FORMATS = ("delimited", "jsonl")
 TABLE_FORMATS = (*TEXT_FORMATS, "xlsx", "parquet")
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
+TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 SUPPORTED = "CSV, TSV, JSON Lines, xlsx, Parquet, npy, npz, Zarr, HDF5, fvecs and bvecs"
 
 
@@ -52,6 +53,13 @@ def is_zarr(location: str) -> bool:
 
 
 def format_of(location: str) -> str:
+    folder, name = posixpath.split(location)
+    if name in TABLE_LOGS:
+        raise InputError(
+            f"{folder} is a {TABLE_LOGS[name]} table, whose files can hold rows that were deleted "
+            "or replaced. Export it as plain Parquet; or, if it was only ever appended to, name "
+            "its files."
+        )
     _, suffix, compression = split_name(location)
     found = FORMATS.get(suffix) or FORMATS_BY_REQUEST.get(suffix)
     if found is None and is_zarr(location):

@@ -1,7 +1,8 @@
 """`classify_new_files`: answer each of a folder's files once, and report on all the runs."""
 
+import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ from lknn import paths
 from lknn.config import PredictOptions
 from lknn.errors import InputError
 from lknn.formats import InputFile, files_in, has_settled, identity, is_unchanged, result_locations
-from lknn.pipeline.answering import answer_files, output_root, question, reading_rules
+from lknn.pipeline.answering import Question, answer_files, output_root, question, reading_rules
 from lknn.reports import history as reporting
 from lknn.runtime.job import Hooks
 from lknn.stages.ingest import NoReadableFileError
@@ -41,35 +42,25 @@ def classify_new_files(
             f"{folder} is watched, so results cannot go in {root}. Choose another out."
         )
     with writing_output(root) as output:
-        history, ready, waiting = _history_of(output, folder), [], []
-        any_refused = any(known.refused_under for known in history.files.values())
-        rules = _rules(open_index(index), options) if any_refused else None
-        for file in files_in(folder, [root, index]):
-            known = history.files.get(_below(folder, file))
-            if known and known.stamp == file.stamp and known.refused_under in (None, rules):
-                continue
-            if has_settled(file, settle_seconds):
-                ready.append(file)
-            else:
-                waiting.append(file.location)
+        history = _history_of(output, folder)
+        files = {_below(folder, file): file for file in files_in(folder, [root, index])}
+        _forget_withdrawn(history, files, root)
+        due = _due(history, files, output, index, options)
+        settled = {file: has_settled(file, settle_seconds) for file in due}
+        ready = [file for file in due if settled[file]]
         if not ready or awaits_first_build(index):
-            return Watched([], waiting + [file.location for file in ready])
+            return Watched([], [file.location for file in due])
+        waiting = [file.location for file in due if not settled[file]]
 
         results = _result_locations(history, ready, folder, root, options.format)
         name, created = new_version()
         with reading_index(index) as manifest:
-            asked, refused = question(index, manifest, options), _in_the_way(output, results)
-            report, reports = None, f"{root}/runs/{name}"
-            if rest := [file for file in ready if file.location not in refused]:
-                own = {file.location: results[file.location] for file in rest}
-                try:
-                    report = answer_files(asked, output, rest, own, reports, hooks)
-                except NoReadableFileError as error:
-                    refused |= error.failures
-        figures = {entry["input"]: entry for entry in (report or {}).get("files", ())}
-        figures |= {source: reporting.refusal(source, why) for source, why in refused.items()}
+            asked = question(index, manifest, options)
+            figures, report = _answer(asked, output, ready, results, f"{root}/runs/{name}", hooks)
 
         handled = []
+        failed = {source: results[source] for source in figures if figures[source]["error"]}
+        circumstances = _circumstances(output, manifest, options, failed)
         for file in ready:
             entry = figures[file.location] | {"run": name, "index_version": manifest.version}
             if entry["error"] and not is_unchanged(file):
@@ -77,7 +68,7 @@ def classify_new_files(
                 continue
             handled.append(entry)
             result = results[file.location].removeprefix(f"{root}/")
-            refused_under = _rules(manifest, options) if entry["error"] else None
+            refused_under = circumstances.get(file.location)
             history.files[_below(folder, file)] = Handled(file.stamp, refused_under, result, entry)
         if handled:
             run = reporting.run_figures(name, created, manifest.version, handled, report)
@@ -87,6 +78,49 @@ def classify_new_files(
             write_report(output, overall, root)
             write_history(output, history)
         return Watched(handled, waiting, report)
+
+
+def _due(
+    history: History,
+    files: Mapping[str, InputFile],
+    output: OutputFolder,
+    index: str,
+    options: PredictOptions,
+) -> list[InputFile]:
+    """Those that are new or changed, or were refused in circumstances that have changed."""
+    failed = {
+        files[name].location: f"{output.root}/{known.result}"
+        for name, known in history.files.items()
+        if known.refused_under and name in files
+    }
+    now = _circumstances(output, open_index(index), options, failed) if failed else {}
+    done = {name: (known.stamp, known.refused_under) for name, known in history.files.items()}
+    return [f for name, f in files.items() if done.get(name) != (f.stamp, now.get(f.location))]
+
+
+def _answer(
+    asked: Question,
+    output: OutputFolder,
+    files: Sequence[InputFile],
+    results: Mapping[str, str],
+    reports: str,
+    hooks: Hooks,
+) -> tuple[dict[str, reporting.Figures], reporting.Figures | None]:
+    """Each input's figures, and the report if any was answered. No file holds up the others."""
+    obstacles, report = output.obstacles(list(results.values())), None
+    own = {source: result for source, result in results.items() if result not in obstacles}
+    refused = {source: obstacles[results[source]] for source in results.keys() - own.keys()}
+    if rest := [file for file in files if file.location in own]:
+        try:
+            report = answer_files(asked, output, rest, own, reports, hooks)
+        except NoReadableFileError as error:
+            refused |= error.failures
+    figures = {entry["input"]: entry for entry in (report or {}).get("files", ())}
+    figures |= {source: reporting.refusal(source, why) for source, why in refused.items()}
+    for source, result in own.items():
+        if figures[source]["error"] and paths.exists(result):
+            figures[source]["error"] += f"\n{result} is left from an earlier version of it."
+    return figures, report
 
 
 def _history_of(output: OutputFolder, folder: str) -> History:
@@ -101,9 +135,23 @@ def _history_of(output: OutputFolder, folder: str) -> History:
     return history
 
 
-def _rules(manifest: Manifest, options: PredictOptions) -> str:
-    """Under other rules, a refused file may be good."""
-    return fingerprint(manifest.schema, reading_rules(manifest, options))
+def _forget_withdrawn(history: History, files: Collection[str], root: str) -> None:
+    """Deleting a bad file clears its failure. One with an earlier result keeps that name."""
+    for name, known in list(history.files.items()):
+        if known.refused_under and name not in files and not paths.exists(f"{root}/{known.result}"):
+            del history.files[name]
+
+
+def _circumstances(
+    output: OutputFolder, manifest: Manifest, options: PredictOptions, results: Mapping[str, str]
+) -> dict[str, str]:
+    """For each refused input, a fingerprint of all but its content that could be the cause."""
+    rules = fingerprint(manifest.schema, reading_rules(manifest, options))
+    obstacles = output.obstacles(list(results.values()))
+    return {
+        source: fingerprint(rules, result in obstacles, os.access(source, os.R_OK))
+        for source, result in results.items()
+    }
 
 
 def _below(folder: str, file: InputFile) -> str:
@@ -121,9 +169,3 @@ def _result_locations(
         same_format = known and known.result.endswith(posixpath.splitext(result)[1])
         results[file.location] = f"{root}/{known.result}" if known and same_format else result
     return results
-
-
-def _in_the_way(output: OutputFolder, results: dict[str, str]) -> dict[str, str]:
-    """Inputs whose results would replace a user's file must not hold up the others."""
-    obstacles = output.obstacles(list(results.values()))
-    return {source: obstacles[result] for source, result in results.items() if result in obstacles}

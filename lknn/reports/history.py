@@ -25,7 +25,7 @@ def run_figures(
         "index_version": version,
         "files": len(files),
         "failed": sum(bool(file["error"]) for file in files),
-        **summary.row_figures(_total(files), report["task"] if report else "search"),
+        **_total(files, report["task"] if report else "search"),
         **{key: report and report[key] for key in own},
     }
 
@@ -39,17 +39,18 @@ def overall(folder: str, task: str, files: Sequence[Figures], runs: Sequence[Fig
         "lknn": VERSION,
         "created": runs[-1]["created"],
         "folder": folder,
-        **summary.row_figures(_total(files), task),
+        **_total(files, task),
         "files": sorted(files, key=lambda file: turns[file["run"]], reverse=True),
         "runs": list(runs),
         "notes": [],
     }
 
 
-def _total(files: Sequence[Figures]) -> FileTally:
-    total = FileTally()
+def _total(files: Sequence[Figures], task: str) -> Figures:
+    """Files that were scored while the index had the other task count as unlabelled."""
+    total, score = FileTally(), "accuracy" if task == "classification" else "rmse"
     for file in files:
-        mean_loss = 1 - file["accuracy"] if "accuracy" in file else file.get("rmse", 0) ** 2
-        counts = file["rows"], file["unanswered"], file["imputed"], 0, file["labelled"]
-        total += FileTally(*counts, mean_loss * file["labelled"])
-    return total
+        labelled, value = (file["labelled"], file[score]) if score in file else (0, 0)
+        loss = labelled * (1 - value if score == "accuracy" else value**2)
+        total += FileTally(file["rows"], file["unanswered"], file["imputed"], 0, labelled, loss)
+    return summary.row_figures(total, task)

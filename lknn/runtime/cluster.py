@@ -11,6 +11,7 @@ import dask
 import distributed
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
+from distributed.comm import CommClosedError
 from distributed.system import MEMORY_LIMIT
 from distributed.utils import silence_logging_cmgr
 
@@ -70,13 +71,28 @@ def connect(options: RunOptions) -> Iterator[tuple[Client, bool]]:
             raise InputError(
                 f"Cannot reach the Dask scheduler at {options.scheduler}: {error}"
             ) from None
-        with client:
+        with client, _explaining_a_lost_scheduler(client, options.scheduler):
             yield client, False
     elif options.workers is None and (own := _callers_client()):
         yield own, False
     else:
         with _embedded(options) as client:
             yield client, True
+
+
+@contextlib.contextmanager
+def _explaining_a_lost_scheduler(client: Client, address: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if client.status == "running" and not isinstance(error, CommClosedError):
+            raise
+        with silence_logging_cmgr(logging.CRITICAL):  # closing interrupts its reconnecting
+            client.close()
+        raise LknnError(
+            f"The Dask scheduler at {address} was lost. Once it is back, run the job again to "
+            "resume."
+        ) from error
 
 
 def _callers_client() -> Client | None:

@@ -44,7 +44,11 @@ class Dispatch:
         """After a failure the running tasks are left to end, so that none outlives the job."""
         results: list[Any] = [None] * len(self.tasks)
         while self._running or (self._queues and not self._failures):
-            for worker in self._idle_threads():
+            idle = self._idle_threads()
+            if problems := self._workers.problems_of(idle):
+                # Not an InputError, which would throw away the work done so far.
+                self._failures[-1] = LknnError(f"{problems} Run the job again to resume.")
+            for worker in idle:
                 if self._queues and not self._failures:
                     self._submit(self._take(worker), worker)
             # `distributed.wait` needs a current client, which would be the whole process's.
@@ -57,8 +61,7 @@ class Dispatch:
                     if isinstance(outcome, BaseException):
                         self._failures[position] = outcome
                     on_done()
-            if self._gpu:
-                self._take_back_from_the_lost()
+            self._take_back_from_the_lost()
         if self._failures:
             raise self._failures[min(self._failures)]
         return results
@@ -109,17 +112,23 @@ class Dispatch:
         self._running[future] = position, worker
 
     def _take_back_from_the_lost(self) -> None:
-        """Dask would hold a GPU task for ever, for a worker that comes back at another address."""
+        """Dask moves a lost worker's tasks only at that moment, and only if another worker may
+        have them. It holds the rest for ever, for an address that never comes back."""
         present = self._workers.present()
-        for future, (position, worker) in list(self._running.items()):
-            if worker not in present:
-                del self._running[future]
-                future.cancel()
-                self._losses[position] += 1
-                if self._losses[position] > _RETRIES:
-                    self._failures[position] = self._dying()
-                else:
-                    self._queues[self.tasks[position].affinity].appendleft(position)
+        if not (lost := [f for f, (_, worker) in self._running.items() if worker not in present]):
+            return
+        moved = {key: name for name, keys in self._client.processing().items() for key in keys}
+        for future in lost:
+            position, _ = self._running.pop(future)
+            if future.key in moved or future.done():
+                self._running[future] = position, moved.get(future.key, "")
+                continue
+            future.cancel()
+            self._losses[position] += 1
+            if self._losses[position] > _RETRIES:
+                self._failures[position] = self._dying()
+            else:
+                self._queues[self.tasks[position].affinity].appendleft(position)
 
     def _outcome(self, future: Future) -> Any:
         try:

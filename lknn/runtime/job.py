@@ -171,7 +171,7 @@ def start_job(
         if not embedded:
             # A fresh name, so that a worker's own folder of the same path cannot pass for it.
             paths.write_json(token := f"{workspace}/start/{uuid.uuid4().hex}.json", None)
-            workers.check([token, *filter(paths.exists, needs)])
+            workers.require([token, *needs])
         if options.device == "cuda" and not workers.with_gpu():
             raise InputError(
                 "--device cuda was given, but no Dask worker has a GPU resource. Start one with "

@@ -1,14 +1,18 @@
 """Knowing a cluster's workers."""
 
+import contextlib
+import math
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from distributed import Client
+from distributed import Client, Future
 from distributed.system import MEMORY_LIMIT
 
+from lknn import paths
 from lknn.errors import InputError, LknnError
 from lknn.runtime.budget import Budget, beside_cuda
+from lknn.runtime.progress import log
 from lknn.version import VERSION
 
 WAIT_FOR_WORKERS = 300
@@ -19,22 +23,28 @@ class Workers:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.affinities: dict[str, Hashable] = {}  # of the data that each one loaded last
+        self._needs: Sequence[str] = ()
+        self._inspected = set[str]()
         self._seen: dict[str, Any] = {}
-        self._seen_at = 0.0
+        self._seen_at = -math.inf
 
     def present(self) -> dict[str, Any]:
         """Waits a while for the first: a queueing system may still be starting them."""
-        deadline = time.monotonic() + WAIT_FOR_WORKERS
-        while not self._seen or time.monotonic() > self._seen_at + REFRESH_SECONDS:
-            self._seen = self.client.sync(self.client.scheduler.identity, n_workers=-1)["workers"]
-            self._seen_at = time.monotonic()
-            if not self._seen:
-                if self._seen_at > deadline:
+        if time.monotonic() > self._seen_at + REFRESH_SECONDS and not self._refresh():
+            log.info("Waiting up to %d s for a Dask worker.", WAIT_FOR_WORKERS)
+            deadline = time.monotonic() + WAIT_FOR_WORKERS
+            while not self._refresh():
+                if time.monotonic() > deadline:
                     raise LknnError(
                         f"The Dask scheduler has had no worker for {WAIT_FOR_WORKERS} s."
                     )
                 time.sleep(0.2)
         return self._seen
+
+    def _refresh(self) -> bool:
+        self._seen = self.client.sync(self.client.scheduler.identity, n_workers=-1)["workers"]
+        self._seen_at = time.monotonic()
+        return bool(self._seen)
 
     def with_gpu(self) -> dict[str, int]:
         """The threads of each worker that has a GPU."""
@@ -56,8 +66,17 @@ class Workers:
             budgets.append(Budget(memory or limit, worker["nthreads"]))
         return min(budgets, key=lambda budget: budget.task)
 
-    def check(self, locations: Sequence[str]) -> None:
-        """Name any worker that has another lknn, or cannot see what the driver sees."""
+    def require(self, locations: Sequence[str]) -> None:
+        """From now on, every worker must have this lknn and see these."""
+        self._needs = locations
+        if problems := self.problems_of(self.present()):
+            raise InputError(problems)
+
+    def problems_of(self, names: Iterable[str]) -> str:
+        """Of those that have not been asked before."""
+        if not self._needs or not (newcomers := set(names) - self._inspected):
+            return ""
+        self._inspected |= newcomers
 
         def look(wanted: Sequence[str]) -> str | None:
             # Defined here so that it travels whole, to a worker that may have no lknn.
@@ -71,14 +90,21 @@ class Workers:
             unseen = [location for location in wanted if not lknn.paths.exists(location)]
             return f"cannot see {unseen[0]}" if unseen else None
 
-        expected = VERSION
+        expected, visible = VERSION, list(filter(paths.exists, self._needs))
         futures = {
             name: self.client.submit(
-                look, locations, workers=[name], allow_other_workers=True, pure=False
+                look, visible, workers=[name], allow_other_workers=True, pure=False
             )
-            for name in self.present()
+            for name in sorted(newcomers)
         }
-        answers = {name: future.exception() or future.result() for name, future in futures.items()}
-        if problems := [f"Worker {name} {answer}." for name, answer in answers.items() if answer]:
-            remedy = "Every worker needs this lknn, and the same shared folder or S3 credentials."
-            raise InputError("\n".join([*problems[:5], remedy]))
+        answers = {name: self._answer(name, future) for name, future in futures.items()}
+        problems = [f"Worker {name} {answer}." for name, answer in answers.items() if answer]
+        remedy = "Every worker needs this lknn, and the same shared folder or S3 credentials."
+        return "\n".join([*problems[:5], remedy]) if problems else ""
+
+    def _answer(self, name: str, future: Future) -> Any:
+        """None if the worker has gone."""
+        while name in self.present():
+            with contextlib.suppress(TimeoutError):
+                return future.exception(REFRESH_SECONDS) or future.result(REFRESH_SECONDS)
+        return None

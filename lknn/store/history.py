@@ -14,7 +14,7 @@ class Handled:
     """One input, as it was when it was last answered or refused."""
 
     stamp: str
-    refused_under: str | None  # the fingerprint of the rules for reading it, if it was refused
+    refused_under: str | None  # a fingerprint of the circumstances, if it was refused
     result: str  # below the output folder; it stays this input's, even after a failure
     figures: dict[str, Any]
 

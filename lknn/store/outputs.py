@@ -1,6 +1,8 @@
 """A job's output folder. It may hold the user's own files, which are never overwritten."""
 
 import contextlib
+import functools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +10,9 @@ from lknn import paths
 from lknn.errors import DamagedStoreError, InputError
 from lknn.store.locks import locked
 from lknn.store.workspace import clear_workspace, has_records
+
+_LONGEST_NAME = 255  # bytes
+_REMEDY = "Move or delete it, or choose another --out."
 
 
 @dataclass(frozen=True)
@@ -30,17 +35,27 @@ class OutputFolder:
         return f"{self.private}/written.json"
 
     def obstacles(self, locations: Sequence[str]) -> dict[str, str]:
-        """The files that lknn did not write, or that someone has since edited, and which."""
-        ours, found = self._written(), {}
-        for location in filter(paths.exists, locations):
-            if (name := self._name(location)) not in ours:
-                problem = "exists and was not written by lknn"
-            elif ours[name] not in (None, _size(location)):
-                problem = "has been changed since lknn wrote it"
-            else:
+        """Why any of these cannot be written. Only files that lknn wrote, and that nobody has
+        since edited, are replaced."""
+        ours, is_taken = self._written(), functools.cache(self._cannot_be_a_folder)
+        found = {}
+        for location in locations:
+            name = self._name(location)
+            folders = (f"{self.root}/{name[:at]}" for at, mark in enumerate(name) if mark == "/")
+            if taken := next(filter(is_taken, folders), None):
+                found[location] = f"{location} needs a folder where {taken} is a file. {_REMEDY}"
+            elif len(os.fsencode(name.rpartition("/")[2])) > _LONGEST_NAME:
+                found[location] = f"{location} is too long a name. Shorten that of its input."
+            elif not paths.exists(location):
                 continue
-            found[location] = f"{location} {problem}. Move or delete it, or choose another --out."
+            elif name not in ours:
+                found[location] = f"{location} exists and was not written by lknn. {_REMEDY}"
+            elif ours[name] not in (None, _size(location)):
+                found[location] = f"{location} has been changed since lknn wrote it. {_REMEDY}"
         return found
+
+    def _cannot_be_a_folder(self, location: str) -> bool:
+        return location in report_files(self.root) or paths.filesystem(location).isfile(location)
 
     def check(self, locations: Sequence[str]) -> None:
         if obstacles := self.obstacles(locations):

@@ -132,6 +132,19 @@ def test_serve_classifies_each_file_once_and_a_rebuild_takes_over(installed, tmp
     assert hosts <= {"127.0.0.1", "::1", "localhost"}
 
 
+def test_a_killed_serve_leaves_no_server_on_its_port(installed, tmp_path):
+    (tmp_path / "lknn.toml").write_text('[serve]\nindex = "i"\nwatch = "w"\nout = "o"\nport = 0')
+    line = ["lknn", "serve", "lknn.toml"]
+    own = installed | {"PREFECT_HOME": str(tmp_path / "prefect")}  # its schedule is never paused
+    with psutil.Popen(line, cwd=tmp_path, env=own, stdout=subprocess.PIPE, text=True) as job:
+        try:
+            assert job.stdout.readline().startswith("Prefect: ")
+            (server,) = [child for child in job.children() if "server" in child.cmdline()]
+        finally:
+            job.kill()
+    wait_until(lambda: not is_running(server), 60)
+
+
 def test_prefect_yaml_deploys_to_the_work_pool(installed, tmp_path):
     (port,) = free_ports(1)
     api_url = f"http://127.0.0.1:{port}/api"

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from threading import current_thread, main_thread
 
 import numpy as np
 import pandas as pd
@@ -134,8 +135,11 @@ def test_a_worker_with_another_version_or_no_view_of_the_store_is_named(jobs, cl
     ):
         jobs.build(ROWS)
     monkeypatch.undo()
-    with pytest.raises(lknn.InputError, match=r"Worker tcp://127\.0\.0\.1:\d+ cannot see /nowhere"):
-        Workers(client).check(["/nowhere"])
+    monkeypatch.setattr("lknn.paths.exists", lambda _: current_thread() is main_thread())
+    with pytest.raises(
+        lknn.InputError, match=r"Worker tcp://127\.0\.0\.1:\d+ cannot see /unshared"
+    ):
+        Workers(client).require(["/unshared"])
 
 
 def test_an_index_of_format_1_opens_whole(jobs):

@@ -168,3 +168,41 @@ def test_what_cannot_even_be_opened_holds_up_nothing(watch):
     (watch.folder / "c.csv").symlink_to("nowhere.csv")
     assert [watch.run() for _ in range(2)] == [(["a.csv", "b.parquet.gz", "c.csv"], []), ([], [])]
     assert [bool(file["error"]) for file in watch.report["files"]] == [False, True, True]
+
+
+def test_a_result_that_cannot_be_written_holds_up_nothing_and_is_tried_again(watch):
+    watch.drop("x.csv", slice(300, 310))
+    watch.run()
+    (watch.folder / "x.csv").unlink()
+    (watch.folder / "t" / "_delta_log").mkdir(parents=True)
+    long = "n" * 250 + ".csv"
+    for name in ("x.csv/part.csv", "report.html/a.csv", "t/part.csv", long):
+        watch.drop(name, slice(310, 320))
+    assert len(watch.run()[0]) == 4
+    watch.assert_result(long, slice(310, 320))
+    assert (watch.report["runs"][-1]["failed"], watch.run()) == (3, ([], []))
+    (watch.out / "x.csv").unlink()
+    (watch.folder / "report.html" / "a.csv").unlink()
+    assert watch.run() == (["x.csv/part.csv"], [])
+    watch.assert_result("x.csv/part.csv", slice(310, 320))
+    (error,) = filter(None, (file["error"] for file in watch.report["files"]))
+    assert "Delta Lake" in error
+
+
+def test_a_result_that_its_input_has_outlived_is_named(watch):
+    for content in (slice(300, 310), "a,b\n1,2\n"):
+        watch.drop("a.csv", content)
+        watch.run()
+    assert f"{watch.out}/a.csv is left from an earlier" in watch.report["files"][0]["error"]
+
+
+def test_the_running_score_is_of_the_indexs_present_task(watch):
+    for name, rows, role in (
+        ("a.csv", slice(300, 400), "target"),
+        ("b.csv", slice(400, 450), "label"),
+    ):
+        lknn.build(watch.training, watch.index, k=1, scale="none", **{role: "y"})
+        watch.drop(name, rows)
+        watch.run()
+    assert (watch.report["rows"], watch.report["labelled"]) == (150, 50)
+    assert watch.report["accuracy"] == pytest.approx(ORACLE.score(ROWS[400:450], LABELS[400:450]))
