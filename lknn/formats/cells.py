@@ -1,5 +1,6 @@
 """Turning one Arrow column into numbers, flags, vectors or text."""
 
+import re
 from decimal import Decimal
 
 import numpy as np
@@ -133,7 +134,10 @@ def as_categories(column: pa.Array) -> pa.Array:
 
 
 def _category_name(name: str) -> str | None:
-    return None if name.lower() in spelling.MISSING_CATEGORY else spelling.common_spelling(name)
+    if name.lower() in spelling.MISSING_CATEGORY:
+        return None
+    # A database pads a whole number to its column's scale.
+    return spelling.common_spelling(re.sub(r"^(-?\d+)\.0+$", r"\1", name))
 
 
 def as_vectors(column: pa.Array, width: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from lknn.formats.spelling import is_number, is_word
 from lknn.formats.tables import Table
 
 _ROWS_SEEN = 200
-_COUNTED_ROWS = 4  # a column that counts up through so many holds ids
+_COUNTED_ROWS = 12  # a column that counts up through so many holds ids
 _FRACTION = re.compile(r"[.,]\d*[1-9]")
 
 
@@ -57,11 +57,12 @@ def _tell_apart(
         [cell.strip() for cell in sample.columns[at][:_ROWS_SEEN].to_pylist()]
         for at in range(len(with_ids))
     ]
-    ids = columns[with_ids.index(schema.id or "")]
-    if _counts_up(ids) or not _fits(schema, with_answers, columns):
+    if not _fits(schema, with_answers, columns):
         return with_ids
     if not _fits(schema, with_ids, columns):
         return with_answers
+    if _counts_up(columns[with_ids.index(schema.id or "")]):
+        return with_ids
     raise InputError(
         f"{table.location} has no header, and lacks one of the training table's columns: it may "
         f"be {shown(schema.id)} or {shown(schema.label or schema.target)}.\n"

@@ -1,6 +1,5 @@
 """`lknn build`."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,11 +17,11 @@ from lknn.config import (
 )
 from lknn.core.metrics import make_metric
 from lknn.errors import BelowFloorError, InputError
-from lknn.formats import EmptyPartError, InputFile, Schema, find_files, identity, open_source
+from lknn.formats import InputFile, Schema, find_files, identity
 from lknn.index.planner import require_engine, require_k
 from lknn.pipeline.describing import describe
 from lknn.pipeline.inputs import Inputs, locate, some_locations, training_schema
-from lknn.pipeline.scoring import score
+from lknn.pipeline.scoring import require_truth, score
 from lknn.pipeline.steps import ingest_whole, lay_out, learn
 from lknn.pipeline.tuning import cross_validate
 from lknn.runtime.job import Hooks, Job, start_job
@@ -89,9 +88,7 @@ def _new_version(
     schema = current.schema if current else training_schema(given.training, options)
     # So that a missing label is found before the build, not after.
     for file in given.validation[:1]:
-        with contextlib.suppress(EmptyPartError):
-            reading = narrow(options, ReadOptions)
-            open_source(file.location, replace(schema, id=None), reading, training=True)
+        require_truth(file.location, schema, narrow(options, ReadOptions))
     needs = some_locations([file for files in given for file in files])
     with start_job(options, writer.workspace, needs, hooks) as job:
         if current:

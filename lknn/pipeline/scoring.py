@@ -1,10 +1,12 @@
 """Scoring a new index on validation files, before it may become the current one."""
 
+import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 
-from lknn.config import PredictOptions
+from lknn.config import PredictOptions, ReadOptions
 from lknn.errors import InputError
-from lknn.formats import InputFile
+from lknn.formats import EmptyPartError, InputFile, Schema, open_source
 from lknn.pipeline.answering import question
 from lknn.pipeline.steps import ingest_whole
 from lknn.reports import summary
@@ -14,6 +16,12 @@ from lknn.stages.check import check
 from lknn.stages.queries import FileQueries
 from lknn.stages.query import query, tallies_by_file, total_tally
 from lknn.store.manifest import Manifest, Validation
+
+
+def require_truth(location: str, schema: Schema, reading: ReadOptions) -> None:
+    """A validation file must have the label or target column, as a training file must."""
+    with contextlib.suppress(EmptyPartError):
+        open_source(location, replace(schema, id=None), reading, training=True)
 
 
 def score(job: Job, index: str, manifest: Manifest, files: Sequence[InputFile]) -> Validation:
@@ -26,11 +34,12 @@ def score(job: Job, index: str, manifest: Manifest, files: Sequence[InputFile]) 
     plan = job.stage("check", check, job, manifest, queries, usable, asked.request)
     answers = job.stage("query", query, job, manifest, queries, plan, asked.output)
     by_file = tallies_by_file(answers)
-    for location, tally in by_file.items():
-        if not tally.labelled:
-            column = manifest.schema.label or manifest.schema.target
-            raise InputError(f"--validate: no usable row of {location} has a value of {column!r}.")
+    for location in (location for location, tally in by_file.items() if not tally.labelled):
+        require_truth(location, manifest.schema, manifest.defaults.reading)
     total = sum(by_file.values(), FileTally())
+    if not total.labelled:
+        column = manifest.schema.label or manifest.schema.target
+        raise InputError(f"--validate: no row of {files[0].location} has a value of {column!r}.")
     if unscored := len(queries) - total.labelled:
         job.note(
             f"{unscored:,} of {len(queries):,} validation rows have gaps, and were not scored."

@@ -44,7 +44,7 @@ def classify_new_files(
     with writing_output(root) as output:
         history = _history_of(output, folder)
         files = {_below(folder, file): file for file in files_in(folder, [root, index])}
-        _forget_withdrawn(history, files, root)
+        _forget_withdrawn(history, files, output)
         due = _due(history, files, output, index, options)
         settled = {file: has_settled(file, settle_seconds) for file in due}
         ready = [file for file in due if settled[file]]
@@ -56,11 +56,10 @@ def classify_new_files(
         name, created = new_version()
         with reading_index(index) as manifest:
             asked = question(index, manifest, options)
+            circumstances = _circumstances(output, manifest, options, results)
             figures, report = _answer(asked, output, ready, results, f"{root}/runs/{name}", hooks)
 
         handled = []
-        failed = {source: results[source] for source in figures if figures[source]["error"]}
-        circumstances = _circumstances(output, manifest, options, failed)
         for file in ready:
             entry = figures[file.location] | {"run": name, "index_version": manifest.version}
             if entry["error"] and not is_unchanged(file):
@@ -68,7 +67,7 @@ def classify_new_files(
                 continue
             handled.append(entry)
             result = results[file.location].removeprefix(f"{root}/")
-            refused_under = circumstances.get(file.location)
+            refused_under = circumstances[file.location] if entry["error"] else None
             history.files[_below(folder, file)] = Handled(file.stamp, refused_under, result, entry)
         if handled:
             run = reporting.run_figures(name, created, manifest.version, handled, report)
@@ -135,17 +134,19 @@ def _history_of(output: OutputFolder, folder: str) -> History:
     return history
 
 
-def _forget_withdrawn(history: History, files: Collection[str], root: str) -> None:
+def _forget_withdrawn(history: History, files: Collection[str], output: OutputFolder) -> None:
     """Deleting a bad file clears its failure. One with an earlier result keeps that name."""
     for name, known in list(history.files.items()):
-        if known.refused_under and name not in files and not paths.exists(f"{root}/{known.result}"):
-            del history.files[name]
+        if known.refused_under and name not in files:
+            result = f"{output.root}/{known.result}"
+            if not paths.exists(result) or output.obstacles([result]):
+                del history.files[name]
 
 
 def _circumstances(
     output: OutputFolder, manifest: Manifest, options: PredictOptions, results: Mapping[str, str]
 ) -> dict[str, str]:
-    """For each refused input, a fingerprint of all but its content that could be the cause."""
+    """For each input, a fingerprint of all but its content that could get it refused."""
     rules = fingerprint(manifest.schema, reading_rules(manifest, options))
     obstacles = output.obstacles(list(results.values()))
     return {

@@ -85,7 +85,9 @@ def _explaining_a_lost_scheduler(client: Client, address: str) -> Iterator[None]
     try:
         yield
     except Exception as error:
-        if client.status == "running" and not isinstance(error, CommClosedError):
+        # After a quick restart the client is running again, but its tasks are gone.
+        cancelled = getattr(error, "reason", None) == "scheduler-connection-lost"
+        if client.status == "running" and not (cancelled or isinstance(error, CommClosedError)):
             raise
         with silence_logging_cmgr(logging.CRITICAL):  # closing interrupts its reconnecting
             client.close()

@@ -117,12 +117,11 @@ class Dispatch:
         present = self._workers.present()
         if not (lost := [f for f, (_, worker) in self._running.items() if worker not in present]):
             return
-        moved = {key: name for name, keys in self._client.processing().items() for key in keys}
+        moved = {key for keys in self._client.processing().values() for key in keys}
         for future in lost:
-            position, _ = self._running.pop(future)
             if future.key in moved or future.done():
-                self._running[future] = position, moved.get(future.key, "")
                 continue
+            position, _ = self._running.pop(future)
             future.cancel()
             self._losses[position] += 1
             if self._losses[position] > _RETRIES:

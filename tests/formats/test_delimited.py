@@ -112,6 +112,7 @@ def test_queries_with_no_header_may_lack_the_label_and_the_id(tmp_path, schema):
         ("5.5,6,1\n", [5.5, 6]),
         ("100,5,6.5\n", [5, 6.5]),
         ("".join(f"{key},5,6\n" for key in range(20)), [5, 6]),
+        ("".join(f"{year},5,a\n" for year in range(2000, 2020)), [2000, 5]),
         ("8,9,1\n9,8,1\n", None),
         ("".join(f"{area * 7},5,1\n" for area in range(20)), None),
         ("10,5,6\n20,5,n.d.\n30,5,6\n", None),

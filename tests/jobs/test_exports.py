@@ -80,6 +80,7 @@ def test_the_report_counts_categories_that_no_training_row_has(jobs):
     ("stored", "typed"),
     [
         (pa.array([Decimal(2), Decimal("1.5")], pa.decimal128(4, 2)), "1.50"),
+        (pa.array([Decimal(2), Decimal(10)], pa.decimal128(38, 10)), "10"),
         (pa.array([0.2, 0.1], pa.float32()), "0.1"),
         (pa.array([float("nan"), 4006381333931.0]), "4006381333931"),
     ],

@@ -40,11 +40,11 @@ def test_an_empty_radius_is_far_only_if_it_is_wide_enough_to_tell(jobs):
 
 
 def test_every_validation_file_is_scored(jobs):
-    rows, good = jobs.file("x,y\n0,a\n9,b\n"), jobs.file("x,y\n1,a\n8,\n")
+    rows, good = jobs.file("x,y\n0,a\n9,b\n"), jobs.file("x,y\n1,a\n")
     options = {"label": "y", "k": 1, "floor": 0.9}
-    built = lknn.build(rows, jobs.path(), validate=good, **options)
+    built = lknn.build(rows, jobs.path(), validate=[good, jobs.file("x,y\n8,\n")], **options)
     assert built["notes"] == ["1 of 2 validation rows have gaps, and were not scored."]
-    with pytest.raises(lknn.InputError, match="no usable row of"):
+    with pytest.raises(lknn.InputError, match="no column named 'y'"):
         lknn.build(rows, jobs.path(), validate=[good, jobs.file("x,label\n1,b\n")], **options)
 
 

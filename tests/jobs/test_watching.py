@@ -189,6 +189,16 @@ def test_a_result_that_cannot_be_written_holds_up_nothing_and_is_tried_again(wat
     assert "Delta Lake" in error
 
 
+def test_a_way_that_is_cleared_during_the_run_is_taken_by_the_next(watch, monkeypatch):
+    watch.out.mkdir()
+    (mine := watch.out / "a.csv").write_text("the user's own")
+    for name in ("a.csv", "b.csv"):
+        watch.drop(name, slice(300, 310))
+    check = ingest.check_batch
+    monkeypatch.setattr(ingest, "check_batch", lambda *a: mine.unlink(True) or check(*a))
+    assert [watch.run()[0] for _ in range(3)] == [["a.csv", "b.csv"], ["a.csv"], []]
+
+
 def test_a_result_that_its_input_has_outlived_is_named(watch):
     for content in (slice(300, 310), "a,b\n1,2\n"):
         watch.drop("a.csv", content)
