@@ -60,6 +60,15 @@ class Transform:
             )
         return values
 
+    def largest_values(self, numbers: int) -> np.ndarray:
+        """For each number column, the magnitude up to which `apply` is sure to take a row."""
+        room = np.ones(numbers) if self.divisor is None else self.divisor
+        if self.matrix is not None:
+            # Every column may add its most to one component, and the centre has its share.
+            stretch = np.abs(self.matrix[:numbers]).max(axis=1) * numbers / 8
+            room = room / np.maximum(stretch, 1)
+        return MAX_MAGNITUDE * np.minimum(room, 1)
+
     def scaled(
         self, moments: ColumnMoments, rows: int, scale: str, which: np.ndarray
     ) -> "Transform":

@@ -169,8 +169,8 @@ def _gather(
     if not files:
         return job.stage("ingest", rows_in_order, job, manifest), manifest.layout.rows, {}
     reading, missing = reading_rules(manifest, options)
-    schema, vocabulary = manifest.schema, manifest.layout.vocabulary
-    ingested = job.stage("ingest", ingest, job, files, schema, reading, missing, vocabulary)
+    schema, layout = manifest.schema, manifest.layout
+    ingested = job.stage("ingest", ingest, job, files, schema, reading, missing, layout)
     dataset = ingested.dataset
     if as_one:
         if ingested.failures:

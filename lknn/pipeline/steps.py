@@ -22,9 +22,9 @@ from lknn.store.manifest import Learned, Manifest, Survey
 
 def ingest_whole(job: Job, manifest: Manifest, files: Sequence[InputFile]) -> Ingested:
     """Query files that a build needs, of which none may be bad."""
-    defaults, vocabulary = manifest.defaults, manifest.layout.vocabulary
+    defaults = manifest.defaults
     reading = replace(defaults.reading, decimal=manifest.schema.decimal)
-    rules = manifest.schema, reading, defaults.missing, vocabulary
+    rules = manifest.schema, reading, defaults.missing, manifest.layout
     ingested = job.stage("ingest", ingest, job, files, *rules)
     if ingested.failures:
         raise InputError(next(iter(ingested.failures.values())))

@@ -27,7 +27,7 @@ class Watched:
     """One run's outcome."""
 
     files: list[dict[str, Any]]  # the figures of those that it answered or refused
-    waiting: list[str]  # still being written, or there is no index for them yet
+    waiting: list[str]  # still being written, empty, or with no index for them yet
     report: dict[str, Any] | None = None  # None if it answered nothing
 
 
@@ -61,10 +61,10 @@ def classify_new_files(
 
         handled = []
         for file in ready:
-            entry = figures[file.location] | {"run": name, "index_version": manifest.version}
-            if entry["error"] and not is_unchanged(file):
+            if not (own := figures.get(file.location)) or (own["error"] and not is_unchanged(file)):
                 waiting.append(file.location)
                 continue
+            entry = own | {"run": name, "index_version": manifest.version}
             handled.append(entry)
             result = results[file.location].removeprefix(f"{root}/")
             refused_under = circumstances[file.location] if entry["error"] else None
@@ -105,7 +105,10 @@ def _answer(
     reports: str,
     hooks: Hooks,
 ) -> tuple[dict[str, reporting.Figures], reporting.Figures | None]:
-    """Each input's figures, and the report if any was answered. No file holds up the others."""
+    """Each input's figures, and the report if any was answered. No file holds up the others.
+
+    An empty part borrows the columns of another's result, so until there is one it has no figures.
+    """
     obstacles, report = output.obstacles(list(results.values())), None
     own = {source: result for source, result in results.items() if result not in obstacles}
     refused = {source: obstacles[results[source]] for source in results.keys() - own.keys()}
@@ -113,11 +116,14 @@ def _answer(
         try:
             report = answer_files(asked, output, rest, own, reports, hooks)
         except NoReadableFileError as error:
-            refused |= error.failures
+            early = {source for source in error.empty if not paths.exists(own[source])}
+            refused |= {
+                source: why for source, why in error.failures.items() if source not in early
+            }
     figures = {entry["input"]: entry for entry in (report or {}).get("files", ())}
     figures |= {source: reporting.refusal(source, why) for source, why in refused.items()}
     for source, result in own.items():
-        if figures[source]["error"] and paths.exists(result):
+        if source in figures and figures[source]["error"] and paths.exists(result):
             figures[source]["error"] += f"\n{result} is left from an earlier version of it."
     return figures, report
 

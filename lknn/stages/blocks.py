@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lknn.core.transform import Transform
 from lknn.errors import InputError
 from lknn.formats import TEXT, Batch, Coded, Schema
 from lknn.limits import MAX_MAGNITUDE
@@ -27,10 +28,19 @@ class Checked:
 
 
 def check_batch(
-    batch: Batch, location: str, first_row: int, schema: Schema, missing: str, training: bool
+    batch: Batch,
+    location: str,
+    first_row: int,
+    schema: Schema,
+    missing: str,
+    transform: Transform | None,
 ) -> Checked:
-    """Apply `--missing`. An infinite value counts as a missing one."""
-    numbers, rows = batch.numbers, len(batch.numbers)
+    """Apply `--missing`. An infinite value counts as a missing one.
+
+    Queries come with the `transform` that awaits them, and training rows with none.
+    """
+    numbers, rows, training = batch.numbers, len(batch.numbers), transform is None
+    limits = (transform or Transform()).largest_values(schema.width)
 
     def refuse(row: int, column: str, problem: str, remedy: str) -> InputError:
         where = f"{location}: data row {first_row + row} (counting from 0), {column}"
@@ -43,12 +53,14 @@ def check_batch(
 
     gaps: list[tuple[str, np.ndarray, str]] = []
     # NaN fails the comparison too, so clean data costs two passes and no mask.
-    if numbers.size and not max(-float(numbers.min()), float(numbers.max())) <= MAX_MAGNITUDE:
+    if numbers.size and not max(-float(numbers.min()), float(numbers.max())) <= limits.min():
         absent = ~np.isfinite(numbers)
-        if (huge := ~absent & (np.abs(numbers) > np.float64(MAX_MAGNITUDE))).any():
+        if (huge := ~absent & (np.abs(numbers) > limits)).any():
             row, column = np.argwhere(huge)[0]
-            problem = f"is {numbers[row, column]:g}, past the limit of {MAX_MAGNITUDE:g}"
-            raise refuse(row, number_column(column), problem, "Rescale that column.")
+            value = float(numbers[row, column])
+            how = "" if abs(value) > MAX_MAGNITUDE else "which once scaled is "
+            problem = f"is {value:g}, {how}past the limit of {MAX_MAGNITUDE:g}"
+            raise refuse(row, number_column(column), problem, "Correct it, or rescale that column.")
         row, column = np.unravel_index(absent.argmax(), absent.shape)
         problem = "is infinite" if np.isinf(numbers[row, column]) else "is empty or NaN"
         gaps.append((number_column(int(column)), absent.any(axis=1), problem))

@@ -1,8 +1,8 @@
 """Stream users' files into a dataset of Zarr blocks."""
 
 import collections
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from lknn.runtime.job import Job
 from lknn.stages.blocks import Checked, block_rows, check_batch, write_block
 from lknn.stages.vocabulary import Seen, make_vocabulary, note_unknown_categories
 from lknn.store.dataset import Block, Dataset, Source
+from lknn.store.layout import Layout, load_model
 
 _PART_BYTES = 32 << 20
 _PART_FILES = 100
@@ -20,9 +21,13 @@ _PART_BLOCKS = 8
 
 
 class NoReadableFileError(InputError):
-    def __init__(self, message: str, failures: dict[str, str] | None = None) -> None:
+    """`failures` says why of each file. Those that are `empty` would pass beside a good one."""
+
+    def __init__(
+        self, message: str, failures: dict[str, str] | None = None, empty: Collection[str] = ()
+    ) -> None:
         super().__init__(message)
-        self.failures = failures or {}
+        self.failures, self.empty = failures or {}, empty
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,8 @@ class _Rules:
     schema: Schema
     reading: ReadOptions
     missing: str
-    vocabulary: str | None
+    vocabulary: str | None = None
+    model: str | None = None
 
     @property
     def training(self) -> bool:
@@ -81,10 +87,12 @@ def ingest(
     schema: Schema,
     reading: ReadOptions,
     missing: str,
-    vocabulary: str | None = None,
+    index: Layout | None = None,
 ) -> Ingested:
-    """With no `vocabulary` these are training files: they make one, and none may be bad."""
-    rules = _Rules(schema, reading, missing, vocabulary)
+    """With no `index` to ask, these are training files: none may be bad."""
+    rules = _Rules(schema, reading, missing)
+    if index:
+        rules = replace(rules, vocabulary=index.vocabulary, model=index.model)
     records = _read_all(job, files, rules)
     failures = {file: why for record in records[::-1] for file, why in record.failures.items()}
     empty = {file: why for record in records for file, why in record.empty.items()}
@@ -92,7 +100,7 @@ def ingest(
         reasons = failures or empty
         first = next(reasons[file.location] for file in files if file.location in reasons)
         others = f"\nThe other {len(reasons) - 1} files failed too." if len(reasons) > 1 else ""
-        raise NoReadableFileError(first + others, unread)
+        raise NoReadableFileError(first + others, unread, list(empty))
     # A block holds several files only when each was read whole, so a bad file takes no others.
     written = [b for record in records for b in record.blocks if b.file_rows[0][0] not in failures]
     blocks, file_rows, total = [], collections.Counter[str](), 0
@@ -108,7 +116,7 @@ def ingest(
     ]
 
     dropped, seen = sum(block.dropped for block in written), [record.seen for record in records]
-    if vocabulary is None:
+    if index is None:
         if dropped == total:
             raise InputError(
                 f"Every row of {files[0].location} has a missing value or label, so none is left. "
@@ -116,6 +124,7 @@ def ingest(
             )
         vocabulary = job.keep(make_vocabulary(job, seen, schema))
     else:
+        vocabulary = index.vocabulary
         note_unknown_categories(job, seen, schema)
     dataset = Dataset(tuple(blocks), tuple(sources), vocabulary, schema.width, 0, total)
     return Ingested(dataset, dropped, sum(block.imputed for block in written), failures)
@@ -203,10 +212,11 @@ def _read(piece: _Piece, rules: _Rules, record: _Record) -> Iterator[Checked]:
     source = open_source(
         location, rules.schema, rules.reading, training=rules.training, section=piece.section
     )
+    transform = load_model(rules.model).transform if rules.model else None
     for batch in source.batches(block_rows(rules.schema), piece.start, piece.stop):
         if batch.ids is not None:
             record.id_types[location] = source.id_type
-        yield check_batch(batch, location, row, rules.schema, rules.missing, rules.training)
+        yield check_batch(batch, location, row, rules.schema, rules.missing, transform)
         row += len(batch.numbers)
     record.decimal_mark = source.decimal_mark
     # Listing a Zarr folder can take long, so only the last of a file's pieces looks again.

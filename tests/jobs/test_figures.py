@@ -1,6 +1,5 @@
 """Inputs at which a figure or a distance is easily wrong."""
 
-import numpy as np
 import pytest
 
 import lknn
@@ -48,7 +47,15 @@ def test_every_validation_file_is_scored(jobs):
         lknn.build(rows, jobs.path(), validate=[good, jobs.file("x,label\n1,b\n")], **options)
 
 
-def test_a_value_that_scaling_takes_past_the_limit(jobs):
-    index = jobs.build(np.array([1e-20, 2e-20, 4e-20]), scale="zscore")
-    with pytest.raises(lknn.InputError, match="once scaled"):
-        jobs.neighbors(index, np.array([1e140]))
+@pytest.mark.parametrize(
+    "options", [{}, {"pca": 2}, {"metric": "mahalanobis", "scale": "none"}], ids=str
+)
+def test_a_value_that_scaling_takes_past_the_limit_fails_only_its_file(jobs, options):
+    index = jobs.build("wide,tiny,same\n0,1e-20,1\n5,4e-20,1\n9,2e-20,1\n", **options)
+    rows = "1e140,0,1e150\n", "1,0,1\n1,1e140,1\n"
+    files = [jobs.file(f"wide,tiny,same\n{some}") for some in rows]
+    with pytest.raises(lknn.FilesFailedError) as failure:
+        lknn.neighbors(index, files, jobs.path())
+    good, bad = failure.value.report["files"]
+    assert (good["rows"], good["error"]) == (1, None)
+    assert "row 1 (counting from 0), column 'tiny' is 1e+140, which once scaled" in bad["error"]

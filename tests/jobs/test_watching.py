@@ -107,6 +107,23 @@ def test_a_bad_file_is_reported_and_left_until_it_changes(watch):
     assert [run["failed"] for run in watch.report["runs"]] == [1, 1, 0]
 
 
+def test_an_empty_part_waits_for_a_file_with_rows(watch):
+    def drop_part(name, rows):
+        TABLE[rows].to_parquet(watch.folder / name)
+        os.utime(watch.folder / name, (1, 1))
+
+    drop_part("0.parquet", slice(0))
+    assert watch.run() == ([], ["0.parquet"])
+    watch.drop("bad.csv", "a,b\n1,2\n")
+    assert watch.run() == (["bad.csv"], ["0.parquet"])
+    drop_part("1.parquet", slice(300, 310))
+    assert watch.run() == (["0.parquet", "1.parquet"], [])
+    assert [len(pd.read_parquet(watch.out / f"{n}.parquet")) for n in (0, 1)] == [0, 10]
+    drop_part("1.parquet", slice(0))
+    assert watch.run() == (["1.parquet"], [])
+    assert "is left from an earlier version" in watch.report["files"][0]["error"]
+
+
 def test_files_wait_for_a_first_build_that_has_begun(watch):
     watch.drop("a.csv", slice(300, 310))
     watch.index = watch.index.with_name("later")
