@@ -5,6 +5,8 @@ from typing import Any
 
 import typer
 
+from lknn.reports.showing import percent, up_to_one
+
 
 def show_index(index: Mapping[str, Any]) -> None:
     kinds = {
@@ -29,8 +31,8 @@ def show_index(index: Mapping[str, Any]) -> None:
     unchanged = ", unchanged: same files and options" if index.get("changed") is False else ""
     scored = {}
     if checked := index["validation"]:
-        name, form = ("Accuracy", ".2%") if checked["scoring"] == "accuracy" else ("R2", ".4f")
-        scored[name] = f"{checked['score']:{form}} on {checked['rows']:,} validation rows"
+        name, show = ("Accuracy", _share) if checked["scoring"] == "accuracy" else ("R2", up_to_one)
+        scored[name] = f"{show(checked['score'])} on {checked['rows']:,} validation rows"
     for note in index.get("notes", ()):
         _show({"Note": note})
     _show(
@@ -59,11 +61,11 @@ def show_report(report: Mapping[str, Any], out: str) -> None:
 def _tuning(report: Mapping[str, Any]) -> dict[str, str]:
     best = report["best"]
     how = f"{report['folds']} folds" if report["folds"] else f"a holdout of {report['holdout']:.0%}"
-    name, form = ("Accuracy", ".2%") if report["scoring"] == "accuracy" else ("RMSE", ".6g")
+    name, show = ("Accuracy", _share) if report["scoring"] == "accuracy" else ("RMSE", _error)
     return {
         "Tried": f"{len(report['candidates'])} candidates on {report['rows']:,} rows, by {how}",
         "Best": f"-k {best['k']} --weights {best['weights']} --metric {best['metric']}",
-        name: f"{best['score']:{form}} (spread {best['spread']:{form}})",
+        name: f"{show(best['score'])} (spread {show(best['spread'])})",
     }
 
 
@@ -79,17 +81,29 @@ def _answers(report: Mapping[str, Any], out: str) -> dict[str, str]:
     if recall["sample"]:
         target = "" if recall["target"] is None else f"; target {recall['target']:g}"
         lines["Recall"] = (
-            f"{recall['measured']:.4f} measured on {recall['sample']:,} queries "
+            f"{up_to_one(recall['measured'])} measured on {recall['sample']:,} queries "
             f"(95%: {recall['low']:.4f} to {recall['high']:.4f}){target}"
+        )
+    if report["radius"] is not None:
+        lines["Found"] = (
+            f"{report['neighbors']:,} neighbour(s); none for {report['without_neighbors']:,} row(s)"
         )
     if far := sum(file["far"] for file in files):
         lines["Warning"] = f"{far} file(s) lie far from the training rows; see the report"
     if "accuracy" in report:
-        lines["Accuracy"] = f"{report['accuracy']:.2%} of {report['labelled']:,} labelled rows"
+        lines["Accuracy"] = f"{_share(report['accuracy'])} of {report['labelled']:,} labelled rows"
     if "rmse" in report:
-        fit = "" if report["r2"] is None else f", R2 {report['r2']:.4f}"
-        lines["RMSE"] = f"{report['rmse']:.6g} (MAE {report['mae']:.6g}{fit})"
+        fit = "" if report["r2"] is None else f", R2 {up_to_one(report['r2'])}"
+        lines["RMSE"] = f"{_error(report['rmse'])} (MAE {_error(report['mae'])}{fit})"
     return lines | {"Results": files[0]["output"] if len(files) == 1 else out}
+
+
+def _share(score: float) -> str:
+    return percent(score, 2)
+
+
+def _error(error: float) -> str:
+    return f"{error:.6g}"
 
 
 def _counts(**counts: int) -> str:

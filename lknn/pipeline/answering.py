@@ -12,7 +12,7 @@ from lknn.formats import InputFile, result_locations
 from lknn.index.planner import require_k
 from lknn.learned.router import to_threshold
 from lknn.limits import MAX_PROBA_CLASSES
-from lknn.pipeline.describing import heading, index_figures
+from lknn.pipeline.describing import heading, index_figures, metric_figures
 from lknn.pipeline.inputs import InMemory, Inputs, locate, some_locations
 from lknn.pipeline.steps import learn
 from lknn.reports import summary
@@ -28,7 +28,6 @@ from lknn.stages.self_join import rows_in_order
 from lknn.stages.tables import RESERVED
 from lknn.stages.write import write
 from lknn.store.dataset import load_vocabulary
-from lknn.store.layout import load_model
 from lknn.store.manifest import Manifest
 from lknn.store.outputs import OutputFolder, writing_output
 from lknn.store.versions import reading_index
@@ -202,7 +201,7 @@ def _settings(manifest: Manifest, plan: Plan, request: Request, output: Output) 
         "k": request.k,
         "radius": request.radius,
         "weights": output.weights,
-        "metric": load_model(manifest.layout.model).metric_name,
+        **metric_figures(manifest),
         "threshold": to_threshold(plan.search.logit) if engine == "learned" else None,
     }
 
@@ -233,7 +232,10 @@ def _figures(
     if task == "regression":
         return figures | summary.number_figures(tally, total)
     if task == "search":
-        return figures
+        return figures | {
+            "neighbors": tally.neighbors,
+            "without_neighbors": tally.without_neighbors,
+        }
     trained = load_vocabulary(output.vocabulary).classes.tolist()
     known = {None, *trained}
     if unknown := sum(count for true, _, count in tally.pairs if true not in known):

@@ -24,7 +24,7 @@ def describe(index: str, manifest: Manifest | None = None) -> dict[str, Any]:
     root = paths.absolute(index)
     manifest = manifest or open_index(root)
     schema, layout, defaults = manifest.schema, manifest.layout, manifest.defaults
-    model, router = load_model(layout.model), None
+    router = None
     if learned := manifest.learned:
         calibration = load(learned.calibration, Calibration)
         logit = calibration.threshold(defaults.recall, defaults.k)
@@ -50,8 +50,7 @@ def describe(index: str, manifest: Manifest | None = None) -> dict[str, Any]:
         "dropped": manifest.dropped,
         "imputed": manifest.imputed,
         "bytes": sum(partition.bytes for partition in layout.partitions),
-        "metric": model.metric_name,
-        "p": model.p if model.metric_name == "minkowski" else None,
+        **metric_figures(manifest),
         "scale": manifest.scale,
         "k": defaults.k,
         "weights": defaults.weights,
@@ -77,6 +76,11 @@ def verify(index: str) -> int:
         remedy = "Restore the index from a copy, or run its `lknn build` again."
         raise DamagedStoreError("\n".join([*faults[:_FAULTS_SHOWN], *more, remedy]))
     return len(manifest.parts)
+
+
+def metric_figures(manifest: Manifest) -> dict[str, Any]:
+    model = load_model(manifest.layout.model)
+    return {"metric": model.metric_name, "p": model.p if model.metric_name == "minkowski" else None}
 
 
 def index_figures(root: str, manifest: Manifest, k: int | None) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from lknn.reports import page
-from lknn.reports.page import Report, clip, count, counted, number, percent
+from lknn.reports.page import Report
+from lknn.reports.showing import clip, count, counted, number, percent
 
 MAX_FILES = 100
 

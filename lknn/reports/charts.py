@@ -19,16 +19,18 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 INK, MUTED, RULE, BLUE, ORANGE = "#1d2733", "#5b6776", "#e3e7ec", "#2563a8", "#c2570c"
 _MOST_RUNS = 2000
+_WIDTH = 4.6  # inches
+_BINS = 31
 LINE_COLORS = (BLUE, "#2f8f5b", "#8a55b0", "#b8961a", "#1a9cb0", "#c04c7c", "#7b5a45", MUTED)
+
+Curve = dict[str, list[float]]
 
 
 def new_axes(xlabel: str = "", ylabel: str = "", height: float = 3.0, grid: bool = True) -> Axes:
-    """Axes with fixed margins, since a layout engine would draw each figure twice."""
-    width, left, bottom = 4.6, 0.78 if ylabel else 0.6, 0.5 if xlabel else 0.28
-    inner_width, inner_height = width - left - 0.28, height - bottom - 0.2
-    axes = Figure(figsize=(width, height)).add_axes(
-        (left / width, bottom / height, inner_width / width, inner_height / height)
-    )
+    """Margins are set by hand, since a layout engine would draw each figure twice."""
+    bottom = 0.5 if xlabel else 0.28
+    inner_height = height - bottom - 0.2
+    axes = Figure(figsize=(_WIDTH, height)).add_axes((0, bottom / height, 1, inner_height / height))
     axes.spines[:].set_color("#c5ccd5")
     axes.spines[["top", "right"]].set_visible(not grid)
     axes.tick_params(length=0, pad=5, labelsize=9, labelcolor=MUTED)
@@ -40,13 +42,24 @@ def new_axes(xlabel: str = "", ylabel: str = "", height: float = 3.0, grid: bool
         axis.set_label_text(label, fontsize=9.5, color=INK)
     # Placing these by hand spares matplotlib from measuring every tick label.
     axes.xaxis.set_label_coords(0.5, -0.3 / inner_height)
-    axes.yaxis.set_label_coords(-0.6 / inner_width, 0.5)
     axes.set_title("", y=1)
     return axes
 
 
+def _fit_left_margin(axes: Axes) -> None:
+    axis, box = axes.yaxis, axes.get_position()
+    labels = axis.get_major_formatter().format_ticks(list(axis.get_majorticklocs()))
+    digit_inches = 0.0092 * axis.get_tick_params()["labelsize"]
+    ticks = max(max(map(len, labels), default=0) * digit_inches + 0.16, 0.6)
+    left = ticks + (0.18 if axis.get_label_text() else 0)
+    inner_width = _WIDTH - left - 0.28
+    axes.set_position((left / _WIDTH, box.y0, inner_width / _WIDTH, box.height))
+    axis.set_label_coords(-ticks / inner_width, 0.5)
+
+
 def data_uri(axes: Axes) -> str:
     """The figure as SVG for an <img>, which keeps one chart's ids and styles from another's."""
+    _fit_left_margin(axes)
     svg = io.BytesIO()
     axes.figure.canvas.print_figure(
         svg, format="svg", dpi=150, facecolor="white", metadata={"Date": None}
@@ -54,34 +67,41 @@ def data_uri(axes: Axes) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
-def recall_curve(curve: dict[str, list[float]], threshold: float | None) -> str:
-    axes = _against_threshold(curve["threshold"], curve["recall"], threshold, "Recall")
+def recall_curve(curve: Curve, threshold: float | None, measured: float | None) -> str:
+    axes = _against_threshold(curve["threshold"], curve["recall"], threshold, measured, "Recall")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     return data_uri(axes)
 
 
-def work_curve(curve: dict[str, list[float]], threshold: float | None) -> str:
-    axes = _against_threshold(curve["threshold"], curve["scanned"], threshold, "Rows scanned")
+def work_curve(curve: Curve, threshold: float | None, rows: float | None) -> str:
+    axes = _against_threshold(curve["threshold"], curve["scanned"], threshold, rows, "Rows scanned")
     axes.set_ylim(bottom=0)
     axes.yaxis.set_major_formatter(FuncFormatter(_short_count))
     return data_uri(axes)
 
 
 def _against_threshold(
-    thresholds: Sequence[float], values: Sequence[float], chosen: float | None, ylabel: str
+    thresholds: Sequence[float],
+    values: Sequence[float],
+    chosen: float | None,
+    measured: float | None,
+    ylabel: str,
 ) -> Axes:
     """Plots exponents on a linear axis: a log axis builds hundreds of ticks and loads mathtext."""
-    # Zero has no logarithm, so it stands one decade below the smallest threshold.
-    zero = min((value for value in (*thresholds, chosen) if value), default=1.0) / 10
-    exponents = np.log10(np.maximum(thresholds, zero))
+    # Zero has no logarithm, so it stands a decade or more below the smallest threshold.
+    smallest = min((value for value in (*thresholds, chosen) if value), default=1.0)
+    zero = math.floor(math.log10(smallest)) - 1
+    exponents = [math.log10(value) if value else zero for value in thresholds]
     axes = new_axes("Threshold", ylabel)
     axes.plot(exponents, values, color=BLUE, linewidth=1.8)
     if chosen is not None:
-        exponent = math.log10(max(chosen, zero))
+        exponent = math.log10(chosen) if chosen else zero
         axes.axvline(exponent, color=ORANGE, linewidth=0.9, linestyle="--")
-        axes.plot(exponent, np.interp(exponent, exponents, values), "o", color=ORANGE)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda power, _: f"{10.0**power:.2g}"))
+        if measured is not None:
+            axes.plot(exponent, measured, "o", color=ORANGE)
+    first = zero if 0 in (*thresholds, chosen) else zero + 1
+    powers = range(first, 1, -first // 6 + 1)
+    axes.set_xticks(powers, ["0" if power == zero else f"{10.0**power:g}" for power in powers])
     return axes
 
 
@@ -107,7 +127,9 @@ def over_time(runs: Sequence[dict[str, Any]], key: str, ylabel: str) -> str:
     axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=6))
     axes.xaxis.set_major_formatter(ConciseDateFormatter(locator, show_offset=False))
     if key != "rmse":
-        axes.set_ylim(min(values) - 0.01 - np.ptp(values) / 10, min(max(values) + 0.01, 1.002))
+        axes.set_ylim(
+            max(min(values) - 0.01 - np.ptp(values) / 10, -0.002), min(max(values) + 0.01, 1.002)
+        )
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     return data_uri(axes)
 
@@ -126,14 +148,21 @@ def error_histogram(pairs: Sequence[tuple[float, float]]) -> str:
 
 
 def histogram(values: Sequence[float], xlabel: str, height: float = 3.0) -> str:
-    # Margins keep the bins apart in float64 when the values are large and nearly all the same.
-    low, high = min(values), max(values)
-    margin = max(abs(low), abs(high)) * 1e-9 if high > low else max(abs(low) * 0.1, 0.5)
-    counts, edges = np.histogram(values, bins=31, range=(low - margin, high + margin))
+    counts, edges = np.histogram(values, bin_edges(values))
     axes = new_axes(xlabel, "Sampled rows", height)
     axes.stairs(counts, edges, fill=True, color=BLUE, alpha=0.85)
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     return data_uri(axes)
+
+
+def bin_edges(values: Sequence[float]) -> np.ndarray:
+    """Means of ratings come in steps. Bins of whole steps show no gaps or peaks of their own."""
+    ordered = np.sort(values)
+    low, high, gaps = ordered[0], ordered[-1], np.diff(ordered)
+    gaps = gaps[gaps > max(abs(low), abs(high)) * 1e-9]  # the others are rounding
+    step = gaps.min() if len(gaps) else max(abs(low) * 0.2, 1)
+    width = step * math.ceil((high - low + step) / step / _BINS)
+    return low - step / 2 + width * np.arange((high - low + step / 2) // width + 2)
 
 
 def confidence_histogram(counts: Sequence[int]) -> str:

@@ -26,14 +26,16 @@ class ConfusionTable:
     classes: list[int]
     counts: dict[tuple[int, int], int]  # among `classes` only
     support: Counter[int]
+    guessed: Counter[int]
     pairs: Entries  # the most frequent mistakes, most frequent first
 
 
 def confusion_table(entries: Entries, class_count: int) -> ConfusionTable:
     """The whole matrix if it fits a page, else the part among the most confused classes."""
-    support: Counter[int] = Counter()
-    for true, _, count in entries:
+    support, guessed = Counter[int](), Counter[int]()
+    for true, guess, count in entries:
         support[true] += count
+        guessed[guess] += count
     mistakes = heapq.nlargest(
         EXCERPT_CLASSES**2,
         (entry for entry in entries if entry[0] != entry[1]),
@@ -48,7 +50,7 @@ def confusion_table(entries: Entries, class_count: int) -> ConfusionTable:
         classes = list(dict.fromkeys(confused + largest))[:EXCERPT_CLASSES]
     shown = set(classes)
     counts = {(true, guess): n for true, guess, n in entries if true in shown and guess in shown}
-    return ConfusionTable(classes, counts, support, mistakes[:PAIRS])
+    return ConfusionTable(classes, counts, support, guessed, mistakes[:PAIRS])
 
 
 def confusion_overview(entries: Entries, class_count: int) -> str:

@@ -1,10 +1,12 @@
 """Decision regions: what each k would predict over a plane, under the training rows."""
 
+import math
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import Normalize, to_hex, to_rgba_array
+from matplotlib.ticker import MaxNLocator
 
 from lknn.reports.charts import data_uri, new_axes
 
@@ -27,7 +29,19 @@ def target_range(regions: dict[str, Any]) -> tuple[float, float]:
     """One colour scale for the rows and all the maps, so that they can be compared."""
     grids = [np.ravel(region_map["values"]) for region_map in regions["maps"]]
     values = np.concatenate([regions["points"]["value"], *grids]).astype(float)
-    return float(np.nanmin(values)), float(np.nanmax(values))
+    low, high = float(np.nanmin(values)), float(np.nanmax(values))
+    # The means of a constant differ by their rounding, which must not become a pattern.
+    return low, low if math.isclose(low, high, rel_tol=1e-12) else high
+
+
+def whole_ticks(low: float, high: float) -> tuple[list[float], list[str]]:
+    """Labels that need no offset or multiplier beside the axis."""
+    places = np.array(MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(low, high))
+    decimals = 2 - math.floor(math.log10(places[1] - places[0]))
+    ticks = [round(place, decimals) + 0.0 for place in places.tolist() if low <= place <= high]
+    plain = [np.format_float_positional(tick, trim="-") for tick in ticks]
+    powers = [np.format_float_scientific(tick, trim="-", exp_digits=1) for tick in ticks]
+    return ticks, min(plain, powers, key=lambda labels: max(7, *map(len, labels), 0))
 
 
 def decision_regions(regions: dict[str, Any], region_map: dict[str, Any]) -> str:
@@ -46,8 +60,9 @@ def decision_regions(regions: dict[str, Any], region_map: dict[str, Any]) -> str
 
     axes = new_axes(height=4.0, grid=False)
     axes.tick_params(labelsize=12)  # three maps share a row, so each is shown reduced
-    axes.ticklabel_format(scilimits=(-2, 4))
     extent = regions["extent"]
+    axes.set_xticks(*whole_ticks(*extent[:2]))
+    axes.set_yticks(*whole_ticks(*extent[2:]))
     axes.imshow(image, extent=extent, origin="lower", aspect="auto", interpolation="none")
     axes.scatter(
         points["x"],

@@ -27,12 +27,14 @@ def run_figures(
         "failed": sum(bool(file["error"]) for file in files),
         **_total(files, report["task"] if report else "search"),
         **{key: report and report[key] for key in own},
+        "notes": report["notes"] if report else [],
     }
 
 
 def overall(folder: str, task: str, files: Sequence[Figures], runs: Sequence[Figures]) -> Figures:
-    """A file that has changed counts as it is now. Files are listed newest first."""
+    """A file that has changed counts as it is now. Files and notes are listed newest first."""
     turns = {run["run"]: turn for turn, run in enumerate(runs)}
+    standing = {file["run"] for file in files if not file["error"]}
     return {
         "job": "classify_new_files",
         "task": task,
@@ -42,7 +44,12 @@ def overall(folder: str, task: str, files: Sequence[Figures], runs: Sequence[Fig
         **_total(files, task),
         "files": sorted(files, key=lambda file: turns[file["run"]], reverse=True),
         "runs": list(runs),
-        "notes": [],
+        "notes": [
+            f"Run of {run['created'][:19].replace('T', ' ')}: {note}"
+            for run in reversed(runs)
+            if run["run"] in standing
+            for note in run["notes"]
+        ],
     }
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lknn.reports import charts, charts_confusion, charts_regions
+from lknn.reports.showing import UNKNOWN, clip, count, counted, duration, number, percent, up_to_one
 
 Report = dict[str, Any]
 
@@ -15,7 +16,6 @@ MAX_CLASSES = 250
 MAX_CANDIDATES = 100
 MAX_NOTES = 10
 MAX_RUNS = 200
-UNKNOWN = "\N{EN DASH}"
 
 _PAGES = {"tune": "tune.html", "classify_new_files": "history.html"}
 # Matplotlib's figures share font and text caches, which are not thread-safe.
@@ -90,14 +90,18 @@ def _latest_answer(report: Report) -> Report | None:
 def _quality(report: Report) -> Headline:
     if report["job"] == "neighbors":
         if report["radius"] is not None:
-            return Headline("Radius", number(report["radius"]), f"{report['metric']} distance")
+            detail = f"within the radius; none for {counted(report['without_neighbors'], 'row')}"
+            return Headline("Neighbours", count(report["neighbors"]), detail)
         return Headline("Neighbours", count(report["k"]), f"for each query, {report['metric']}")
     classifier = report["task"] == "classification"
-    name = "Accuracy" if classifier else "RMSE"
+    name, truth = ("Accuracy", "label") if classifier else ("RMSE", "target")
     if not report["labelled"]:
-        return Headline(name, UNKNOWN, f"no row had a true {'label' if classifier else 'target'}")
+        return Headline(name, UNKNOWN, f"no answered row had a true {truth}")
     value = percent(report["accuracy"]) if classifier else number(report["rmse"])
-    return Headline(name, value, f"on {counted(report['labelled'], 'labelled row')}")
+    detail = f"on {counted(report['labelled'], 'labelled row')}"
+    if (balanced := report.get("balanced_accuracy")) is not None:
+        detail += f"; balanced {percent(balanced)}"
+    return Headline(name, value, detail)
 
 
 def _exactness(report: Report) -> Headline:
@@ -145,9 +149,17 @@ def classes_to_show(report: Report) -> list[tuple[int, dict[str, Any]]]:
         _, scores = numbered
         if not report["labelled"]:
             return False, 0, -scores["predicted"]
-        return not scores["support"], scores["f1"] or 0, -(scores["support"] or 0)
+        return scores["f1"] is None, scores["f1"] or 0, -(scores["support"] or 0)
 
     return heapq.nsmallest(MAX_CLASSES, enumerate(report["classes"]), key=concern)
+
+
+def label_length(classes: list[dict[str, Any]], shown: list[int]) -> int:
+    """One for `clip` that is short, but keeps the labels apart."""
+    for length in range(22, 120, 2):
+        if len({clip(classes[position]["label"], length) for position in shown}) == len(shown):
+            return length
+    return 120
 
 
 def ranked_candidates(report: Report) -> list[dict[str, Any]]:
@@ -168,46 +180,6 @@ def labelled_pairs(sample: dict[str, list[Any]]) -> list[tuple[float, float]]:
     ]
 
 
-def count(value: int | None) -> str:
-    return UNKNOWN if value is None else f"{value:,}"
-
-
-def counted(value: int, noun: str) -> str:
-    return f"{value:,} {noun}{'' if value == 1 else 's'}"
-
-
-def percent(share: float | None) -> str:
-    """Never rounds to all or nothing: one mistake in a million is not 100%."""
-    if share is None:
-        return UNKNOWN
-    if 0 < share < 0.0001:
-        return "<0.01%"
-    if 0.9999 < share < 1:
-        return ">99.99%"
-    decimals = 0 if share in (0, 1) else 1 if 0.001 <= share <= 0.999 else 2
-    return f"{share:.{decimals}%}"
-
-
-def number(value: float | None, digits: int = 4) -> str:
-    if value is None:
-        return UNKNOWN
-    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e12 else f"{value:.{digits}g}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 59.95:
-        return f"{seconds:.{2 if seconds < 10 else 1}f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
-
-
-def clip(value: object, length: int = 120) -> str:
-    """Users' text at a bounded length. The middle goes, as paths tend to differ at their ends."""
-    # A file name that is not UTF-8 arrives with surrogates, which could not be written.
-    text = str(value).encode(errors="backslashreplace").decode()
-    return text if len(text) <= length else f"{text[: length // 2]}…{text[-(length // 2) :]}"
-
-
 _TEMPLATES = Environment(
     loader=PackageLoader("lknn.reports"),
     autoescape=True,
@@ -216,7 +188,13 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters.update(
-    count=count, counted=counted, percent=percent, number=number, duration=duration, clip=clip
+    count=count,
+    counted=counted,
+    percent=percent,
+    number=number,
+    duration=duration,
+    clip=clip,
+    up_to_one=up_to_one,
 )
 _TEMPLATES.globals.update(
     charts=charts,
@@ -225,6 +203,7 @@ _TEMPLATES.globals.update(
     files_to_show=files_to_show,
     classes_to_show=classes_to_show,
     ranked_candidates=ranked_candidates,
+    label_length=label_length,
     labelled_pairs=labelled_pairs,
     MAX_CANDIDATES=MAX_CANDIDATES,
     MAX_NOTES=MAX_NOTES,

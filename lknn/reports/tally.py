@@ -42,11 +42,13 @@ class Errors:
 class Tally:
     scanned: int = 0
     left_to_cpu: int = 0  # searches that a GPU could not settle
+    neighbors: int = 0
+    without_neighbors: int = 0
     # (true label or None, predicted label, count)
     pairs: list[tuple[str | None, str, int]] = field(default_factory=list)
     confidence: tuple[int, ...] = (0,) * _CONFIDENCE_BINS
     errors: Errors = Errors()
-    # (random key, predicted, true or None): the lowest keys are an even sample of all the rows
+    # (random key, predicted, true or None): the lowest keys are an even sample
     sample: list[tuple[float, float, float | None]] = field(default_factory=list)
 
     def __add__(self, other: "Tally") -> "Tally":
@@ -56,6 +58,8 @@ class Tally:
         return Tally(
             self.scanned + other.scanned,
             self.left_to_cpu + other.left_to_cpu,
+            self.neighbors + other.neighbors,
+            self.without_neighbors + other.without_neighbors,
             [(*pair, count) for pair, count in counts.items()],
             tuple(a + b for a, b in zip(self.confidence, other.confidence, strict=True)),
             self.errors + other.errors,
@@ -95,6 +99,7 @@ def count_classes(
 
 def count_numbers(predicted: np.ndarray, truth: np.ndarray, seed: int) -> Tally:
     keys, given = np.random.default_rng(seed).random(len(predicted)), ~np.isnan(truth)
+    keys += ~given  # the charts of errors can use only rows with a target, so those come first
     sample = [
         (float(keys[row]), float(predicted[row]), float(truth[row]) if given[row] else None)
         for row in np.argsort(keys)[:_SAMPLE]

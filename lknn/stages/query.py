@@ -115,7 +115,8 @@ def _answer(folder: str, queries: Queries, matches: Matches, output: Output) -> 
                 count_rows(kept[span], filled, far[answered], losses[answered]),
             )
         )
-    work = Tally(*matches.work[[ROWS_COMPARED, LEFT_TO_CPU]].tolist())
+    scanned, left_to_cpu = matches.work[[ROWS_COMPARED, LEFT_TO_CPU]].tolist()
+    work = Tally(scanned, left_to_cpu, len(found.numbers), int((found.counts == 0).sum()))
     paths.write_json(location := f"{folder}/tally.json", to_json(tally + work))
     return Answered(pieces, location)
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 from dask.utils import format_bytes
 
 from lknn.errors import InputError
+from lknn.index.cells import suits_tree
 from lknn.index.shard import Search
 from lknn.runtime.budget import Budget
 from lknn.runtime.job import Job
@@ -35,6 +36,13 @@ def placed(job: Job, layout: Layout, search: Search) -> Search:
         what = what if metric.runs_on_gpu else f"the {metric.name} distance"
         job.note(f"Searching ran on CPUs: there is no GPU kernel for {what}.")
     return search
+
+
+def exact_search(job: Job, layout: Layout, k: int) -> Search:
+    """For an index that has had no survey."""
+    planner = layout.planner
+    engine = "kdtree" if suits_tree(planner.metric, planner.width, "auto") else "scan"
+    return placed(job, layout, Search(engine, k))
 
 
 def fitting_queries(budget: Budget, layout: Layout, pairs: float) -> int:

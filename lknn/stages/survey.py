@@ -53,4 +53,7 @@ def _look(folder: str, queries: Queries, matches: Matches, layout: Layout) -> _S
     points = model.sketch.points(model.metric, queries.ask(model).values)
     cells = matches.columns["cells"].reshape(len(points), -1)
     ranks = probe_ranks(load_cell_summaries(layout.partitions)[0], points, cells)
-    return _Seen(found.distances[found.starts[:-1]], ranks.astype(np.float32))
+    # A row that is in the index twice says nothing by its copy of how far new rows will lie.
+    distances = found.distances.reshape(len(points), -1)
+    nearest = distances[np.arange(len(points)), (distances > 0).argmax(axis=1)]
+    return _Seen(nearest, ranks.astype(np.float32))

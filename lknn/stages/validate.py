@@ -6,12 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from lknn.core.votes import neighbor_weights, running_winners
-from lknn.index.cells import suits_tree
-from lknn.index.shard import Search
 from lknn.runtime.job import Job
 from lknn.stages.errands import Errand, Matches
 from lknn.stages.queries import FileQueries
-from lknn.stages.searching import in_blocks, placed, run_errands
+from lknn.stages.searching import exact_search, in_blocks, run_errands
 from lknn.store.dataset import Dataset
 from lknn.store.layout import Layout
 
@@ -25,9 +23,7 @@ class Losses:
 
 
 def validate(job: Job, layout: Layout, fold: Dataset, k: int, weightings: Sequence[str]) -> Losses:
-    planner = layout.planner
-    engine = "kdtree" if suits_tree(planner.metric, planner.width, "auto") else "scan"
-    search = placed(job, layout, Search(engine, k))
+    search = exact_search(job, layout, k)
     errand = Errand(FileQueries(fold), search, ("targets",), _score, (k, tuple(weightings)))
     parts = run_errands(job, layout, in_blocks(job, layout, errand))
     return Losses(sum(part.rows for part in parts), np.sum([part.sums for part in parts], axis=0))

@@ -28,7 +28,7 @@ class Survey:
     """What a sample of the rows, each left out of its own search, showed."""
 
     costs: Costs
-    far_distance: float | None  # the 99th percentile of the distance to the nearest row
+    far_distance: float | None  # the 99th percentile of the distance to the nearest different row
     router_pays: bool
     label_probes: int | None  # None where labels are exact
     label_recall: float

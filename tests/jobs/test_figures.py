@@ -1,5 +1,8 @@
 """Inputs at which a figure or a distance is easily wrong."""
 
+import re
+
+import numpy as np
 import pytest
 
 import lknn
@@ -36,6 +39,37 @@ def test_an_empty_radius_is_far_only_if_it_is_wide_enough_to_tell(jobs):
     for radius, share in ((50, 1), (1e-6, None)):
         (file,) = lknn.neighbors(index, queries, jobs.path(), radius=radius)["files"]
         assert (file["far_share"], file["far"]) == (share, bool(share))
+
+
+def test_a_radius_search_counts_what_it_found(jobs):
+    index, queries = jobs.build(np.arange(5.0)), jobs.file(np.array([0.5, 2, 50, 60]))
+    report = lknn.neighbors(index, queries, out := jobs.path(), radius=1)
+    assert (report["neighbors"], report["without_neighbors"]) == (5, 2)
+    assert "none for 2 rows" in (out / "report.html").read_text()
+
+
+def test_doubled_training_rows_do_not_make_new_ones_far(jobs):
+    rows, queries = np.random.default_rng(0).normal(size=(2, 500, 3))
+    index = jobs.build(np.concatenate([rows, rows]))
+    files = lknn.neighbors(index, [jobs.file(queries), jobs.file(queries + 9)], jobs.path())[
+        "files"
+    ]
+    assert [file["far"] for file in files] == [False, True]
+
+
+def test_the_page_scores_only_labelled_rows(jobs):
+    rows = "x,y\n0,a\n5,b\n9,c\n"
+    queries = jobs.file("x,y\n0,a\n5,a\n9,c\n" + "0,\n" * 70)
+    lknn.predict(jobs.build(rows, label="y"), queries, out := jobs.path())
+    cells = r'<bdi>(.)</bdi></td><td class="wide">(\d+)</td><td class="wide">(\d+)<'
+    table = re.findall(cells, (out / "report.html").read_text())
+    assert table == [("b", "0", "1"), ("a", "2", "1"), ("c", "1", "1")]
+
+
+def test_a_regressors_sample_keeps_its_few_targets(jobs):
+    index = jobs.build("x,t\n0,1\n9,2\n", target="t")
+    sample = jobs.predict(index, "x,t\n" + "1,\n" * 9000 + "2,7\n" * 12)[1]["sample"]
+    assert sample["true"].count(7) == 12
 
 
 def test_every_validation_file_is_scored(jobs):

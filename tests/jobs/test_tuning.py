@@ -75,6 +75,21 @@ def test_regions_of_two_features_are_drawn_in_their_own_units(jobs):
     assert (values[:, -30:] == 1).all()
 
 
+def test_regions_of_two_features_are_those_of_all_the_rows(jobs):
+    labels = (np.arange(10_000) < 60).astype(int)
+    rows = np.random.default_rng(0).normal(size=(10_000, 2)) + 12 * labels[:, None]
+    regions = lknn.tune(rows, out := jobs.path(), label=labels, folds=2)["regions"]
+    trained = (pd.read_parquet(out / "folds.parquet")["fold"] == 0).to_numpy()
+    edges = [np.linspace(*ends, 97) for ends in np.reshape(regions["extent"], (2, 2))]
+    grid = np.dstack(np.meshgrid(*((e[1:] + e[:-1]) / 2 for e in edges))).reshape(-1, 2)
+    for drawn in regions["maps"]:
+        model = KNeighborsClassifier(drawn["k"]).fit(rows[trained], labels[trained])
+        shares = model.predict_proba(grid)[:, 1]
+        expected = np.where(shares == 0.5, -1, shares > 0.5)
+        assert (expected == 1).any()
+        np.testing.assert_array_equal(np.ravel(drawn["values"]), expected)
+
+
 def test_rare_classes_are_spread_over_the_folds_across_blocks(jobs, monkeypatch):
     monkeypatch.setattr("lknn.stages.ingest.block_rows", lambda schema: 40)
     monkeypatch.setattr("lknn.stages.folds._RUN_ROWS", 70)

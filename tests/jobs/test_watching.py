@@ -107,6 +107,17 @@ def test_a_bad_file_is_reported_and_left_until_it_changes(watch):
     assert [run["failed"] for run in watch.report["runs"]] == [1, 1, 0]
 
 
+def test_a_runs_notes_show_while_its_answers_stand(watch):
+    watch.drop("a.csv", "a,b,c,y\n1,2,3,new\n")
+    watch.run()
+    watch.drop("b.csv", slice(300, 310))
+    watch.run()
+    assert "1 rows have a label that no training row has" in (watch.out / "report.html").read_text()
+    watch.drop("a.csv", slice(310, 320))
+    watch.run()
+    assert watch.report["notes"] == []
+
+
 def test_an_empty_part_waits_for_a_file_with_rows(watch):
     def drop_part(name, rows):
         TABLE[rows].to_parquet(watch.folder / name)

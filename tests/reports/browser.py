@@ -25,6 +25,8 @@ class OpenedPage:
     first_screen: str  # the header's text, if all of it shows without scrolling
     broken_images: int
     scrolls_sideways: bool
+    printed: str  # the text that printing shows
+    cut_off_in_print: int
 
 
 def open_in_chromium(path: Path, width: int = 1200, screenshot: Path | None = None) -> OpenedPage:
@@ -42,6 +44,15 @@ def open_in_chromium(path: Path, width: int = 1200, screenshot: Path | None = No
         page.goto(path.resolve().as_uri())
         if screenshot:
             page.screenshot(path=screenshot, full_page=True)
+        page.emulate_media(media="print")
+        printed = page.evaluate(
+            """() => ({
+                printed: document.body.innerText,
+                cut_off_in_print: [...document.querySelectorAll(".scroll")]
+                    .filter(box => box.scrollWidth > box.clientWidth).length,
+            })"""
+        )
+        page.emulate_media(media="screen")
         seen = page.evaluate(
             """() => {
                 const header = document.querySelector("header");
@@ -57,4 +68,4 @@ def open_in_chromium(path: Path, width: int = 1200, screenshot: Path | None = No
         )
         browser.close()
     network = [url for url in requests if not url.startswith(("file:", "data:"))]
-    return OpenedPage(console_errors=errors, requests=network, **seen)
+    return OpenedPage(console_errors=errors, requests=network, **seen, **printed)

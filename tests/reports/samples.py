@@ -30,6 +30,9 @@ def neighbors():
         "radius": None,
         "weights": "uniform",
         "metric": "euclidean",
+        "p": None,
+        "neighbors": 60_000,
+        "without_neighbors": 0,
         "threshold": 0.0004,
         "recall": {"target": 0.99, "measured": 0.992, "low": 0.989, "high": 0.994, "sample": 1000}
         | {"nearest_found": 0.998, "prediction_differs": None, "widened": False},
@@ -153,6 +156,7 @@ def tuning(task="classification"):
         "candidates": candidates,
         "regions": {
             "axes": ["price in $ or $^", "体重 <kg>"],
+            "projected": not classify,
             "extent": [-5, 5, -4, 5],
             "classes": ["Adelie", HOSTILE, "Gentoo"] if classify else None,
             "points": dict(zip("xy", points.T.tolist(), strict=True), value=values.tolist()),

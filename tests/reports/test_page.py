@@ -2,9 +2,10 @@ import copy
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
-from lknn.reports import charts, charts_confusion, charts_regions, page
+from lknn.reports import charts, charts_confusion, charts_regions, page, showing
 from tests.reports import samples
 from tests.reports.browser import open_in_chromium
 
@@ -89,8 +90,8 @@ def test_a_job_in_which_every_file_failed():
 
 @pytest.mark.filterwarnings("error")
 def test_charts_of_degenerate_data():
-    charts.recall_curve({"threshold": [0.0, 0.1], "recall": [1.0, 1.0]}, 0.0)
-    charts.work_curve({"threshold": [0.5], "scanned": [0.0]}, None)
+    charts.recall_curve({"threshold": [0.0, 0.1], "recall": [1.0, 1.0]}, 0.0, None)
+    charts.work_curve({"threshold": [0.5], "scanned": [0.0]}, None, 1.0)
     charts.predicted_against_true([(2.0, 2.0)])
     charts.histogram([1e18, 1e18], "Predicted")
     charts.confidence_histogram([0] * 20)
@@ -121,8 +122,49 @@ def test_recall_is_a_problem_only_when_its_whole_interval_misses_the_target():
 
 
 def test_a_share_is_never_rounded_to_all_or_nothing():
-    shown = [page.percent(share) for share in (0, 1e-6, 0.0004, 0.5, 0.9996, 0.999999, 1)]
+    shown = [showing.percent(share) for share in (0, 1e-6, 0.0004, 0.5, 0.9996, 0.999999, 1)]
     assert shown == ["0%", "<0.01%", "0.04%", "50.0%", "99.96%", ">99.99%", "100%"]
+    assert [showing.percent(share, 2) for share in (0.98, 0.99999)] == ["98.00%", ">99.99%"]
+    assert [showing.up_to_one(r2) for r2 in (0.999998, 1)] == [">0.9999", "1.0000"]
+
+
+def test_printing_shows_the_whole_matrix_and_the_folded_rows(tmp_path):
+    report = samples.classifier(26)
+    for number, scores in enumerate(report["classes"]):
+        scores["label"] = chr(ord("A") + number)
+    seen = opened(report, tmp_path, width=718)  # A4 within its margins
+    assert seen.cut_off_in_print == 0
+    table = seen.printed[: seen.printed.index("Confusion")]
+    assert len(re.findall(r"^[A-Z]\t", table, re.MULTILINE)) == 26
+
+
+def test_long_labels_stay_apart_in_the_matrix():
+    report = samples.classifier(2)
+    for scores, about in zip(report["classes"], ("billing", "delivery"), strict=True):
+        scores["label"] = f"Customer complaint about {about} - resolved by an agent"
+    assert len(set(re.findall(r'scope="row" title.*?<bdi>(.*?)<', page.render(report)))) == 2
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "labels"),
+    [
+        (44_000, 62_000, ["45000", "50000", "55000", "60000"]),
+        (51.494, 51.506, ["51.495", "51.5", "51.505"]),
+        (-0.35, 0.35, ["-0.2", "0", "0.2"]),
+        (0.9e12, 2.1e12, ["1e+12", "1.5e+12", "2e+12"]),
+    ],
+)
+def test_a_maps_ticks_are_its_true_values(low, high, labels):
+    assert charts_regions.whole_ticks(low, high) == (list(map(float, labels)), labels)
+
+
+@pytest.mark.parametrize("steps", [1, 5, 26, 45, 1000])
+def test_evenly_spread_steps_give_a_flat_histogram(steps):
+    values = [0.2 * step - 2.4 + noise for step in range(steps) for noise in (0, 1e-15)]
+    counts = np.histogram(values, charts.bin_edges(values))[0]
+    assert counts.sum() == len(values)
+    assert len(counts) <= 31
+    assert (counts[:-1] == counts[0]).all()
 
 
 def test_threads_render_side_by_side():

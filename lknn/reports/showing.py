@@ -1,0 +1,49 @@
+"""Numbers and users' text as the page, the artifact and the commands show them."""
+
+UNKNOWN = "\N{EN DASH}"
+
+
+def count(value: int | None) -> str:
+    return UNKNOWN if value is None else f"{value:,}"
+
+
+def counted(value: int, noun: str) -> str:
+    return f"{value:,} {noun}{'' if value == 1 else 's'}"
+
+
+def percent(share: float | None, decimals: int | None = None) -> str:
+    """Never rounds to all or nothing: one mistake in a million is not 100%."""
+    if share is None:
+        return UNKNOWN
+    if 0 < share < 0.0001:
+        return "<0.01%"
+    if 0.9999 < share < 1:
+        return ">99.99%"
+    if decimals is None:
+        decimals = 0 if share in (0, 1) else 1 if 0.001 <= share <= 0.999 else 2
+    return f"{share:.{decimals}%}"
+
+
+def up_to_one(score: float) -> str:
+    """R2 or a recall, which is not rounded to perfect either."""
+    return ">0.9999" if 0.9999 < score < 1 else f"{score:.4f}"
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e9 else f"{value:.{digits}g}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.{2 if seconds < 10 else 1}f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def clip(value: object, length: int = 120) -> str:
+    """Users' text at a bounded length. The middle goes, as paths tend to differ at their ends."""
+    # A file name that is not UTF-8 arrives with surrogates, which could not be written.
+    text = str(value).encode(errors="backslashreplace").decode()
+    return text if len(text) <= length else f"{text[: length // 2]}…{text[-(length // 2) :]}"
