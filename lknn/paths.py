@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import fsspec
 from lknn.errors import InputError
 
 _DRAFT_NAME = 50  # characters: a draft must fit a file system's 255 bytes if its file does
+_S3_URL = re.compile(r"s3://(arn:[\w:-]+|[\w.-]+)(/[^/].*|/*)", re.DOTALL)
 
 
 def is_remote(location: str) -> bool:
@@ -22,6 +24,12 @@ def absolute(location: str | os.PathLike[str]) -> str:
     """The location as a worker with another working directory must be given it."""
     text = os.fspath(location)
     if is_remote(text):
+        if not _S3_URL.fullmatch(text):
+            shown = "A URL with credentials in it" if "@" in text else text
+            raise InputError(
+                f"{shown} is not of the form s3://bucket/key. Name the bucket, and put one "
+                "slash after it. Credentials come from the environment."
+            )
         return text.rstrip("/")
     if "://" in text:
         raise InputError(f"{text}: only local paths and s3:// URLs are supported.")
@@ -38,6 +46,27 @@ def filesystem(location: str) -> fsspec.AbstractFileSystem:
         raise InputError(f"{location}: S3 needs lknn's `s3` extra (the s3fs package).") from error
 
 
+@contextmanager
+def reaching(location: str) -> Iterator[None]:
+    """For a job's first requests to a place. S3's own errors do not say where they were met."""
+    try:
+        yield
+    except (FileNotFoundError, PermissionError) as error:
+        raise InputError(
+            f"Cannot use {location}: {error}\nCheck its name, and your credentials and permissions."
+        ) from error
+
+
+def is_readable(location: str) -> bool:
+    if not is_remote(location):
+        return os.access(location, os.R_OK)
+    try:
+        filesystem(location).cat_file(location, 0, 1)
+    except OSError as error:  # an empty object and a Zarr folder have no first byte
+        return not isinstance(error, PermissionError)
+    return True
+
+
 def exists(location: str) -> bool:
     return bool(filesystem(location).exists(location))
 
@@ -48,7 +77,8 @@ def children(folder: str) -> list[str]:
         entries = filesystem(folder).ls(folder, detail=False)
     except FileNotFoundError:
         return []
-    return sorted(entry.rstrip("/").rsplit("/", 1)[-1] for entry in entries)
+    # The AWS console marks a folder with an object of its name and a slash.
+    return sorted(filter(None, (entry.rsplit("/", 1)[-1] for entry in entries)))
 
 
 def remove(location: str) -> None:

@@ -4,7 +4,7 @@ import math
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -120,7 +120,7 @@ def _members(location: str, cleanup: ExitStack) -> dict[str, Array]:
         return {FEATURES: VecsArray(location, stream, size, split_name(location)[1])}
     members: dict[str, Array] = {}
     if kind == "npz":
-        archive = cleanup.enter_context(zipfile.ZipFile(stream))
+        archive = cleanup.enter_context(_open_archive(stream))
         for entry in archive.infolist():
             if (name := entry.filename.removesuffix(".npy")) != entry.filename:
                 member = cleanup.enter_context(archive.open(entry))
@@ -131,6 +131,15 @@ def _members(location: str, cleanup: ExitStack) -> dict[str, Array]:
     file = cleanup.enter_context(h5py.File(stream, "r"))
     file.visititems(members.__setitem__)
     return {name: member for name, member in members.items() if isinstance(member, h5py.Dataset)}
+
+
+def _open_archive(stream: IO[bytes]) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(stream)
+    except zipfile.BadZipFile as error:
+        if isinstance(error.__context__, OSError):  # zipfile blames the file for a failed read
+            raise error.__context__ from None
+        raise
 
 
 def zarr_store(location: str, read_only: bool) -> Any:
@@ -150,5 +159,13 @@ def _zarr_members(location: str) -> dict[str, Array]:
     root = zarr.open(zarr_store(location, read_only=True), mode="r")
     if isinstance(root, zarr.Array):
         return {FEATURES: root}
-    found = sorted(root.members(max_depth=None), key=lambda member: member[0])
-    return {name: member for name, member in found if isinstance(member, zarr.Array)}
+    # Zarr's own listing takes an S3 folder's marker for a member that holds itself, without end.
+    arrays, groups = dict[str, Array](), [root]
+    while groups:
+        group = groups.pop()
+        for name in paths.children(f"{location}/{group.path}"):
+            if isinstance(member := group.get(name), zarr.Group):
+                groups.append(member)
+            elif member is not None:
+                arrays[member.path] = member
+    return dict(sorted(arrays.items()))

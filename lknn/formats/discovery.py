@@ -154,23 +154,42 @@ def _is_folder(location: str, entry: Entry) -> bool:
 def _walk(folder: str, excluded: set[str], ancestors: frozenset[str]) -> Iterator[InputFile]:
     if identity(folder) in ancestors:  # a link back up the tree
         return
-    listing = paths.filesystem(folder).ls(folder, detail=True)
-    entries = {_located(entry["name"], folder): entry for entry in listing}
-    entries.pop(folder, None)
-    if any(f"{folder}/{marker}" in entries for marker in suffixes.ZARR_MARKERS):
+    entries = sorted(_entries(folder), key=lambda pair: _natural_key(pair[0]))
+    held = {location for location, _ in entries}
+    if any(f"{folder}/{marker}" in held for marker in suffixes.ZARR_MARKERS):
         yield _zarr_folder(folder)
         return
-    if logs := [log for name in suffixes.TABLE_LOGS if (log := f"{folder}/{name}") in entries]:
+    if logs := [log for name in suffixes.TABLE_LOGS if (log := f"{folder}/{name}") in held]:
         yield InputFile(logs[0], 0, _TABLE_LOG)  # a bad file, so that it holds up no others
         return
-    for location in sorted(entries, key=_natural_key):
+    for location, entry in entries:
         if location.rpartition("/")[2].startswith(SKIPPED_PREFIXES):
             continue
-        if _is_folder(location, entries[location]):
+        if _is_folder(location, entry):
             if identity(location) not in excluded:
                 yield from _walk(location, excluded, ancestors | {identity(folder)})
         elif suffixes.split_name(location)[1] in suffixes.FORMATS:
-            yield _file(location, entries[location])
+            yield _file(location, entry)
+
+
+def _entries(folder: str) -> Iterator[tuple[str, Entry]]:
+    """On S3 a file and a folder can share a name, and a doubled slash makes a folder of none."""
+    for entry in paths.filesystem(folder).ls(folder, detail=True):
+        if (location := _located(entry["name"], folder)) != folder:
+            yield location, entry
+        elif entry["type"] == "directory":
+            yield from _after_doubled_slash(folder).items()
+
+
+def _after_doubled_slash(folder: str) -> dict[str, Entry]:
+    """s3fs cannot list these by themselves, only find every key below them."""
+    found: dict[str, Entry] = {}
+    for key, entry in paths.filesystem(folder).find(folder, prefix="/", detail=True).items():
+        if first := re.match(rf"{re.escape(folder)}/+[^/]+", location := f"s3://{key}"):
+            found[paths.absolute(first[0])] = (
+                entry if first[0] == location else {"type": "directory"}
+            )
+    return found
 
 
 def _stamp(entry: Entry) -> str:

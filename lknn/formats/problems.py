@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-from lknn import limits
+from lknn import limits, paths
 from lknn.errors import InputError, LknnError
 
 SHOWN_CHARACTERS = 40
@@ -42,7 +42,8 @@ def reading(location: str) -> Iterator[None]:
     except FileNotFoundError as error:
         raise InputError(f"{location}: no such file. Check the path.") from error
     except PermissionError as error:
-        raise InputError(f"{location}: permission to read it was denied.") from error
+        why = f" S3 says: {error}" if paths.is_remote(location) else ""
+        raise InputError(f"{location}: permission to read it was denied.{why}") from error
     except Exception as error:
         from_s3 = type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp"))
         if from_s3 or getattr(error, "errno", None) in _NOT_THE_FILES_FAULT:

@@ -1,6 +1,5 @@
 """`classify_new_files`: answer each of a folder's files once, and report on all the runs."""
 
-import os
 import posixpath
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -42,8 +41,8 @@ def classify_new_files(
             f"{folder} is watched, so results cannot go in {root}. Choose another out."
         )
     with writing_output(root) as output:
-        history = _history_of(output, folder)
         files = {_below(folder, file): file for file in files_in(folder, [root, index])}
+        history = _history_of(output, folder, files)
         _forget_withdrawn(history, files, output)
         due = _due(history, files, output, index, options)
         settled = {file: has_settled(file, settle_seconds) for file in due}
@@ -128,11 +127,15 @@ def _answer(
     return figures, report
 
 
-def _history_of(output: OutputFolder, folder: str) -> History:
+def _history_of(output: OutputFolder, folder: str, files: Mapping[str, InputFile]) -> History:
     history = read_history(output)
     earlier, history.folder = history.folder, folder
     if earlier not in ("", folder) and paths.exists(folder):
-        if paths.exists(earlier) and identity(earlier) != identity(folder):
+        stamps = {(name, known.stamp) for name, known in history.files.items()}
+        came_along = any((name, file.stamp) in stamps for name, file in files.items())
+        # An S3 prefix also vanishes when it is emptied, so only its files show that it has moved.
+        moved = not paths.exists(earlier) and (came_along or not paths.is_remote(earlier))
+        if not moved and identity(earlier) != identity(folder):
             raise InputError(
                 f"{output.root} holds the results of {earlier}. Give {folder} an out of its own."
             )
@@ -156,7 +159,7 @@ def _circumstances(
     rules = fingerprint(manifest.schema, reading_rules(manifest, options))
     obstacles = output.obstacles(list(results.values()))
     return {
-        source: fingerprint(rules, result in obstacles, os.access(source, os.R_OK))
+        source: fingerprint(rules, result in obstacles, paths.is_readable(source))
         for source, result in results.items()
     }
 

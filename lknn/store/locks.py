@@ -75,12 +75,13 @@ def _lease(location: str) -> Iterator[Callable[[], None]]:
         if (now := current()) not in (seen, None):
             raise _busy(location)
         seen = now
-    try:
-        tag = write(IfMatch=seen) if seen else write(IfNoneMatch="*")
-    except OSError:
-        if current() != seen:
-            raise _busy(location) from None
-        raise
+    with paths.reaching(location.removesuffix("/lock")):
+        try:
+            tag = write(IfMatch=seen) if seen else write(IfNoneMatch="*")
+        except OSError:
+            if current() != seen:
+                raise _busy(location) from None
+            raise
     guard = threading.Lock()
 
     def renew() -> None:

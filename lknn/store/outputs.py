@@ -95,7 +95,8 @@ def _size(location: str) -> int:
 def writing_output(root: str) -> Iterator[OutputFolder]:
     """Lock the folder for a job. Scratch data stays after an interruption, to be resumed from,
     and goes after success. Bad input leaves the folder as it found it."""
-    folder, existed = OutputFolder(root), paths.exists(root)
+    with paths.reaching(root):
+        folder, existed = OutputFolder(root), paths.exists(root)
     if existed and paths.filesystem(root).isfile(root):
         raise InputError(f"{root} is a file. Give --out a folder.")
     folder.check(report_files(root))

@@ -23,9 +23,10 @@ _REFUSAL = "refused.json"
 
 def open_index(root: str) -> Manifest:
     """The current version. It is kept while it is current, the one before, or being read."""
-    if not paths.exists(f"{root}/{POINTER}"):
-        problem = "is not an lknn index" if paths.exists(root) else "does not exist"
-        raise InputError(f"{root} {problem}. Make one with `lknn build`.")
+    with paths.reaching(root):
+        if not paths.exists(f"{root}/{POINTER}"):
+            problem = "is not an lknn index" if paths.exists(root) else "does not exist"
+            raise InputError(f"{root} {problem}. Make one with `lknn build`.")
     if (version := _pointer(root)["current"]) is None:
         problem = "was refused" if paths.exists(f"{root}/{_REFUSAL}") else "has not finished"
         raise InputError(f"{root}: its first build {problem}. Run `lknn build` again.")
@@ -118,7 +119,8 @@ class IndexWriter:
 def writing_index(root: str) -> Iterator[IndexWriter]:
     """Lock an index for a build. Scratch data stays after an interruption, to be resumed from,
     and goes after success. Bad input leaves the folder as it found it."""
-    existed = paths.exists(root)
+    with paths.reaching(root):
+        existed = paths.exists(root)
     if not paths.exists(f"{root}/{POINTER}"):
         strangers = [
             name for name in paths.children(root) if name != "lock" and POINTER not in name

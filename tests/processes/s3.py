@@ -1,14 +1,21 @@
 """A moto server on loopback that can be told to fail."""
 
 import contextlib
+import io
 import logging
 import threading
 
+import numpy as np
 from moto.s3.models import s3_backends
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
 SECRET = "not-a-real-secret-key"
+
+
+def put(fs, key, values):
+    np.save(content := io.BytesIO(), values)
+    fs.pipe_file(key, content.getvalue())
 
 
 class FlakyS3:

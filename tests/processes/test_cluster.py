@@ -14,14 +14,9 @@ import psutil
 import pytest
 from distributed import Client, LocalCluster, Security
 
-import lknn
-from lknn import pipeline
-from lknn.config import PredictOptions
-from lknn.runtime.job import Hooks
-from lknn.store import locks
 from tests import oracle
 from tests.jobs.harness import command
-from tests.processes.s3 import SECRET, serving_s3
+from tests.processes.s3 import SECRET, put, serving_s3
 from tests.processes.watching import (
     INFRA,
     local_services,
@@ -33,11 +28,6 @@ from tests.samples import clustered
 
 ROWS, QUERIES = clustered(6000, 8, 0)[0], clustered(1500, 8, 1)[0]
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-
-
-def put(fs, key, values):
-    np.save(content := io.BytesIO(), values)
-    fs.pipe_file(key, content.getvalue())
 
 
 def survives_a_lost_worker(s3, scheduler):
@@ -132,42 +122,3 @@ def test_dasks_tls_settings_are_honoured(tmp_path):
         refused, done = (command(*build, cwd=tmp_path, **given) for given in ({}, settings))
     assert (refused.returncode, done.returncode) == (2, 0), refused.stderr + done.stderr
     assert "Cannot reach the Dask scheduler" in refused.stderr
-
-
-@pytest.fixture
-def bucket(monkeypatch):
-    with serving_s3("own") as s3:
-        for name, value in s3.environment.items():
-            monkeypatch.setenv(name, value)
-        (fs := s3.filesystem()).clear_instance_cache()
-        yield fs
-        fs.clear_instance_cache()
-
-
-def test_an_s3_lock_is_refused_while_held_and_taken_over_once_dead(bucket, monkeypatch):
-    monkeypatch.setattr(locks, "LEASE_SECONDS", 1.0)
-    with locks.locked("s3://own/index") as confirm:
-        with pytest.raises(lknn.InputError, match="Another lknn job"):
-            locks.locked("s3://own/index").__enter__()
-        bucket.pipe_file("own/index/lock", b"a job that took over, and then died")
-        with pytest.raises(lknn.LknnError, match="took over"):
-            confirm()
-    with locks.locked("s3://own/index") as confirm:
-        confirm()
-    assert not bucket.find("own")
-
-
-def test_an_s3_prefix_is_watched(bucket, tmp_path):
-    lknn.build(ROWS[:100], index := str(tmp_path / "index"), target=ROWS[:100, 0], k=1)
-
-    def run():
-        places = index, "s3://own/in", "s3://own/out"
-        watched = pipeline.classify_new_files(*places, PredictOptions(), 30, Hooks())
-        return [file["output"] for file in watched.files]
-
-    assert run() == []
-    for rows in (slice(5), slice(5, 10)):
-        put(bucket, "own/in/day/a.npy", ROWS[rows])
-        assert (run(), run()) == (["s3://own/out/day/a.parquet"], [])
-        result = pd.read_parquet(io.BytesIO(bucket.cat_file("own/out/day/a.parquet")))
-        assert list(result["prediction"]) == list(ROWS[rows, 0])
