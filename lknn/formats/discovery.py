@@ -185,10 +185,11 @@ def _after_doubled_slash(folder: str) -> dict[str, Entry]:
     """s3fs cannot list these by themselves, only find every key below them."""
     found: dict[str, Entry] = {}
     for key, entry in paths.filesystem(folder).find(folder, prefix="/", detail=True).items():
-        if first := re.match(rf"{re.escape(folder)}/+[^/]+", location := f"s3://{key}"):
-            found[paths.absolute(first[0])] = (
-                entry if first[0] == location else {"type": "directory"}
-            )
+        location, name = f"s3://{key}", key.rpartition("/")[2]
+        is_data = name in suffixes.ZARR_MARKERS or suffixes.split_name(name)[1] in suffixes.FORMATS
+        if is_data and (first := re.match(rf"{re.escape(folder)}/+[^/]+", location)):
+            child = paths.absolute(first[0])
+            found[child] = entry if child == location else {"type": "directory"}
     return found
 
 

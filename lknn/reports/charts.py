@@ -159,7 +159,7 @@ def bin_edges(values: Sequence[float]) -> np.ndarray:
     """Means of ratings come in steps. Bins of whole steps show no gaps or peaks of their own."""
     ordered = np.sort(values)
     low, high, gaps = ordered[0], ordered[-1], np.diff(ordered)
-    gaps = gaps[gaps > max(abs(low), abs(high)) * 1e-9]  # the others are rounding
+    gaps = gaps[gaps > max((high - low) * 1e-9, -low * 4e-15, high * 4e-15)]  # else rounding
     step = gaps.min() if len(gaps) else max(abs(low) * 0.2, 1)
     width = step * math.ceil((high - low + step) / step / _BINS)
     return low - step / 2 + width * np.arange((high - low + step / 2) // width + 2)

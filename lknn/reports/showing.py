@@ -26,7 +26,9 @@ def percent(share: float | None, decimals: int | None = None) -> str:
 
 def up_to_one(score: float) -> str:
     """R2 or a recall, which is not rounded to perfect either."""
-    return ">0.9999" if 0.9999 < score < 1 else f"{score:.4f}"
+    if 0.9999 < score < 1:
+        return ">0.9999"
+    return f"{score:.4f}" if score > -1 else number(score)
 
 
 def number(value: float | None, digits: int = 4) -> str:

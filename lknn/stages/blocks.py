@@ -58,7 +58,7 @@ def check_batch(
         if (huge := ~absent & (np.abs(numbers) > limits)).any():
             row, column = np.argwhere(huge)[0]
             value = float(numbers[row, column])
-            how = "" if abs(value) > MAX_MAGNITUDE else "which once scaled is "
+            how = "" if abs(value) > MAX_MAGNITUDE else "which scaling could take "
             problem = f"is {value:g}, {how}past the limit of {MAX_MAGNITUDE:g}"
             raise refuse(row, number_column(column), problem, "Correct it, or rescale that column.")
         row, column = np.unravel_index(absent.argmax(), absent.shape)

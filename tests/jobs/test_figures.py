@@ -92,4 +92,4 @@ def test_a_value_that_scaling_takes_past_the_limit_fails_only_its_file(jobs, opt
         lknn.neighbors(index, files, jobs.path())
     good, bad = failure.value.report["files"]
     assert (good["rows"], good["error"]) == (1, None)
-    assert "row 1 (counting from 0), column 'tiny' is 1e+140, which once scaled" in bad["error"]
+    assert "row 1 (counting from 0), column 'tiny' is 1e+140, which scaling" in bad["error"]

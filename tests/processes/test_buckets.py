@@ -120,6 +120,15 @@ def test_keys_that_no_disk_could_hold_are_found(bucket, index):
     assert watch(index) == []
 
 
+def test_a_leading_slash_is_refused_only_on_data(bucket):
+    put(bucket, "own/a.npy", ROWS)
+    bucket.call_s3("put_object", Bucket="own", Key="/logs/notes.md", Body=b"text")
+    assert [file.location for file in find_files(["s3://own"])] == ["s3://own/a.npy"]
+    bucket.call_s3("put_object", Bucket="own", Key="/b.csv", Body=b"1")
+    with pytest.raises(lknn.InputError, match=r"s3://own//b\.csv"):
+        find_files(["s3://own"])
+
+
 def test_folder_markers_are_not_files(bucket, tmp_path):
     zarr.save_group(tmp_path / "a.zarr", **{"inner/X": ROWS})
     bucket.put(str(tmp_path / "a.zarr"), "own/a.zarr", recursive=True)

@@ -125,7 +125,7 @@ def test_a_share_is_never_rounded_to_all_or_nothing():
     shown = [showing.percent(share) for share in (0, 1e-6, 0.0004, 0.5, 0.9996, 0.999999, 1)]
     assert shown == ["0%", "<0.01%", "0.04%", "50.0%", "99.96%", ">99.99%", "100%"]
     assert [showing.percent(share, 2) for share in (0.98, 0.99999)] == ["98.00%", ">99.99%"]
-    assert [showing.up_to_one(r2) for r2 in (0.999998, 1)] == [">0.9999", "1.0000"]
+    assert [showing.up_to_one(r2) for r2 in (0.999998, 1, -7e29)] == [">0.9999", "1.0000", "-7e+29"]
 
 
 def test_printing_shows_the_whole_matrix_and_the_folded_rows(tmp_path):
@@ -156,6 +156,10 @@ def test_long_labels_stay_apart_in_the_matrix():
 )
 def test_a_maps_ticks_are_its_true_values(low, high, labels):
     assert charts_regions.whole_ticks(low, high) == (list(map(float, labels)), labels)
+
+
+def test_a_narrow_range_of_large_values_fills_the_histogram():
+    assert len(charts.bin_edges(1.7e9 + np.random.default_rng(0).uniform(0, 300, 2000))) == 32
 
 
 @pytest.mark.parametrize("steps", [1, 5, 26, 45, 1000])
