@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lknn.core.transform import Transform
 from lknn.errors import InputError
 from lknn.formats import TEXT, Batch, Coded, Schema
 from lknn.limits import MAX_MAGNITUDE
@@ -33,14 +32,14 @@ def check_batch(
     first_row: int,
     schema: Schema,
     missing: str,
-    transform: Transform | None,
+    training: bool,
+    limits: np.ndarray,
 ) -> Checked:
     """Apply `--missing`. An infinite value counts as a missing one.
 
-    Queries come with the `transform` that awaits them, and training rows with none.
+    `limits` holds the largest magnitude that each number column may have.
     """
-    numbers, rows, training = batch.numbers, len(batch.numbers), transform is None
-    limits = (transform or Transform()).largest_values(schema.width)
+    numbers, rows = batch.numbers, len(batch.numbers)
 
     def refuse(row: int, column: str, problem: str, remedy: str) -> InputError:
         where = f"{location}: data row {first_row + row} (counting from 0), {column}"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from lknn.config import ReadOptions
+from lknn.core.transform import Transform
 from lknn.errors import InputError
 from lknn.formats import EmptyPartError, InputFile, Schema, is_unchanged, open_source
 from lknn.runtime.job import Job
@@ -177,6 +178,8 @@ def _cut(file: InputFile, rules: _Rules) -> list[_Piece]:
 
 def _ingest_part(folder: str, pieces: Sequence[_Piece], rules: _Rules) -> _Record:
     record, size = _Record(), block_rows(rules.schema)
+    transform = load_model(rules.model).transform if rules.model else Transform()
+    limits = transform.largest_values(rules.schema.width)
     waiting: list[Checked] = []
 
     def flush() -> None:
@@ -185,7 +188,7 @@ def _ingest_part(folder: str, pieces: Sequence[_Piece], rules: _Rules) -> _Recor
             waiting.clear()
 
     for piece in pieces:
-        batches = _read(piece, rules, record)
+        batches = _read(piece, rules, limits, record)
         try:
             for count, checked in enumerate(batches):
                 rows = len(checked.kept)
@@ -207,16 +210,15 @@ def _ingest_part(folder: str, pieces: Sequence[_Piece], rules: _Rules) -> _Recor
     return record
 
 
-def _read(piece: _Piece, rules: _Rules, record: _Record) -> Iterator[Checked]:
+def _read(piece: _Piece, rules: _Rules, limits: np.ndarray, record: _Record) -> Iterator[Checked]:
     location, row = piece.file.location, piece.start
     source = open_source(
         location, rules.schema, rules.reading, training=rules.training, section=piece.section
     )
-    transform = load_model(rules.model).transform if rules.model else None
     for batch in source.batches(block_rows(rules.schema), piece.start, piece.stop):
         if batch.ids is not None:
             record.id_types[location] = source.id_type
-        yield check_batch(batch, location, row, rules.schema, rules.missing, transform)
+        yield check_batch(batch, location, row, rules.schema, rules.missing, rules.training, limits)
         row += len(batch.numbers)
     record.decimal_mark = source.decimal_mark
     # Listing a Zarr folder can take long, so only the last of a file's pieces looks again.

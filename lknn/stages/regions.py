@@ -1,7 +1,7 @@
 """Decision regions on a plane, for the tuning report.
 
-With two features the plane is the index's own space, and the index answers for it. With more, a
-stand-in answers: a sample of the rows, on their first two principal components.
+Where the index compares two number columns, the plane is its own space, and it answers for it.
+Otherwise a stand-in does: a sample of the rows, on their first two principal components.
 """
 
 from collections.abc import Sequence

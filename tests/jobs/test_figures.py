@@ -51,10 +51,8 @@ def test_a_radius_search_counts_what_it_found(jobs):
 def test_doubled_training_rows_do_not_make_new_ones_far(jobs):
     rows, queries = np.random.default_rng(0).normal(size=(2, 500, 3))
     index = jobs.build(np.concatenate([rows, rows]))
-    files = lknn.neighbors(index, [jobs.file(queries), jobs.file(queries + 9)], jobs.path())[
-        "files"
-    ]
-    assert [file["far"] for file in files] == [False, True]
+    report = lknn.neighbors(index, [jobs.file(queries), jobs.file(queries + 9)], jobs.path())
+    assert [file["far"] for file in report["files"]] == [False, True]
 
 
 def test_the_page_scores_only_labelled_rows(jobs):
@@ -93,3 +91,9 @@ def test_a_value_that_scaling_takes_past_the_limit_fails_only_its_file(jobs, opt
     good, bad = failure.value.report["files"]
     assert (good["rows"], good["error"]) == (1, None)
     assert "row 1 (counting from 0), column 'tiny' is 1e+140, which scaling" in bad["error"]
+
+
+def test_an_estimator_refuses_such_a_value_too():
+    model = lknn.NearestNeighbors(n_neighbors=1, metric="mahalanobis")
+    with pytest.raises(lknn.InputError, match="once scaled"):
+        model.fit([[1e-20], [2e-20], [4e-20]]).kneighbors([[1e140]])
