@@ -1,20 +1,22 @@
 """The commands as Python functions. Options are the command line's, with underscores.
 
-Data is a path, folder, glob or s3:// URL, a list of those, or a NumPy, pandas or Dask object.
+Data is a path, folder, glob or s3:// URL, a list of those, a NumPy or Dask array, a
+pandas or Dask frame, or any table that has the Arrow stream interface.
 A Dask client that the caller has open is used; otherwise a cluster is started for the call.
 """
 
+import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from lknn import paths, pipeline
-from lknn.config import BuildOptions, NeighborsOptions, PredictOptions, TuneOptions
+from lknn.config import LISTS, BuildOptions, NeighborsOptions, PredictOptions, TuneOptions
 from lknn.config_file import load_options
-from lknn.errors import InputError
-from lknn.formats import InputFile, as_spelled, find_files, is_unchanged, read_result
+from lknn.errors import ColumnsError, InputError
+from lknn.formats import as_spelled, read_result, stamped
 from lknn.runtime.job import Hooks
 
 if TYPE_CHECKING:
@@ -26,8 +28,11 @@ Location = str | os.PathLike[str]
 class Report(Mapping[str, Any]):
     """The contents of report.json. Keys can also be read as attributes."""
 
-    def __init__(self, figures: dict[str, Any], results: Sequence[InputFile] = ()) -> None:
-        self._figures, self._results = figures, results
+    def __init__(self, figures: dict[str, Any], names_inputs: bool = False) -> None:
+        """`names_inputs` is for a job on a folder or a glob, which may have found just one file."""
+        self._figures, self._names_inputs = figures, names_inputs
+        outputs = filter(None, (file.get("output") for file in figures["files"]))
+        self._stamps = {location: _stamp(location) for location in outputs}
 
     def __getitem__(self, key: str) -> Any:
         return self._figures[key]
@@ -53,23 +58,32 @@ class Report(Mapping[str, Any]):
 
         if "candidates" in self:
             return pandas.DataFrame(self["candidates"])
-        for result in self._results:
-            if not is_unchanged(result):
+        for location, stamp in self._stamps.items():
+            if _stamp(location) != stamp:
                 raise InputError(
-                    f"{result.location} has been replaced or removed since this job wrote it. "
+                    f"{location} has been replaced or removed since this job wrote it. "
                     "Give each job an `out` of its own."
                 )
         nullable = {pa.int64(): pandas.Int64Dtype(), pa.uint64(): pandas.UInt64Dtype()}
         schema = pa.schema([(name, pa.string()) for name in self["text_columns"]])
         frames = []
-        for location in filter(None, (file["output"] for file in self["files"])):
-            table = read_result(location, schema)
-            table = as_spelled(table) if location.endswith(".csv") else table
+        for file in (file for file in self["files"] if file["output"]):
+            table = read_result(file["output"], schema)
+            table = as_spelled(table) if file["output"].endswith(".csv") else table
+            if self._names_inputs or len(self["files"]) > 1:
+                name = "input_file" if "input" in table.column_names else "input"
+                table = table.append_column(name, pa.repeat(file["input"], len(table)))
             # With gaps, plain integers would become floats, which round long ids.
             has_gaps = any(column.null_count for column in table.columns)
             frames.append(table.to_pandas(types_mapper=nullable.get if has_gaps else None))
         # A CSV of no rows has no types, and would cost the others theirs.
         return pandas.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
+
+
+def _stamp(location: str) -> str | None:
+    with contextlib.suppress(FileNotFoundError):
+        return stamped(location).stamp
+    return None
 
 
 class FilesFailedError(InputError):
@@ -98,9 +112,10 @@ def build(
 
     With data in memory, `label`, `target` and `id` may be arrays in place of names.
     """
-    inputs = _inputs(data, options)
-    parsed = load_options(BuildOptions, options, config)
-    return pipeline.build(inputs, os.fspath(index), parsed, Hooks())
+    with _correcting("build", data, index, options | {"config": config}):
+        inputs = _inputs(data, options)
+        parsed = load_options(BuildOptions, options, config)
+        return pipeline.build(inputs, os.fspath(index), parsed, Hooks())
 
 
 def predict(
@@ -128,9 +143,10 @@ def neighbors(
 
 def tune(data: Any, out: Location, *, config: Location | None = None, **options: Any) -> Report:
     """Score k, weights and metrics by cross-validation. The winner is the report's `best`."""
-    inputs = _inputs(data, options)
-    parsed = load_options(TuneOptions, options, config)
-    return Report(pipeline.tune(inputs, os.fspath(out), parsed, Hooks()))
+    with _correcting("tune", data, out, options | {"config": config}):
+        inputs = _inputs(data, options)
+        parsed = load_options(TuneOptions, options, config)
+        return Report(pipeline.tune(inputs, os.fspath(out), parsed, Hooks()))
 
 
 def info(index: Location) -> dict[str, Any]:
@@ -151,9 +167,31 @@ def _answer(
     figures = pipeline.answer(os.fspath(index), inputs, os.fspath(out), options, Hooks())
     if failure_message(figures):
         raise FilesFailedError(Report(figures))
-    # Every object's result has the same name, so the next job in this folder replaces it.
-    in_memory = isinstance(inputs, pipeline.InMemory)
-    return Report(figures, find_files([figures["files"][0]["output"]]) if in_memory else ())
+    return Report(figures, isinstance(inputs, list) and figures["files"][0]["input"] not in inputs)
+
+
+@contextlib.contextmanager
+def _correcting(
+    function: str, data: Any, place: Location, options: Mapping[str, Any]
+) -> Iterator[None]:
+    """Have an error about a table's columns end with the whole corrected call."""
+
+    def written(name: str, value: Any) -> str:
+        if isinstance(value, list | tuple) and (name in LISTS or _as_locations(value)):
+            return f"[{', '.join(written(name, item) for item in value)}]"
+        plain = os.fspath(value) if isinstance(value, os.PathLike) else value
+        return repr(plain) if isinstance(plain, str | int | float) else name
+
+    try:
+        yield
+    except ColumnsError as error:
+        given = {
+            name: value for name, value in {**options, **error.fixes}.items() if value is not None
+        }
+        keywords = [f"{name}={written(name, value)}" for name, value in given.items()]
+        arguments = [written("data", data), written("", place), *keywords]
+        error.corrected = f"lknn.{function}({', '.join(arguments)})"
+        raise
 
 
 def _as_locations(data: Any) -> list[str] | None:

@@ -1,9 +1,11 @@
 """A job's options. The command line, the Python functions, config files and flows share them."""
 
+import csv
 import dataclasses
 import difflib
+import io
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
 
@@ -17,6 +19,10 @@ Missing = Literal["error", "drop", "impute"]
 Device = Literal["auto", "cpu", "cuda"]
 Format = Literal["csv", "parquet", "zarr"]
 RESULT_FORMATS = get_args(Format)
+InputFormat = Literal[
+    "csv", "tsv", "jsonl", "arff", "xlsx", "parquet", "arrow", "feather",
+    "npy", "npz", "hdf5", "fvecs", "bvecs", "ivecs",
+]  # fmt: skip
 
 T = TypeVar("T")
 
@@ -45,6 +51,7 @@ _RANGES = {
     **dict.fromkeys(("router_layers", "router_width", "train_steps"), _COUNT),
 }
 LOCATIONS = {"train_queries", "validate", "index", "training", "watch", "out"}
+LISTS = {"features", "ignore", "categories", "numbers", "metric", "na_values"}
 EXCLUSIVE = [
     ("label", "target"),
     ("features", "ignore"),
@@ -57,12 +64,15 @@ EXCLUSIVE = [
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read text files. None means: tell from the file."""
+    """How to read files. None means: tell from the file."""
 
     encoding: str | None = None
     delimiter: str | None = None
     header: bool | None = None
     decimal: str | None = None
+    input_format: InputFormat | None = None
+    na_values: tuple[str, ...] | None = None
+    allow_absent_chunks: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +85,7 @@ class Roles:
     features: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
+    numbers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -194,8 +205,12 @@ def parse_options(kind: type[T], given: Mapping[str, Any]) -> T:
     values = dict(given)
     refuse_unknown(values, option_names(kind), "")
     for name, value in values.items():
-        if isinstance(getattr(kind, name), tuple) and isinstance(value, str):
-            values[name] = [value] if name in LOCATIONS else _split(value)
+        if name in LISTS and isinstance(value, str):
+            values[name] = split_list(value)
+        elif name == "na_values":  # a missing value's code is often a number
+            values[name] = list(map(str, value if isinstance(value, Iterable) else [value]))
+        elif isinstance(getattr(kind, name), tuple) and isinstance(value, str):
+            values[name] = [value]
     try:
         options = TypeAdapter(kind).validate_python(values)
     except ValidationError as error:
@@ -233,8 +248,15 @@ def option_names(kind: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(kind)]
 
 
-def _split(text: str) -> list[str]:
-    return [part.strip() for part in text.split(",") if part.strip()]
+def split_list(text: str) -> list[str]:
+    """The items of `A,B`. One that holds a comma is put in double quotes, as in a CSV file."""
+    parts = next(csv.reader([text], skipinitialspace=True), [])
+    return [part.strip() for part in parts if part.strip()]
+
+
+def join_list(items: Iterable[str]) -> str:
+    csv.writer(line := io.StringIO()).writerow(items)
+    return line.getvalue().rstrip("\r\n")
 
 
 def refuse_unknown(values: Mapping[str, Any], known: list[str], where: str) -> None:

@@ -76,6 +76,8 @@ def _read(path: str, kind: Any) -> dict[str, Any]:
 
     def options(table: Mapping[str, Any]) -> dict[str, Any]:
         named = {key.replace("-", "_"): value for key, value in table.items()}
+        if len(named) < len(table):
+            raise InputError(f"{path} gives an option twice, with a hyphen and with an underscore.")
         return named | {name: beside(named[name]) for name in named.keys() & LOCATIONS}
 
     tables = {job: document.pop(job) for job in _TABLES if isinstance(document.get(job), dict)}

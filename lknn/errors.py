@@ -9,6 +9,21 @@ class InputError(LknnError, ValueError):
     """The user's files or options are at fault. The command line exits with status 2."""
 
 
+class ColumnsError(InputError):
+    """A table's columns need options. `fixes` has the new value of each that would mend them all.
+
+    Whoever knows how the job was started sets `corrected` to the whole command or call.
+    """
+
+    def __init__(self, message: str, fixes: dict[str, object] | None = None) -> None:
+        super().__init__(message)
+        self.fixes = fixes or {}
+        self.corrected = ", ".join(f"{name}={value!r}" for name, value in self.fixes.items())
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}\nIf the likeliest remedies suit you, use:\n  {self.corrected}"
+
+
 class BelowFloorError(InputError):
     """A new index scored under its floor, and was not made current."""
 

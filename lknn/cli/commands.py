@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from lknn.cli import options as o
+from lknn.cli.parsing import StrictCommand
 from lknn.version import VERSION
 
 app = typer.Typer(
@@ -30,7 +31,7 @@ def _root(
 ) -> None: ...
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def build(
     files: o.Files,
     index: o.Index,
@@ -40,6 +41,7 @@ def build(
     features: o.Features = None,
     ignore: o.Ignore = None,
     categories: o.Categories = None,
+    numbers: o.Numbers = None,
     missing: o.Missing = None,
     k: o.BuildK = None,
     weights: o.Weights = None,
@@ -58,6 +60,9 @@ def build(
     router_width: o.RouterWidth = None,
     train_steps: o.TrainSteps = None,
     seed: o.Seed = None,
+    input_format: o.InputFormat = None,
+    na_values: o.NaValues = None,
+    allow_absent_chunks: o.AllowAbsentChunks = None,
     encoding: o.Encoding = None,
     delimiter: o.Delimiter = None,
     decimal: o.Decimal = None,
@@ -73,7 +78,7 @@ def build(
     _run("build", locals())
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def predict(
     index: o.IndexArgument,
     files: o.Files,
@@ -86,6 +91,9 @@ def predict(
     recall: o.Recall = None,
     threshold: o.Threshold = None,
     format: o.Format = None,
+    input_format: o.InputFormat = None,
+    na_values: o.NaValues = None,
+    allow_absent_chunks: o.AllowAbsentChunks = None,
     encoding: o.Encoding = None,
     delimiter: o.Delimiter = None,
     decimal: o.Decimal = None,
@@ -101,7 +109,7 @@ def predict(
     _run("predict", locals())
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def neighbors(
     index: o.IndexArgument,
     out: o.Out,
@@ -113,6 +121,9 @@ def neighbors(
     recall: o.Recall = None,
     threshold: o.Threshold = None,
     format: o.Format = None,
+    input_format: o.InputFormat = None,
+    na_values: o.NaValues = None,
+    allow_absent_chunks: o.AllowAbsentChunks = None,
     encoding: o.Encoding = None,
     delimiter: o.Delimiter = None,
     decimal: o.Decimal = None,
@@ -128,7 +139,7 @@ def neighbors(
     _run("neighbors", locals())
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def tune(
     files: o.Files,
     out: o.Out,
@@ -138,6 +149,7 @@ def tune(
     features: o.Features = None,
     ignore: o.Ignore = None,
     categories: o.Categories = None,
+    numbers: o.Numbers = None,
     missing: o.Missing = None,
     max_k: o.MaxK = None,
     folds: o.Folds = None,
@@ -149,6 +161,9 @@ def tune(
     pca: o.Pca = None,
     partition_rows: o.PartitionRows = None,
     seed: o.Seed = None,
+    input_format: o.InputFormat = None,
+    na_values: o.NaValues = None,
+    allow_absent_chunks: o.AllowAbsentChunks = None,
     encoding: o.Encoding = None,
     delimiter: o.Delimiter = None,
     decimal: o.Decimal = None,
@@ -164,7 +179,7 @@ def tune(
     _run("tune", locals())
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def info(
     index: o.IndexArgument,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")] = False,
@@ -180,7 +195,7 @@ def info(
         show_index(description)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def verify(index: o.IndexArgument) -> None:
     """Read a whole index, and name anything missing or damaged."""
     from lknn import pipeline
@@ -188,7 +203,7 @@ def verify(index: o.IndexArgument) -> None:
     print(f"{index} is whole: all {pipeline.verify(index)} parts match their checksums.")
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def serve(
     config: Annotated[str, typer.Argument(metavar="CONFIG.toml", help="With a serve table.")],
 ) -> None:
@@ -201,7 +216,7 @@ def serve(
     serve(served)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def demo(out: o.Out = "lknn-demo") -> None:
     """Classify handwritten digits with the learned engine, through Prefect and Dask."""
     from lknn.cli.demo import run_demo
@@ -209,7 +224,7 @@ def demo(out: o.Out = "lknn-demo") -> None:
     run_demo(out)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def experiment(
     out: o.Out,
     repeats: o.Repeats = None,
@@ -226,4 +241,4 @@ def experiment(
 def _run(command: str, arguments: dict[str, object]) -> None:
     from lknn.cli.running import run_command
 
-    run_command(command, dict(arguments))
+    run_command(command, arguments)

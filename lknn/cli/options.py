@@ -27,7 +27,7 @@ Out = Annotated[
 ]
 
 _COLUMNS, _METHOD, _SEARCH = "Columns", "Method", "Search"
-_INDEX, _READING, _RUNNING = "Index", "Reading text files", "Running"
+_INDEX, _READING, _RUNNING = "Index", "Reading files", "Running"
 
 Label = Annotated[str | None, _option(_COLUMNS, "COL", "The class column: makes a classifier.")]
 Target = Annotated[str | None, _option(_COLUMNS, "COL", "The number column: makes a regressor.")]
@@ -36,6 +36,9 @@ Features = Annotated[list[str] | None, _option(_COLUMNS, "A,B", "Use only these 
 Ignore = Annotated[list[str] | None, _option(_COLUMNS, "A,B", "Leave these columns out.")]
 Categories = Annotated[
     list[str] | None, _option(_COLUMNS, "A,B", "Treat these columns as categories.")
+]
+Numbers = Annotated[
+    list[str] | None, _option(_COLUMNS, "A,B", "These are measurements, though they look like ids.")
 ]
 Missing = Annotated[
     str | None,
@@ -63,7 +66,10 @@ Metric = Annotated[
 ]
 P = Annotated[float | None, _option(_METHOD, "P", "Minkowski's power.", "-p")]
 Scale = Annotated[
-    str | None, _option(_METHOD, "auto|none|minmax|zscore", "auto z-scores a table's numbers.")
+    str | None,
+    _option(
+        _METHOD, "auto|none|minmax|zscore", "auto z-scores a table's numbers, but not for cosine."
+    ),
 ]
 Pca = Annotated[
     float | None, _option(_METHOD, "COMPONENTS|SHARE", "Keep a count, or a share of variance.")
@@ -109,6 +115,22 @@ RouterWidth = Annotated[int | None, _option(_INDEX, "N", "Units in each.")]
 TrainSteps = Annotated[int | None, _option(_INDEX, "N", "Batches to train on.")]
 Seed = Annotated[int | None, _option(_INDEX, "N", "For samples, folds and training. Default: 0.")]
 
+InputFormat = Annotated[
+    str | None, _option(_READING, "NAME", "Such as csv or parquet, for a suffix that does not say.")
+]
+NaValues = Annotated[
+    list[str] | None,
+    _option(_READING, "A,B", "What stands for a missing value. Default: NA, ? and the like."),
+]
+AllowAbsentChunks = Annotated[
+    bool | None,
+    _option(
+        _READING,
+        None,
+        "Read unwritten Zarr or HDF5 rows as the fill value.",
+        "--allow-absent-chunks",
+    ),
+]
 Encoding = Annotated[str | None, _option(_READING, "NAME", "Such as utf-8 or cp1252.")]
 Delimiter = Annotated[str | None, _option(_READING, "CHAR", "Between columns.")]
 Decimal = Annotated[str | None, _option(_READING, "CHAR", "The decimal mark.")]

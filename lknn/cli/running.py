@@ -5,14 +5,23 @@ from typing import Any
 
 from lknn import paths
 from lknn.cli.bars import watching
+from lknn.cli.parsing import command_line
 from lknn.cli.summaries import show_index, show_report
-from lknn.config import JOB_OPTIONS, LOCATIONS
+from lknn.config import JOB_OPTIONS, LISTS, LOCATIONS
 from lknn.config_file import load_options
-from lknn.errors import InputError
+from lknn.errors import ColumnsError, InputError
 from lknn.runtime.progress import Progress
 
 
 def run_command(command: str, given: dict[str, Any]) -> None:
+    try:
+        _run_command(command, dict(given))
+    except ColumnsError as error:
+        error.corrected = command_line(command, given | error.fixes)
+        raise
+
+
+def _run_command(command: str, given: dict[str, Any]) -> None:
     places: dict[str, Any] = {
         n: paths.absolute(given.pop(n)) for n in ("index", "out") if n in given
     }
@@ -20,7 +29,7 @@ def run_command(command: str, given: dict[str, Any]) -> None:
         places["files"] = [paths.absolute(file) for file in given.pop("files") or []]
     for name in LOCATIONS & given.keys():
         given[name] = given[name] and [paths.absolute(file) for file in given[name]]
-    for name in {"features", "ignore", "categories", "metric"} & given.keys():
+    for name in LISTS & given.keys():
         given[name] = given[name] and ",".join(given[name])  # a repeated option adds to its list
     as_flow, config = given.pop("prefect"), given.pop("config")
     options: Any = load_options(JOB_OPTIONS[command], given, config)

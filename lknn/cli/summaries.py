@@ -55,6 +55,8 @@ def show_report(report: Mapping[str, Any], out: str) -> None:
     lines = _tuning(report) if report["job"] == "tune" else _answers(report, out)
     for note in report["notes"]:
         _show({"Note": note})
+    for problem in report["attention"]:
+        _show({"Warning": problem})
     _show(lines | {"Report": f"{out}/report.html"})
 
 
@@ -88,13 +90,14 @@ def _answers(report: Mapping[str, Any], out: str) -> dict[str, str]:
         lines["Found"] = (
             f"{report['neighbors']:,} neighbour(s); none for {report['without_neighbors']:,} row(s)"
         )
-    if far := sum(file["far"] for file in files):
-        lines["Warning"] = f"{far} file(s) lie far from the training rows; see the report"
     if "accuracy" in report:
         lines["Accuracy"] = f"{_share(report['accuracy'])} of {report['labelled']:,} labelled rows"
     if "rmse" in report:
         fit = "" if report["r2"] is None else f", R2 {up_to_one(report['r2'])}"
         lines["RMSE"] = f"{_error(report['rmse'])} (MAE {_error(report['mae'])}{fit})"
+    if earlier := [entry["output"] for entry in report["earlier_results"]]:
+        more = f" and {len(earlier) - 3:,} more" if len(earlier) > 3 else ""
+        lines["Earlier"] = f"{', '.join(earlier[:3])}{more}: not from this run"
     return lines | {"Results": files[0]["output"] if len(files) == 1 else out}
 
 

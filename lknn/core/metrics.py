@@ -149,9 +149,9 @@ def is_discrete(name: str) -> bool:
     return make_metric(name).tile in (SHARED_BITS, EQUAL_WORDS)
 
 
-def reads_zero_as_absent(name: str) -> bool:
-    """Whether the distance is one for sets or fingerprints, whose zero must stay where it is."""
-    return make_metric(name).code in (JACCARD, TANIMOTO)
+def measures_from_zero(name: str) -> bool:
+    """Whether the distance is one of angles or sets, which changes if the origin is moved."""
+    return make_metric(name).code in (COSINE, JACCARD, TANIMOTO)
 
 
 @inlined

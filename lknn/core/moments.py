@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+_EPS32, _EPS64 = float(np.finfo(np.float32).eps), float(np.finfo(np.float64).eps)
+_LAST_PLACES, _SUMMED_ROUNDING = 4, 32  # in those units
+
 
 @dataclass(frozen=True)
 class ColumnMoments:
@@ -15,6 +18,7 @@ class ColumnMoments:
     low: np.ndarray
     high: np.ndarray
     whole: np.ndarray
+    single: np.ndarray  # whether the values lie within rounding and were once float32
 
     @classmethod
     def of(cls, values: np.ndarray) -> "ColumnMoments":
@@ -24,6 +28,9 @@ class ColumnMoments:
         high = np.fmax.reduce(values, axis=0, initial=-np.inf)
         whole = ((values == np.rint(values)) | absent).all(axis=0)
         count = len(values) - absent.sum(axis=0)
+        single = whole.copy()
+        for column in np.flatnonzero(~whole & _within(low, high, _SUMMED_ROUNDING * _EPS32)):
+            single[column] = _were_float32(np.unique(values[~absent[:, column], column]))
         # Measuring from the lowest value keeps a constant column's deviations exactly zero.
         base = np.where(count > 0, low, 0)
         values -= base
@@ -31,7 +38,22 @@ class ColumnMoments:
         mean = values.sum(axis=0) / np.maximum(count, 1)
         values -= mean
         values[absent] = 0
-        return cls(count, base + mean, np.einsum("ij,ij->j", values, values), low, high, whole)
+        squares = np.einsum("ij,ij->j", values, values)
+        return cls(count, base + mean, squares, low, high, whole, single)
+
+    @property
+    def only_rounding(self) -> np.ndarray:
+        """A mask of the columns that vary by no more than rounding does, as a total of shares.
+
+        Few float32 steps can also be all that a real measurement has, so the wider allowance is
+        for columns round a total such as 1 or 100.
+        """
+        low, high = self.low, self.high
+        totals = (10.0 ** np.arange(4))[:, None]
+        round_a_total = ((low <= totals) & (totals <= high)).any(axis=0)
+        steps = np.where(round_a_total, _SUMMED_ROUNDING, _LAST_PLACES)
+        share = np.where(self.single, steps * _EPS32, _SUMMED_ROUNDING / 2 * _EPS64)
+        return ~self.whole & (high > low) & _within(low, high, share)
 
     def __add__(self, other: "ColumnMoments") -> "ColumnMoments":
         count = self.count + other.count
@@ -43,7 +65,21 @@ class ColumnMoments:
             np.minimum(self.low, other.low),
             np.maximum(self.high, other.high),
             self.whole & other.whole,
+            self.single & other.single,
         )
+
+
+def _within(low: np.ndarray, high: np.ndarray, share: float | np.ndarray) -> np.ndarray:
+    return high - low <= share * np.abs(high)
+
+
+def _were_float32(values: np.ndarray) -> bool:
+    """Whether each is a float32, or one as a text file spells it."""
+    if len(values) > 4 * _SUMMED_ROUNDING or np.abs(values).max() > np.finfo(np.float32).max:
+        return False
+    singles = values.astype(np.float32)
+    in_full = np.abs(values - singles) <= 5e-9 * np.abs(values)  # nine digits or more
+    return bool((in_full | (singles.astype(str).astype(np.float64) == values)).all())
 
 
 @dataclass(frozen=True)
@@ -81,7 +117,38 @@ def principal_axes(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def whitening(covariance: np.ndarray) -> np.ndarray:
-    """W such that W @ W.T is the covariance's pseudo-inverse.
+    """W such that W @ W.T is the covariance's pseudo-inverse."""
+    spread, variances, axes = _correlation_axes(covariance)
+    if not len(variances):
+        return np.zeros((len(covariance), 1))
+    inverse = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
+    matrix = axes * inverse[:, None] / np.sqrt(variances)
+    if len(variances) == np.count_nonzero(spread):
+        return matrix
+    # Directions in which the rows never vary must count for nothing.
+    spanned = np.linalg.qr(axes * spread[:, None])[0]
+    return spanned @ (spanned.T @ matrix)
+
+
+def whitened_components(covariance: np.ndarray, count: int) -> np.ndarray:
+    """The leading principal axes, each scaled to unit variance; zeros for those past the rank.
+
+    Columns 1e8 apart in scale have variances 1e16 apart, and the smaller is lost in rounding. So
+    the axes come from a square root of the covariance, whose sizes lie only 1e8 apart.
+    """
+    spread, variances, axes = _correlation_axes(covariance)
+    if count >= len(variances):
+        matrix = whitening(covariance)
+    else:
+        root = spread[:, None] * axes * np.sqrt(variances)
+        leading = np.linalg.svd(root, full_matrices=False)[0][:, :count]
+        projected = leading.T @ root
+        matrix = leading @ whitening(projected @ projected.T)
+    return np.pad(matrix, ((0, 0), (0, count - matrix.shape[1])))
+
+
+def _correlation_axes(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each column's spread; and the correlations' variances and axes, but for those of rounding.
 
     The rank is judged on correlations, so that a column in tiny units is not taken for none.
     """
@@ -89,11 +156,4 @@ def whitening(covariance: np.ndarray) -> np.ndarray:
     inverse = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
     variances, axes = principal_axes(covariance * inverse * inverse[:, None])
     real = variances > variances[0] * 1e-12
-    if not real.any():
-        return np.zeros((len(covariance), 1))
-    matrix = axes[:, real] * inverse[:, None] / np.sqrt(variances[real])
-    if real.sum() == np.count_nonzero(spread):
-        return matrix
-    # Directions in which the rows never vary must count for nothing.
-    spanned = np.linalg.qr(axes[:, real] * spread[:, None])[0]
-    return spanned @ (spanned.T @ matrix)
+    return spread, variances[real], axes[:, real]

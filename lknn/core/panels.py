@@ -27,8 +27,10 @@ from lknn.core.tiles import (
 
 POINT_LANES = 16  # points are padded with zeros to a multiple of this
 DIRECT_ROWS = 4  # a cell this small gets no panel: its true distances cost less
-# Rows are zoomed to at most 2**40 and queries clamped to 2**50, so float32 squares are finite.
-_ROW_EXPONENT, _CLAMP = 40, 2.0**50
+# The farthest row is zoomed to 2**40, unless that leaves a typical one under 2**5. Rows and queries
+# are then clamped to one box, which moves no two apart and keeps their float32 squares finite.
+_FARTHEST_EXPONENT, _TYPICAL_EXPONENT, _CLAMP = 40, 5, 2.0**50
+_STRAY = 4096  # a row so many times farther out than a typical one has no say in its cell's centre
 UNDERFLOW = 1e-15
 _CROWDED_ROWS = 8192  # only a pile of copies, which no centroid can part, makes a cell so large
 
@@ -72,11 +74,15 @@ def make_panels(stored: Rows, metric: Metric) -> Panels:
         return panels
     vectors, factors = metric.vectors(rows, width)
     some = slice(None, None, max(1, len(rows) // 256))
-    origin = np.median(vectors[some] * factors[some, None], axis=0)
-    zoom = math.ldexp(1, min(_ROW_EXPONENT - math.frexp(_extent(vectors, factors, origin))[1], 900))
-    panels = panels._replace(origin=origin, zoom=zoom)
+    origin, extents = np.median(vectors[some] * factors[some, None], axis=0), np.empty(len(rows))
+    _extents(vectors, factors, origin, extents)
+    away = extents[some][extents[some] > 0]
+    typical = np.quantile(away, 0.5, method="lower") if len(away) else extents.max()
+    farthest, usual = math.frexp(extents.max())[1], math.frexp(typical)[1]
+    zoom = math.ldexp(1, min(max(_FARTHEST_EXPONENT - farthest, _TYPICAL_EXPONENT - usual), 900))
+    panels, stray = panels._replace(origin=origin, zoom=zoom), extents > _STRAY * typical
     scratch = np.zeros((2, width))
-    _quantise(vectors, factors, cell_starts, metric.tile, metric.p, panels, scratch)
+    _quantise(vectors, factors, stray, cell_starts, metric.tile, metric.p, panels, scratch)
     return panels
 
 
@@ -85,7 +91,6 @@ def make_queries(values: np.ndarray, width: int, metric: Metric, panels: Panels)
     if metric.tile in (SHARED_BITS, EQUAL_WORDS):
         return Queries(values, _as_words(values).view(np.float32), moved, sizes)
     points = aligned_zeros((len(values), padded(width)), np.float32)
-    # Clamping to a box that holds every row brings a query no farther from any of them.
     place(*metric.vectors(values, width), panels.origin, panels.zoom, _CLAMP, points)
     _rounding(points, moved)
     return Queries(values, points, moved, sizes)
@@ -141,12 +146,18 @@ def _rounding(points: np.ndarray, moved: np.ndarray) -> None:
 
 
 @kernel
-def _extent(vectors: np.ndarray, factors: np.ndarray, origin: np.ndarray) -> float:
-    largest = 0.0
+def _extents(vectors: np.ndarray, factors: np.ndarray, origin: np.ndarray, out: np.ndarray) -> None:
+    """How far each row lies from the origin, along its worst column."""
     for row in range(len(vectors)):
+        largest = 0.0
         for column in range(len(origin)):
             largest = max(largest, abs(vectors[row, column] * factors[row] - origin[column]))
-    return largest
+        out[row] = largest
+
+
+@inlined
+def _clamped(value: float, column: int, panels: Panels) -> float:
+    return min(max((value - panels.origin[column]) * panels.zoom, -_CLAMP), _CLAMP)
 
 
 @kernel
@@ -165,6 +176,7 @@ def _interleave(rows: np.ndarray, sizes: np.ndarray, cell_starts: np.ndarray, ou
 def _quantise(
     vectors: np.ndarray,
     factors: np.ndarray,
+    stray: np.ndarray,
     cell_starts: np.ndarray,
     tile: int,
     p: float,
@@ -176,17 +188,19 @@ def _quantise(
         start, stop = cell_starts[cell], cell_starts[cell + 1]
         if out.starts[cell] == out.starts[cell + 1]:
             continue
-        mean[:] = 0
+        mean[:], usual = 0, 0
         for row in range(start, stop):
-            for column in range(width):
-                mean[column] += vectors[row, column] * factors[row] - out.origin[column]
+            usual += not stray[row]
+        for row in range(start, stop):
+            for column in range(0 if usual and stray[row] else width):
+                mean[column] += _clamped(vectors[row, column] * factors[row], column, out)
         for column in range(width):
-            out.centres[cell, column] = mean[column] / (stop - start) * out.zoom
+            out.centres[cell, column] = mean[column] / (usual or stop - start)
         # Lanes past the cell's end are never near, in the tile that looks at sizes.
         out.terms[out.starts[cell + 1] - 1, SIZE, :] = np.inf
         for row in range(start, stop):
             for column in range(width):
-                point = (vectors[row, column] * factors[row] - out.origin[column]) * out.zoom
+                point = _clamped(vectors[row, column] * factors[row], column, out)
                 residual[column] = point - out.centres[cell, column]
             panel, lane = out.starts[cell] + (row - start) // LANES, (row - start) % LANES
             _quantise_row(residual, tile, p, out, cell, panel, lane)

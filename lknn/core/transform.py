@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lknn.core.dense import multiply
-from lknn.core.moments import ColumnMoments, Scatter, principal_axes, whitening
+from lknn.core.moments import ColumnMoments, Scatter, principal_axes, whitened_components, whitening
 from lknn.errors import InputError
 from lknn.limits import MAX_MAGNITUDE
 
 _MOST_STRETCHED = 16 * MAX_MAGNITUDE  # centring and turning may lengthen a value within the limit
-_ROUNDING = 16 * np.finfo(np.float64).eps
 
 
 @dataclass(frozen=True)
@@ -80,8 +79,7 @@ class Transform:
         else:
             shift, spread = moments.mean, np.sqrt(moments.squares / rows)
         # A total of shares is constant but for rounding, which scaling would make a full feature.
-        noise = np.where(moments.whole, 0, _ROUNDING * np.abs(moments.high))
-        varies = (moments.high - moments.low > noise) & (spread > 0)
+        varies = (spread > 0) & ~moments.only_rounding
         return replace(
             self,
             shift=np.where(which & varies, shift, 0),
@@ -100,8 +98,6 @@ class Transform:
                 )
             kept = int(pca) if pca >= 1 else int(np.searchsorted(np.cumsum(shares), pca)) + 1
             matrix, shares = axes[:, :kept], shares[:kept]
-            real = variances[:kept] > variances[0] * 1e-14  # the others hold only rounding
-            covariance = np.diag(variances[:kept] * real)
         if whiten:
-            matrix = whitening(covariance) if matrix is None else matrix @ whitening(covariance)
+            matrix = whitening(covariance) if pca is None else whitened_components(covariance, kept)
         return replace(self, centre=scatter.mean, matrix=matrix, variance_shares=shares)

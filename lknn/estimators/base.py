@@ -11,6 +11,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from lknn.core.nearest import Neighbors
+from lknn.core.offsets import take_off
 from lknn.errors import InputError
 from lknn.estimators import parameters
 from lknn.index.memory import Index
@@ -36,6 +37,8 @@ class NeighborsBase(BaseEstimator):
         _require_limits(rows)
         self._engine = parameters.choose_engine(self)
         k = 1 if self.n_neighbors is None else parameters.require_count(self.n_neighbors)
+        self._offsets = parameters.integer_offsets(self, rows)
+        rows = take_off(rows, self._offsets)
         metric, self._transform = parameters.choose_metric(self, rows)
         # None means a fixed seed: exact answers do not depend on it, and learned ones repeat.
         state = self.random_state
@@ -100,7 +103,7 @@ class NeighborsBase(BaseEstimator):
             return shard.cells.values[np.argsort(shard.cells.numbers)]
         queries = validate_data(self, X, reset=False)
         _require_limits(queries)
-        return shard.metric.encode_queries(self._transform.apply(queries))
+        return shard.metric.encode_queries(self._transform.apply(take_off(queries, self._offsets)))
 
     def _search(self, queries: np.ndarray, search: Search, k: int | None, own: bool) -> Neighbors:
         # scikit-learn's Hamming distance is a share of the columns, and lknn's a count.

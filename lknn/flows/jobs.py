@@ -60,9 +60,8 @@ def build(
         repair: Read an unchanged index through, and build it again if it is damaged.
     """
     hooks = _hooks(options)
-    if waiting := _unsettled(
-        [*files, *options.train_queries, *options.validate], index, settle_seconds
-    ):
+    patterns = [*files, *options.train_queries, *options.validate]
+    if waiting := _unsettled(patterns, index, options.input_format, settle_seconds):
         get_run_logger().info("Left for the next run: %s is still being written.", waiting[0])
         return {"changed": False, "waiting": waiting}
     built = pipeline.build(files, index, options, hooks, repair)
@@ -131,12 +130,14 @@ def experiment(out: str, options: ExperimentOptions = ExperimentOptions()) -> di
     return {"table": table}
 
 
-def _unsettled(patterns: list[str], index: str, seconds: float) -> list[str]:
+def _unsettled(
+    patterns: list[str], index: str, input_format: str | None, seconds: float
+) -> list[str]:
     """The files that are still being written, after waiting a few times for them."""
     waiting: list[str] = []
     for _ in range(_SETTLE_TRIES if seconds else 0):
         time.sleep(seconds if waiting else 0)
-        files = find_files(patterns, [index])
+        files = find_files(patterns, [index], input_format)
         if not (waiting := [file.location for file in files if not has_settled(file, seconds)]):
             break
     return waiting

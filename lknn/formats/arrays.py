@@ -2,31 +2,39 @@
 
 import math
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 
 from lknn import paths
+from lknn.config import ReadOptions
 from lknn.errors import InputError
-from lknn.formats import cells
+from lknn.formats import cells, hdf5, zarr_arrays
+from lknn.formats.folder_keys import folder_keys
 from lknn.formats.names import Names
 from lknn.formats.npy import NpyArray, NpzMember, VecsArray
-from lknn.formats.problems import check_width, import_extra, no_rows, shown
+from lknn.formats.problems import check_width, no_rows, shown
 from lknn.formats.records import ValueType
-from lknn.formats.suffixes import format_of, split_name
+from lknn.formats.suffixes import format_of, suffix_of
 
 FEATURES = "X"
 Array = Any  # has `shape` and `dtype`, and gives a NumPy array when sliced
+IsStored = Callable[[Array, int], bool]  # whether any of that row of the array was written
 
 
 class Arrays:
     """The arrays of an open file. A bare array goes by the name X."""
 
-    def __init__(self, location: str, members: dict[str, Array]) -> None:
+    def __init__(
+        self, location: str, members: dict[str, Array], is_stored: IsStored | None
+    ) -> None:
         self._location = location
+        self._is_stored = is_stored
+        self._keys = folder_keys(location)
         self.members = members
         self._listed = list(members)
         self._names = Names(location, self._listed, "array")
@@ -41,9 +49,10 @@ class Arrays:
         for candidate in candidates:
             if (position := self._names.find(candidate)) is not None:
                 return self._listed[position]
-        matrices = [name for name, array in self.members.items() if len(array.shape) > 1]
+        # Links can give one HDF5 dataset, which has an `id`, several names.
+        matrices = {getattr(a, "id", n): n for n, a in self.members.items() if len(a.shape) > 1}
         if len(matrices) == 1:
-            return matrices[0]
+            return matrices.popitem()[1]
         purpose = "the features; --features names another array"
         return self._listed[self._names.require(wanted or FEATURES, purpose)]
 
@@ -63,6 +72,8 @@ class Arrays:
 
     def role(self, wanted: str | None, option: str, required: bool, rows: int) -> str | None:
         """The name of the label, target or id array, checked to hold one value a row."""
+        if wanted in self._keys and self._names.find(wanted) is None:
+            return wanted
         position = self._names.find_role(wanted, option, required)
         if position is None:
             return None
@@ -77,6 +88,7 @@ class Arrays:
 
     def vectors(self, name: str, start: int, stop: int) -> np.ndarray:
         values = np.asarray(self.members[name][start:stop]).reshape(stop - start, -1)
+        self._require_stored(name, start, values)
         dtype = values.dtype.newbyteorder("=")
         if dtype.kind == "b":
             dtype = np.dtype(np.uint8)
@@ -84,7 +96,26 @@ class Arrays:
             dtype = np.dtype(np.float32 if dtype.itemsize <= 4 else np.float64)
         return np.require(values, dtype, ["C", "W", "A"])
 
+    def _require_stored(self, name: str, start: int, values: np.ndarray) -> None:
+        """Rows that a writer never reached read as the fill value. Only such rows are looked up."""
+        if self._is_stored is None:
+            return
+        array, step = self.members[name], self.chunk_rows(name)
+        fill = getattr(array, "fillvalue", None) or getattr(array, "fill_value", None) or 0
+        is_fill = np.isnan if fill != fill else partial(np.equal, fill)
+        suspects = np.flatnonzero(is_fill(values[:, 0]))
+        blank = start + suspects[is_fill(values[suspects]).all(axis=1)]
+        for row in blank[np.unique(blank // step, return_index=True)[1]].tolist():
+            if not self._is_stored(array, row):
+                raise InputError(
+                    f"{self._location}: array {shown(name)} has no stored chunk for row {row}, "
+                    f"so it would read as {fill}. Its writer may have stopped early.\nWrite it "
+                    f"again; or, if such rows of {fill} are meant, give --allow-absent-chunks."
+                )
+
     def column(self, name: str, start: int, stop: int) -> pa.Array:
+        if name not in self.members:
+            return pa.repeat(pa.scalar(self._keys[name], pa.string()), stop - start)
         values = np.asarray(self.members[name][start:stop]).reshape(-1)
         if values.dtype.kind in "OSTU":
             return cells.decoded(pa.array(values.tolist()))
@@ -100,37 +131,37 @@ class Arrays:
 
 
 @contextmanager
-def open_arrays(location: str) -> Iterator[Arrays]:
-    with ExitStack() as cleanup:
-        yield Arrays(location, _members(location, cleanup))
-
-
-def _members(location: str, cleanup: ExitStack) -> dict[str, Array]:
-    kind = format_of(location)
-    if kind == "zarr":
-        return _zarr_members(location)
-    fs = paths.filesystem(location)
-    size = fs.size(location)
-    if size == 0:
+def open_arrays(location: str, options: ReadOptions) -> Iterator[Arrays]:
+    kind = format_of(location, options.input_format)
+    if kind != "zarr" and paths.filesystem(location).size(location) == 0:
         raise no_rows(location)
+    with ExitStack() as cleanup:
+        is_stored: IsStored | None = None
+        if kind == "zarr":
+            members = zarr_arrays.open_members(location, FEATURES)
+            is_stored = partial(zarr_arrays.has_stored_row, location)
+        elif kind == "hdf5":
+            members, is_stored = hdf5.open_datasets(location, cleanup), hdf5.has_stored_row
+        else:
+            members = _plain_members(location, suffix_of(location, options.input_format), cleanup)
+        yield Arrays(location, members, None if options.allow_absent_chunks else is_stored)
+
+
+def _plain_members(location: str, suffix: str, cleanup: ExitStack) -> dict[str, Array]:
+    fs = paths.filesystem(location)
     stream = cleanup.enter_context(fs.open(location, "rb", block_size=1 << 20))
-    if kind == "npy":
-        return {FEATURES: NpyArray(location, stream, size)}
-    if kind == "vecs":
-        return {FEATURES: VecsArray(location, stream, size, split_name(location)[1])}
+    if suffix == ".npy":
+        return {FEATURES: NpyArray(location, stream, fs.size(location))}
+    if suffix != ".npz":
+        return {FEATURES: VecsArray(location, stream, fs.size(location), suffix)}
     members: dict[str, Array] = {}
-    if kind == "npz":
-        archive = cleanup.enter_context(_open_archive(stream))
-        for entry in archive.infolist():
-            if (name := entry.filename.removesuffix(".npy")) != entry.filename:
-                member = cleanup.enter_context(archive.open(entry))
-                where = f"{location}: array {shown(name)}"
-                members[name] = NpzMember(where, member, entry.file_size, cleanup)
-        return members
-    h5py = import_extra("h5py", "hdf5", location)
-    file = cleanup.enter_context(h5py.File(stream, "r"))
-    file.visititems(members.__setitem__)
-    return {name: member for name, member in members.items() if isinstance(member, h5py.Dataset)}
+    archive = cleanup.enter_context(_open_archive(stream))
+    for entry in archive.infolist():
+        if (name := entry.filename.removesuffix(".npy")) != entry.filename:
+            member = cleanup.enter_context(archive.open(entry))
+            where = f"{location}: array {shown(name)}"
+            members[name] = NpzMember(where, member, entry.file_size, cleanup)
+    return members
 
 
 def _open_archive(stream: IO[bytes]) -> zipfile.ZipFile:
@@ -140,32 +171,3 @@ def _open_archive(stream: IO[bytes]) -> zipfile.ZipFile:
         if isinstance(error.__context__, OSError):  # zipfile blames the file for a failed read
             raise error.__context__ from None
         raise
-
-
-def zarr_store(location: str, read_only: bool) -> Any:
-    import zarr.storage
-    from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
-
-    if paths.is_remote(location):
-        # Given the URL, Zarr would open an S3 session of its own and never close it.
-        shared = AsyncFileSystemWrapper(paths.filesystem(location), asynchronous=True)
-        return zarr.storage.FsspecStore(shared, read_only, location.removeprefix("s3://"))
-    return zarr.storage.LocalStore(location, read_only=read_only)
-
-
-def _zarr_members(location: str) -> dict[str, Array]:
-    import zarr
-
-    root = zarr.open(zarr_store(location, read_only=True), mode="r")
-    if isinstance(root, zarr.Array):
-        return {FEATURES: root}
-    # Zarr's own listing takes an S3 folder's marker for a member that holds itself, without end.
-    arrays, groups = dict[str, Array](), [root]
-    while groups:
-        group = groups.pop()
-        for name in paths.children(f"{location}/{group.path}"):
-            if isinstance(member := group.get(name), zarr.Group):
-                groups.append(member)
-            elif member is not None:
-                arrays[member.path] = member
-    return dict(sorted(arrays.items()))

@@ -4,12 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from lknn.errors import InputError
-from lknn.formats import cells
+from lknn.formats.jsonl import JsonLinesTable
 from lknn.formats.names import Names, is_unnamed
 from lknn.formats.positions import names_by_position
 from lknn.formats.problems import no_rows, shown, wrong_width
 from lknn.formats.records import Schema
 from lknn.formats.tables import Table
+from lknn.formats.vectors import holds_vectors
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,12 @@ class Binding:
 
 
 def bind(table: Table, schema: Schema, training: bool) -> Binding:
-    listed = table.names if table.has_header else names_by_position(table, schema)
+    if isinstance(table, JsonLinesTable):
+        _expect_keys(table, schema, training)
+    listed = list(table.names)
+    if not table.has_header:
+        own = names_by_position(table, schema)
+        listed[: len(table.own_names)] = own + [""] * (len(table.own_names) - len(own))
     names = Names(table.location, listed)
     binding = Binding(
         label=names.find_role(schema.label, "--label", training),
@@ -64,19 +70,31 @@ def bind(table: Table, schema: Schema, training: bool) -> Binding:
     )
 
 
+def _expect_keys(table: JsonLinesTable, schema: Schema, training: bool) -> None:
+    """A key may first appear on any line. Among training files, it may be in other files only."""
+    wanted = [column.name for column in schema.columns] if training or table.is_long else []
+    if table.is_long:
+        wanted += filter(None, (schema.label, schema.target, schema.id))
+    table.expect(wanted)
+
+
 def _bind_vectors(
     table: Table, schema: Schema, names: Names, listed: list[str], binding: Binding
 ) -> Binding:
-    taken = (binding.label, binding.target, binding.id)
+    taken = {binding.label, binding.target, binding.id, *table.indexes, *table.folder_keys}
     rest = [at for at, name in enumerate(listed) if at not in taken and not is_unnamed(name)]
     sample = table.sample(rest)
     if sample is None:
         raise no_rows(table.location)
-    lists = [at for at in rest if cells.is_list(sample.columns[at].type)]
+    lists = [at for at in rest if holds_vectors(sample.columns[at])]
+    named = names.find(schema.vectors or "")
+    # A column whose first rows are all missing shows no type, so its name must do.
+    if named in rest and (named in lists or (not lists and len(rest) != schema.width)):
+        return replace(binding, vectors=named)
     if len(lists) == 1:
         return replace(binding, vectors=lists[0])
     if lists:
-        return replace(binding, vectors=names.require(schema.vectors or "", "the vectors"))
+        names.require(schema.vectors or "", "the vectors")
     if len(rest) != schema.width:
         raise wrong_width(table.location, len(rest), schema.width)
     return replace(binding, numbers=rest)

@@ -1,25 +1,28 @@
-"""Turning one Arrow column into numbers, flags, vectors or text."""
+"""Turning one Arrow column into numbers, flags or text."""
 
+import contextlib
 import re
+from collections.abc import Collection
 from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lknn.core.offsets import minus
 from lknn.formats import spelling
 from lknn.formats.problems import BadCellError, shown
-from lknn.formats.records import Coded, ValueType
+from lknn.formats.records import Coded, Schema, ValueType
 from lknn.formats.spelling import null_where
+
+_TEXT_TYPES = {
+    *(pa.string(), pa.large_string(), pa.string_view()),
+    *(pa.binary(), pa.large_binary(), pa.binary_view()),
+}
 
 
 def is_text(kind: pa.DataType) -> bool:
-    spelled = pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()
-    return kind in spelled or pa.types.is_fixed_size_binary(kind)
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return kind in _TEXT_TYPES or pa.types.is_fixed_size_binary(kind)
 
 
 def is_numeric(kind: pa.DataType) -> bool:
@@ -43,13 +46,36 @@ def decoded(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, pa.DictionaryArray):
-        column = column.dictionary_decode()
+        column = decoded(column.dictionary).take(column.indices)
     if isinstance(column.type, pa.UuidType):
         return pa.array([value and str(value) for value in column.to_pylist()], pa.string())
+    if isinstance(column.type, pa.FixedShapeTensorType):
+        return column.storage
     return column.cast(pa.string()) if is_text(column.type) else column
 
 
-def _refuse_first(bad: pa.Array, values: pa.Array, cause: str) -> None:
+def without(column: pa.Array, na_values: Collection[str]) -> pa.Array:
+    """The column with a null in place of each of `--na-values`."""
+    if column.type == pa.string():
+        # A program that writes floats spells the code -999 as -999.0.
+        words = [*na_values, *(f"{word}.0" for word in na_values if spelling.is_integer(word))]
+        return null_where(pc.is_in(pc.utf8_trim_whitespace(column), pa.array(words)), column)
+    if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+        codes = is_missing_code(column.to_numpy(zero_copy_only=False), na_values)
+        return null_where(pa.array(codes), column)
+    return column
+
+
+def is_missing_code(numbers: np.ndarray, na_values: Collection[str]) -> np.ndarray:
+    """A mask of the numbers that `--na-values` names, each taken at the numbers' own precision."""
+    mask = np.zeros(numbers.shape, bool)
+    for word in na_values:
+        with contextlib.suppress(ValueError), np.errstate(over="ignore"):
+            mask |= numbers == float(word)
+    return mask
+
+
+def refuse_first(bad: pa.Array, values: pa.Array, cause: str) -> None:
     row = pc.index(bad, True).as_py()
     if row >= 0:
         raise BadCellError(row, f"{shown(values[row])} {cause}")
@@ -68,8 +94,11 @@ def as_numbers(column: pa.Array, mark: str | None) -> pa.Array:
     if not is_text(kind):
         raise BadCellError(0, f"it holds {kind} values, not numbers. Convert the column.")
     mark = mark or "."
+    if mark == ".":
+        with contextlib.suppress(pa.ArrowInvalid):  # most text needs none of the cleaning below
+            return column.cast(pa.float64())
     text = spelling.plain(column)
-    _refuse_first(
+    refuse_first(
         pc.invert(pc.match_substring_regex(text, spelling.number_pattern(mark))),
         column,
         f"is not a number with {mark!r} as its decimal mark.\nCorrect or empty the cell, "
@@ -79,11 +108,43 @@ def as_numbers(column: pa.Array, mark: str | None) -> pa.Array:
     return pc.replace_substring(text, mark, ".").cast(pa.float64())
 
 
+def as_numbers_less(column: pa.Array, offset: int, mark: str | None) -> pa.Array:
+    """The numbers less an offset, which is taken off integers before they can be rounded."""
+    numbers = as_numbers(column, mark)
+    shifted = minus(numbers.to_numpy(zero_copy_only=False), offset)
+    if not pa.types.is_floating(column.type):
+        text = pc.replace_substring_regex(spelling.plain(column.cast(pa.string())), r"\.0*$", "")
+        exact = spells_integer(text)
+        shifted[exact] = minus(exact_integers(text.filter(exact)), offset)
+    return pa.array(shifted)
+
+
+def spells_integer(text: pa.Array) -> np.ndarray:
+    matches = pc.match_substring_regex(text, r"^[+-]?[0-9]{1,150}$")
+    return matches.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def exact_integers(digits: pa.Array) -> np.ndarray:
+    """As int64 where they all fit, and as Python's integers otherwise."""
+    try:
+        return digits.cast(pa.int64()).to_numpy()
+    except pa.ArrowInvalid:
+        return np.array(list(map(int, digits.to_pylist())), object)
+
+
+def are_plain_integers(text: pa.Array) -> bool:
+    """Whether each is spelled as an int64 prints itself, so that 007 is not."""
+    try:
+        return text.cast(pa.int64()).cast(pa.string()).equals(text)
+    except pa.ArrowInvalid:
+        return False
+
+
 def as_flags(column: pa.Array) -> pa.Array:
     text = spelling.plain(column.cast(pa.string()))
     true = pc.is_in(text, pa.array([*spelling.TRUE_WORDS, "y", "1", "1.0"]))
     false = pc.is_in(text, pa.array([*spelling.FALSE_WORDS, "n", "0", "0.0"]))
-    _refuse_first(
+    refuse_first(
         pc.and_not(text.is_valid(), pc.or_(true, false)),
         column,
         "is not yes, no, true or false.\n"
@@ -105,66 +166,34 @@ def as_text(column: pa.Array, trim: bool) -> pa.Array:
     return null_where(pc.equal(text, ""), text)
 
 
-def as_labels(column: pa.Array, label_type: ValueType, trim: bool, training: bool) -> pa.Array:
-    """Labels spelled as the first training file spells them: True and true are one class."""
+def as_labels(column: pa.Array, schema: Schema, trim: bool) -> pa.Array:
+    """Labels spelled as the training files spell them: True and true are one class."""
     text = as_text(column, trim)
-    if label_type in ("string", value_type(column.type)):
-        return text
-    try:
-        return text.cast(label_type).cast(pa.string())
-    except pa.ArrowInvalid as error:
-        if not training:
-            return text
-        raise BadCellError(
-            0,
-            f"the first training file's labels are {label_type}, and these are not ({error}). "
-            "Give the labels one type in every file.",
-        ) from error
+    if schema.numbered_labels:
+        text = null_where(pc.is_in(pc.utf8_lower(text), pa.array(spelling.MISSING_CATEGORY)), text)
+    if schema.label_type not in ("string", value_type(column.type)):
+        with contextlib.suppress(pa.ArrowInvalid):  # they then count as labels that no row has
+            return text.cast(schema.label_type).cast(pa.string())
+    return text
 
 
-def as_categories(column: pa.Array) -> pa.Array:
-    """Categories spelled alike whichever program saved them."""
-    # Floats get the digits that a text file would have: the fewest, and no exponent.
-    stored = pa.types.is_floating(column.type)
-    text = column.cast(pa.string()) if stored else as_text(column, trim=True)
-    encoded = text.dictionary_encode()
-    names = encoded.dictionary.to_pylist()
-    names = [_category_name(f"{Decimal(name):f}" if stored else name) for name in names]
-    return pa.array(names, pa.string()).take(encoded.indices)
+def as_categories(column: pa.Array, missing_words: Collection[str]) -> pa.Array:
+    """Category names, spelled alike whichever program saved them."""
+    if pa.types.is_floating(column.type):
+        # Floats get the digits that a text file would have: the fewest, and no exponent.
+        encoded = null_where(pc.is_nan(column), column).cast(pa.string()).dictionary_encode()
+        names = [f"{Decimal(name):f}" for name in encoded.dictionary.to_pylist()]
+    else:
+        text = column if column.type == pa.string() else as_text(column, trim=False)
+        encoded = pc.utf8_trim_whitespace(text).dictionary_encode()
+        names = encoded.dictionary.to_pylist()
+    spelled = [None if name.lower() in missing_words else _category_name(name) for name in names]
+    return pa.array(spelled, pa.string()).take(encoded.indices)
 
 
-def _category_name(name: str) -> str | None:
-    if name.lower() in spelling.MISSING_CATEGORY:
-        return None
+def _category_name(name: str) -> str:
     # A database pads a whole number to its column's scale.
     return spelling.common_spelling(re.sub(r"^(-?\d+)\.0+$", r"\1", name))
-
-
-def as_vectors(column: pa.Array, width: int) -> np.ndarray:
-    """A list column as (rows, width). A null list is a row of missing values."""
-    if not is_list(column.type):
-        lone = pc.index(column.is_valid(), True).as_py()
-        if lone >= 0:
-            raise BadCellError(lone, f"{shown(column[lone])} is not a list of numbers.")
-        return np.full((len(column), width), np.nan)
-    lengths = pc.list_value_length(column)
-    row = pc.index(pc.not_equal(lengths, width), True).as_py()
-    if row >= 0:
-        raise BadCellError(
-            row,
-            f"the vector has {lengths[row]} numbers, but the first training row has {width}. "
-            "All vectors must be of one length.",
-        )
-    try:
-        values = as_numbers(column.flatten(), ".")
-    except BadCellError as error:
-        raise BadCellError(pc.list_parent_indices(column)[error.row].as_py(), str(error)) from None
-    present = values.to_numpy(zero_copy_only=False).reshape(-1, width)
-    if not column.null_count:
-        return present
-    vectors = np.full((len(column), width), np.nan, np.result_type(present.dtype, np.float32))
-    vectors[column.is_valid().to_numpy(zero_copy_only=False)] = present
-    return vectors
 
 
 def as_matrix(columns: list[pa.Array], rows: int) -> np.ndarray:

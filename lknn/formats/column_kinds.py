@@ -1,108 +1,151 @@
 """Telling numbers, flags and categories from columns that should not silently be features."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from lknn import limits
-from lknn.formats import cells, spelling
+from lknn.formats import spelling
+from lknn.formats.names import may_name_an_id, names_an_id, names_the_rows
 from lknn.formats.problems import shown
-from lknn.formats.tables import SAMPLE_ROWS, Chunk
+from lknn.formats.profiles import FEW_NUMBERS, MOST_REPEATS, ColumnProfile
 
-Kind = Literal["number", "flag", "category"]
-MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-DATE = (
-    r"^(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{4}[-/]\d\d$|\d{1,2}:\d\d"
-    rf"|\d{{1,2}}[- ]{MONTH}[-, ]+\d\d|{MONTH}\.? \d{{1,2}},? \d\d)"
+Kind = Literal["number", "flag", "category", "vectors", "id"]
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DATE = (
+    r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{4}[-/]\d\d$|\d{1,2}:\d\d"
+    rf"|\d{{1,2}}[- ]{_MONTH}[-, ]+\d\d|{_MONTH}\.? \d{{1,2}},? \d\d"
 )
-NUMBER_WITH_UNIT = r"^[-+(]?[$€£¥]? ?[-+]?\d[\d.,' ]*[-)]? ?[\pL%°$€£¥/²³]{0,6}$"
-MIN_ID_ROWS = 8  # among fewer rows, categories too may all differ
-MANY_VALUES = 20
-SENTENCE_WORDS = 6
+_NUMBER_WITH_UNIT = r"[-+(]?[$€£¥]? ?[-+]?\d[\d.,' ]*[-)]? ?([^\W\d_]|[%°$€£¥/²³]){0,6}$"
+_BEYOND_DETECTION = r"[<>≤≥]=? ?\d*[.,]\d"  # as a laboratory writes <0.1
+_MIN_ID_ROWS = 8  # among fewer rows, categories too may all differ
+_MANY_VALUES = 20
+_SENTENCE_WORDS = 6
+_CODE_VALUES = 1000  # zero-padded numbers under this are more often months, days or hours
+# A running number may have lost most of its rows to a split or a filter.
+_SPARSEST_RUN = 4
+_CHANCE_REPEATS = 10
+_NAMED_RUN_ROWS = 100  # a shorter table may well have one row for each age, year or dose
 
 
 @dataclass(frozen=True)
 class Doubt:
-    """Why a column is not taken as a feature, and the option that settles it."""
+    """Why a column is not taken as a feature, the options that settle it, and the likeliest."""
 
     reason: str
     remedy: str
+    fix: Literal["id", "ignore", "categories"] = "ignore"
+    shows_stray: bool = False  # whether `reason` ends with the word that the profile calls stray
 
 
-def column_kind(sample: Chunk, position: int) -> Kind | Doubt:
-    column = sample.columns[position][:SAMPLE_ROWS]
-    if column.type == pa.bool_():
+def column_kind(column: ColumnProfile, is_measurement: bool, is_alone: bool) -> Kind | Doubt:
+    """A column `is_measurement` if an option says so, and `is_alone` if it is the only feature."""
+    if column.other_type:
+        return Doubt(f"holds {column.other_type}", "use --ignore, or convert it to a number")
+    words = {word: count for word, count in column.lowest_words if spelling.is_word(word)}
+    if column.vectors > column.numbers + column.words - missing_numbers(column):
+        return "vectors"
+    if words and _are_flags(column, words):
         return "flag"
-    if cells.is_numeric(column.type):
-        return "number"
-    if pa.types.is_temporal(column.type):
-        return Doubt("holds dates or times", "--ignore it, or convert it to a number")
-    if not cells.is_text(column.type):
-        return Doubt(f"holds {column.type} values", "--ignore it")
-
-    if _is_plain_numbers(column):
-        return "number"
-    text = spelling.plain(column)
-    values = text.drop_null()
-    numbers = _count(values, spelling.ANY_NUMBER)
-    if numbers == len(values):
-        if _count(values, r"^0\d+$") and _count(values, r"^\d+$") == numbers and _differ(values):
-            return _looks_like("an id", column, "--id or --ignore")
-        return "number"
-    flag_words = pa.array(spelling.TRUE_WORDS + spelling.FALSE_WORDS)
-    if pc.all(pc.is_in(values, flag_words)).as_py():
-        return "flag"
-    # One word can fill most rows, as "<0.1" does in a column of concentrations.
-    distinct = pc.unique(values)
-    if 2 * numbers >= len(values) or 2 * _count(distinct, spelling.ANY_NUMBER) > len(distinct):
-        row = pc.index(pc.match_substring_regex(text, spelling.ANY_NUMBER), False).as_py()
-        return Doubt(
-            f"holds numbers, but {shown(column[row])} at {sample.place(row)}",
-            "correct or empty that cell, or use --ignore or --categories",
-        )
-    return _text_kind(column, values)
+    if column.declared_category and not is_measurement:
+        many = len(column.lowest_words) + len(column.lowest) > limits.MAX_CATEGORIES
+        return _looks_like("an id or free text", column, "--id or --ignore") if many else "category"
+    if words:
+        return _text_kind(column, words)
+    if not column.numbers:
+        return "category" if column.words > 1 and len(column.lowest_words) > 1 else _EMPTY
+    return "number" if is_measurement else _number_kind(column, is_alone)
 
 
-def _is_plain_numbers(column: pa.Array) -> bool:
-    """A shortcut for wide tables, where matching patterns column by column would take long."""
-    try:
-        numbers = column.cast(pa.float64())
-    except pa.ArrowInvalid:
+_EMPTY = Doubt("has no value in any row", "use --ignore")
+
+
+def missing_numbers(column: ColumnProfile) -> int:
+    """How many of its words, such as None, would stand for a missing value among numbers."""
+    return sum(count for word, count in column.lowest_words if not spelling.is_word(word))
+
+
+def _are_flags(column: ColumnProfile, words: dict[str, int]) -> bool:
+    if not set(map(str.lower, words)) <= {*spelling.TRUE_WORDS, *spelling.FALSE_WORDS}:
         return False
-    zero_padded = pc.and_(pc.starts_with(column, "0"), pc.greater_equal(numbers, 1.0))
-    return not pc.any(zero_padded).as_py()
+    # A word such as NA that the file's format does not take for missing is a third category.
+    literal = any(
+        word and word.lower() in spelling.MISSING_CATEGORY for word, _ in column.lowest_words
+    )
+    return not literal and set(column.lowest.tolist()) <= {0, 1}
 
 
-def _text_kind(column: pa.Array, values: pa.Array) -> Kind | Doubt:
-    distinct = pc.count_distinct(values).as_py()
-    if 2 * _count(values, DATE) > len(values):
+def _number_kind(column: ColumnProfile, is_alone: bool) -> Kind | Doubt:
+    if column.whole < column.numbers:
+        return "number"
+    name, count, distinct = column.name, column.numbers, column.distinct_share == 1
+    as_id = "use --id or --ignore, or --numbers if it is a measurement"
+    as_code = "use --categories, --ignore or --id, or --numbers if it is a measurement"
+    code_fix: Literal["categories", "ignore"] = "ignore"
+    if len(column.lowest) <= limits.MAX_CATEGORIES and column.distinct_share < 0.5:
+        code_fix = "categories" if names_an_id(name) or not column.repeats_often else "ignore"
+    consecutive = (
+        count >= _MIN_ID_ROWS and (column.high or 0) - (column.low or 0) < _SPARSEST_RUN * count
+    )
+    if distinct and (
+        names_an_id(name) or names_the_rows(name) or (may_name_an_id(name) and consecutive)
+    ):
+        return "id"
+    if names_an_id(name):
+        return Doubt("is named as an id, but its numbers repeat", as_code, code_fix)
+    if distinct and column.zero_padded and count >= _MIN_ID_ROWS:
+        return Doubt("looks like an id (zero-padded numbers that all differ)", as_id, "id")
+    if column.zero_padded and (column.high or 0) >= _CODE_VALUES:
+        return Doubt("looks like codes (zero-padded numbers)", as_code, code_fix)
+    if distinct and may_name_an_id(name) and count >= _MANY_VALUES:
+        return Doubt("looks like an id (whole numbers that all differ)", as_id, "id")
+    if _is_running_number(column) and not is_alone:
+        return Doubt(f"is a running number ({column.low:.0f} to {column.high:.0f})", as_id, "id")
+    return "number"
+
+
+def _is_running_number(column: ColumnProfile) -> bool:
+    """Whether its whole numbers lie so close that measurements would surely have repeated."""
+    assert column.low is not None and column.high is not None
+    count, span = column.numbers, column.high - column.low + 1
+    dense = span <= _SPARSEST_RUN * count and count * count >= 2 * _CHANCE_REPEATS * span
+    if count < _NAMED_RUN_ROWS and not re.fullmatch(r"(column)?\d+", column.name):
+        return False
+    return dense and not column.repeats_often and column.distinct_share >= 1 - MOST_REPEATS
+
+
+def _text_kind(column: ColumnProfile, words: dict[str, int]) -> Kind | Doubt:
+    def mostly(pattern: str) -> bool:
+        matching = (n for word, n in words.items() if re.match(pattern, word, re.IGNORECASE))
+        return 2 * sum(matching) > sum(words.values())
+
+    # One word can fill most rows, as "<0.1" does in a column of concentrations.
+    varied_numbers = min(len(column.lowest), FEW_NUMBERS) > len(words)
+    outnumbered = column.numbers >= column.words - missing_numbers(column)
+    if column.numbers and (outnumbered or varied_numbers or mostly(_BEYOND_DETECTION)):
+        remedy = "correct such cells, or use --na-values, --ignore or --categories"
+        example = column.stray[0] if column.stray else min(words)
+        return Doubt(f"holds numbers, but {shown(example)}", remedy, shows_stray=True)
+    distinct = len(words) + min(len(column.lowest), FEW_NUMBERS)
+    count = sum(words.values()) + int(column.lowest_counts[:FEW_NUMBERS].sum())
+    if mostly(_DATE):
         return _looks_like("dates", column, "--ignore or --categories")
     # A few values such as 2nd or 4WD are categories, but never 10% or $5.
-    measured = distinct > MIN_ID_ROWS or 2 * _count(values, "[%°$€£¥]") > len(values)
-    if measured and 2 * _count(values, NUMBER_WITH_UNIT) > len(values):
-        return _looks_like(
-            "numbers with units", column, "plain numbers, or --id, --ignore or --categories"
-        )
-    varied = 2 * distinct > len(values)
-    if varied and pc.mean(pc.count_substring(values, " ")).as_py() + 1 >= SENTENCE_WORDS:
+    if (distinct > _MIN_ID_ROWS or mostly(".*[%°$€£¥]")) and mostly(_NUMBER_WITH_UNIT):
+        options = "plain numbers, or --id, --ignore or --categories"
+        return _looks_like("numbers with units", column, options)
+    varied, spaces = 2 * distinct > count, sum(word.count(" ") for word in words)
+    if varied and spaces / len(words) + 1 >= _SENTENCE_WORDS:
         return _looks_like("free text", column, "--ignore or --categories")
-    if distinct > limits.MAX_CATEGORIES:
-        return _looks_like("an id or free text", column, "--id or --ignore")
-    if _differ(values) or (varied and distinct > MANY_VALUES):
-        return _looks_like("an id or free text", column, "--id, --ignore or --categories")
+    all_differ, too_many = distinct == count >= _MIN_ID_ROWS, distinct > limits.MAX_CATEGORIES
+    if all_differ or too_many or (varied and distinct > _MANY_VALUES):
+        options = "--id or --ignore" if too_many else "--id, --ignore or --categories"
+        return _looks_like("an id or free text", column, options, "id" if all_differ else "ignore")
     return "category"
 
 
-def _count(values: pa.Array, pattern: str) -> int:
-    return pc.sum(pc.match_substring_regex(values, pattern), min_count=0).as_py()
-
-
-def _differ(values: pa.Array) -> bool:
-    return len(values) >= MIN_ID_ROWS and pc.count_distinct(values).as_py() == len(values)
-
-
-def _looks_like(what: str, column: pa.Array, options: str) -> Doubt:
-    example = column.filter(spelling.plain(column).is_valid())[0]
-    return Doubt(f"looks like {what} ({shown(example)})", f"use {options}")
+def _looks_like(
+    what: str, column: ColumnProfile, options: str, fix: Literal["id", "ignore"] = "ignore"
+) -> Doubt:
+    example = column.stray[0] if column.stray else column.low
+    return Doubt(f"looks like {what} ({shown(example)})", f"use {options}", fix)

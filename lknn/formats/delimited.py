@@ -5,6 +5,7 @@ standard library instead, which is slower but forgives more and knows each row's
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
 import pyarrow as pa
@@ -16,8 +17,8 @@ from lknn.errors import InputError
 from lknn.formats import dialect
 from lknn.formats.heading import HEADING_ROWS, Record, find_heading, refuse_totals
 from lknn.formats.problems import no_rows
-from lknn.formats.spelling import MISSING_NUMBER, DecimalMark
-from lknn.formats.tables import Chunk, Table
+from lknn.formats.spelling import MISSING_NUMBER
+from lknn.formats.tables import Chunk, Table, counted
 from lknn.formats.text import BLOCK_CHARACTERS, find_encoding, open_lines
 
 HEADING_CHARACTERS = 1 << 16
@@ -32,7 +33,8 @@ class DelimitedTable(Table):
     delimiter: str
 
     def __init__(self, location: str, options: ReadOptions, known: Collection[str]) -> None:
-        self.location = location
+        super().__init__(location, options)
+        self._quotes_text = False
         self.encoding = find_encoding(location, options.encoding)
         with open_lines(location, self.encoding) as lines:
             top = lines.read(HEADING_CHARACTERS)
@@ -46,20 +48,39 @@ class DelimitedTable(Table):
         if heading.records == len(records):
             raise no_rows(location)
         self.names, self.has_header = heading.names, heading.has_header
-        self.decimal = DecimalMark(location, options.decimal, self.delimiter != ";")
-        self._first_data_line = numbered[heading.records][0]
+        self.decimal.presume_point = self.delimiter != ";"
+        self._width, self._first_data_line = len(self.names), numbered[heading.records][0]
+        data = top.decode().split("\n", self._first_data_line - 1)[-1]
+        if options.na_values is None and dialect.quotes_all_text(
+            top.decode(), data, self.delimiter
+        ):
+            self._quotes_text = True
+            self.missing_words = tuple(word for word in self.missing_words if word != "na")
 
-    def chunks(self, positions: Sequence[int], numbers: Collection[int]) -> Iterator[Chunk]:
+    def _chunks(
+        self, start: int, positions: Sequence[int], numbers: Collection[int]
+    ) -> Iterator[tuple[int, Chunk]]:
+        return counted(self._parsed_blocks(positions, numbers))
+
+    def _parsed_blocks(self, positions: Sequence[int], numbers: Collection[int]) -> Iterator[Chunk]:
         with open_lines(self.location, self.encoding, self.section) as lines:
             for _ in range(1, 0 if self.section and self.section[0] else self._first_data_line):
                 lines.read()
+
+            def read(characters: int = 0) -> bytes:
+                block = lines.read(characters)
+                return dialect.mark_quoted_na(block, self.delimiter) if self._quotes_text else block
+
             chunk, filled = None, b""
             while True:
-                line, block = lines.line, lines.read(BLOCK_CHARACTERS)
+                line, block = lines.line, read(BLOCK_CHARACTERS)
                 if not block:
                     break
                 parsed = self._parse_with_arrow(block, line, positions, numbers)
-                parsed = parsed or self._parse_by_record(block, line, positions, lines.read)
+                parsed = parsed or self._parse_by_record(block, line, positions, read)
+                if self._quotes_text:
+                    columns = {at: dialect.null_bare_na(c) for at, c in parsed.columns.items()}
+                    parsed = replace(parsed, columns=columns)
                 if parsed.rows:
                     chunk, filled = parsed, block
                     yield chunk
@@ -108,7 +129,7 @@ class DelimitedTable(Table):
 
     def _arrow_columns(self, block: bytes, numbers: Collection[int]) -> list[pa.Array]:
         types = {
-            str(at): pa.float64() if at in numbers else pa.string() for at in range(len(self.names))
+            str(at): pa.float64() if at in numbers else pa.string() for at in range(self._width)
         }
         table = pyarrow.csv.read_csv(
             pa.BufferReader(block),
@@ -129,7 +150,7 @@ class DelimitedTable(Table):
         self, block: bytes, line: int, positions: Sequence[int], next_line: Callable[[], bytes]
     ) -> Chunk:
         numbered = list(self._records(block, line, next_line))
-        width = len(self.names)
+        width = self._width
         for line, record in numbered:
             if len(record) != width:
                 raise InputError(

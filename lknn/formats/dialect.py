@@ -1,4 +1,4 @@
-"""Splitting delimited text into records, and finding the delimiter."""
+"""Splitting delimited text into records, and finding its delimiter and how it quotes."""
 
 import csv
 import io
@@ -6,16 +6,21 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from lknn import limits
 from lknn.errors import InputError
 from lknn.formats.heading import HEADING_ROWS, Record, usual_width
 from lknn.formats.problems import shown
-from lknn.formats.spelling import is_number
+from lknn.formats.spelling import is_number, null_where
 
 # On a tie the earlier wins: a comma also appears in numbers and in sentences.
 DELIMITERS = ("\t", ";", "|", ",")
 DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
 EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*\n', re.IGNORECASE)
+_BARE_WORDS = {"na", "nan", "inf", "true", "false"}  # which R writes without quotes
+_QUOTED_NA = "\0NA"  # no file holds this: a zero byte is refused as the lines are read
 
 
 def _split(lines: Iterator[str], delimiter: str, strict: bool = False) -> Iterator[Record]:
@@ -70,9 +75,36 @@ def find_delimiter(sample: str, given: str | None) -> str:
     if fits and fits[best][0] >= 0.5:
         return best
     last_line = sample.strip().rpartition("\n")[2].split()
-    if len(last_line) > 1 and 2 * sum(map(is_number, last_line)) > len(last_line):
+    is_vector = "]" in "".join(last_line)
+    if len(last_line) > 1 and not is_vector and 2 * sum(map(is_number, last_line)) > len(last_line):
         return " "  # as numpy.savetxt writes
     return best if fits and fits[best][0] > 0 else ","
+
+
+def quotes_all_text(top: str, data: str, delimiter: str) -> bool:
+    """Whether a file quotes its text and nothing else, as R does. A bare NA is then a missing
+    value, and a quoted one is text. `data` is the part of `top` below the header."""
+    edge = re.escape(delimiter)
+    if not re.search(rf'(^|{edge})"[^"{edge}\n]+"({edge}|$)', top, re.MULTILINE):
+        return False  # it quotes only what it must
+    outside = "".join(data.split('"')[::2])
+    bare = {cell.strip().lower() for cell in outside.replace("\n", delimiter).split(delimiter)}
+    words = {cell for cell in bare if cell[:1].isalpha()}
+    return any(bare) and words <= _BARE_WORDS
+
+
+def mark_quoted_na(block: bytes, delimiter: str) -> bytes:
+    """Keep "NA" apart from NA through a parser that drops the quotes; see `null_bare_na`."""
+    edge = re.escape(delimiter).encode()
+    quoted = rb'"NA"(?<![^%s\n]"NA")(?=[%s\n])' % (edge, edge)
+    return re.sub(quoted, f'"{_QUOTED_NA}"'.encode(), block)
+
+
+def null_bare_na(column: pa.Array) -> pa.Array:
+    if column.type != pa.string():
+        return column
+    column = null_where(pc.equal(column, "NA"), column)
+    return pc.if_else(pc.equal(column, _QUOTED_NA), "NA", column)
 
 
 def _fit(sample: str, delimiter: str) -> tuple[float, int]:

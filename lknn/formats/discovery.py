@@ -1,99 +1,172 @@
 """From the files, folders and globs that a user names to the list of a job's inputs."""
 
 import glob
-import hashlib
-import math
-import os
+import posixpath
 import re
-import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from lknn import paths
 from lknn.errors import InputError
 from lknn.formats import suffixes
 from lknn.formats.problems import reading
 from lknn.formats.records import InputFile
+from lknn.formats.stamps import TABLE_LOG, Entry, identity, is_folder, stamped
 
-Entry = dict[str, Any]  # what fsspec says of one path
 # Hidden files, markers such as _SUCCESS, Office's locks, and a mounted disk's own folder.
 SKIPPED_PREFIXES = (".", "_", "~$", "lost+found")
-_TABLE_LOG = "the log of a table"
-_DANGLING = "a link to nothing"
+_DOCUMENT = re.compile(r"readme|licen[cs]e|notes?\b|changelog|report\.json", re.IGNORECASE)
+# Logs with everyday names count only if they hold such a file.
+_LOG_ENTRIES = {"metadata": r".*\.metadata\.json(\.gz)?", "snapshot": r"snapshot-\d+"}
 
 
-def find_files(patterns: Sequence[str], exclude: Sequence[str] = ()) -> list[InputFile]:
-    """The inputs in the order given, and in natural order within a folder or a glob."""
-    if not patterns:
-        raise InputError("No input files were given.")
-    excluded = {identity(paths.absolute(folder)) for folder in exclude}
-    found: dict[str, InputFile] = {}
-    for pattern in patterns:
-        location = paths.absolute(pattern)
-        with reading(location):
-            files = list(_expand(location, excluded))
-        if not files:
-            raise InputError(
-                f"{location}: no data files were found there. lknn reads {suffixes.SUPPORTED}."
-            )
-        for file in files:
-            found.setdefault(identity(file.location), file)
-    return list(found.values())
+def find_files(
+    patterns: Sequence[str], exclude: Sequence[str] = (), input_format: str | None = None
+) -> list[InputFile]:
+    return Search(exclude, input_format).find(patterns)
 
 
-def files_in(folder: str, exclude: Sequence[str]) -> list[InputFile]:
-    """A folder's inputs, of which there may be none. On S3 an empty one does not exist."""
-    fs = paths.filesystem(folder)
-    with reading(folder):
-        if fs.isdir(folder):
-            found = _walk(folder, set(map(identity, exclude)), frozenset())
-            return [file for file in found if file.location != folder or _not_a_folder(folder)]
-        if paths.is_remote(folder) and not fs.exists(folder) and fs.exists(folder.split("/")[2]):
-            return []
-    return _not_a_folder(folder)
+def fixed_part(pattern: str) -> str:
+    """The file or folder that a pattern names, or the part of a glob before its first wildcard."""
+    parts = (location := paths.absolute(pattern)).split("/")
+    if not glob.has_magic(location) or paths.exists(location):
+        return location
+    return "/".join(parts[: _first_wildcard(parts)]) or "/"
+
+
+class Search:
+    """Finds inputs. `passed_over` gathers the files that it left, though they may hold data."""
+
+    def __init__(self, exclude: Sequence[str] = (), input_format: str | None = None) -> None:
+        self._excluded = {identity(paths.absolute(folder)) for folder in exclude}
+        self._input_format = input_format
+        self.passed_over: list[str] = []
+
+    def find(self, patterns: Sequence[str]) -> list[InputFile]:
+        """The inputs in the order given, and in natural order within a folder or a glob."""
+        if not patterns:
+            raise InputError("No input files were given.")
+        found: dict[str, InputFile] = {}
+        for location in map(paths.absolute, patterns):
+            with reading(location):
+                files = list(self._expand(location))
+            if not files:
+                raise InputError(
+                    f"{location}: no data files were found there. lknn reads {suffixes.SUPPORTED}. "
+                    "For files with other suffixes, give --input-format."
+                )
+            for file in files:
+                found.setdefault(identity(file.location), file)
+        self.passed_over = [name for name in self.passed_over if identity(name) not in found]
+        return list(found.values())
+
+    def files_in(self, folder: str) -> list[InputFile]:
+        """A folder's inputs, of which there may be none. On S3 an empty one does not exist."""
+        fs, bucket = paths.filesystem(folder), paths.is_remote(folder) and folder.split("/")[2]
+        with reading(folder):
+            if fs.isdir(folder):
+                found = self._named_folder(folder)
+                return [file for file in found if file.location != folder or _not_a_folder(folder)]
+            if bucket and not fs.exists(folder) and fs.exists(bucket):
+                return []
+        return _not_a_folder(folder)
+
+    def _expand(self, location: str) -> Iterator[InputFile]:
+        fs = paths.filesystem(location)
+        if fs.isdir(location):
+            yield from self._named_folder(location)
+        elif fs.exists(location):
+            suffixes.format_of(location, self._input_format)
+            yield stamped(location)
+        elif glob.has_magic(location):
+            yield from self._glob(location)
+        else:
+            raise InputError(f"{location}: no such file or folder. Check the path.")
+
+    def _named_folder(self, folder: str) -> Iterator[InputFile]:
+        """One partition of a table, or its `data` folder, holds dead rows as the whole does."""
+        inner = folder
+        while (name := posixpath.basename(inner)) == "data" or "=" in name:
+            inner = posixpath.dirname(inner)
+            if log := _table_log(inner):
+                return iter([log])
+        return self._walk(folder, frozenset())
+
+    def _glob(self, pattern: str) -> Iterator[InputFile]:
+        entries = paths.filesystem(pattern).glob(pattern, detail=True)
+        matches = {_located(name, pattern): entry for name, entry in entries.items()}
+        parts = pattern.split("/")
+        fixed, asked_suffix = _first_wildcard(parts), suffixes.split_name(pattern)[1]
+        # A pattern such as _part*.csv asks for names that are otherwise skipped.
+        asked = any(part.startswith(SKIPPED_PREFIXES) for part in parts[fixed:])
+        walked: set[str] = set()
+        for location in sorted(matches, key=_natural_key):
+            names = location.split("/")
+            lineage = ["/".join(names[: end + 1]) for end in range(fixed, len(names))]
+            if not asked and any(name.startswith(SKIPPED_PREFIXES) for name in names[fixed:]):
+                continue
+            if any(step in walked or identity(step) in self._excluded for step in lineage):
+                continue
+            suffix = suffixes.split_name(location)[1]
+            requested = suffix == asked_suffix and suffix in suffixes.FORMATS_BY_REQUEST
+            if is_folder(location, matches[location]):
+                walked.add(location)
+                yield from self._named_folder(location)
+            elif requested or self._takes(location):
+                yield stamped(location, matches[location])
+
+    def _walk(self, folder: str, ancestors: frozenset[str]) -> Iterator[InputFile]:
+        if identity(folder) in ancestors:  # a link back up the tree
+            return
+        entries = sorted(_entries(folder), key=lambda pair: _natural_key(pair[0]))
+        held = [posixpath.basename(location) for location, _ in entries]
+        if not set(held).isdisjoint(suffixes.ZARR_MARKERS):
+            yield stamped(folder, {"type": "directory"})
+            return
+        if not set(held).isdisjoint(suffixes.TABLE_LOGS) and (log := _table_log(folder)):
+            yield log
+            return
+        for name, (location, entry) in zip(held, entries, strict=True):
+            if name.startswith(SKIPPED_PREFIXES):
+                continue
+            if is_folder(location, entry):
+                if identity(location) not in self._excluded:
+                    yield from self._walk(location, ancestors | {identity(folder)})
+            elif self._takes(location):
+                yield stamped(location, entry)
+
+    def _takes(self, location: str) -> bool:
+        """Whether a file that was met in a folder or a glob is an input."""
+        if (suffix := suffixes.split_name(location)[1]) in suffixes.FORMATS:
+            return True
+        if suffix in suffixes.COMPANIONS or _DOCUMENT.match(posixpath.basename(location)):
+            return False
+        if self._input_format is None:
+            self.passed_over.append(location)
+        return self._input_format is not None
+
+
+def _table_log(folder: str) -> InputFile | None:
+    """The log of a Delta, Iceberg or similar table. It stands as one bad file for the table, so
+    that it holds up no other files."""
+    for name in suffixes.TABLE_LOGS:
+        try:
+            if not paths.filesystem(log := f"{folder}/{name}").isdir(log):
+                continue
+            pattern = _LOG_ENTRIES.get(name)
+            if not pattern or any(re.fullmatch(pattern, entry) for entry in paths.children(log)):
+                return InputFile(log, 0, TABLE_LOG)
+        except PermissionError:  # the user may be allowed only into the folder that they named
+            continue
+    return None
 
 
 def _not_a_folder(folder: str) -> NoReturn:
     raise InputError(f"{folder} is not a folder of files. Create it, or check the path.")
 
 
-def is_unchanged(file: InputFile) -> bool:
-    fs, location = paths.filesystem(file.location), file.location
-    if file.stamp == _TABLE_LOG:
-        return True
-    if file.stamp == _DANGLING:
-        return os.path.islink(location) and not os.path.exists(location)
-    try:
-        entry = fs.info(location)
-    except FileNotFoundError:
-        return False
-    return file == (
-        _zarr_folder(location) if _is_folder(location, entry) else _file(location, entry)
-    )
-
-
-def has_settled(file: InputFile, seconds: float) -> bool:
-    """Whether writers have left it alone for so long."""
-    return time.time() - _last_written(file) >= seconds
-
-
-def _last_written(file: InputFile) -> float:
-    """When a writer last touched it; long ago for an S3 object, which appears only when whole."""
-    fs = paths.filesystem(file.location)
-    if paths.is_remote(file.location):
-        chunks = [] if fs.isfile(file.location) else fs.find(file.location, detail=True).values()
-        return float(max((chunk["LastModified"].timestamp() for chunk in chunks), default=0))
-    try:
-        # A copy can bring along a time of writing from the future, but not a time of change.
-        stats = map(os.stat, fs.find(identity(file.location)))
-        return max((min(stat.st_mtime, stat.st_ctime) for stat in stats), default=0.0)
-    except FileNotFoundError:
-        return math.inf
-
-
-def identity(location: str) -> str:
-    """The same string for every path that leads to one file."""
-    return location if paths.is_remote(location) else os.path.realpath(location)
+def _first_wildcard(parts: Sequence[str]) -> int:
+    return next(at for at, part in enumerate(parts) if glob.has_magic(part))
 
 
 def _natural_key(location: str) -> list[tuple[list[str | int], str]]:
@@ -106,70 +179,6 @@ def _natural_key(location: str) -> list[tuple[list[str | int], str]]:
 
 def _located(name: str, beside: str) -> str:
     return ("s3://" if paths.is_remote(beside) else "") + name.rstrip("/")
-
-
-def _expand(location: str, excluded: set[str]) -> Iterator[InputFile]:
-    fs = paths.filesystem(location)
-    if fs.isdir(location):
-        yield from _walk(location, excluded, frozenset())
-    elif fs.exists(location):
-        suffixes.format_of(location)
-        yield _file(location, fs.info(location))
-    elif glob.has_magic(location):
-        yield from _glob(location, excluded)
-    else:
-        raise InputError(f"{location}: no such file or folder. Check the path.")
-
-
-def _glob(pattern: str, excluded: set[str]) -> Iterator[InputFile]:
-    entries = paths.filesystem(pattern).glob(pattern, detail=True)
-    matches = {_located(name, pattern): entry for name, entry in entries.items()}
-    parts = pattern.split("/")
-    fixed = next(at for at, part in enumerate(parts) if glob.has_magic(part))
-    asked_suffix = suffixes.split_name(pattern)[1]
-    walked: set[str] = set()
-    for location in sorted(matches, key=_natural_key):
-        names = location.split("/")
-        lineage = ["/".join(names[: end + 1]) for end in range(fixed, len(names))]
-        # A pattern such as _part*.csv asks for names that are otherwise skipped.
-        asked = any(part.startswith(SKIPPED_PREFIXES) for part in parts[fixed:])
-        if not asked and any(name.startswith(SKIPPED_PREFIXES) for name in names[fixed:]):
-            continue
-        if any(step in walked or identity(step) in excluded for step in lineage):
-            continue
-        suffix = suffixes.split_name(location)[1]
-        if _is_folder(location, matches[location]):
-            walked.add(location)
-            yield from _walk(location, excluded, frozenset())
-        elif suffix in suffixes.FORMATS or (
-            suffix == asked_suffix and suffix in suffixes.FORMATS_BY_REQUEST
-        ):
-            yield _file(location, matches[location])
-
-
-def _is_folder(location: str, entry: Entry) -> bool:
-    return os.path.isdir(location) if entry.get("islink") else entry["type"] == "directory"
-
-
-def _walk(folder: str, excluded: set[str], ancestors: frozenset[str]) -> Iterator[InputFile]:
-    if identity(folder) in ancestors:  # a link back up the tree
-        return
-    entries = sorted(_entries(folder), key=lambda pair: _natural_key(pair[0]))
-    held = {location for location, _ in entries}
-    if any(f"{folder}/{marker}" in held for marker in suffixes.ZARR_MARKERS):
-        yield _zarr_folder(folder)
-        return
-    if logs := [log for name in suffixes.TABLE_LOGS if (log := f"{folder}/{name}") in held]:
-        yield InputFile(logs[0], 0, _TABLE_LOG)  # a bad file, so that it holds up no others
-        return
-    for location, entry in entries:
-        if location.rpartition("/")[2].startswith(SKIPPED_PREFIXES):
-            continue
-        if _is_folder(location, entry):
-            if identity(location) not in excluded:
-                yield from _walk(location, excluded, ancestors | {identity(folder)})
-        elif suffixes.split_name(location)[1] in suffixes.FORMATS:
-            yield _file(location, entry)
 
 
 def _entries(folder: str) -> Iterator[tuple[str, Entry]]:
@@ -191,23 +200,3 @@ def _after_doubled_slash(folder: str) -> dict[str, Entry]:
             child = paths.absolute(first[0])
             found[child] = entry if child == location else {"type": "directory"}
     return found
-
-
-def _stamp(entry: Entry) -> str:
-    return f"{entry['size']}-{entry.get('ETag') or entry.get('mtime')}"
-
-
-def _file(location: str, entry: Entry) -> InputFile:
-    if entry.get("islink"):
-        if not os.path.exists(location):
-            return InputFile(location, 0, _DANGLING)  # a bad file, not a bad folder
-        with reading(location):
-            entry = paths.filesystem(location).info(identity(location))
-    return InputFile(location, entry["size"], _stamp(entry))
-
-
-def _zarr_folder(folder: str) -> InputFile:
-    entries = paths.filesystem(folder).find(identity(folder), detail=True)
-    stamps = "\n".join(f"{name} {_stamp(entry)}" for name, entry in sorted(entries.items()))
-    size = sum(entry["size"] for entry in entries.values())
-    return InputFile(folder, size, hashlib.sha256(os.fsencode(stamps)).hexdigest()[:32])

@@ -1,5 +1,6 @@
 """Telling the data from the titles and header above it and the totals below it."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,12 @@ from lknn.formats.spelling import is_number, is_word
 HEADING_ROWS = 200
 TYPED_ROWS = 30  # enough to see which columns hold numbers
 TOTAL_WORDS = ("total", "totals", "grand total")
+_UNIT_NAME = (
+    r"(?:[pnuµμmcdhkMG]?(?:m|g|s|[lL]|Hz|Pa|W|Wh|V|A|J|N|K|B|mol|bar|cal|eV)|(?i:ppm|ppb|rpm|bpm|"
+    r"psi|mph|mmhg|db|deg|rad|px|pcs|count|in|ft|lbs?|oz|sec|min|h|hrs?|(?:day|year|unit)s?|yrs?|"
+    r"usd|eur|gbp)|°[CF]?|[%‰$€£¥℃])(?:\^?-?[23]|[²³])?"
+)
+_UNIT = re.compile(rf"[\[(][^\d].*[\])]|{_UNIT_NAME}(?:[/·* ]{_UNIT_NAME})*")
 Record = list[str]
 
 
@@ -19,7 +26,7 @@ Record = list[str]
 class Heading:
     names: list[str]
     has_header: bool
-    records: int  # those that precede the data: titles and the header
+    records: int  # those that precede the data: titles, the header and its units
 
 
 def usual_width(records: Sequence[Record]) -> int:
@@ -59,7 +66,8 @@ def find_heading(
         return Heading(names, False, titles)
     if _extent(first) <= width and all(_extent(record) <= len(first) for record in body):
         first = (first + [""] * width)[:width]  # a trailing separator on one side only
-    return Heading(_column_names(first, body), True, titles + 1)
+    units = len(body) > 1 and _is_units(body[0], body[1 : TYPED_ROWS + 1])
+    return Heading(_column_names(first, body), True, titles + 1 + units)
 
 
 def refuse_totals(where: str, last: Record, occurrences: Callable[[str], int]) -> None:
@@ -70,6 +78,19 @@ def refuse_totals(where: str, last: Record, occurrences: Callable[[str], int]) -
             f"{where}: the last row begins with {shown(word)}, as a row of totals does.\n"
             "Remove it, or move it up if it is data."
         )
+
+
+def _is_units(record: Record, body: Sequence[Record]) -> bool:
+    """Whether the row under the header gives the columns' units, and so is no row of data."""
+    if any(map(is_number, record)):
+        return False
+    filled = {at: cell for at, cell in enumerate(record) if is_word(cell)}
+    numeric = [at for at in filled if _mostly_numbers([row[at] for row in body if at < len(row)])]
+    units = {at for at, cell in filled.items() if _UNIT.fullmatch(cell)}
+    # A word above text may be a label, so it must be a unit. Above numbers, most must be.
+    return units >= filled.keys() - set(numeric) and 2 * len(units.intersection(numeric)) > len(
+        numeric
+    )
 
 
 def _extent(record: Record) -> int:

@@ -5,7 +5,9 @@ column that mixes numbers with "NA".
 """
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -14,38 +16,58 @@ from lknn.config import ReadOptions
 from lknn.errors import InputError
 from lknn.formats.names import fold
 from lknn.formats.problems import no_rows, shown
-from lknn.formats.spelling import DecimalMark
-from lknn.formats.tables import Chunk, Table
-from lknn.formats.text import BLOCK_CHARACTERS, find_encoding, open_lines
+from lknn.formats.tables import Chunk, Table, counted
+from lknn.formats.text import BLOCK_CHARACTERS, Lines, find_encoding, open_lines
 
 BARE_LIST_NAME = "vector"
 Objects = dict[int, dict[str, Any]]  # by line
 
 
 class JsonLinesTable(Table):
+    """`names` begins with the keys of the first block of lines. Others may come later."""
+
     encoding: str
+    typed = ragged = True
 
     def __init__(self, location: str, options: ReadOptions) -> None:
-        self.location = location
-        self.decimal = DecimalMark(location, options.decimal)
+        super().__init__(location, options)
         self.encoding = find_encoding(location, options.encoding)
-        first = next(self._blocks(), None)
+        with open_lines(location, self.encoding) as lines:
+            first = next(self._parsed_blocks(lines), None)
+            self.is_long = bool(lines.read())  # so that keys may be yet to come
         if first is None:
             raise no_rows(location)
-        keys = dict.fromkeys(key for row in first.values() for key in row)
-        self.names = list(keys)
+        self.names = _keys(first)
 
-    def chunks(self, positions: Sequence[int], numbers: Collection[int]) -> Iterator[Chunk]:
+    def read_wanted(self, wanted: Callable[[int], bool], start: int) -> Iterator[tuple[int, Chunk]]:
+        row = 0
         for objects in self._blocks():
-            yield self._chunk(objects, positions)
+            known = set(map(fold, self.names))
+            self.names += {fold(k): k for k in _keys(objects) if fold(k) not in known}.values()
+            positions = list(filter(wanted, range(len(self.names))))
+            yield row, self._completed(self._chunk(objects, self._own(positions)), row, positions)
+            row += len(objects)
+
+    def _chunks(
+        self, start: int, positions: Sequence[int], numbers: Collection[int]
+    ) -> Iterator[tuple[int, Chunk]]:
+        return counted(self._chunk(objects, positions) for objects in self._blocks())
 
     def _chunk(self, objects: Objects, positions: Sequence[int]) -> Chunk:
-        columns = {at: self._column(objects, self.names[at]) for at in positions}
-        lines = list(objects)
+        spellings = defaultdict(list)
+        for key in _keys(objects):
+            spellings[fold(key)].append(key)
+        self.unseen = {name for name in self.unseen if fold(name) not in spellings}
+        lines, names = list(objects), {at: self.names[at] for at in positions}
+        columns = {at: self._column(objects, n, spellings[fold(n)]) for at, n in names.items()}
         return Chunk(len(lines), columns, lambda row: f"line {lines[row]}")
 
-    def _column(self, objects: Objects, name: str) -> pa.Array:
-        values = [row[name] if name in row else _loosely(row, name) for row in objects.values()]
+    def _column(self, objects: Objects, name: str, spellings: list[str]) -> pa.Array:
+        """`spellings` are the keys that differ from `name` at most in letter case and spaces."""
+        values = [row.get(name) for row in objects.values()]
+        for other in (key for key in spellings if key != name):
+            pairs = zip(objects.values(), values, strict=True)
+            values = [row.get(other) if v is None and name not in row else v for row, v in pairs]
         kinds = set(map(type, values)) - {type(None)}
         if len(kinds) <= 1 or kinds == {int, float}:
             try:
@@ -64,14 +86,17 @@ class JsonLinesTable(Table):
 
     def _blocks(self) -> Iterator[Objects]:
         with open_lines(self.location, self.encoding, self.section) as lines:
-            while True:
-                first, block = lines.line, lines.read(BLOCK_CHARACTERS)
-                if not block:
-                    return
-                numbered = enumerate(block.decode().split("\n"), first)
-                objects = {line: self._parse(text, line) for line, text in numbered if text.strip()}
-                if objects:
-                    yield objects
+            yield from self._parsed_blocks(lines)
+
+    def _parsed_blocks(self, lines: Lines) -> Iterator[Objects]:
+        while True:
+            first, block = lines.line, lines.read(BLOCK_CHARACTERS)
+            if not block:
+                return
+            numbered = enumerate(block.decode().split("\n"), first)
+            objects = {line: self._parse(text, line) for line, text in numbered if text.strip()}
+            if objects:
+                yield objects
 
     def _parse(self, text: str, line: int) -> dict[str, Any]:
         try:
@@ -102,8 +127,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _decoder = json.JSONDecoder(object_pairs_hook=_object)
 
 
-def _loosely(row: dict[str, Any], name: str) -> Any:
-    return next((value for key, value in row.items() if fold(key) == fold(name)), None)
+def _keys(objects: Objects) -> list[str]:
+    return list(dict.fromkeys(chain.from_iterable(objects.values())))
 
 
 def _as_text(value: Any) -> str | None:

@@ -12,6 +12,11 @@ from lknn.formats.problems import shown
 # What pandas and Dask call an index that had no name.
 UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__")
 SUGGESTIONS = 5
+# The words of a name, parted at punctuation, at digits and at the capitals of CamelCase.
+_WORDS = re.compile(r"[A-Z]+(?![^\W\dA-Z_])|[A-Z]?[^\W\dA-Z_]+|[#№]")
+_ID_WORDS = {"id", "uid", "uuid", "guid", "identifier"}
+_ROW_NUMBER = re.compile(r"#|index|idx|level_\d|row[ _.]?(id|n[or]|num|number|index|names?)?")
+_NUMBERING_WORDS = {"no", "nr", "num", "number", "key", "pk", "code", "serial", "idx", "#", "№"}
 
 
 def fold(name: str) -> str:
@@ -20,6 +25,23 @@ def fold(name: str) -> str:
 
 def is_unnamed(name: str) -> bool:
     return UNNAMED.fullmatch(name) is not None
+
+
+def names_an_id(name: str) -> bool:
+    """Such as Id, PassengerId, store_id or id_client; but not acid or humid."""
+    words = [word.lower() for word in _WORDS.findall(name)]
+    return bool(words) and (words[0] in _ID_WORDS or words[-1] in _ID_WORDS)
+
+
+def names_the_rows(name: str) -> bool:
+    """What pandas, R and databases call a row's number when they write it as a column."""
+    return _ROW_NUMBER.fullmatch(fold(name)) is not None
+
+
+def may_name_an_id(name: str) -> bool:
+    """Such as customerid or Serial No., which the column's values must bear out."""
+    words = [word.lower() for word in _WORDS.findall(name)]
+    return bool(words) and (words[-1] in _NUMBERING_WORDS or words[-1].endswith("id"))
 
 
 class Names:

@@ -5,13 +5,19 @@ from collections.abc import Collection
 from lknn import paths
 from lknn.config import ReadOptions
 from lknn.errors import InputError
+from lknn.formats.arff import ArffTable
+from lknn.formats.columnar import ArrowTable, ParquetTable
 from lknn.formats.delimited import DelimitedTable
+from lknn.formats.folder_keys import folder_keys
 from lknn.formats.jsonl import JsonLinesTable
-from lknn.formats.parquet import ParquetTable
 from lknn.formats.problems import EmptyPartError, no_rows
-from lknn.formats.suffixes import format_of
+from lknn.formats.suffixes import TABLE_FORMATS, format_of
 from lknn.formats.tables import Table
 from lknn.formats.xlsx import XlsxTable
+
+
+def is_table(location: str, options: ReadOptions) -> bool:
+    return format_of(location, options.input_format) in TABLE_FORMATS
 
 
 def open_table(
@@ -22,15 +28,20 @@ def open_table(
     if paths.filesystem(location).size(location) == 0:
         raise no_rows(location)
     table: Table
-    match format_of(location):
+    match format_of(location, options.input_format):
         case "delimited":
             table = DelimitedTable(location, options, known)
         case "jsonl":
             table = JsonLinesTable(location, options)
+        case "arff":
+            table = ArffTable(location, options)
         case "xlsx":
             table = XlsxTable(location, options, known, features)
+        case "arrow":
+            table = ArrowTable(location, options)
         case _:
             table = ParquetTable(location, options)
     if table.rows == 0:
-        raise no_rows(location, EmptyPartError if isinstance(table, ParquetTable) else InputError)
+        raise no_rows(location, EmptyPartError if table.typed else InputError)
+    table.add_folder_keys(folder_keys(location))
     return table

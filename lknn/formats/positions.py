@@ -18,8 +18,9 @@ _FRACTION = re.compile(r"[.,]\d*[1-9]")
 
 def names_by_position(table: Table, schema: Schema) -> list[str]:
     """The training table's columns, or those less the answers, the ids or both."""
+    own = table.own_names
     if not schema.columns:
-        return table.names
+        return own
     named = [name for name in schema.layout if not is_unnamed(name) or name == schema.id]
     features, answers = {column.name for column in schema.columns}, (schema.label, schema.target)
     unanswered = [name for name in named if name not in answers]
@@ -33,14 +34,14 @@ def names_by_position(table: Table, schema: Schema) -> list[str]:
         [name for name in named if name in features],
     )
     # A last column that is blank is a trailing separator, or failing that has no values.
-    for filled in (sum(map(bool, table.names)), len(table.names)):
+    for filled in (sum(map(bool, own)), len(own)):
         if filled == len(unanswered) == len(without_ids) < len(named):
             return _tell_apart(table, schema, unanswered, without_ids)
         for layout in layouts:
             if len(layout) == filled:
                 return layout
     raise InputError(
-        f"{table.location} seems to have no header, and has {len(table.names)} columns. The "
+        f"{table.location} seems to have no header, and has {len(own)} columns. The "
         f"training table has {len(named)}, of which {len(features)} are features.\n"
         "Add a header that names the columns, or check --header and --delimiter."
     )
@@ -54,7 +55,7 @@ def _tell_apart(
     if sample is None or sum(map(operator.ne, with_ids, with_answers)) == 1:
         return with_ids
     columns = [
-        [cell.strip() for cell in sample.columns[at][:_ROWS_SEEN].to_pylist()]
+        [(cell or "").strip() for cell in sample.columns[at][:_ROWS_SEEN].to_pylist()]
         for at in range(len(with_ids))
     ]
     if not _fits(schema, with_answers, columns):

@@ -12,11 +12,16 @@ TEXT = np.dtypes.StringDType()
 
 @dataclass(frozen=True)
 class InputFile:
-    """A user's file, or a Zarr folder. `stamp` changes whenever its content may have."""
+    """A user's file, or a Zarr folder. When its content changes, so does `stamp` or `touched`.
+
+    `stamp` is its size with its time of writing or its ETag. `touched` follows a local file's time
+    of change, which a move to another disk or a new owner also changes.
+    """
 
     location: str
     size: int
     stamp: str
+    touched: str = ""
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,16 @@ class Schema:
     # The build's --decimal holds for later files only if they have the training table's delimiter.
     delimiter: str | None = None
     decimal: str | None = None
+    # Whether the labels came from text, in which 1 and True stand for a number and a flag.
+    untyped_labels: bool = False
+    # Whether the labels are numbers, among which a word such as NA can only mean a missing one.
+    numbered_labels: bool = False
+    # (position in `Batch.numbers`, integer): taken off a column whose integers float64 would round.
+    offsets: tuple[tuple[int, int], ...] = ()
+    # (category column, lower-case word): such as NA, where the training rows have it as a value.
+    literal_words: tuple[tuple[str, str], ...] = ()
+    # Columns that name the rows without being the id. They are not features.
+    left_out: tuple[str, ...] = ()
 
     @property
     def numbers(self) -> tuple[Column, ...]:

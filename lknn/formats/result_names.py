@@ -7,40 +7,52 @@ from collections.abc import Sequence
 from lknn import paths
 from lknn.config import RESULT_FORMATS
 from lknn.errors import InputError
-from lknn.formats.discovery import identity
+from lknn.formats.discovery import fixed_part
 from lknn.formats.problems import shown
 from lknn.formats.records import InputFile
+from lknn.formats.stamps import identity
 from lknn.formats.suffixes import TEXT_FORMATS, format_of, split_name
+
+
+def top_folder(patterns: Sequence[str], inputs: Sequence[InputFile]) -> str:
+    """The folder whose layout the results mirror: the lowest that holds all that was named.
+
+    It follows what was named and not what was found, so a result's name is the same in every run.
+    """
+    named = [*map(fixed_part, patterns), *(posixpath.dirname(file.location) for file in inputs)]
+    return posixpath.commonpath(map(_rooted, named))
 
 
 def result_locations(
     inputs: Sequence[InputFile],
+    top: str,
     out: str,
     format: str | None,
-    top: str | None = None,
+    input_format: str | None = None,
     taken: Sequence[str] = (),
 ) -> list[str]:
-    """OUT/<the input's path below `top`, or the inputs' common folder>, with the format's suffix.
+    """OUT/<the input's path below `top`>, with the format's suffix.
 
     None takes one of the names below OUT that are `taken`.
     """
     if format not in (None, *RESULT_FORMATS):
         raise InputError(f"--format must be csv, parquet or zarr, not {shown(format)}.")
     out = paths.absolute(out)
-    # Buckets stand beside local top-level folders, so that a job may mix the two.
-    rooted = [file.location.replace("s3://", "/s3/", 1) for file in inputs]
-    folders = [top.replace("s3://", "/s3/", 1)] if top else list(map(posixpath.dirname, rooted))
-    common = posixpath.commonpath(folders or ["/"])
-    below = [posixpath.relpath(path, common) for path in rooted]
-    endings = [f".{format or _usual_format(file.location)}" for file in inputs]
+    below = [posixpath.relpath(_rooted(file.location), _rooted(top)) for file in inputs]
+    endings = [f".{format or _usual_format(file.location, input_format)}" for file in inputs]
     results = [f"{out}/{name}" for name in _distinct_names(below, endings, taken)]
     _refuse_overwriting(inputs, results)
     return results
 
 
-def _usual_format(location: str) -> str:
+def _rooted(location: str) -> str:
+    """Buckets stand beside local top-level folders, so that a job may mix the two."""
+    return location.replace("s3://", "/s3/", 1)
+
+
+def _usual_format(location: str, input_format: str | None) -> str:
     try:
-        return "csv" if format_of(location) in (*TEXT_FORMATS, "xlsx") else "parquet"
+        return "csv" if format_of(location, input_format) in (*TEXT_FORMATS, "xlsx") else "parquet"
     except InputError:
         return "parquet"  # reading it reports the fault, and spares the other files
 

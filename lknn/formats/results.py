@@ -14,26 +14,30 @@ from lknn.errors import InputError
 from lknn.formats import cells
 from lknn.formats.zarr_results import read_zarr, write_zarr
 
-FORMULA = r"^(\s*[=+\-@]|[\t\r])"
-HARMLESS = r"^([+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?%?|[+\-/]+|[=@])$"
+# Text that already has apostrophes before a formula gets one more, so that it can be told apart.
+FORMULA = r"^'*(\s*[=+\-@]|[\t\r])"
+HARMLESS = r"^'*([+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?%?|[+\-/]+|[=@])$"
 GATHERED_ROWS = 1 << 16  # small tables would make small row groups and rewrite Zarr chunks
 GATHERED_BYTES = 32 << 20
 
 
-def write_result(location: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    """Write the tables as one result, which appears whole or not at all."""
+def write_result(location: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> int:
+    """Write the tables as one result, which appears whole or not at all.
+
+    Returns the number of cells that got an apostrophe to keep a spreadsheet from running them.
+    """
     suffix = _suffix(location)
     gathered = _gathered(schema, tables)
     if suffix == "zarr":
         write_zarr(location, schema, gathered)
-        return
+        return 0
     with paths.write_whole(location) as stream:
         if suffix == "csv":
-            _write_csv(stream, schema, gathered)
-            return
+            return _write_csv(stream, schema, gathered)
         with pq.ParquetWriter(stream, schema, write_page_checksum=True) as writer:
             for table in gathered:
                 writer.write_table(table)
+    return 0
 
 
 def read_result(location: str, schema: pa.Schema | None = None) -> pa.Table:
@@ -48,7 +52,7 @@ def read_result(location: str, schema: pa.Schema | None = None) -> pa.Table:
         content,
         parse_options=pyarrow.csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False),
         convert_options=pyarrow.csv.ConvertOptions(
-            column_types=schema and _with_plain_text(schema),
+            column_types=schema and _as_written(schema),
             null_values=[""],
             strings_can_be_null=True,
             quoted_strings_can_be_null=False,
@@ -76,12 +80,15 @@ def _gathered(schema: pa.Schema, tables: Iterable[pa.Table]) -> Iterator[pa.Tabl
         yield pa.concat_tables(held)
 
 
-def _with_plain_text(schema: pa.Schema) -> pa.Schema:
+def _as_written(schema: pa.Schema) -> pa.Schema:
+    """A CSV result's: with inert names, and one type for all text."""
+
     def plain(kind: pa.DataType) -> pa.DataType:
         kind = kind.value_type if pa.types.is_dictionary(kind) else kind
         return pa.string() if cells.is_text(kind) else kind
 
-    return pa.schema((field.name, plain(field.type)) for field in schema)
+    names = _inert(pa.array(schema.names, pa.string())).to_pylist()
+    return pa.schema(zip(names, map(plain, schema.types), strict=True))
 
 
 def _inert(text: pa.Array) -> pa.Array:
@@ -102,14 +109,18 @@ def as_spelled(table: pa.Table) -> pa.Table:
         return pc.if_else(guarded, rest, text)
 
     columns = [restored(c) if c.type == pa.string() else c for c in table.columns]
-    return pa.table(columns, table.column_names)
+    return pa.table(columns, restored(pa.chunked_array([table.column_names])).to_pylist())
 
 
-def _write_csv(stream: IO[bytes], schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    names = _inert(pa.array(schema.names, pa.string())).to_pylist()
-    written = pa.schema(zip(names, _with_plain_text(schema).types, strict=True))
+def _write_csv(stream: IO[bytes], schema: pa.Schema, tables: Iterable[pa.Table]) -> int:
+    written, guarded = _as_written(schema), 0
     with pyarrow.csv.CSVWriter(stream, written) as writer:
         for table in tables:
-            columns = map(cells.decoded, table.columns)
+            columns = list(map(cells.decoded, table.columns))
             inert = [_inert(c) if c.type == pa.string() else c for c in columns]
             writer.write_table(pa.Table.from_arrays(inert, schema=written))
+            changed = (
+                pc.not_equal(a, b) for a, b in zip(columns, inert, strict=True) if a is not b
+            )
+            guarded += sum(mask.true_count for mask in changed)
+    return guarded

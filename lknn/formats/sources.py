@@ -2,23 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from lknn.config import ReadOptions
+from lknn.core.offsets import take_off
 from lknn.errors import InputError
 from lknn.formats import cells
 from lknn.formats.arrays import Arrays, open_arrays
 from lknn.formats.binding import bind
-from lknn.formats.opening import open_table
+from lknn.formats.names import Names
+from lknn.formats.opening import is_table, open_table
 from lknn.formats.pieces import Piece, regroup
 from lknn.formats.problems import BadCellError, reading, shown, wrong_width
 from lknn.formats.records import Batch, Schema, ValueType
-from lknn.formats.suffixes import TABLE_FORMATS, format_of
+from lknn.formats.suffixes import format_of
 from lknn.formats.tables import Chunk
-from lknn.formats.text import Section, line_sections
+from lknn.formats.text import Section
+from lknn.formats.vectors import as_vectors
 
 Converted = TypeVar("Converted")
 MAX_ALIGNED_BYTES = 256 << 20  # larger chunks are decompressed again rather than held
@@ -30,7 +35,8 @@ class Source(ABC):
     location: str
     rows: int | None  # None unless known without reading the file
     splittable: bool  # whether a range of rows can be read without those before it
-    id_type: ValueType
+    id_types: set[ValueType]  # of the ids in the rows read so far
+    _options: ReadOptions
 
     def batches(self, rows: int, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
         """Data rows `start` to `stop`. Every batch but the last has exactly `rows` rows."""
@@ -38,10 +44,7 @@ class Source(ABC):
             yield from regroup(self._pieces(rows, start, stop), rows)
 
     def sections(self, size: int) -> list[Section]:
-        """For a text file that can be read from its middle: runs of lines of about `size` bytes.
-
-        One that begins inside a quoted value follows one that ends there, which is an error.
-        """
+        """For a file that can be read from its middle, but not from a given row."""
         return []
 
     @property
@@ -56,6 +59,12 @@ class Source(ABC):
     @abstractmethod
     def _pieces(self, rows: int, start: int, stop: int | None) -> Iterator[Piece]: ...
 
+    def _without_codes(self, vectors: np.ndarray) -> np.ndarray:
+        if not (codes := self._options.na_values):
+            return vectors
+        mask = cells.is_missing_code(vectors, codes)
+        return np.where(mask, np.nan, vectors) if mask.any() else vectors
+
 
 def open_source(
     location: str,
@@ -67,9 +76,9 @@ def open_source(
 ) -> Source:
     """Training files must hold the label, target and id columns; query files may."""
     with reading(location):
-        if format_of(location) in TABLE_FORMATS:
+        if is_table(location, options):
             return TableSource(location, schema, options, training, section)
-        return ArraySource(location, schema, training)
+        return ArraySource(location, schema, options, training)
 
 
 def _as_targets(column: pa.Array, mark: str | None) -> pa.Array:
@@ -86,44 +95,54 @@ class TableSource(Source):
         section: Section | None,
     ) -> None:
         known = [name for name in (*schema.layout, schema.label, schema.target, schema.id) if name]
-        self._table = open_table(location, options, known, [c.name for c in schema.columns])
-        if options.decimal is None and self._table.delimiter == schema.delimiter:
-            self._table.decimal.mark = schema.decimal
-        self._binding = bind(self._table, schema, training)
-        self._schema = schema
-        self._training = training
-        self.location = location
-        self.rows = self._table.rows
-        self.splittable = self._table.groups is not None
-        ids = self._binding.id
-        self.id_type = schema.id_type if ids is None else self._table.value_type(ids)
-        self._table.section = section
+        table = open_table(location, options, known, [c.name for c in schema.columns])
+        if options.decimal is None and table.delimiter == schema.delimiter:
+            table.decimal.mark = schema.decimal or table.decimal.mark
+        self._binding = binding = bind(table, schema, training)
+        self._table, self._options, self._training = table, options, training
+        # In a file whose format has a null of its own, a word such as NA is always a label.
+        self._schema = replace(schema, numbered_labels=False) if table.typed else schema
+        self._offsets = {binding.numbers[at]: n for at, n in schema.offsets if binding.numbers}
+        self._missing_words = [
+            {
+                word
+                for word in table.missing_words_of(at)
+                if (name, word) not in schema.literal_words
+            }
+            for name, at in zip(
+                (c.name for c in schema.categories), binding.categories, strict=True
+            )
+        ]
+        self.location, self.rows, self.id_types = location, table.rows, set()
+        self.splittable = table.groups is not None
+        table.section = section
 
     def sections(self, size: int) -> list[Section]:
-        encoding = self._table.encoding
-        return line_sections(self.location, encoding, size) if encoding else []
+        return self._table.sections(size)
 
     @property
     def decimal_mark(self) -> str | None:
         return self._table.decimal.mark
 
     def split(self, rows: int) -> list[tuple[int, int]]:
-        edges, end = [0], 0
-        for size in self._table.groups or ():
-            if size and end > edges[-1] and end - edges[-1] + size / 2 > rows:
-                edges.append(end)
-            end += size
-        return list(pairwise([*edges, end]))
+        return self._table.split(rows)
 
     def _pieces(self, rows: int, start: int, stop: int | None) -> Iterator[Piece]:
         binding = self._binding
-        row, chunks = self._table.chunks_from(start, binding.positions, binding.parsed)
-        for chunk in chunks:
-            if chunk.rows and row + chunk.rows > start:
+        as_floats = binding.parsed - self._offsets.keys()
+        for row, chunk in self._table.read(binding.positions, as_floats, start):
+            if row + chunk.rows > start:
                 yield self._piece(chunk)[max(start - row, 0) : None if stop is None else stop - row]
-            row += chunk.rows
-            if stop is not None and row >= stop:
+            if stop is not None and row + chunk.rows >= stop:
                 return
+        self._require_keys()
+
+    def _require_keys(self) -> None:
+        """A query file's key that no line turned out to have is a mistake, not a missing value."""
+        if unseen := set() if self._training else self._table.unseen:
+            names = Names(self.location, [name for name in self._table.names if name not in unseen])
+            for column in self._schema.columns:
+                names.require(column.name, "a feature of the training files")
 
     def _piece(self, chunk: Chunk) -> Piece:
         table, binding, schema = self._table, self._binding, self._schema
@@ -135,49 +154,55 @@ class TableSource(Source):
                 where = f"{chunk.place(error.row)}, column {shown(table.names[at])}"
                 raise InputError(f"{self.location}, {where}: {error}") from None
 
-        spelled = [
-            at for at in sorted(binding.parsed) if isinstance(chunk.columns[at], pa.StringArray)
-        ]
+        def feature(at: int) -> pa.Array:
+            if at in binding.flags:
+                return convert(at, cells.as_flags)
+            if at in self._offsets:
+                return convert(at, cells.as_numbers_less, self._offsets[at], mark)
+            # A folder's name is written by a program, whatever mark the files below it use.
+            return convert(at, cells.as_numbers, "." if at in table.folder_keys else mark)
+
+        own = sorted(binding.parsed - table.folder_keys.keys())
+        spelled = [at for at in own if isinstance(chunk.columns[at], pa.StringArray)]
         table.decimal.settle({table.names[at]: chunk.columns[at] for at in spelled})
-        mark, trim = table.decimal.mark, not table.typed
+        mark, trim = table.decimal.mark, table.trimmed
         if binding.vectors is not None:
-            numbers = convert(binding.vectors, cells.as_vectors, schema.width)
+            numbers = convert(binding.vectors, as_vectors, schema.width, schema.offsets)
+            numbers = self._without_codes(numbers)
         else:
-            features = [
-                convert(at, cells.as_flags)
-                if at in binding.flags
-                else convert(at, cells.as_numbers, mark)
-                for at in binding.numbers
-            ]
-            numbers = cells.as_matrix(features, chunk.rows)
+            numbers = cells.as_matrix(list(map(feature, binding.numbers)), chunk.rows)
         columns: dict[str | int, pa.Array] = {
-            order: convert(at, cells.as_categories) for order, at in enumerate(binding.categories)
+            order: convert(at, cells.as_categories, self._missing_words[order])
+            for order, at in enumerate(binding.categories)
         }
         if binding.label is not None:
-            columns["labels"] = convert(
-                binding.label, cells.as_labels, schema.label_type, trim, self._training
-            )
+            columns["labels"] = convert(binding.label, cells.as_labels, schema, trim)
         if binding.target is not None:
             columns["targets"] = convert(binding.target, _as_targets, mark)
         if binding.id is not None:
             columns["ids"] = convert(binding.id, cells.as_text, trim)
+            self._note_id_type(chunk.columns[binding.id].type, columns["ids"])
         return Piece(numbers, columns)
+
+    def _note_id_type(self, kind: pa.DataType, ids: pa.Array) -> None:
+        if self._table.typed and kind != pa.null():
+            self.id_types.add(cells.value_type(kind))
+        elif not self._table.typed:
+            self.id_types.add("int64" if cells.are_plain_integers(ids) else "string")
 
 
 class ArraySource(Source):
     rows: int
 
-    def __init__(self, location: str, schema: Schema, training: bool) -> None:
+    def __init__(self, location: str, schema: Schema, options: ReadOptions, training: bool) -> None:
         if schema.categories:
             raise InputError(
                 f"{location} holds an array, but the training files have category columns, such "
                 f"as {shown(schema.categories[0].name)}. Give a table with the same columns."
             )
-        self.location = location
-        self.splittable = format_of(location) != "npz"
-        self._label_type = schema.label_type
-        self._training = training
-        with open_arrays(location) as arrays:
+        self.location, self._schema, self._options = location, schema, options
+        self.splittable = format_of(location, options.input_format) != "npz"
+        with open_arrays(location, options) as arrays:
             self._vectors = arrays.features(schema.vectors, training)
             self.rows, width = arrays.shape(self._vectors)
             if width != schema.width:
@@ -185,7 +210,7 @@ class ArraySource(Source):
             self._label = arrays.role(schema.label, "--label", training, self.rows)
             self._target = arrays.role(schema.target, "--target", training, self.rows)
             self._id = arrays.role(schema.id, "--id", training, self.rows)
-            self.id_type = arrays.value_type(self._id) if self._id else schema.id_type
+            self.id_types = {arrays.value_type(self._id)} if self._id else set()
             chunk_rows = arrays.chunk_rows(self._vectors)
             chunk_bytes = chunk_rows * width * arrays.members[self._vectors].dtype.itemsize
         self._aligned_rows = chunk_rows if chunk_bytes <= MAX_ALIGNED_BYTES else 1
@@ -199,25 +224,25 @@ class ArraySource(Source):
     def _pieces(self, rows: int, start: int, stop: int | None) -> Iterator[Piece]:
         stop = self.rows if stop is None else min(stop, self.rows)
         step = self._aligned(rows)
-        with open_arrays(self.location) as arrays:
+        with open_arrays(self.location, self._options) as arrays:
             for first in range(start, stop, step):
                 yield self._piece(arrays, first, min(first + step, stop))
 
     def _piece(self, arrays: Arrays, start: int, stop: int) -> Piece:
         def convert(name: str, conversion: Callable[..., pa.Array], *settings: Any) -> pa.Array:
+            column, codes = arrays.column(name, start, stop), self._options.na_values
             try:
-                return conversion(arrays.column(name, start, stop), *settings)
+                return conversion(cells.without(column, codes) if codes else column, *settings)
             except BadCellError as error:
                 where = f"row {start + error.row}, array {shown(name)}"
                 raise InputError(f"{self.location}, {where}: {error}") from None
 
         columns: dict[str | int, pa.Array] = {}
         if self._label:
-            columns["labels"] = convert(
-                self._label, cells.as_labels, self._label_type, False, self._training
-            )
+            columns["labels"] = convert(self._label, cells.as_labels, self._schema, False)
         if self._target:
             columns["targets"] = convert(self._target, _as_targets, ".")
         if self._id:
             columns["ids"] = convert(self._id, cells.as_text, False)
-        return Piece(arrays.vectors(self._vectors, start, stop), columns)
+        vectors = self._without_codes(arrays.vectors(self._vectors, start, stop))
+        return Piece(take_off(vectors, self._schema.offsets), columns)

@@ -33,6 +33,10 @@ def is_number(cell: str) -> bool:
     return _any_number.match(cell.lower().replace("\N{MINUS SIGN}", "-")) is not None
 
 
+def is_integer(cell: str) -> bool:
+    return re.fullmatch(r"[+-]?[0-9]+", cell) is not None
+
+
 def is_word(cell: str) -> bool:
     return cell.lower() not in MISSING_NUMBER and not is_number(cell)
 

@@ -1,27 +1,31 @@
-"""Writing NumPy, pandas and Dask objects as files, so that jobs have one kind of input."""
+"""Writing objects in memory as files, so that jobs have one kind of input."""
 
 import contextlib
-import math
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from lknn import paths
 from lknn.errors import InputError
-from lknn.formats.arrays import FEATURES, zarr_store
+from lknn.formats import cells, in_memory
+from lknn.formats.arrays import FEATURES
+from lknn.formats.in_memory import as_arrow, as_column, is_lazy, partition_lengths, unordered_steps
 from lknn.formats.problems import shown
 from lknn.formats.records import TEXT
+from lknn.formats.zarr_arrays import zarr_store
 from lknn.formats.zarr_results import create_array
 
+IN_MEMORY = "the data in memory"  # what reports and messages call it
 CHUNK_BYTES = 8 << 20
 MAX_CHUNK_ROWS = 1 << 16
-# Dask's tasks for the shuffles that give rows in the order in which they happen to arrive.
-_UNORDERED_TASKS = ("zpartd", "shuffle-transfer", "hash-join-transfer")
+_FILE_BYTES = 24 << 20
+_TELLING_ROWS = 20
 
 
 def spill(data: Any, folder: str, extra: Mapping[str, Any] = MappingProxyType({})) -> list[str]:
@@ -30,23 +34,40 @@ def spill(data: Any, folder: str, extra: Mapping[str, Any] = MappingProxyType({}
     Extra columns are matched to rows by position, never by a pandas index.
     """
     folder = paths.absolute(folder)
-    is_frame = hasattr(data, "columns") and hasattr(data, "iloc")
-    taken = set(map(str, data.columns)) if is_frame else {FEATURES}
-    if clash := taken.intersection(extra):
-        raise InputError(f"The data already has a column named {shown(min(clash))}.")
-    if not is_frame:
-        return [_spill_array(data, f"{folder}/data.zarr", extra)]
-    if _is_lazy(data):
+    if in_memory.is_frame(data) and is_lazy(data):
+        _refuse_clash(list(map(str, data.columns)), extra)
         return _spill_partitions(data, folder, extra)
-    _check_rows(len(data))
+    if (stream := in_memory.as_stream(data)) is None:
+        _refuse_clash([FEATURES], extra)
+        return [_spill_array(data, f"{folder}/0-0.zarr", extra)]
     columns = {
-        name: np.asarray(_column(name, values, data, len(data))) for name, values in extra.items()
+        name: np.asarray(as_column(name, values, data, None)) for name, values in extra.items()
     }
-    return [_write_frame(data, columns, f"{folder}/data.parquet")]
+    locations, rows = list[str](), 0
+    for table in _tables(stream):
+        slices = {name: column[rows : rows + len(table)] for name, column in columns.items()}
+        if all(len(values) == len(table) for values in slices.values()):
+            locations.append(
+                _write_table(table, slices, f"{folder}/{len(locations)}-{rows}.arrows")
+            )
+        rows += len(table)
+    _check_rows(rows)
+    for name, column in columns.items():
+        in_memory.require_one_each(name, column.shape, rows)
+    return locations
 
 
-def _is_lazy(data: Any) -> bool:
-    return hasattr(data, "__dask_graph__")
+def name_the_data(message: str, folder: str) -> str:
+    """A message about the files that `spill` wrote under `folder`, as one about the object.
+
+    Each file's name ends in the number of its first row, so rows can be counted from the top.
+    """
+
+    def renamed(match: re.Match[str]) -> str:
+        return IN_MEMORY + (f"{match[2]}{int(match[1]) + int(match[3])}" if match[2] else "")
+
+    file = rf"{re.escape(folder)}/\d+-(\d+)\.\w+"
+    return re.sub(rf"{file}(?:([,:] (?:data )?row )(\d+))?", renamed, message)
 
 
 def _check_rows(rows: int) -> None:
@@ -54,108 +75,91 @@ def _check_rows(rows: int) -> None:
         raise InputError("The data has no rows.")
 
 
-def _as_array(data: Any) -> Any:
-    """A NumPy array, or a Dask array whose chunk sizes are known."""
-    if not _is_lazy(data):
-        return _unmasked(data)
-    import dask
-    import dask.array
-
-    if isinstance(data, dask.array.Array):
-        if np.ma.isMaskedArray(data._meta):
-            data = data.map_blocks(_unmasked, meta=_unmasked(data._meta))
-        return data.copy().compute_chunk_sizes() if math.isnan(data.size) else data
-    dtype = np.asarray(data._meta).dtype
-    return dask.array.concatenate(
-        [
-            dask.array.from_delayed(dask.delayed(np.asarray)(part), (length,), dtype)
-            for part, length in zip(data.to_delayed(), _lengths(data), strict=True)
-        ]
-    )
-
-
-def _unmasked(data: Any) -> np.ndarray:
-    """A masked value is a missing one."""
-    if not np.ma.isMaskedArray(data):
-        return np.asarray(data)
-    if data.ndim == 1 and data.dtype.kind != "f":  # labels and ids, which must not be rounded
-        return np.where(np.ma.getmaskarray(data), np.array(None), data.data.astype(object))
-    return np.ma.filled(data.astype(np.promote_types(data.dtype, np.float32)), np.nan)
-
-
-def _unordered_steps(data: Any) -> int:
-    keys = data.__dask_graph__() if _is_lazy(data) else ()
-    names = {str(key[0] if isinstance(key, tuple) else key) for key in keys}
-    return sum(name.startswith(_UNORDERED_TASKS) for name in names)
-
-
-def _column(name: str, values: Any, data: Any, rows: int) -> Any:
-    if _unordered_steps(data) or _unordered_steps(values):
+def _refuse_clash(names: list[str], extra: Mapping[str, Any]) -> None:
+    if clash := set(names).intersection(extra):
         raise InputError(
-            f"{shown(name)} cannot be matched to rows by position: a Dask merge or shuffle orders "
-            "them afresh each time. Pass one frame that has the column, or persist() them together."
+            f"The data already has a column named {shown(min(clash))}. "
+            "Give its name, in place of its values."
         )
-    array = _as_array(values)
-    if array.shape not in ((rows,), (rows, 1)):
-        raise InputError(
-            f"{shown(name)} has shape {array.shape}. It must hold one value for each of the "
-            f"{rows:,} rows."
-        )
-    return array.reshape(rows)
 
 
-def _arrow(values: Any) -> pa.Array:
-    """Mixed Python objects, intervals and the like are read as a CSV of them would be."""
-    if values.dtype == TEXT:
-        values = values.astype(object)
-    with contextlib.suppress(pa.ArrowException, OverflowError):
-        array = pa.array(values, from_pandas=True)
-        kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
-        if not isinstance(kind, pa.ExtensionType | pa.StructType):
-            return array
-    import pandas
+def _tables(stream: pa.RecordBatchReader) -> Iterator[pa.Table]:
+    """The stream's rows, in tables of a size that suits one task."""
+    # A slice of a view would be written with all the text of the whole column.
+    plain = [
+        f.with_type(pa.large_string()) if f.type == pa.string_view() else f for f in stream.schema
+    ]
+    schema, held, size = pa.schema(plain, stream.schema.metadata), [], 0
+    for batch in stream:
+        batch = batch if batch.schema == schema else batch.cast(schema)
+        step = max(_FILE_BYTES * len(batch) // max(batch.nbytes, 1), 1)
+        for start in range(0, len(batch), step):
+            held.append(batch.slice(start, step))
+            if (size := size + held[-1].nbytes) >= _FILE_BYTES // 2:
+                yield pa.Table.from_batches(held, schema)
+                held, size = [], 0
+    if held:
+        yield pa.Table.from_batches(held, schema)
 
-    return pa.array(pandas.array(np.asarray(values, object), "string"))
 
-
-def _write_frame(frame: Any, extra: dict[str, np.ndarray], location: str) -> str:
-    names = [*map(str, frame.columns), *extra]
-    columns = [frame.iloc[:, at] for at in range(frame.shape[1])] + list(extra.values())
-    try:
-        table = pa.Table.from_arrays(list(map(_arrow, columns)), names)
-        group_rows = _chunk_rows(table.nbytes // max(len(table), 1))
-        with paths.write_whole(location) as stream:
-            pq.write_table(table, stream, row_group_size=group_rows)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise InputError(f"The data frame has a column that lknn cannot use: {error}") from error
+def _write_table(table: pa.Table, extra: Mapping[str, np.ndarray], location: str) -> str:
+    notes = table.schema.pandas_metadata or {}
+    indexes = notes.get("index_columns", [])
+    # Labels taken from a frame's index come with its name, and then stand in for it.
+    table = table.drop_columns([n for n in extra if n in indexes and n in table.column_names])
+    _refuse_clash(table.column_names, extra)
+    columns = {name: pa.chunked_array([as_arrow(values)]) for name, values in extra.items()}
+    # The column from which the labels were taken must not stay a feature. Like an index, it then
+    # counts only if an option names it.
+    copies = [name for column in columns.values() for name in _copies(table, column)]
+    if 0 < len(copies) < table.num_columns:
+        notes = notes | {"index_columns": indexes + copies}
+        table = table.replace_schema_metadata({"pandas": json.dumps(notes)})
+    for name, column in columns.items():
+        table = table.append_column(name, column)
+    with paths.write_whole(location) as stream, pa.ipc.new_stream(stream, table.schema) as writer:
+        writer.write_table(table.combine_chunks())
     return location
 
 
-def _chunk_rows(row_bytes: int) -> int:
-    return min(MAX_CHUNK_ROWS, max(1, CHUNK_BYTES // max(row_bytes, 1)))
+def _copies(table: pa.Table, values: pa.ChunkedArray) -> Iterator[str]:
+    """The columns that hold just these values, where chance cannot explain that."""
+    given = cells.decoded(values)
+    if (
+        len(given) >= _TELLING_ROWS
+        and not pa.types.is_nested(given.type)
+        and len(given.unique()) > 1
+    ):
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            if column[0].as_py() == given[0].as_py():
+                with contextlib.suppress(pa.ArrowException):
+                    if cells.decoded(column).cast(given.type).equals(given):
+                        yield name
+
+
+def _write_partition(frame: Any, extra: Mapping[str, np.ndarray], location: str) -> str:
+    stream = in_memory.as_stream(frame)
+    assert stream is not None
+    return _write_table(stream.read_all(), extra, location)
 
 
 def _spill_partitions(frame: Any, folder: str, extra: Mapping[str, Any]) -> list[str]:
     import dask
 
-    lengths, columns = _lengths(frame), {}
+    lengths, columns = partition_lengths(frame), {}
     _check_rows(sum(lengths))
     for name, values in extra.items():
         if (joined := _joined(frame, values, name, lengths)) is not None:
             frame = joined
         else:
-            columns[name] = _column(name, values, frame, sum(lengths))
+            columns[name] = as_column(name, values, frame, sum(lengths))
     writes: list[Any] = []
     for part, length, stop in zip(frame.to_delayed(), lengths, accumulate(lengths), strict=True):
         # One that was empty is written too: `set_index` may cut elsewhere the second time.
         slices = {name: column[stop - length : stop] for name, column in columns.items()}
-        location = f"{folder}/data{f'-{len(writes)}' if writes else ''}.parquet"
-        writes.append(dask.delayed(_write_frame)(part, slices, location))
+        location = f"{folder}/{len(writes)}-{stop - length}.arrows"
+        writes.append(dask.delayed(_write_partition)(part, slices, location))
     return list(dask.compute(*writes))
-
-
-def _lengths(partitioned: Any) -> list[int]:
-    return list(partitioned.map_partitions(len).compute())
 
 
 def _joined(frame: Any, series: Any, name: str, lengths: list[int]) -> Any:
@@ -165,13 +169,13 @@ def _joined(frame: Any, series: Any, name: str, lengths: list[int]) -> Any:
     """
     import dask.dataframe
 
-    if not isinstance(series, dask.dataframe.Series) or _lengths(series) != lengths:
+    if not isinstance(series, dask.dataframe.Series) or partition_lengths(series) != lengths:
         return None
     meta = _beside(frame._meta, series._meta, name)
     joined = frame.map_partitions(
         _beside, series, name, meta=meta, align_dataframes=False, enforce_metadata=False
     )
-    shared = _unordered_steps(frame) == _unordered_steps(series) == _unordered_steps(joined)
+    shared = unordered_steps(frame) == unordered_steps(series) == unordered_steps(joined)
     return joined if shared else None
 
 
@@ -180,7 +184,7 @@ def _beside(frame: Any, series: Any, name: str) -> Any:
 
 
 def _as_stored_text(values: np.ndarray) -> np.ndarray:
-    text = _arrow(values).cast(pa.string()).fill_null("")
+    text = as_arrow(values).cast(pa.string()).fill_null("")
     return text.to_numpy(zero_copy_only=False).astype(TEXT)
 
 
@@ -188,9 +192,9 @@ def _storable(column: Any) -> Any:
     """Zarr holds no Python objects: they become numbers if they all are, else text."""
     if column.dtype.kind in "biuf":
         return column
-    if _is_lazy(column):
+    if is_lazy(column):
         return column.map_blocks(_as_stored_text, meta=np.empty(0, object))
-    array = _arrow(column)
+    array = as_arrow(column)
     typed = array.to_numpy(zero_copy_only=False)
     rounded = pa.types.is_integer(array.type) and array.null_count  # into floats, for the NaN
     return typed if typed.dtype.kind in "biuf" and not rounded else _as_stored_text(column)
@@ -200,28 +204,30 @@ def _spill_array(data: Any, location: str, extra: Mapping[str, Any]) -> str:
     import zarr
 
     try:
-        vectors = _as_array(data)
+        vectors = in_memory.as_array(data)
         if vectors.dtype.kind == "O" and vectors.ndim:
             vectors = vectors.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"The data is not a rectangular array of numbers: {error}") from error
     if vectors.dtype.kind not in "biuf" or vectors.ndim == 0:
         raise InputError(
-            "The data must be a dense array of real numbers or a data frame, "
-            f"not a {type(data).__name__} of {vectors.dtype}."
+            "The data must be a dense array of real numbers, or a table that has the Arrow stream "
+            f"interface, not a {type(data).__name__} of {vectors.dtype}."
         )
     rows = vectors.shape[0]
     _check_rows(vectors.size)
-    arrays = {name: _storable(_column(name, values, data, rows)) for name, values in extra.items()}
+    arrays = {
+        name: _storable(as_column(name, values, data, rows)) for name, values in extra.items()
+    }
     arrays[FEATURES] = vectors
-    chunk_rows = min(rows, _chunk_rows(vectors.nbytes // rows))
+    chunk_rows = min(rows, MAX_CHUNK_ROWS, max(1, CHUNK_BYTES // max(vectors.nbytes // rows, 1)))
     group = zarr.create_group(zarr_store(location, read_only=False), overwrite=True)
     lazy, targets = [], []
     for name, array in arrays.items():
         chunks = (chunk_rows, *array.shape[1:])
         dtype = array.dtype if array.dtype.kind in "biuf" else TEXT
         target = create_array(group, name, array.shape, chunks, dtype)
-        if _is_lazy(array):
+        if is_lazy(array):
             lazy.append(array.rechunk(chunks))  # two tasks must never write to one chunk
             targets.append(target)
         else:

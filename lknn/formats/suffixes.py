@@ -1,8 +1,10 @@
-"""Which format a file has, told from its name."""
+"""Which format a file has, told from its name or by `--input-format`."""
 
 import posixpath
+from typing import get_args
 
 from lknn import paths
+from lknn.config import InputFormat
 from lknn.errors import InputError
 
 FORMATS = {
@@ -11,10 +13,15 @@ FORMATS = {
     ".tab": "delimited",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
+    ".arff": "arff",
     ".xlsx": "xlsx",
     ".xlsm": "xlsx",
     ".parquet": "parquet",
     ".pq": "parquet",
+    ".arrow": "arrow",
+    ".arrows": "arrow",
+    ".feather": "arrow",
+    ".ipc": "arrow",
     ".npy": "npy",
     ".npz": "npz",
     ".zarr": "zarr",
@@ -24,19 +31,32 @@ FORMATS = {
     ".bvecs": "vecs",
     ".ivecs": "vecs",
 }
-# Notes and settings have these suffixes too, so such a file is read only when asked for by name.
+# Notes and settings have some of these suffixes too, and the others mark a set's training and test
+# halves, which lie in one folder. So such a file is read only when it is asked for by name.
 FORMATS_BY_REQUEST = {
-    ".txt": "delimited",
-    ".dat": "delimited",
-    ".data": "delimited",
+    **dict.fromkeys((".txt", ".dat", ".data", ".asc", ".psv", ".all"), "delimited"),
+    **dict.fromkeys((".train", ".training", ".tra", ".trn"), "delimited"),
+    **dict.fromkeys((".test", ".testing", ".tes", ".tst", ".val", ".valid"), "delimited"),
     ".json": "jsonl",
 }
+# What lies beside data without being data. A search passes these over and says nothing.
+COMPANIONS = {
+    *(".md", ".rst", ".pdf", ".html", ".doc", ".docx", ".names", ".info", ".log"),
+    *(".png", ".jpg", ".svg", ".py", ".r", ".sh", ".ipynb", ".toml", ".yaml", ".yml", ".ini"),
+    *(".crc", ".md5", ".sha256", ".tmp", ".part", ".lock"),
+}
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-TEXT_FORMATS = ("delimited", "jsonl")
-TABLE_FORMATS = (*TEXT_FORMATS, "xlsx", "parquet")
+TEXT_FORMATS = ("delimited", "jsonl", "arff")
+TABLE_FORMATS = (*TEXT_FORMATS, "xlsx", "parquet", "arrow")
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
-TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
-SUPPORTED = "CSV, TSV, JSON Lines, xlsx, Parquet, npy, npz, Zarr, HDF5, fvecs and bvecs"
+# The folder in which each kind of table records which of its files are live.
+TABLE_LOGS = {
+    "_delta_log": "a Delta Lake",
+    ".hoodie": "a Hudi",
+    "metadata": "an Iceberg",
+    "snapshot": "a Paimon",
+}
+SUPPORTED = "CSV, TSV, JSON Lines, ARFF, xlsx, Parquet, Arrow, npy, npz, Zarr, HDF5 and fvecs"
 
 
 def split_name(location: str) -> tuple[str, str, str | None]:
@@ -52,25 +72,30 @@ def is_zarr(location: str) -> bool:
     return any(paths.exists(f"{location}/{marker}") for marker in ZARR_MARKERS)
 
 
-def format_of(location: str) -> str:
+def suffix_of(location: str, input_format: str | None) -> str:
+    """The file's own suffix, or that of `input_format` where its own does not settle a format."""
+    suffix = split_name(location)[1]
+    return f".{input_format}" if input_format and suffix not in FORMATS else suffix
+
+
+def format_of(location: str, input_format: str | None = None) -> str:
     folder, name = posixpath.split(location)
-    if name in TABLE_LOGS:
-        raise InputError(
-            f"{folder} is a {TABLE_LOGS[name]} table, whose files can hold rows that were deleted "
-            "or replaced. Export it as plain Parquet; or, if it was only ever appended to, name "
-            "its files."
-        )
-    _, suffix, compression = split_name(location)
+    if split_name(location)[1] not in FORMATS and paths.filesystem(location).isdir(location):
+        if is_zarr(location):
+            return "zarr"
+        if name in TABLE_LOGS:
+            raise InputError(
+                f"{folder} is {TABLE_LOGS[name]} table, whose files can hold rows that were "
+                "deleted or replaced. Export it as plain Parquet; or, if it was only ever "
+                "appended to, name its files."
+            )
+    suffix = suffix_of(location, input_format)
     found = FORMATS.get(suffix) or FORMATS_BY_REQUEST.get(suffix)
-    if found is None and is_zarr(location):
-        return "zarr"
     if found is None:
         raise InputError(
-            f"{location}: the name does not end in a suffix that lknn knows. It reads "
-            f"{SUPPORTED} files: rename the file, or save it as one of those."
+            f"{location}: the name does not end in a suffix that lknn knows. Say which format it "
+            f"has with --input-format: {', '.join(get_args(InputFormat))}."
         )
-    if compression and found not in TEXT_FORMATS:
-        raise InputError(
-            f"{location}: only CSV, TSV and JSON Lines files may be compressed. Unpack it first."
-        )
+    if split_name(location)[2] and found not in TEXT_FORMATS:
+        raise InputError(f"{location}: only text files may be compressed. Unpack it first.")
     return found

@@ -1,5 +1,7 @@
 """Excel workbooks. A sheet holds at most a million rows, and is read whole."""
 
+import io
+import zipfile
 from collections.abc import Collection, Iterator, Sequence
 from functools import reduce
 from typing import Any
@@ -13,22 +15,25 @@ from lknn.errors import InputError
 from lknn.formats.heading import HEADING_ROWS, Record, find_heading, refuse_totals
 from lknn.formats.names import fold
 from lknn.formats.problems import import_extra, no_rows, shown
-from lknn.formats.spelling import DecimalMark, null_where
+from lknn.formats.spelling import null_where
 from lknn.formats.tables import Chunk, Table
+from lknn.formats.workbook import measure, sheet_parts
+
+_PEEKED_ROWS = 5 * HEADING_ROWS
 
 
-def _load(workbook: Any, name: str, cell_type: str) -> Any:
-    return workbook.load_sheet(name, header_row=None, skip_rows=0, dtypes=cell_type)
+def _load(workbook: Any, name: str, cell_type: str, rows: int | None = None) -> list[pa.Array]:
+    sheet = workbook.load_sheet(name, header_row=None, skip_rows=0, n_rows=rows, dtypes=cell_type)
+    return list(sheet.to_arrow().columns)
 
 
 class _Sheet:
-    """A sheet's cells as text, and which of its rows are not blank."""
+    """The cells of a sheet, or of its first rows, as text; and which rows are not blank."""
 
-    def __init__(self, workbook: Any, name: str) -> None:
+    def __init__(self, workbook: Any, name: str, rows: int | None = None) -> None:
         self.name = name
-        sheet = _load(workbook, name, "string")
-        self.visible = sheet.visible == "visible"
-        self.text = [pc.utf8_trim_whitespace(c.fill_null("")) for c in sheet.to_arrow().columns]
+        columns = _load(workbook, name, "string", rows)
+        self.text = [pc.utf8_trim_whitespace(column.fill_null("")) for column in columns]
         filled = [pc.not_equal(column, "") for column in self.text]
         self.filled = pc.indices_nonzero(reduce(pc.or_, filled) if filled else pa.array([False]))
 
@@ -47,22 +52,25 @@ class XlsxTable(Table):
         self, location: str, options: ReadOptions, known: Collection[str], features: Collection[str]
     ) -> None:
         fastexcel = import_extra("fastexcel", "xlsx", location)
-        workbook = fastexcel.read_excel(paths.filesystem(location).cat_file(location))
-        sheets = [_Sheet(workbook, name) for name in workbook.sheet_names]
-        sheet = _data_sheet(location, sheets, known, features)
+        super().__init__(location, options)
+        content = paths.filesystem(location).cat_file(location)
+        names, workbook = _loadable_sheets(location, content), fastexcel.read_excel(content)
+        if len(names) > 1:
+            peeked = [_Sheet(workbook, name, _PEEKED_ROWS) for name in names]
+            names = [_data_sheet(location, peeked, known, features).name]
+        sheet = _Sheet(workbook, names[0])
         heading = find_heading(location, sheet.top(), options.header, known)
-        self.location = location
         self.names, self.has_header = heading.names, heading.has_header
-        self.decimal = DecimalMark(location, options.decimal, presume_point=False)
+        self.decimal.presume_point = False
         self._data_rows = sheet.filled[heading.records :]
         self.rows = len(self._data_rows)
         self._text = sheet.text
         # The text of a number is rounded to nine places, so numbers are loaded as such too.
         # That load also parses text such as 3.750; loaded as booleans, text cells are null.
-        floats, booleans = (_load(workbook, sheet.name, k).to_arrow() for k in ("float", "boolean"))
+        floats, booleans = (_load(workbook, sheet.name, kind) for kind in ("float", "boolean"))
         self._numbers = [
             null_where(stored.is_null(), numbers)
-            for numbers, stored in zip(floats.columns, booleans.columns, strict=True)
+            for numbers, stored in zip(floats, booleans, strict=True)
         ]
         last = sheet.filled[-1].as_py()
         refuse_totals(
@@ -71,16 +79,18 @@ class XlsxTable(Table):
             lambda word: sum(pc.sum(pc.equal(column, word)).as_py() for column in sheet.text),
         )
 
-    def chunks(self, positions: Sequence[int], numbers: Collection[int]) -> Iterator[Chunk]:
+    def _chunks(
+        self, start: int, positions: Sequence[int], numbers: Collection[int]
+    ) -> Iterator[tuple[int, Chunk]]:
         columns = {at: self._column(at, at in numbers) for at in positions}
         rows = self._data_rows
-        yield Chunk(len(rows), columns, lambda row: f"sheet row {rows[row].as_py() + 1}")
+        yield 0, Chunk(len(rows), columns, lambda row: f"sheet row {rows[row].as_py() + 1}")
 
     def _column(self, position: int, holds_numbers: bool) -> pa.Array:
         text = self._text[position].take(self._data_rows)
-        if not holds_numbers:
-            return text
         numbers = self._numbers[position].take(self._data_rows)
+        if not holds_numbers:
+            return _unrounded(text, numbers)
         if not pc.any(pc.and_(numbers.is_null(), pc.not_equal(text, ""))).as_py():
             return numbers
         # Some numbers are typed as text. The exponent keeps the others from looking grouped.
@@ -91,14 +101,45 @@ class XlsxTable(Table):
         return pc.coalesce(exact, text)
 
 
+def _unrounded(text: pa.Array, numbers: pa.Array) -> pa.Array:
+    """The text, with each fraction spelled to the fifteen digits that Excel itself keeps."""
+    fractional = pc.not_equal(pc.floor(numbers), numbers).fill_null(False)
+    fractional = pc.and_(fractional, pc.match_substring_regex(text, r"^-?[\d.]+$"))  # not a time
+    spelled = [f"{number:.15g}" for number in numbers.filter(fractional).to_pylist()]
+    return pc.replace_with_mask(text, fractional, pa.array(spelled, pa.string()))
+
+
+def _loadable_sheets(location: str, content: bytes) -> list[str]:
+    """The sheets that may hold the table: the visible ones, unless those are all empty."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        parts = sheet_parts(archive)
+        for shown_ones in (True, False):
+            names = [name for name, (_, visible) in parts.items() if visible == shown_ones]
+            extents = {name: measure(archive.open(parts[name][0])) for name in names}
+            if any(extent.cells for extent in extents.values()):
+                break
+        else:
+            return list(parts)  # a cell need not give its address
+    loadable = [name for name, extent in extents.items() if extent.cells and not extent.is_vast]
+    for name, extent in extents.items():
+        # A sheet with one cell to a row holds notes, and can be passed over unseen.
+        if extent.is_vast and (extent.cells > extent.filled_rows or not loadable):
+            raise InputError(
+                f"{location}: sheet {shown(name)} has only {extent.cells:,} values, but they reach "
+                f"to row {extent.last_row:,} and column {extent.last_column}, which is too vast "
+                "to load.\nClear the cells that lie far from the table, or save it as CSV."
+            )
+    return loadable
+
+
 def _data_sheet(
     location: str, sheets: list[_Sheet], known: Collection[str], features: Collection[str]
 ) -> _Sheet:
-    """The one sheet that holds the table, among covers, notes and hidden sheets."""
+    """The one sheet that holds the table, among covers and notes."""
     filled = [sheet for sheet in sheets if len(sheet.filled)]
     if not filled:
         raise no_rows(location)
-    merits = [(sheet.visible, len(sheet.filled) > 1, len(sheet.text) > 1) for sheet in filled]
+    merits = [(len(sheet.filled) > 1, len(sheet.text) > 1) for sheet in filled]
     tables = [sheet for sheet, merit in zip(filled, merits, strict=True) if merit == max(merits)]
     most = max(sheet.mentions(known) for sheet in tables)
     # Queries may lack the label and the id, so any sheet with all the features can be the one.

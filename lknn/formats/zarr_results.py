@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from lknn import paths
 from lknn.formats import cells
-from lknn.formats.arrays import zarr_store
 from lknn.formats.records import TEXT
+from lknn.formats.zarr_arrays import zarr_store
 
 CHUNK_ROWS = 1 << 16
 MISSING = "_missing"

@@ -1,35 +1,38 @@
 """`lknn predict` and `lknn neighbors`."""
 
+import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from lknn import paths
 from lknn.config import NeighborsOptions, PredictOptions, ReadOptions, Training, narrow
 from lknn.errors import InputError
-from lknn.formats import InputFile, result_locations
+from lknn.formats import result_locations, top_folder
+from lknn.formats.spilling import IN_MEMORY
 from lknn.index.planner import require_k
-from lknn.learned.router import to_threshold
 from lknn.limits import MAX_PROBA_CLASSES
-from lknn.pipeline.describing import heading, index_figures, metric_figures
-from lknn.pipeline.inputs import InMemory, Inputs, locate, some_locations
+from lknn.pipeline import figures
+from lknn.pipeline.describing import heading, index_figures, timings
+from lknn.pipeline.inputs import InMemory, Inputs, Located, locating, some_locations
 from lknn.pipeline.steps import learn
 from lknn.reports import summary
+from lknn.reports.history import refusal
 from lknn.reports.tally import FileTally
 from lknn.runtime.job import Hooks, Job, start_job
 from lknn.stages.audit import audit
-from lknn.stages.check import Plan, Request, check, require_possible
-from lknn.stages.ingest import ingest
+from lknn.stages.check import Request, check, require_possible
+from lknn.stages.ingest import NoReadableFileError, ingest, ingest_all
 from lknn.stages.queries import FileQueries, Queries
-from lknn.stages.query import SELF_JOIN, Answered, Output, query, tallies_by_file, total_tally
+from lknn.stages.query import SELF_JOIN, Output, query
 from lknn.stages.report import write_report
 from lknn.stages.self_join import rows_in_order
-from lknn.stages.tables import RESERVED
 from lknn.stages.write import write
 from lknn.store.dataset import load_vocabulary
+from lknn.store.ledger import Origin
 from lknn.store.manifest import Manifest
-from lknn.store.outputs import OutputFolder, writing_output
+from lknn.store.outputs import OutputFolder, report_files, writing_output
 from lknn.store.versions import reading_index
 
 Options = PredictOptions | NeighborsOptions
@@ -45,6 +48,14 @@ class Question:
     request: Request
     output: Output
 
+    @property
+    def job(self) -> str:
+        return "predict" if self.output.weights else "neighbors"
+
+    @property
+    def task(self) -> str:
+        return self.manifest.task if self.output.weights else "search"
+
 
 def answer(
     index: str, inputs: Inputs | None, out: str, options: Options, hooks: Hooks
@@ -54,15 +65,59 @@ def answer(
     root = output_root(index := paths.absolute(index), out)
     with reading_index(index) as manifest:
         asked = question(index, manifest, options, self_join=inputs is None)
-        with writing_output(root) as folder:
-            files = [] if inputs is None else locate(inputs, folder.workspace, [root, index])
-            results = {SELF_JOIN: f"{root}/neighbors.{options.format or 'parquet'}"}
-            as_one = isinstance(inputs, InMemory)
-            if named := files[:1] if as_one else files:
-                located = result_locations(named, root, options.format)
-                results = dict(zip((file.location for file in named), located, strict=True))
-            folder.check(list(results.values()))
-            return answer_files(asked, folder, files, results, root, hooks, as_one)
+        input_format = reading_rules(manifest, options)[0].input_format
+        with (
+            writing_output(root) as folder,
+            _reporting_failure(asked, folder),
+            locating(inputs, folder.workspace, [root, index], input_format) as given,
+        ):
+            results = _result_locations(inputs, given, root, options, input_format)
+            if obstacles := folder.obstacles(
+                list(results.values()), origins(asked, folder, results)
+            ):
+                raise _InTheWayError(next(iter(obstacles.values())))
+            if given.in_memory and paths.exists(result := results[IN_MEMORY]):
+                given = replace(given, notes=[f"{result} replaces that of earlier data in memory."])
+            return answer_files(asked, folder, given, results, root, hooks)
+
+
+class _InTheWayError(InputError):
+    """A job that is refused for what its output folder holds leaves all of that as it is."""
+
+
+@contextlib.contextmanager
+def _reporting_failure(asked: Question, folder: OutputFolder) -> Iterator[None]:
+    """Where a job's inputs fail altogether, an earlier job's report must not pass for its own."""
+    try:
+        yield
+    except InputError as error:
+        if not isinstance(error, _InTheWayError) and paths.exists(report_files(folder.root)[0]):
+            failures = error.failures if isinstance(error, NoReadableFileError) else {}
+            report = heading(asked.job, asked.task) | summary.row_figures(FileTally(), asked.task)
+            report["error"] = str(error)
+            report["files"] = [refusal(source, why) for source, why in failures.items()]
+            report["earlier_results"] = figures.earlier_results(folder.other_results(()))
+            write_report(folder, report, folder.root)
+            folder.settle()
+        raise
+
+
+def _result_locations(
+    inputs: Inputs | None, given: Located, root: str, options: Options, input_format: str | None
+) -> dict[str, str]:
+    if inputs is None or isinstance(inputs, InMemory):
+        source, name = (SELF_JOIN, "neighbors") if inputs is None else (IN_MEMORY, "data")
+        return {source: f"{root}/{name}.{options.format or 'parquet'}"}
+    top = top_folder(inputs, given.files)
+    located = result_locations(given.files, top, root, options.format, input_format)
+    return dict(zip((file.location for file in given.files), located, strict=True))
+
+
+def origins(asked: Question, folder: OutputFolder, results: Mapping[str, str]) -> dict[str, Origin]:
+    return {
+        result: Origin(asked.job, asked.index if source == SELF_JOIN else source, folder.root)
+        for source, result in results.items()
+    }
 
 
 def output_root(index: str, out: str) -> str:
@@ -79,20 +134,19 @@ def question(index: str, manifest: Manifest, options: Options, self_join: bool =
 def answer_files(
     asked: Question,
     folder: OutputFolder,
-    files: Sequence[InputFile],
+    given: Located,
     results: Mapping[str, str],
     reports: str,
     hooks: Hooks,
-    as_one: bool = False,
 ) -> dict[str, Any]:
-    """`results` gives each input's result file, and `reports` the folder for the report.
-
-    `as_one` takes the files for the partitions of one input, which goes by the name of the first.
-    """
+    """`results` gives each input's result file, and `reports` the folder for the report."""
     manifest, request, output = asked.manifest, asked.request, asked.output
-    started, needs = time.perf_counter(), [f"{manifest.layout.model}/zarr.json"]
-    with start_job(asked.options, folder.workspace, needs + some_locations(files), hooks) as job:
-        queries, usable, failures = _gather(job, manifest, files, asked.options, as_one)
+    started = time.perf_counter()
+    needs = [f"{manifest.layout.model}/zarr.json", *some_locations(given.files)]
+    with start_job(asked.options, folder.workspace, needs, hooks) as job:
+        for note in given.notes:
+            job.note(note)
+        queries, usable, failures = _gather(job, manifest, given, asked.options)
         if request.engine == "learned" and not manifest.learned and manifest.layout.rows > 1:
             manifest = _with_router(job, manifest, request)
         plan = job.stage("check", check, job, manifest, queries, usable, request)
@@ -101,16 +155,29 @@ def answer_files(
         if plan.audited:
             recall = job.stage("audit", audit, job, manifest, plan, request.recall, output.weights)
         written = {source: result for source, result in results.items() if source not in failures}
-        folder.claim(list(written.values()))
-        job.stage("write", write, job, answers, written, manifest.version)
+        folder.claim(list(written.values()), origins(asked, folder, written))
+        # An interruption must not leave new results beside the report of the old ones.
+        for location in report_files(reports):
+            paths.remove(location)
+        label_type = figures.prediction_type(manifest)
+        job.stage("write", write, job, answers, written, manifest.version, label_type)
 
-        task = manifest.task if output.weights else "search"
-        figures = _figures(job, answers, results, failures, task, output)
-        report = heading("predict" if output.weights else "neighbors", task, job, started)
-        report |= _settings(manifest, plan, request, output) | {"recall": asdict(recall)}
-        report |= figures | {"index": index_figures(asked.index, manifest, request.k)}
+        found = figures.answer_figures(job, answers, results, failures, asked.task, output)
+        report = heading(asked.job, asked.task) | timings(job, started)
+        report |= figures.settings(manifest, plan, request, output) | {"recall": asdict(recall)}
+        report |= found | {"index": index_figures(asked.index, manifest, request.k)}
+        report["text_columns"] = figures.text_columns(manifest, _id_type(queries, manifest))
+        # A watched folder's runs each have a folder for their report, and share the results'.
+        others = folder.other_results(set(written.values())) if reports == folder.root else {}
+        report["earlier_results"] = figures.earlier_results(others)
         job.stage("report", write_report, folder, report, reports)
     return report
+
+
+def _id_type(queries: Queries, manifest: Manifest) -> str | None:
+    if isinstance(queries, FileQueries):
+        return queries.dataset.as_one_input("").sources[0].id_type
+    return manifest.schema.id_type
 
 
 def _request(manifest: Manifest, options: Options, self_join: bool) -> Request:
@@ -162,20 +229,16 @@ def reading_rules(manifest: Manifest, options: Options) -> tuple[ReadOptions, st
 
 
 def _gather(
-    job: Job, manifest: Manifest, files: Sequence[InputFile], options: Options, as_one: bool
+    job: Job, manifest: Manifest, given: Located, options: Options
 ) -> tuple[Queries, int, dict[str, str]]:
     """The queries, how many can be answered, and why any file failed."""
-    if not files:
+    if not given.files:
         return job.stage("ingest", rows_in_order, job, manifest), manifest.layout.rows, {}
-    reading, missing = reading_rules(manifest, options)
-    schema, layout = manifest.schema, manifest.layout
-    ingested = job.stage("ingest", ingest, job, files, schema, reading, missing, layout)
-    dataset = ingested.dataset
-    if as_one:
-        if ingested.failures:
-            raise InputError(next(iter(ingested.failures.values())))
-        whole = replace(dataset.sources[0], location=files[0].location, rows=len(dataset))
-        dataset = replace(dataset, sources=(whole,))
+    rules = manifest.schema, *reading_rules(manifest, options), manifest.layout
+    ingested = job.stage(
+        "ingest", (ingest_all if given.in_memory else ingest), job, given.files, *rules
+    )
+    dataset = ingested.dataset.as_one_input(IN_MEMORY) if given.in_memory else ingested.dataset
     return FileQueries(dataset), len(dataset) - ingested.dropped, ingested.failures
 
 
@@ -188,56 +251,3 @@ def _with_router(job: Job, manifest: Manifest, request: Request) -> Manifest:
     k = request.k or manifest.defaults.k
     layout, learned = learn(job, manifest.layout, manifest.survey, k, 0, Training())
     return replace(manifest, layout=layout, learned=learned)
-
-
-def _settings(manifest: Manifest, plan: Plan, request: Request, output: Output) -> dict[str, Any]:
-    engine, schema = plan.search.engine, manifest.schema
-    text = ["prediction"] if schema.label and schema.label_type == "string" else []
-    if schema.id and schema.id_type == "string":
-        text += ["neighbor_id", f"input_{schema.id}" if schema.id in RESERVED else schema.id]
-    return {
-        "text_columns": text,
-        "engine": engine,
-        "k": request.k,
-        "radius": request.radius,
-        "weights": output.weights,
-        **metric_figures(manifest),
-        "threshold": to_threshold(plan.search.logit) if engine == "learned" else None,
-    }
-
-
-def _figures(
-    job: Job,
-    answers: Sequence[Answered],
-    results: Mapping[str, str],
-    failures: Mapping[str, str],
-    task: str,
-    output: Output,
-) -> dict[str, Any]:
-    by_file = tallies_by_file(answers)
-    total, tally = sum(by_file.values(), FileTally()), total_tally(answers)
-    if tally.left_to_cpu:
-        job.note(
-            f"{tally.left_to_cpu:,} searches were finished on CPUs: too many rows were nearly "
-            "tied for the GPU to tell apart, or the route held under k."
-        )
-    figures = summary.row_figures(total, task) | {
-        "scanned_per_query": tally.scanned / max(total.rows, 1),
-        "files": [
-            summary.file_figures(source, result, failures.get(source), by_file[source], task)
-            | ({"far_share": None} if output.far_distance is None else {})
-            for source, result in results.items()
-        ],
-    }
-    if task == "regression":
-        return figures | summary.number_figures(tally, total)
-    if task == "search":
-        return figures | {
-            "neighbors": tally.neighbors,
-            "without_neighbors": tally.without_neighbors,
-        }
-    trained = load_vocabulary(output.vocabulary).classes.tolist()
-    known = {None, *trained}
-    if unknown := sum(count for true, _, count in tally.pairs if true not in known):
-        job.note(f"{unknown:,} rows have a label that no training row has, and count as wrong.")
-    return figures | summary.class_figures(tally, trained)

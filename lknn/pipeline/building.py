@@ -1,7 +1,7 @@
 """`lknn build`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
 from lknn import paths
@@ -17,30 +17,29 @@ from lknn.config import (
 )
 from lknn.core.metrics import make_metric
 from lknn.errors import BelowFloorError, InputError
-from lknn.formats import InputFile, Schema, find_files, identity
+from lknn.formats import InputFile, find_files, identity
 from lknn.index.planner import require_engine, require_k
 from lknn.pipeline.describing import describe
-from lknn.pipeline.inputs import Inputs, locate, some_locations, training_schema
+from lknn.pipeline.inputs import Inputs, Located, locating, some_locations
 from lknn.pipeline.scoring import require_truth, score
-from lknn.pipeline.steps import ingest_whole, lay_out, learn
+from lknn.pipeline.steps import ingest_training, ingest_whole, lay_out, learn
 from lknn.pipeline.tuning import cross_validate
 from lknn.runtime.job import Hooks, Job, start_job
-from lknn.stages.ingest import ingest
-from lknn.stages.preprocess import choose_scale
+from lknn.stages.preprocess import choose_scale, require_meaningful
 from lknn.stages.queries import FileQueries
 from lknn.stages.survey import survey
-from lknn.stages.tables import with_shared_id_type
 from lknn.stages.train import require_room
 from lknn.store.codec import fingerprint
 from lknn.store.manifest import Defaults, Keys, Manifest, Validation
-from lknn.store.versions import IndexWriter, find_damage, new_version, writing_index
+from lknn.store.migrations import keys_in_format_1
+from lknn.store.versions import FORMAT, IndexWriter, find_damage, new_version, writing_index
 from lknn.version import VERSION
 
 
 class _Files(NamedTuple):
-    training: list[InputFile]
-    teaching: list[InputFile]
-    validation: list[InputFile]
+    training: Sequence[InputFile]
+    teaching: Sequence[InputFile]
+    validation: Sequence[InputFile]
 
 
 def build(
@@ -52,23 +51,23 @@ def build(
     """
     root = paths.absolute(index)
     _require_sense(options)
-    with writing_index(root) as writer:
-        given = _Files(
-            locate(inputs, writer.workspace, [root]),
-            *(
-                find_files(f, [root]) if f else []
-                for f in (options.train_queries, options.validate)
-            ),
+    with (
+        writing_index(root) as writer,
+        locating(inputs, writer.workspace, [root], options.input_format) as training,
+    ):
+        others = options.train_queries, options.validate
+        teaching, validation = (
+            find_files(f, [root], options.input_format) if f else [] for f in others
         )
-        keys = _keys(given, options)
+        given = _Files(training.files, teaching, validation)
         _require_held_out(given)
-        current = writer.version_with_rows(keys.rows)
+        current, keys = _version_with_rows(writer.current(), given, options)
         if current and (repair or current.keys != keys) and find_damage(current):
             current = None
         if current and current.keys == keys:
             return describe(root, current) | {"changed": False, "notes": []}
         if not (refusal := writer.refusal(keys.whole)):
-            manifest, notes = _new_version(writer, current, given, keys, options, hooks)
+            manifest, notes = _new_version(writer, current, training, given, options, hooks)
             if not (refusal := _under_floor(manifest.validation, options.floor)):
                 writer.publish(manifest)
                 return describe(root, manifest) | {"changed": True, "notes": notes}
@@ -76,25 +75,34 @@ def build(
     raise BelowFloorError(f"{root}: {refusal}")
 
 
+def _version_with_rows(
+    current: Manifest | None, given: _Files, options: BuildOptions
+) -> tuple[Manifest | None, Keys]:
+    """The current version if it holds these same rows, and the keys of the version asked for."""
+    keys = _keys(given, options)
+    if current and (released := keys_in_format_1(current, given, options)):
+        pairs = zip(astuple(current.keys), astuple(released), astuple(keys), strict=True)
+        current = replace(
+            current, keys=Keys(*(new if own == old else own for own, old, new in pairs))
+        )
+    return current if current and current.keys.rows == keys.rows else None, keys
+
+
 def _new_version(
     writer: IndexWriter,
     current: Manifest | None,
+    training: Located,
     given: _Files,
-    keys: Keys,
     options: BuildOptions,
     hooks: Hooks,
 ) -> tuple[Manifest, list[str]]:
     """Also gives the job's notes."""
-    schema = current.schema if current else training_schema(given.training, options)
-    # So that a missing label is found before the build, not after.
-    for file in given.validation[:1]:
-        require_truth(file.location, schema, narrow(options, ReadOptions))
-    needs = some_locations([file for files in given for file in files])
+    keys, needs = _keys(given, options), some_locations([f for files in given for f in files])
     with start_job(options, writer.workspace, needs, hooks) as job:
         if current:
             manifest = _reuse_rows(job, current, keys, options)
         else:
-            manifest = _store_rows(job, given.training, schema, keys, options)
+            manifest = _store_rows(job, training, given.validation, keys, options)
         if manifest.learned is None:
             manifest = _add_router(job, manifest, given.teaching, options)
         scored = score(job, writer.root, manifest, given.validation) if given.validation else None
@@ -115,6 +123,7 @@ def _under_floor(scored: Validation | None, floor: float | None) -> str | None:
 
 def _require_sense(options: BuildOptions) -> None:
     for metric in options.metric:
+        require_meaningful(metric, narrow(options, Preparation))
         require_engine(options.engine, make_metric(metric, options.p))
     if len(options.metric) != 1 and options.k != "auto":
         raise InputError("Give --metric one name, or several with -k auto to choose among them.")
@@ -141,7 +150,7 @@ def _keys(given: _Files, options: BuildOptions) -> Keys:
     order = options.engine if options.engine in ("kdtree", "learned") else None
     tuned = (options.weights,) if options.k == "auto" else None
     parts = [narrow(options, kind) for kind in (Roles, ReadOptions, Preparation)]
-    rows = fingerprint(VERSION, given.training, parts, options.metric, order, tuned)
+    rows = fingerprint(FORMAT, given.training, parts, options.metric, order, tuned)
     router = fingerprint(rows, given.teaching, narrow(options, Training), options.k)
     rest = options.weights, options.engine, options.recall, given.validation, options.floor
     return Keys(rows, router, fingerprint(router, *rest))
@@ -155,10 +164,13 @@ def _defaults(options: BuildOptions, k: int, weights: Weights | None) -> Default
 
 
 def _store_rows(
-    job: Job, files: Sequence[InputFile], schema: Schema, keys: Keys, options: BuildOptions
+    job: Job, training: Located, validation: Sequence[InputFile], keys: Keys, options: BuildOptions
 ) -> Manifest:
-    reading, preparation = narrow(options, ReadOptions), narrow(options, Preparation)
-    ingested = job.stage("ingest", ingest, job, files, schema, reading, options.missing)
+    preparation = narrow(options, Preparation)
+    schema, ingested = job.stage("ingest", ingest_training, job, training, options)
+    # So that a missing label is found before the build, not after.
+    for file in validation[:1]:
+        require_truth(file.location, schema, narrow(options, ReadOptions))
     dataset, usable = ingested.dataset, len(ingested.dataset) - ingested.dropped
     if options.cell_rows and options.engine in ("auto", "learned"):
         require_room(job, usable, schema.width, options.cell_rows)
@@ -175,8 +187,9 @@ def _store_rows(
         version="",
         created="",
         lknn=VERSION,
+        format=FORMAT,
         keys=keys,
-        schema=with_shared_id_type(schema, dataset),
+        schema=schema,
         sources=dataset.sources,
         dropped=ingested.dropped,
         imputed=ingested.imputed,
@@ -197,7 +210,7 @@ def _reuse_rows(job: Job, current: Manifest, keys: Keys, options: BuildOptions) 
     else:
         defaults = _defaults(options, options.k, options.weights)
     require_k(defaults.k, current.layout.rows)
-    manifest = replace(current, lknn=VERSION, keys=keys, defaults=defaults)
+    manifest = replace(current, lknn=VERSION, format=FORMAT, keys=keys, defaults=defaults)
     if current.learned and current.keys.router == keys.router:
         return manifest
     layout = replace(current.layout, router=None)

@@ -14,7 +14,7 @@ from lknn.store.codec import load
 from lknn.store.dataset import load_vocabulary
 from lknn.store.layout import load_model
 from lknn.store.manifest import Manifest
-from lknn.store.versions import FORMAT, find_damage, open_index
+from lknn.store.versions import find_damage, open_index
 from lknn.version import VERSION
 
 _FAULTS_SHOWN = 10
@@ -38,7 +38,7 @@ def describe(index: str, manifest: Manifest | None = None) -> dict[str, Any]:
     exact = manifest.survey.costs.engine
     automatic = "learned" if router and defaults.recall < 1 else exact
     return index_figures(root, manifest, defaults.k) | {
-        "format": FORMAT,
+        "format": manifest.format,
         "created": manifest.created,
         "lknn": manifest.lknn,
         "task": manifest.task,
@@ -105,12 +105,14 @@ def index_figures(root: str, manifest: Manifest, k: int | None) -> dict[str, Any
     }
 
 
-def heading(name: str, task: str, job: Job, started: float) -> dict[str, Any]:
+def heading(name: str, task: str) -> dict[str, Any]:
+    created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    return {"job": name, "task": task, "lknn": VERSION, "created": created, "notes": []}
+
+
+def timings(job: Job, started: float) -> dict[str, Any]:
+    """With the job's notes."""
     return {
-        "job": name,
-        "task": task,
-        "lknn": VERSION,
-        "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "seconds": round(time.perf_counter() - started, 3),
         "stages": dict(job.stages),
         "devices": dict(job.devices),

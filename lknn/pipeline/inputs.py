@@ -2,18 +2,18 @@
 
 import contextlib
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lknn.config import BuildOptions, Preparation, ReadOptions, Roles, TuneOptions, narrow
-from lknn.formats import EmptyPartError, InputFile, Schema, find_files, infer_schema, spill
-from lknn.stages.preprocess import choose_scale
+from lknn.errors import InputError
+from lknn.formats import InputFile, Search, find_files, spill
+from lknn.formats.spilling import name_the_data
 
 
 @dataclass(frozen=True)
 class InMemory:
-    """A NumPy, pandas or Dask object, with further columns such as its labels."""
+    """An array or a table, with further columns such as its labels."""
 
     data: Any
     columns: Mapping[str, Any] = field(default_factory=dict)
@@ -22,28 +22,44 @@ class InMemory:
 Inputs = Sequence[str] | InMemory
 
 
-def locate(inputs: Inputs, workspace: str, exclude: Sequence[str]) -> list[InputFile]:
-    """Objects go into the workspace, which every worker can see."""
-    if isinstance(inputs, InMemory):
-        return find_files(
-            spill(inputs.data, f"{workspace}/given/{uuid.uuid4().hex}", inputs.columns)
-        )
-    return find_files(inputs, exclude)
+@dataclass(frozen=True)
+class Located:
+    """The files of an object `in_memory` are its parts, and count as one input."""
+
+    files: Sequence[InputFile] = ()
+    in_memory: bool = False
+    notes: Sequence[str] = ()
 
 
-def training_schema(files: Sequence[InputFile], options: BuildOptions | TuneOptions) -> Schema:
-    """Also refuses, before any work, a scaling that one of the metrics cannot take."""
-    schema = _first_schema(files, narrow(options, Roles), narrow(options, ReadOptions))
-    for metric in options.metric:
-        choose_scale(schema, metric, narrow(options, Preparation))
-    return schema
+@contextlib.contextmanager
+def locating(
+    inputs: Inputs | None, workspace: str, exclude: Sequence[str], input_format: str | None
+) -> Iterator[Located]:
+    """Objects go into the workspace, which every worker can see. An error that is raised in the
+    block then speaks of the object, and not of those files."""
+    if inputs is None:
+        yield Located()
+    elif isinstance(inputs, InMemory):
+        folder = f"{workspace}/given/{uuid.uuid4().hex}"
+        try:
+            yield Located(find_files(spill(inputs.data, folder, inputs.columns)), in_memory=True)
+        except InputError as error:
+            error.args = (name_the_data(error.args[0], folder),)
+            raise
+    else:
+        search = Search(exclude, input_format)
+        files = search.find(inputs)
+        yield Located(files, notes=passed_over_notes(search.passed_over))
 
 
-def _first_schema(files: Sequence[InputFile], roles: Roles, reading: ReadOptions) -> Schema:
-    for file in files[:-1]:
-        with contextlib.suppress(EmptyPartError):
-            return infer_schema(file.location, roles, reading)
-    return infer_schema(files[-1].location, roles, reading)
+def passed_over_notes(locations: Sequence[str]) -> list[str]:
+    if not locations:
+        return []
+    return [
+        f"{len(locations):,} file(s) were not read, since their suffixes name no format: "
+        f"{', '.join(locations[:3])}{', ...' if len(locations) > 3 else ''}. "
+        "If they hold data, name them or give --input-format."
+    ]
 
 
 def some_locations(files: Sequence[InputFile]) -> list[str]:

@@ -1,5 +1,6 @@
 """`lknn tune`, and `lknn build -k auto`."""
 
+import math
 import time
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -7,20 +8,21 @@ from typing import Any
 import numpy as np
 
 from lknn import paths
-from lknn.config import Preparation, ReadOptions, TuneOptions, Weights, narrow
+from lknn.config import Preparation, TuneOptions, Weights, narrow
 from lknn.core.folds import Folds
 from lknn.errors import InputError
 from lknn.formats import Schema
-from lknn.pipeline.describing import heading
-from lknn.pipeline.inputs import Inputs, locate, some_locations, training_schema
-from lknn.pipeline.steps import lay_out
+from lknn.pipeline.describing import heading, timings
+from lknn.pipeline.inputs import Inputs, locating, some_locations
+from lknn.pipeline.steps import ingest_training, lay_out
 from lknn.runtime.job import Hooks, Job, start_job
 from lknn.stages.folds import deal_folds, write_folds
-from lknn.stages.ingest import Ingested, ingest
+from lknn.stages.ingest import Ingested
+from lknn.stages.preprocess import require_meaningful
 from lknn.stages.regions import draw_regions
 from lknn.stages.report import write_report
-from lknn.stages.validate import validate
-from lknn.store.dataset import Fold
+from lknn.stages.validate import Losses, validate
+from lknn.store.dataset import Fold, load_vocabulary
 from lknn.store.groups import Range
 from lknn.store.layout import Layout
 from lknn.store.outputs import writing_output
@@ -47,18 +49,22 @@ class Tuned:
     candidates: list[Candidate]
     best: Candidate
     layouts: dict[str, Layout]  # one fold's, for each metric
+    losses: dict[str, Losses]  # of all the folds, for each metric
 
 
 def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[str, Any]:
     root, started = paths.absolute(out), time.perf_counter()
     if options.label is None and options.target is None:
         raise InputError("Tuning needs --label or --target to score each k by.")
-    with writing_output(root) as folder:
-        files, reading = locate(inputs, folder.workspace, [root]), narrow(options, ReadOptions)
-        schema = training_schema(files, options)
+    for metric in options.metric:
+        require_meaningful(metric, narrow(options, Preparation))
+    with (
+        writing_output(root) as folder,
+        locating(inputs, folder.workspace, [root], options.input_format) as given,
+    ):
         folder.check([folds_file := f"{root}/folds.parquet"])
-        with start_job(options, folder.workspace, some_locations(files), hooks) as job:
-            ingested = job.stage("ingest", ingest, job, files, schema, reading, options.missing)
+        with start_job(options, folder.workspace, some_locations(given.files), hooks) as job:
+            schema, ingested = job.stage("ingest", ingest_training, job, given, options)
             tuned, dataset = cross_validate(job, ingested, schema, options), ingested.dataset
             best, largest = tuned.best, max(candidate.k for candidate in tuned.candidates)
             layout, ks = tuned.layouts[best.metric], (1, best.k, largest)
@@ -69,9 +75,8 @@ def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[s
                 job.note(
                     f"{ingested.dropped:,} rows were dropped and {ingested.imputed:,} imputed."
                 )
-            report = heading(
-                "tune", "classification" if schema.label else "regression", job, started
-            ) | {
+            report = heading("tune", "classification" if schema.label else "regression")
+            report |= timings(job, started) | {
                 "rows": len(dataset) - ingested.dropped,
                 "files": [
                     {"input": source.location, "rows": source.rows} for source in dataset.sources
@@ -82,6 +87,7 @@ def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[s
                 "best": {name: value for name, value in asdict(best).items() if name != "scores"},
                 "candidates": [asdict(candidate) for candidate in tuned.candidates],
                 "regions": regions,
+                **_best_in_detail(tuned, options, layout.vocabulary),
             }
             job.stage("report", write_report, folder, report, root)
         return report
@@ -91,10 +97,10 @@ def cross_validate(job: Job, ingested: Ingested, schema: Schema, options: TuneOp
     """Each fold gets an index of its own, so scaling and PCA never see its held-out rows."""
     dataset, usable = ingested.dataset, len(ingested.dataset) - ingested.dropped
     folds, preparation = _choose_folds(options, usable), narrow(options, Preparation)
-    weightings: list[Weights] = [options.weights] if options.weights else ["uniform", "distance"]
+    weightings = _weightings(options)
     training_rows = max(int(usable * (1 - (folds.holdout or 1 / folds.count))), 1)
     dealt = job.stage("folds", deal_folds, job, dataset, folds)
-    candidates, layouts = [], {}
+    candidates, layouts, totals = [], {}, dict[str, Losses]()
     for metric in dict.fromkeys(options.metric):
         scores = []
         for number in range(folds.count):
@@ -112,6 +118,7 @@ def cross_validate(job: Job, ingested: Ingested, schema: Schema, options: TuneOp
             mean = losses.sums / losses.rows
             scores.append(1 - mean if schema.label else np.sqrt(mean))
             layouts[metric] = layout
+            totals[metric] = totals[metric] + losses if number else losses
         for k in range(1, min(fold.shape[1] for fold in scores) + 1):
             for at, weights in enumerate(weightings):
                 each = [float(fold[at, k - 1]) for fold in scores]
@@ -120,7 +127,27 @@ def cross_validate(job: Job, ingested: Ingested, schema: Schema, options: TuneOp
                 )
     # The first of equals wins: the earlier metric, the smaller k, uniform weights.
     best = (max if schema.label else min)(candidates, key=lambda candidate: candidate.score)
-    return Tuned(folds, dealt, candidates, best, layouts)
+    return Tuned(folds, dealt, candidates, best, layouts, totals)
+
+
+def _weightings(options: TuneOptions) -> list[Weights]:
+    return [options.weights] if options.weights else ["uniform", "distance"]
+
+
+def _best_in_detail(tuned: Tuned, options: TuneOptions, vocabulary: str) -> dict[str, Any]:
+    """The score of guessing the commonest class or the mean, and the winner's recall by class."""
+    losses, best = tuned.losses[tuned.best.metric], tuned.best
+    if losses.targets.count:
+        return {"baseline": math.sqrt(losses.targets.squares / losses.rows), "classes": None}
+    hits = losses.hits[_weightings(options).index(best.weights), best.k - 1].tolist()
+    counts = zip(
+        load_vocabulary(vocabulary).classes.tolist(), losses.support.tolist(), hits, strict=False
+    )
+    classes = [
+        {"label": label, "support": n, "recall": right / n} for label, n, right in counts if n
+    ]
+    baseline = int(losses.support.max()) / losses.rows if classes else None
+    return {"baseline": baseline, "classes": classes or None}
 
 
 def _choose_folds(options: TuneOptions, rows: int) -> Folds:

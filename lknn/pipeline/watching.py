@@ -1,15 +1,33 @@
 """`classify_new_files`: answer each of a folder's files once, and report on all the runs."""
 
+import contextlib
 import posixpath
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lknn import paths
 from lknn.config import PredictOptions
 from lknn.errors import InputError
-from lknn.formats import InputFile, files_in, has_settled, identity, is_unchanged, result_locations
-from lknn.pipeline.answering import Question, answer_files, output_root, question, reading_rules
+from lknn.formats import (
+    InputFile,
+    Search,
+    content_digest,
+    has_settled,
+    identity,
+    is_unchanged,
+    result_locations,
+)
+from lknn.pipeline.answering import (
+    Question,
+    answer_files,
+    origins,
+    output_root,
+    question,
+    reading_rules,
+)
+from lknn.pipeline.inputs import Located, passed_over_notes
 from lknn.reports import history as reporting
 from lknn.runtime.job import Hooks
 from lknn.stages.ingest import NoReadableFileError
@@ -41,9 +59,12 @@ def classify_new_files(
             f"{folder} is watched, so results cannot go in {root}. Choose another out."
         )
     with writing_output(root) as output:
-        files = {_below(folder, file): file for file in files_in(folder, [root, index])}
+        input_format = _input_format(index, options)
+        search = Search([root, index], input_format)
+        files = {_below(folder, file): file for file in search.files_in(folder)}
         history = _history_of(output, folder, files)
         _forget_withdrawn(history, files, output)
+        _confirm_contents(history, files, output)
         due = _due(history, files, output, index, options)
         settled = {file: has_settled(file, settle_seconds) for file in due}
         ready = [file for file in due if settled[file]]
@@ -51,12 +72,16 @@ def classify_new_files(
             return Watched([], [file.location for file in due])
         waiting = [file.location for file in due if not settled[file]]
 
-        results = _result_locations(history, ready, folder, root, options.format)
+        results = _result_locations(history, ready, folder, root, options.format, input_format)
         name, created = new_version()
+        digests = dict(zip(ready, _digests(ready), strict=True))
+        given = Located(ready, notes=passed_over_notes(search.passed_over))
         with reading_index(index) as manifest:
             asked = question(index, manifest, options)
             circumstances = _circumstances(output, manifest, options, results)
-            figures, report = _answer(asked, output, ready, results, f"{root}/runs/{name}", hooks)
+            figures, report = _answer(
+                asked, output, history, given, results, f"{root}/runs/{name}", hooks
+            )
 
         handled = []
         for file in ready:
@@ -67,7 +92,9 @@ def classify_new_files(
             handled.append(entry)
             result = results[file.location].removeprefix(f"{root}/")
             refused_under = circumstances[file.location] if entry["error"] else None
-            history.files[_below(folder, file)] = Handled(file.stamp, refused_under, result, entry)
+            history.files[_below(folder, file)] = Handled(
+                file.stamp, refused_under, result, entry, file.touched, digests[file]
+            )
         if handled:
             run = reporting.run_figures(name, created, manifest.version, handled, report)
             history.runs.append(run)
@@ -76,6 +103,40 @@ def classify_new_files(
             write_report(output, overall, root)
             write_history(output, history)
         return Watched(handled, waiting, report)
+
+
+def _input_format(index: str, options: PredictOptions) -> str | None:
+    with contextlib.suppress(InputError):  # a run with nothing to answer needs no index yet
+        return reading_rules(open_index(index), options)[0].input_format
+    return options.input_format
+
+
+def _confirm_contents(
+    history: History, files: Mapping[str, InputFile], output: OutputFolder
+) -> None:
+    """A copy, a move or a new owner touches a file and leaves its stamp. So does `cp -p` of
+    another file over it, which only the content can tell apart. 0.1.0 recorded no content."""
+    stamps = {(name, known.stamp): known.touched for name, known in history.files.items()}
+    touched = [n for n, f in files.items() if stamps.get((n, f.stamp), f.touched) != f.touched]
+    for name, digest in zip(touched, _digests([files[name] for name in touched]), strict=True):
+        if (known := history.files[name]).digest in (None, digest) or digest is None:
+            history.files[name] = replace(
+                known, touched=files[name].touched, digest=digest or known.digest
+            )
+    if touched:
+        write_history(output, history)
+
+
+def _digests(files: Sequence[InputFile]) -> list[str | None]:
+    """None for a file that cannot be read, and on S3, where the stamp shows every change."""
+
+    def digest(file: InputFile) -> str | None:
+        with contextlib.suppress(OSError):
+            return content_digest(file.location) if file.touched else None
+        return None
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(digest, files))
 
 
 def _due(
@@ -92,14 +153,15 @@ def _due(
         if known.refused_under and name in files
     }
     now = _circumstances(output, open_index(index), options, failed) if failed else {}
-    done = {name: (known.stamp, known.refused_under) for name, known in history.files.items()}
-    return [f for name, f in files.items() if done.get(name) != (f.stamp, now.get(f.location))]
+    done = {name: (k.stamp, k.touched, k.refused_under) for name, k in history.files.items()}
+    return [f for n, f in files.items() if done.get(n) != (f.stamp, f.touched, now.get(f.location))]
 
 
 def _answer(
     asked: Question,
     output: OutputFolder,
-    files: Sequence[InputFile],
+    history: History,
+    given: Located,
     results: Mapping[str, str],
     reports: str,
     hooks: Hooks,
@@ -108,12 +170,18 @@ def _answer(
 
     An empty part borrows the columns of another's result, so until there is one it has no figures.
     """
-    obstacles, report = output.obstacles(list(results.values())), None
+    # The history knows whose its results are, even once the watched folder has moved.
+    recorded = {f"{output.root}/{k.result}" for k in history.files.values() if not k.refused_under}
+    fresh = {source: result for source, result in results.items() if result not in recorded}
+    obstacles, report = (
+        output.obstacles(list(results.values()), origins(asked, output, fresh)),
+        None,
+    )
     own = {source: result for source, result in results.items() if result not in obstacles}
     refused = {source: obstacles[results[source]] for source in results.keys() - own.keys()}
-    if rest := [file for file in files if file.location in own]:
+    if rest := [file for file in given.files if file.location in own]:
         try:
-            report = answer_files(asked, output, rest, own, reports, hooks)
+            report = answer_files(asked, output, replace(given, files=rest), own, reports, hooks)
         except NoReadableFileError as error:
             early = {source for source in error.empty if not paths.exists(own[source])}
             refused |= {
@@ -169,11 +237,16 @@ def _below(folder: str, file: InputFile) -> str:
 
 
 def _result_locations(
-    history: History, files: Sequence[InputFile], folder: str, root: str, format: str | None
+    history: History,
+    files: Sequence[InputFile],
+    folder: str,
+    root: str,
+    format: str | None,
+    input_format: str | None,
 ) -> dict[str, str]:
     """A changed input replaces its own result. A new one never takes another's."""
     taken = [known.result for known in history.files.values()]
-    located, results = result_locations(files, root, format, folder, taken), {}
+    located, results = result_locations(files, folder, root, format, input_format, taken), {}
     for file, result in zip(files, located, strict=True):
         known = history.files.get(_below(folder, file))
         same_format = known and known.result.endswith(posixpath.splitext(result)[1])

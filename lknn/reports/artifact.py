@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lknn.reports import page
+from lknn.reports.attention import problems
 from lknn.reports.page import Report
 from lknn.reports.showing import clip, count, counted, number, percent
 
@@ -16,13 +17,13 @@ _MARKUP = re.compile(r"""[\\`*_~\[\]<>&"'|#$@]|:(?=\S)|(?<=www)\.|^[-+]|(?<=\d)[
 
 def summary_markdown(report: Report) -> str:
     figures = [[escape(part) for part in headline] for headline in page.headlines(report)]
-    problems = [f"- **{escape(problem)}**" for problem in page.problems(report)]
+    faults = [f"- **{escape(problem)}**" for problem in problems(report)]
     notes = [f"- {escape(note, 600)}" for note in report["notes"][: page.MAX_NOTES]]
     files = page.files_to_show(report, MAX_FILES)
     blocks = [
         f"# {page.title(report)}",
         _table(["Figure", "Value", "Detail"], figures),
-        "\n".join(problems) or "Nothing went wrong.",
+        "\n".join(faults) or "Nothing went wrong.",
         "\n".join(["## Notes", "", *notes]) if notes else "",
         _left_out(len(report["notes"]) - len(notes), "note"),
     ]

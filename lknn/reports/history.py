@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lknn.reports import summary
+from lknn.reports import attention, summary
 from lknn.reports.tally import FileTally
 from lknn.version import VERSION
 
@@ -28,6 +28,7 @@ def run_figures(
         **_total(files, report["task"] if report else "search"),
         **{key: report and report[key] for key in own},
         "notes": report["notes"] if report else [],
+        "score_problems": attention.score_problems(report) if report else [],
     }
 
 
@@ -44,6 +45,10 @@ def overall(folder: str, task: str, files: Sequence[Figures], runs: Sequence[Fig
         **_total(files, task),
         "files": sorted(files, key=lambda file: turns[file["run"]], reverse=True),
         "runs": list(runs),
+        # An old run's trouble must not hide a new one's, so only the latest score is judged.
+        "score_problems": next(
+            (r.get("score_problems", []) for r in runs[::-1] if r["labelled"]), []
+        ),
         "notes": [
             f"Run of {run['created'][:19].replace('T', ' ')}: {note}"
             for run in reversed(runs)

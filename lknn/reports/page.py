@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lknn.reports import charts, charts_confusion, charts_regions
+from lknn.reports.attention import latest_answer, problems
 from lknn.reports.showing import UNKNOWN, clip, count, counted, duration, number, percent, up_to_one
 
 Report = dict[str, Any]
@@ -30,7 +31,8 @@ class Headline(NamedTuple):
 
 def render(report: Report) -> str:
     """One self-contained page, whose size does not grow with the number of files or classes."""
-    template = _TEMPLATES.get_template(_PAGES.get(report["job"], "job.html"))
+    name = "failure.html" if report.get("error") else _PAGES.get(report["job"], "job.html")
+    template = _TEMPLATES.get_template(name)
     with _DRAWING:
         return template.render(
             report=report, title=title(report), headlines=headlines(report), faults=problems(report)
@@ -50,8 +52,10 @@ def title(report: Report) -> str:
 def headlines(report: Report) -> list[Headline]:
     """How many rows, how accurate, how close to exact and how long."""
     files = counted(sum(not file.get("error") for file in report["files"]), "file")
+    if report.get("error"):
+        return [Headline("Rows answered", count(0), "")]
     if "runs" in report:
-        latest = _latest_answer(report)
+        latest = latest_answer(report)
         recall = _exactness(latest) if latest else Headline("", UNKNOWN, "no row was answered")
         return [
             Headline("Rows answered", count(report["rows"]), f"from {files}"),
@@ -83,10 +87,6 @@ def headlines(report: Report) -> list[Headline]:
     ]
 
 
-def _latest_answer(report: Report) -> Report | None:
-    return next((run for run in reversed(report.get("runs", [report])) if run["recall"]), None)
-
-
 def _quality(report: Report) -> Headline:
     if report["job"] == "neighbors":
         if report["radius"] is not None:
@@ -112,25 +112,6 @@ def _exactness(report: Report) -> Headline:
     if report["engine"] == "learned":
         return Headline(name, UNKNOWN, "no query was audited")
     return Headline(name, "Exact", "no neighbour was missed")
-
-
-def problems(report: Report) -> list[str]:
-    """What went wrong, worst first. The sentences hold no text of the user's."""
-    if report["job"] == "tune":
-        return []
-    found, recall = [], (_latest_answer(report) or {}).get("recall")
-    if failed := sum(bool(file["error"]) for file in report["files"]):
-        found.append(f"{count(failed)} of {counted(len(report['files']), 'file')} failed.")
-    if report["unanswered"]:
-        found.append(f"{counted(report['unanswered'], 'row')} got no answer.")
-    if recall and recall["sample"] and recall["target"] and recall["high"] < recall["target"]:
-        found.append(
-            f"Recall is {percent(recall['measured'])}, "
-            f"below the target of {percent(recall['target'])}."
-        )
-    if far := sum(bool(file.get("far")) for file in report["files"]):
-        found.append(f"The rows of {counted(far, 'file')} lie far from the training data.")
-    return found
 
 
 def files_to_show(report: Report, limit: int = MAX_FILES) -> list[dict[str, Any]]:
@@ -205,6 +186,7 @@ _TEMPLATES.globals.update(
     ranked_candidates=ranked_candidates,
     label_length=label_length,
     labelled_pairs=labelled_pairs,
+    MAX_FILES=MAX_FILES,
     MAX_CANDIDATES=MAX_CANDIDATES,
     MAX_NOTES=MAX_NOTES,
     MAX_RUNS=MAX_RUNS,

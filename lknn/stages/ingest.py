@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -11,13 +12,13 @@ from lknn.core.transform import Transform
 from lknn.errors import InputError
 from lknn.formats import EmptyPartError, InputFile, Schema, is_unchanged, open_source
 from lknn.runtime.job import Job
+from lknn.stages import file_parts
 from lknn.stages.blocks import Checked, block_rows, check_batch, write_block
+from lknn.stages.file_parts import FileSpan, PartRecord, in_sections, read_in_parts
 from lknn.stages.vocabulary import Seen, make_vocabulary, note_unknown_categories
 from lknn.store.dataset import Block, Dataset, Source
 from lknn.store.layout import Layout, load_model
 
-_PART_BYTES = 32 << 20
-_PART_FILES = 100
 _PART_BLOCKS = 8
 
 
@@ -53,18 +54,6 @@ class _Rules:
 
 
 @dataclass(frozen=True)
-class _Piece:
-    file: InputFile
-    start: int = 0
-    stop: int | None = None
-    section: tuple[int, int] | None = None  # of a text file's bytes
-
-    @property
-    def is_whole(self) -> bool:
-        return self.stop is None and self.section is None
-
-
-@dataclass(frozen=True)
 class _Written:
     location: str
     file_rows: list[tuple[str, int]]
@@ -73,13 +62,11 @@ class _Written:
 
 
 @dataclass
-class _Record:
+class _Record(PartRecord):
     blocks: list[_Written] = field(default_factory=list)
     seen: Seen = field(default_factory=Seen)
-    id_types: dict[str, str] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)
+    id_types: dict[str, set[str]] = field(default_factory=dict)
     empty: dict[str, str] = field(default_factory=dict)  # failures, if no other file has rows
-    decimal_mark: str | None = None  # of a section
 
 
 def ingest(
@@ -94,7 +81,7 @@ def ingest(
     rules = _Rules(schema, reading, missing)
     if index:
         rules = replace(rules, vocabulary=index.vocabulary, model=index.model)
-    records = _read_all(job, files, rules)
+    records = read_in_parts(job, _ingest_part, files, partial(_cut, rules), rules)
     failures = {file: why for record in records[::-1] for file, why in record.failures.items()}
     empty = {file: why for record in records for file, why in record.empty.items()}
     if len(unread := failures | empty) == len(files):
@@ -109,7 +96,7 @@ def ingest(
         blocks.append(Block(block.location, total, sum(rows for _, rows in block.file_rows)))
         file_rows.update(dict(block.file_rows))
         total += blocks[-1].rows
-    id_types = {file: kind for record in records for file, kind in record.id_types.items()}
+    id_types = _id_types(records)
     firsts = np.cumsum([0, *file_rows.values()]).tolist()
     sources = [
         Source(f, at, n, id_types.get(f))
@@ -131,52 +118,43 @@ def ingest(
     return Ingested(dataset, dropped, sum(block.imputed for block in written), failures)
 
 
-def _read_all(job: Job, files: Sequence[InputFile], rules: _Rules) -> list[_Record]:
-    """A text file whose sections fail or disagree is read again in order. The cut may have been
-    the cause, and only such a reading knows the line of a real fault."""
-    plan = list(_plan(files, rules))
-    records = job.run(_ingest_part, [(pieces, rules) for pieces in plan])
-    marks, doubtful = dict[InputFile, str](), set[InputFile]()
-    for (piece, *_), record in zip(plan, records, strict=True):
-        mark = record.decimal_mark
-        if piece.section and (
-            record.failures or (mark and marks.setdefault(piece.file, mark) != mark)
-        ):
-            doubtful.add(piece.file)
-    if not doubtful:
-        return records
-    plan = [(_Piece(p[0].file),) if p[0].file in doubtful else p for p in plan]
-    return job.run(_ingest_part, [(pieces, rules) for pieces in dict.fromkeys(plan)])
-
-
-def _plan(files: Sequence[InputFile], rules: _Rules) -> Iterator[tuple[_Piece, ...]]:
-    """Small files share a part; a large one is cut into several if its format allows."""
-    small: list[_Piece] = []
-    for file in files:
-        size = sum(piece.file.size for piece in small) + file.size
-        if small and (size > _PART_BYTES or len(small) == _PART_FILES):
-            yield tuple(small)
-            small = []
-        if file.size <= _PART_BYTES:
-            small.append(_Piece(file))
-        else:
-            yield from ((piece,) for piece in _cut(file, rules))
-    if small:
-        yield tuple(small)
-
-
-def _cut(file: InputFile, rules: _Rules) -> list[_Piece]:
+def ingest_all(
+    job: Job,
+    files: Sequence[InputFile],
+    schema: Schema,
+    reading: ReadOptions,
+    missing: str,
+    index: Layout,
+) -> Ingested:
+    """Query files of which none may be bad."""
     try:
-        source = open_source(file.location, rules.schema, rules.reading, training=rules.training)
-    except InputError:
-        return [_Piece(file)]  # its part reports the fault, in the one way
+        ingested = ingest(job, files, schema, reading, missing, index)
+        failures = ingested.failures
+    except NoReadableFileError as error:
+        failures = {file: why for file, why in error.failures.items() if file not in error.empty}
+        failures = failures or error.failures
+    if failures:
+        raise InputError(next(failures[f.location] for f in files if f.location in failures))
+    return ingested
+
+
+def _cut(rules: _Rules, file: InputFile) -> list[FileSpan]:
+    source = open_source(file.location, rules.schema, rules.reading, training=rules.training)
     if not source.splittable:
-        sections = source.sections(_PART_BYTES)
-        return [_Piece(file, section=s) for s in sections] if len(sections) > 1 else [_Piece(file)]
-    return [_Piece(file, *span) for span in source.split(_PART_BLOCKS * block_rows(rules.schema))]
+        return in_sections(file, source.sections(file_parts.PART_BYTES))
+    return [FileSpan(file, *span) for span in source.split(_PART_BLOCKS * block_rows(rules.schema))]
 
 
-def _ingest_part(folder: str, pieces: Sequence[_Piece], rules: _Rules) -> _Record:
+def _id_types(records: Sequence[_Record]) -> dict[str, str]:
+    """Each file's. Where its parts disagree, only text holds them all."""
+    seen = collections.defaultdict[str, set[str]](set)
+    for record in records:
+        for file, kinds in record.id_types.items():
+            seen[file] |= kinds
+    return {file: min(kinds) if len(kinds) == 1 else "string" for file, kinds in seen.items()}
+
+
+def _ingest_part(folder: str, spans: Sequence[FileSpan], rules: _Rules) -> _Record:
     record, size = _Record(), block_rows(rules.schema)
     transform = load_model(rules.model).transform if rules.model else Transform()
     limits = transform.largest_values(rules.schema.width)
@@ -187,12 +165,12 @@ def _ingest_part(folder: str, pieces: Sequence[_Piece], rules: _Rules) -> _Recor
             _write(f"{folder}/{len(record.blocks)}", waiting, record, rules)
             waiting.clear()
 
-    for piece in pieces:
-        batches = _read(piece, rules, limits, record)
+    for span in spans:
+        batches = _read(span, rules, limits, record)
         try:
             for count, checked in enumerate(batches):
                 rows = len(checked.kept)
-                whole_file = count == 0 and rows < size and piece.is_whole
+                whole_file = count == 0 and rows < size and span.is_whole
                 if whole_file:
                     collections.deque(batches, 0)  # a fault at its very end must surface first
                 if not whole_file or sum(len(c.kept) for c in waiting) + rows > size:
@@ -201,28 +179,28 @@ def _ingest_part(folder: str, pieces: Sequence[_Piece], rules: _Rules) -> _Recor
                 if not whole_file:
                     flush()
         except EmptyPartError as error:
-            record.empty[piece.file.location] = str(error)
+            record.empty[span.file.location] = str(error)
         except InputError as error:
-            if rules.training and not piece.section:
+            if rules.training and not span.section:
                 raise
-            record.failures[piece.file.location] = str(error)
+            record.failures[span.file.location] = str(error)
     flush()
     return record
 
 
-def _read(piece: _Piece, rules: _Rules, limits: np.ndarray, record: _Record) -> Iterator[Checked]:
-    location, row = piece.file.location, piece.start
+def _read(span: FileSpan, rules: _Rules, limits: np.ndarray, record: _Record) -> Iterator[Checked]:
+    location, row = span.file.location, span.start
     source = open_source(
-        location, rules.schema, rules.reading, training=rules.training, section=piece.section
+        location, rules.schema, rules.reading, training=rules.training, section=span.section
     )
-    for batch in source.batches(block_rows(rules.schema), piece.start, piece.stop):
-        if batch.ids is not None:
-            record.id_types[location] = source.id_type
+    for batch in source.batches(block_rows(rules.schema), span.start, span.stop):
         yield check_batch(batch, location, row, rules.schema, rules.missing, rules.training, limits)
         row += len(batch.numbers)
     record.decimal_mark = source.decimal_mark
-    # Listing a Zarr folder can take long, so only the last of a file's pieces looks again.
-    if piece.stop in (None, source.rows) and not is_unchanged(piece.file):
+    if source.id_types:
+        record.id_types[location] = set(source.id_types)
+    # Listing a Zarr folder can take long, so only the last of a file's spans looks again.
+    if span.stop in (None, source.rows) and not is_unchanged(span.file):
         raise InputError(f"{location} changed while it was being read. Run the job again.")
 
 

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lknn.config import Preparation
-from lknn.core.metrics import Narrow, is_discrete, make_metric, narrowest, reads_zero_as_absent
+from lknn.core.metrics import Narrow, is_discrete, make_metric, measures_from_zero, narrowest
 from lknn.core.moments import ColumnMoments, Scatter
+from lknn.core.outliers import fences_round, is_outside
 from lknn.core.sketch import fit_sketch, sample_size
 from lknn.core.transform import Transform
 from lknn.errors import InputError
 from lknn.formats import Schema
+from lknn.formats.problems import shown
 from lknn.index.memory import sample
 from lknn.runtime.job import Job
 from lknn.store.codec import load, save
@@ -43,17 +45,27 @@ class _Measured:
     sample: Range
 
 
-def choose_scale(schema: Schema, metric: str, options: Preparation) -> str:
-    """Resolve `auto`, and refuse what would make the metric meaningless."""
+def require_meaningful(metric: str, options: Preparation) -> None:
+    """Refuse a scaling that would make the metric meaningless."""
     make_metric(metric, options.p)
     if is_discrete(metric) and (options.pca or options.scale in ("minmax", "zscore")):
         raise InputError(
             f"The {metric} distance compares values as they are. Leave out --scale and --pca."
         )
+
+
+def choose_scale(schema: Schema, metric: str, options: Preparation) -> str:
+    """Resolve `auto`. Z-scores move the origin, and so would make some metrics another distance."""
     if options.scale != "auto":
         return options.scale
-    symbolic = is_discrete(metric) or reads_zero_as_absent(metric)
-    return "zscore" if schema.columns and not symbolic else "none"
+    as_given = is_discrete(metric) or measures_from_zero(metric)
+    return "zscore" if schema.columns and not as_given else "none"
+
+
+def allows_offsets(schema: Schema, metric: str, options: Preparation) -> bool:
+    """Whether taking a constant off a column leaves the distances as they are."""
+    moved_anyway = options.pca or choose_scale(schema, metric, options) != "none"
+    return bool(moved_anyway) or not measures_from_zero(metric)
 
 
 def preprocess(
@@ -75,18 +87,32 @@ def preprocess(
     drawn = read_ranges([part.sample for part in measured], ("numbers", "categories", "rows"))
 
     if (empty := np.flatnonzero(moments.count == 0)).size:
-        name = schema.numbers[empty[0]].name if schema.columns else int(empty[0])
-        raise InputError(f"Column {name!r} has no value in any row. Leave it out with --ignore.")
+        name = _column_name(schema, int(empty[0]))
+        raise InputError(f"Column {name} has no value in any row. Leave it out with --ignore.")
     symbolic = is_discrete(metric_name)
-    fill = _commonest(drawn["numbers"], moments) if symbolic else moments.mean
+    scale, whiten = choose_scale(schema, metric_name, options), metric_name == "mahalanobis"
+    fences, usual = None, moments
+    if scale != "none" or whiten or options.pca or (options.missing == "impute" and not symbolic):
+        fences = _fences(job, schema, drawn["numbers"], moments, options.scale == "auto")
+    if fences is not None:
+        usual = functools.reduce(
+            operator.add, job.run(_measure_within, [(r, fences) for r in runs])
+        )
+    fill = _commonest(drawn["numbers"], moments) if symbolic else usual.mean
     scalable = np.array(
         [column.kind == "number" for column in schema.numbers] or [True] * schema.width, bool
     )
-    scale = choose_scale(schema, metric_name, options)
-    transform = replace(transform, fill=fill).scaled(moments, rows, scale, scalable)
-    if options.pca or metric_name == "mahalanobis":
-        scatter = _fit_scatter(job, runs, transform, width)
-        transform = transform.projected(scatter, options.pca, metric_name == "mahalanobis")
+    transform = replace(transform, fill=fill).scaled(usual, rows, scale, scalable)
+    if (scale != "none" or whiten) and (noise := usual.only_rounding).any():
+        name = _column_name(schema, int(noise.argmax()))
+        job.note(
+            f"{noise.sum():,} column(s), such as {name}, vary only by rounding, and add nothing."
+        )
+        if scale == "none":  # whitening would enlarge the rounding as scaling would
+            transform = transform.scaled(usual, rows, "zscore", noise)
+    if options.pca or whiten:
+        scatter = _fit_scatter(job, runs, transform, width, fences)
+        transform = transform.projected(scatter, options.pca, whiten)
 
     narrow = _narrowest(transform, moments, rows, options.missing, symbolic)
     metric = make_metric(metric_name, options.p, narrow)
@@ -113,6 +139,34 @@ def _measure(folder: str, run: Dataset, rate: float, seed: int) -> _Measured:
     return _Measured(rows, functools.reduce(operator.add, moments), Range(folder, 0, len(numbers)))
 
 
+def _column_name(schema: Schema, position: int) -> str:
+    return shown(schema.numbers[position].name) if schema.columns else str(position)
+
+
+def _fences(
+    job: Job, schema: Schema, drawn: np.ndarray, moments: ColumnMoments, may_exclude: bool
+) -> np.ndarray | None:
+    """The bounds outside which values are left out of what is fitted; None if none are."""
+    fences = fences_round(drawn, moments)
+    if not (wild := np.isfinite(fences[0])).any():
+        return None
+    at = int(wild.argmax())
+    value = max(moments.low[at], moments.high[at], key=abs)
+    effect = "were left out of" if may_exclude else "outweigh all the others in"
+    job.note(
+        f"{wild.sum():,} column(s) hold values far beyond their others, such as {value:g} in "
+        f"column {_column_name(schema, at)}. These {effect} the means and spreads. If they stand "
+        "for missing values, name them in --na-values."
+    )
+    return fences if may_exclude else None
+
+
+def _measure_within(folder: str, run: Dataset, fences: np.ndarray) -> ColumnMoments:
+    blocks = (records.numbers for records in run.records())
+    usual = (np.where(is_outside(numbers, fences), np.nan, numbers) for numbers in blocks)
+    return functools.reduce(operator.add, map(ColumnMoments.of, usual))
+
+
 def _narrowest(
     transform: Transform, moments: ColumnMoments, rows: int, missing: str, symbolic: bool
 ) -> Narrow:
@@ -137,22 +191,27 @@ def _commonest(numbers: np.ndarray, moments: ColumnMoments) -> np.ndarray:
     return np.array(modes, np.float64)
 
 
-def _fit_scatter(job: Job, runs: list[Dataset], transform: Transform, width: int) -> Scatter:
+def _fit_scatter(
+    job: Job, runs: list[Dataset], transform: Transform, width: int, fences: np.ndarray | None
+) -> Scatter:
     if _SCATTER_COPIES * 8 * width**2 > job.budget.task:
         raise InputError(
             f"A covariance matrix of {width:,} columns does not fit a worker. Raise --memory, "
             "or do without --pca and mahalanobis."
         )
     stored = job.keep(transform)
-    locations = filter(None, job.run(_scatter, [(run, stored) for run in runs]))
+    locations = filter(None, job.run(_scatter, [(run, stored, fences) for run in runs]))
     return functools.reduce(operator.add, (load(location, Scatter) for location in locations))
 
 
-def _scatter(folder: str, run: Dataset, stored: str) -> str | None:
+def _scatter(folder: str, run: Dataset, stored: str, fences: np.ndarray | None) -> str | None:
     transform, total = load(stored, Transform), None
     for records in run.records(transform.width(run.width)):
-        if len(records.numbers):
-            scatter = Scatter.of(transform.apply(records.numbers, records.categories))
+        values = transform.apply(records.numbers, records.categories)
+        if fences is not None:
+            values = values[~is_outside(records.numbers, fences).any(axis=1)]
+        if len(values):
+            scatter = Scatter.of(values)
             total = scatter if total is None else total + scatter
     if total is None:
         return None

@@ -64,6 +64,8 @@ def draw_regions(
         (maps,) = job.run(_ask_stand_in, [(points, targets, voting)])
     else:
         axes = [column.name for column in schema.columns] or ["column 0", "column 1"]
+        for at, offset in schema.offsets:
+            axes[at] += f" {-offset:+}"
         transform, voting = model.transform, _Voting(sorted(set(ks)), weights)
         if transform.shift is not None and transform.divisor is not None:
             shift = transform.shift

@@ -3,12 +3,15 @@
 from typing import Any
 
 from lknn import paths
+from lknn.reports.attention import problems
 from lknn.store.outputs import OutputFolder, report_files
 
 
 def write_report(folder: OutputFolder, report: dict[str, Any], location: str) -> None:
+    """Also adds `attention` to the report."""
     from lknn.reports.page import render  # matplotlib is slow to import, and workers need none
 
+    report["attention"] = problems(report)
     page = render(report)
     as_json, as_html = report_files(location)
     folder.claim([as_json, as_html])

@@ -1,6 +1,7 @@
 """A block's neighbours as rows of a result table. docs/reference.md lists the columns."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -93,7 +94,11 @@ def with_row_and_id(
     table = table.add_column(0, "row", pa.array(rows))
     if ids is None or id_name is None:
         return table
-    return table.add_column(1, f"input_{id_name}" if id_name in RESERVED else id_name, ids)
+    return table.add_column(1, id_column(id_name), ids)
+
+
+def id_column(name: str) -> str:
+    return f"input_{name}" if name in RESERVED else name
 
 
 def typed(text: np.ndarray, value_type: str) -> pa.Array:
@@ -103,6 +108,6 @@ def typed(text: np.ndarray, value_type: str) -> pa.Array:
 
 
 def with_shared_id_type(schema: Schema, dataset: Dataset) -> Schema:
-    """The first training file gives the type. Where later ones disagree, only text holds all."""
-    agreed = all(source.id_type in (None, schema.id_type) for source in dataset.sources)
-    return schema if agreed else replace(schema, id_type="string")
+    """Where the training files' ids differ in type, only text holds them all."""
+    id_type: Any = dataset.as_one_input("").sources[0].id_type
+    return replace(schema, id_type=id_type or "string")

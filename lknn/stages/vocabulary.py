@@ -70,7 +70,7 @@ def make_vocabulary(job: Job, parts: Sequence[Seen], schema: Schema) -> Vocabula
     for name in sorted(name for name in classes if name.lower() in MISSING_CATEGORY):
         job.note(
             f"The label {shown(name)} is a class like any other. If it stands for a missing "
-            "label, empty those cells and use --missing drop."
+            "label, name it in --na-values and use --missing drop."
         )
     return Vocabulary(_in_order(classes), tuple(map(_in_order, categories)))
 

@@ -1,8 +1,9 @@
 """Join each input's pieces into its result file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lknn import paths
 from lknn.formats import write_result
@@ -13,8 +14,13 @@ from lknn.stages.query import Answered
 _FILES_PER_TASK = 100
 
 
-def write(job: Job, answers: Sequence[Answered], results: Mapping[str, str], version: str) -> None:
-    """`results` gives the result file of each input. A resumed job writes them all again."""
+def write(
+    job: Job, answers: Sequence[Answered], results: Mapping[str, str], version: str, label_type: str
+) -> None:
+    """`results` gives the result file of each input. A resumed job writes them all again.
+
+    `label_type` is the type for which labels that were read as text stand.
+    """
     pieces: dict[str, list[str]] = {result: [] for result in results.values()}
     for answer in answers:
         for piece in answer.pieces:
@@ -23,19 +29,38 @@ def write(job: Job, answers: Sequence[Answered], results: Mapping[str, str], ver
     model = answers[0].pieces[0].location
     files = [(result, own[0] if own else model, own) for result, own in pieces.items()]
     step = min(-(-len(files) // job.threads()), _FILES_PER_TASK)
-    job.dispatch(
-        [Task(_write_files, (files[at : at + step], version)) for at in range(0, len(files), step)]
-    )
+    batches = [files[at : at + step] for at in range(0, len(files), step)]
+    if guarded := sum(
+        job.dispatch([Task(_write_files, (b, version, label_type)) for b in batches])
+    ):
+        job.note(
+            f"{guarded:,} cell(s) of the CSV results got a leading ' so that no spreadsheet runs "
+            "them as formulas. to_pandas() takes it off. Parquet needs none: use --format parquet."
+        )
 
 
-def _write_files(files: Sequence[tuple[str, str, Sequence[str]]], version: str) -> None:
+def _write_files(
+    files: Sequence[tuple[str, str, Sequence[str]]], version: str, label_type: str
+) -> int:
+    guarded = 0
     for result, model, pieces in files:
+        # A CSV result has no types, and keeps each label as the training files spelled it.
+        kind = "string" if result.endswith(".csv") else label_type
         with paths.filesystem(model).open(model) as stream:
-            schema = pa.ipc.open_stream(stream).schema
-        write_result(result, schema.with_metadata({"index_version": version}), _tables(pieces))
+            schema = _typed(pa.ipc.open_stream(stream).schema.empty_table(), kind).schema
+        tables = (_typed(_read(piece), kind) for piece in pieces)
+        guarded += write_result(result, schema.with_metadata({"index_version": version}), tables)
+    return guarded
 
 
-def _tables(pieces: Sequence[str]) -> Iterator[pa.Table]:
-    for location in pieces:
-        with paths.filesystem(location).open(location) as stream:
-            yield pa.ipc.open_stream(stream).read_all()
+def _read(location: str) -> pa.Table:
+    with paths.filesystem(location).open(location) as stream:
+        return pa.ipc.open_stream(stream).read_all()
+
+
+def _typed(table: pa.Table, label_type: str) -> pa.Table:
+    at = table.schema.get_field_index("prediction")
+    if label_type == "string" or at < 0 or table.field(at).type != pa.string():
+        return table
+    labels = pc.utf8_ltrim(table.column(at), "+").cast(pa.type_for_alias(label_type))
+    return table.set_column(at, "prediction", labels)

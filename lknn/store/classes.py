@@ -1,7 +1,7 @@
 """One class under the several spellings that programs give it: 1 and 1.0, True and true."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from decimal import Decimal
 
 import numpy as np
@@ -14,6 +14,19 @@ def styles(names: Collection[str]) -> set[str]:
     numbers = (re.fullmatch(r"-?\d+(\.0)?", name) for name in names)
     flags = {name for name in names if name.lower() in ("true", "false")}
     return flags | {f"0{number[1] or ''}" for number in numbers if number}
+
+
+def spelled_type(names: Collection[str]) -> str:
+    """The type that pandas reads these labels as, if it keeps them apart; but 007 stays text."""
+    readings: list[tuple[str, str, Callable[[str], object]]] = [
+        ("int64", r"[+-]?(0|[1-9]\d{0,17})", int),
+        ("float64", r"[+-]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?", float),
+        ("bool", r"[Tt]rue|TRUE|[Ff]alse|FALSE", str.lower),
+    ]
+    for kind, pattern, value in readings:
+        if all(re.fullmatch(pattern, name, re.ASCII) for name in names):
+            return kind if len(set(map(value, names))) == len(names) else "string"
+    return "string"
 
 
 def has_two_spellings(names: Collection[str]) -> bool:

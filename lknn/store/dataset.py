@@ -89,6 +89,12 @@ class Dataset:
         sources = tuple(s for s in self.sources if s.first < stop and s.first + s.rows > start)
         return replace(self, blocks=blocks, sources=sources, start=start, stop=stop)
 
+    def as_one_input(self, name: str) -> "Dataset":
+        """With its files taken for the parts of one input."""
+        kinds = {source.id_type for source in self.sources} - {None}
+        id_type = "string" if len(kinds) > 1 else next(iter(kinds), None)
+        return replace(self, sources=(Source(name, self.start, len(self), id_type),))
+
     def runs(self, rows: int) -> list["Dataset"]:
         return [self.slice(start, start + rows) for start in range(0, len(self), rows)]
 

@@ -13,8 +13,8 @@ from zarr.storage import WrapperStore
 
 from lknn import paths
 from lknn.errors import DamagedStoreError
-from lknn.formats.arrays import zarr_store
 from lknn.formats.records import TEXT
+from lknn.formats.zarr_arrays import zarr_store
 
 _CHUNK_BYTES = 2 << 20
 _CHUNKS_AT_ONCE = 8

@@ -17,6 +17,9 @@ class Handled:
     refused_under: str | None  # a fingerprint of the circumstances, if it was refused
     result: str  # below the output folder; it stays this input's, even after a failure
     figures: dict[str, Any]
+    # A file whose `touched` has changed but not its stamp is new only if its content's digest is.
+    touched: str | None = None
+    digest: str | None = None
 
 
 @dataclass

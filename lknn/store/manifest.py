@@ -64,6 +64,7 @@ class Manifest:
     version: str
     created: str
     lknn: str
+    format: int
     keys: Keys
     schema: Schema
     sources: tuple[Source, ...]

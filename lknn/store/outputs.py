@@ -3,23 +3,26 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import MappingProxyType
 
 from lknn import paths
+from lknn.config import RESULT_FORMATS
 from lknn.errors import DamagedStoreError, InputError
+from lknn.store.ledger import Origin, Written, ledger_file, read_ledger, write_ledger
 from lknn.store.locks import locked
 from lknn.store.workspace import clear_workspace, has_records
 
+Origins = Mapping[str, Origin]  # by the result's location
+_NONE: Origins = MappingProxyType({})
 _LONGEST_NAME = 255  # bytes
 _REMEDY = "Move or delete it, or choose another --out."
 
 
 @dataclass(frozen=True)
 class OutputFolder:
-    """`.lknn/written.json` holds the size of each file that lknn wrote, or null while it may
-    still be writing one."""
-
     root: str
 
     @property
@@ -30,14 +33,10 @@ class OutputFolder:
     def workspace(self) -> str:
         return f"{self.private}/parts"
 
-    @property
-    def ledger(self) -> str:
-        return f"{self.private}/written.json"
-
-    def obstacles(self, locations: Sequence[str]) -> dict[str, str]:
+    def obstacles(self, locations: Sequence[str], origins: Origins = _NONE) -> dict[str, str]:
         """Why any of these cannot be written. Only files that lknn wrote, and that nobody has
-        since edited, are replaced."""
-        ours, is_taken = self._written(), functools.cache(self._cannot_be_a_folder)
+        since edited, are replaced; and a result with an origin only by another of that origin."""
+        ours, is_taken = read_ledger(self.root), functools.cache(self._cannot_be_a_folder)
         found = {}
         for location in locations:
             name = self._name(location)
@@ -50,45 +49,65 @@ class OutputFolder:
                 continue
             elif name not in ours:
                 found[location] = f"{location} exists and was not written by lknn. {_REMEDY}"
-            elif ours[name] not in (None, _size(location)):
+            elif ours[name].was_edited(location):
                 found[location] = f"{location} has been changed since lknn wrote it. {_REMEDY}"
+            elif location in origins and (why := _conflict(ours[name].origin, origins[location])):
+                found[location] = f"{location} {why}. {_REMEDY}"
         return found
 
     def _cannot_be_a_folder(self, location: str) -> bool:
         return location in report_files(self.root) or paths.filesystem(location).isfile(location)
 
-    def check(self, locations: Sequence[str]) -> None:
-        if obstacles := self.obstacles(locations):
+    def check(self, locations: Sequence[str], origins: Origins = _NONE) -> None:
+        if obstacles := self.obstacles(locations, origins):
             raise InputError(next(iter(obstacles.values())))
 
-    def claim(self, locations: Sequence[str]) -> None:
+    def claim(self, locations: Sequence[str], origins: Origins = _NONE) -> None:
         """Record files as lknn's just before they are written."""
         self.check(locations)
-        paths.remove_drafts([*locations, self.ledger])
-        paths.write_json(self.ledger, self._written() | dict.fromkeys(map(self._name, locations)))
+        paths.remove_drafts([*locations, ledger_file(self.root)])
+        claimed = {self._name(location): Written(origins.get(location)) for location in locations}
+        write_ledger(self.root, read_ledger(self.root) | claimed)
 
     def settle(self) -> None:
-        sizes = self._written()
-        for name in [name for name, size in sizes.items() if size is None]:
-            if paths.exists(location := f"{self.root}/{name}"):
-                sizes[name] = _size(location)
-            else:
-                del sizes[name]
-        paths.write_json(self.ledger, sizes)
+        """Record what the claimed files now hold."""
+        entries = read_ledger(self.root)
+
+        def settled(name: str) -> Written | None:
+            location = f"{self.root}/{name}"
+            return entries[name].as_found_at(location) if paths.exists(location) else None
+
+        claimed = [name for name, entry in entries.items() if entry.size is None]
+        with ThreadPoolExecutor() as pool:
+            found = entries | dict(zip(claimed, pool.map(settled, claimed), strict=True))
+        write_ledger(self.root, {name: entry for name, entry in found.items() if entry})
+
+    def other_results(self, own: Collection[str]) -> dict[str, Origin | None]:
+        """The results that lie here from earlier jobs, but for those in `own`."""
+        entries = {f"{self.root}/{name}": entry for name, entry in read_ledger(self.root).items()}
+        return {
+            location: entry.origin
+            for location, entry in entries.items()
+            if location.endswith(RESULT_FORMATS) and location not in own and paths.exists(location)
+        }
 
     def _name(self, location: str) -> str:
         return location.removeprefix(f"{self.root}/")
 
-    def _written(self) -> dict[str, int | None]:
-        return dict(paths.read_json(self.ledger)) if paths.exists(self.ledger) else {}
+
+def _conflict(earlier: Origin | None, origin: Origin) -> str | None:
+    if earlier is None:
+        return f"is from an earlier job, and may not be the result of {origin.input}"
+    if earlier.is_same(origin):
+        return None
+    return (
+        f"holds the result of `lknn {earlier.job}` for {earlier.input}, which that of "
+        f"`lknn {origin.job}` for {origin.input} would replace"
+    )
 
 
 def report_files(folder: str) -> tuple[str, str]:
     return f"{folder}/report.json", f"{folder}/report.html"
-
-
-def _size(location: str) -> int:
-    return int(paths.filesystem(location).du(location))
 
 
 @contextlib.contextmanager
@@ -108,7 +127,7 @@ def writing_output(root: str) -> Iterator[OutputFolder]:
             if resuming and not isinstance(error, DamagedStoreError):
                 raise
             clear_workspace(folder.workspace)
-            if not paths.exists(folder.ledger):
+            if not paths.exists(ledger_file(root)):
                 paths.remove(folder.private)
             if not existed and not paths.children(root):
                 paths.remove(root)

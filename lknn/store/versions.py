@@ -13,10 +13,11 @@ from lknn.store.codec import from_json, to_json
 from lknn.store.groups import Group, damaged, digest
 from lknn.store.locks import locked
 from lknn.store.manifest import Manifest
+from lknn.store.migrations import manifest_from_format_1
 from lknn.store.pins import pinned, pinned_versions
 from lknn.store.workspace import clear_workspace, has_records
 
-FORMAT = 1
+FORMAT = 2
 POINTER = "lknn-index.json"
 _REFUSAL = "refused.json"
 
@@ -73,13 +74,11 @@ class IndexWriter:
     def workspace(self) -> str:
         return f"{self.root}/parts"
 
-    def version_with_rows(self, rows_key: str) -> Manifest | None:
-        """The current version, if it holds these same rows."""
+    def current(self) -> Manifest | None:
         try:
-            manifest = open_index(self.root)
+            return open_index(self.root)
         except InputError:
             return None
-        return manifest if manifest.keys.rows == rows_key else None
 
     def refuse(self, key: str, reason: str) -> None:
         """Remember a build that was not made current, so that it is not repeated."""
@@ -182,7 +181,8 @@ def _pointer(root: str) -> dict[str, Any]:
 
 def _read_manifest(root: str, version: str) -> Manifest:
     location = f"{root}/versions/{version}.json"
-    document = read_document(location, "manifest", "sha256")
-    if digest(document["manifest"]) != document["sha256"]:
+    document = read_document(location, "format", "manifest", "sha256")
+    if digest(manifest := document["manifest"]) != document["sha256"]:
         raise damaged(location, ValueError("its checksum is wrong"))
-    return from_json(document["manifest"], Manifest).relocated(lambda part: f"{root}/{part}")
+    manifest = manifest_from_format_1(manifest) if document["format"] == 1 else manifest
+    return from_json(manifest, Manifest).relocated(lambda part: f"{root}/{part}")

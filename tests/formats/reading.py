@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lknn.config import ReadOptions, Roles
-from lknn.formats import Schema, infer_schema, open_source
+from lknn.formats import Schema, open_source
+from lknn.formats.inference import infer_schema, outline
+from lknn.formats.profiling import profile_file
 
 
 @dataclass
@@ -38,7 +40,9 @@ def collect(batches):
 
 
 def schema_of(path, options=None, **roles) -> Schema:
-    return infer_schema(str(path), Roles(**roles), options or ReadOptions())
+    location, rules = str(path), (Roles(**roles), options or ReadOptions())
+    outlined = outline(location, *rules)
+    return infer_schema(location, outlined, profile_file(location, *rules), *rules, allow_gaps=True)
 
 
 def source_of(path, schema, options=None, training=False):

@@ -69,7 +69,7 @@ def test_named_arrays(tmp_path, name, save, labels):
     rows = read(path, label="y", id="key", target="value")
     assert (rows.numbers, rows.labels) == (X.tolist(), LABELS)
     assert (rows.ids, rows.targets) == (list(map(str, range(20))), X[:, 0].tolist())
-    assert schema_of(path, id="key").id_type == "int64"
+    assert source_of(path, schema_of(path, id="key")).id_types == {"int64"}
     assert read(path, features=("other",)).numbers == X[:, :2].tolist()
     with pytest.raises(InputError, match=r"no array named 'keys'(?s:.*)in it: 'key'"):
         read(path, id="keys")

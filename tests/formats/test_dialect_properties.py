@@ -4,6 +4,7 @@ import io
 from hypothesis import HealthCheck, example, given, seed, settings
 from hypothesis import strategies as st
 
+from lknn.config import ReadOptions
 from lknn.errors import InputError
 from lknn.formats import delimited
 from tests.formats.reading import read, saved
@@ -68,9 +69,10 @@ def test_any_dialect_reads_back_equal_or_asks_for_the_decimal_mark(
     monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", block_characters)
     rows, content = table
     try:
-        found = read(saved(tmp_path, content), label="kind")
+        found = read(saved(tmp_path, content), ReadOptions(na_values=()), label="kind")
     except InputError as error:
         assert "data.csv" in str(error)
-        assert "--decimal" in str(error)
+        has_empty_column = any(set(c) == {None} for c in zip(*(r[0] for r in rows), strict=True))
+        assert ("has no value" if has_empty_column else "--decimal") in str(error)
     else:
         assert list(zip(found.numbers, found.labels, strict=True)) == rows

@@ -5,7 +5,7 @@ import pytest
 import zarr
 
 from lknn.errors import InputError
-from lknn.formats import InputFile, find_files, result_locations
+from lknn.formats import InputFile, find_files, result_locations, top_folder
 from tests.formats.reading import saved
 
 
@@ -67,7 +67,8 @@ def test_nothing_found(tmp_path, pattern, message):
 
 
 def results(*locations, out="/out", format=None):
-    return result_locations([InputFile(location, 1, "") for location in locations], out, format)
+    files = [InputFile(location, 1, "") for location in locations]
+    return result_locations(files, top_folder([], files), out, format)
 
 
 def test_results_mirror_the_inputs():

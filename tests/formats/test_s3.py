@@ -45,8 +45,8 @@ def test_inputs(bucket):
     assert [file.location.removeprefix(f"{bucket}/in/") for file in files] == [
         "a.csv.gz",
         "b.npz",
-        "sub/data.parquet",
-        "sub/data.zarr",
+        "sub/0-0.arrows",
+        "sub/0-0.zarr",
     ]
     assert find_files([f"{bucket}/in/*"]) == files
     for file in files:

@@ -43,7 +43,7 @@ def test_one_error_names_every_doubtful_column(tmp_path):
     path = saved(tmp_path, "user,day,note,age,code,mass,fine\n" + "".join(lines))
     with pytest.raises(InputError) as raised:
         schema_of(path)
-    user, day, note, age, code, mass = str(raised.value).splitlines()[1:]
+    user, day, note, age, code, mass = str(raised.value).splitlines()[1:7]
     assert "--id" in user and "--id" in code
     assert "dates" in day and "free text" in note and "units" in mass
     assert "'oops' at line 6" in age

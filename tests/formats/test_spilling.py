@@ -29,7 +29,8 @@ EXTRAS = {
 def read_back(locations, **roles):
     schema = schema_of(locations[0], **roles)
     sources = [source_of(location, schema, training=True) for location in locations]
-    return schema, collect(batch for source in sources for batch in source.batches(5))
+    rows = collect(batch for source in sources for batch in source.batches(5))
+    return set().union(*(source.id_types for source in sources)), rows
 
 
 @pytest.mark.parametrize("labels", EXTRAS)
@@ -37,9 +38,9 @@ def read_back(locations, **roles):
 def test_objects_read_back_in_row_order(tmp_path, monkeypatch, data, labels):
     monkeypatch.setattr(spilling, "MAX_CHUNK_ROWS", 7)
     locations = spill(DATA[data](), str(tmp_path), {"y": EXTRAS[labels](), "key": np.arange(12)})
-    schema, rows = read_back(locations, label="y", id="key")
+    id_types, rows = read_back(locations, label="y", id="key")
     assert (rows.numbers, rows.labels) == (X.tolist(), LABELS.tolist())
-    assert (schema.id_type, rows.ids) == ("int64", list(map(str, range(12))))
+    assert (id_types, rows.ids) == ({"int64"}, list(map(str, range(12))))
 
 
 def test_a_column_of_vectors(tmp_path):

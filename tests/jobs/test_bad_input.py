@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -66,7 +67,9 @@ def test_a_bad_prediction_leaves_the_results_as_they_were(jobs, text, options, m
     queries.write_text(text)
     with pytest.raises(lknn.InputError, match=message):
         lknn.predict(index, queries, out, **options)
-    assert snapshot(out) == before
+    changed = {Path(name).name for name, _ in snapshot(out).items() ^ before.items()}
+    # Bad options start no run. A run whose input fails says so in its report.
+    assert changed == (set() if options else {"report.json", "report.html", "written.json"})
 
 
 def test_a_wrong_width_a_missing_file_and_a_plain_index(jobs):
@@ -155,13 +158,13 @@ def test_building_again_mends_a_damaged_index(jobs, victim):
 def test_a_newer_format_is_refused(jobs):
     index = jobs.build(GOOD, label="y")
     pointer = json.loads((index / "lknn-index.json").read_text())
-    (index / "lknn-index.json").write_text(json.dumps(pointer | {"format": 2}))
+    (index / "lknn-index.json").write_text(json.dumps(pointer | {"format": 3}))
     before = snapshot(index)
     for attempt in (
         lambda: lknn.info(index),
         lambda: lknn.build(jobs.file(GOOD), index, label="y"),
     ):
-        with pytest.raises(lknn.InputError, match=r"format 2.*Upgrade lknn"):
+        with pytest.raises(lknn.InputError, match=r"format 3.*Upgrade lknn"):
             attempt()
     assert snapshot(index) == before
 

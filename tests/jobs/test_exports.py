@@ -62,8 +62,7 @@ def test_rs_row_names_and_missing_labels(jobs):
     file = jobs.file('"","x","c"\n"s1",1,"a"\n"s2",8,NA\n')
     with pytest.raises(lknn.InputError, match=r"--id is empty.*'Unnamed: 0'"):
         jobs.build(file, label="c", id="")
-    built = lknn.build(file, index := jobs.path(), label="c", id="Unnamed: 0", k=1)
-    assert "The label 'NA' is a class" in built["notes"][0]
+    index = jobs.build(file, label="c", id="Unnamed: 0", missing="drop")
     assert list(jobs.predict(index, file)[0]["Unnamed: 0"]) == ["s1", "s2"]
     saved_twice = jobs.build(",Unnamed: 0,x\n0,s1,1\n1,s2,8\n", id="Unnamed: 0")
     assert list(jobs.neighbors(saved_twice, "x\n7\n")["neighbor_id"]) == ["s2"]

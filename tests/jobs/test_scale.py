@@ -14,10 +14,10 @@ from distributed import LocalCluster
 import lknn
 from benchmarks import sizing
 from lknn.core.splits import fit_splits
-from lknn.pipeline import answering
+from lknn.pipeline import figures
 from lknn.runtime.budget import Budget
 from lknn.runtime.dispatch import Dispatch
-from lknn.stages import ingest, query, searching, sharded
+from lknn.stages import file_parts, ingest, query, searching, sharded
 from lknn.store.versions import open_index
 from tests import oracle
 from tests.samples import clustered
@@ -105,7 +105,7 @@ def test_one_large_text_file_is_split_among_tasks(jobs, monkeypatch, form):
         file = jobs.file("Export\r\n" + table.to_csv(None, sep=";", decimal=",", index=False))
     else:
         file = jobs.file(table)
-    monkeypatch.setattr(ingest, "_PART_BYTES", 2003 if form == "broken lines" else 15_000)
+    monkeypatch.setattr(file_parts, "PART_BYTES", 2003 if form == "broken lines" else 15_000)
     monkeypatch.setattr(ingest, "_read", lambda p, *rest: pieces.append(p) or read(p, *rest))
     found = jobs.neighbors(jobs.build(file, id="name", scale="none"), rows)
     assert list(found["neighbor_id"]) == names
@@ -117,7 +117,7 @@ def test_one_large_text_file_is_split_among_tasks(jobs, monkeypatch, form):
 
 
 def test_a_fault_deep_in_a_split_file_is_given_its_true_line(jobs, monkeypatch):
-    monkeypatch.setattr(ingest, "_PART_BYTES", 40_000)
+    monkeypatch.setattr(file_parts, "PART_BYTES", 40_000)
     lines = ["a,b", *(f"{n}.5,{n}" for n in range(12_000))]
     index, lines[11_000] = jobs.build("a,b\n1,2\n"), "oops,1"
     with pytest.raises(lknn.InputError, match="line 11001, column 'a'"):
@@ -155,7 +155,7 @@ def test_the_sizing_guide_is_the_planners_and_matches_a_real_job(jobs, monkeypat
         assert partition.bytes == pytest.approx(projected.partition_bytes, rel=0.2)
     assert projected.cells == pytest.approx(layout.partition_cells[-1], rel=0.05)
     assert 0.5 < projected.shards / len(searching.plan_shards(budget, layout)) < 2
-    monkeypatch.setattr(answering, "total_tally", lambda a: blocks.extend(a) or finish(a))
+    monkeypatch.setattr(figures, "total_tally", lambda a: blocks.extend(a) or finish(a))
     lknn.neighbors(index, rows[:2500], jobs.path(), k=sizing.K, memory=memory)
     assert len(blocks) == -(-2500 // projected.block) > 1
     monkeypatch.undo()

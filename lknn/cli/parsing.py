@@ -1,0 +1,37 @@
+"""The command line's own rules, and writing a command out again."""
+
+import shlex
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from typer.core import TyperCommand
+
+from lknn.config import LISTS, flag, join_list
+
+
+class StrictCommand(TyperCommand):
+    """Refuses a single option that is given twice, where the parser would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = Counter(self.make_parser(ctx).parse_args(list(args))[2])
+        for option, count in given.items():
+            if count > 1 and not option.multiple:
+                names = "/".join([*option.opts, *option.secondary_opts])
+                ctx.fail(f"{names} is given twice, and takes one value. Give it once.")
+        return super().parse_args(ctx, args)
+
+
+def command_line(command: str, given: Mapping[str, Any]) -> str:
+    """The `build` or `tune` command with these files and options, quoted for a shell."""
+    words = ["lknn", command, *(f"./{n}" if n.startswith("-") else n for n in given["files"])]
+    for name, value in given.items():
+        if name == "files" or value is None or (value is False and name != "header"):
+            continue
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+            continue
+        values = [join_list(value)] if isinstance(value, tuple) and name in LISTS else value
+        for text in map(str, values if isinstance(values, list) else [values]):
+            words += [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
+    return shlex.join(words)

@@ -1,0 +1,94 @@
+"""What a report asks its reader to look at. The sentences hold no text of the user's."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lknn.reports.showing import count, counted, percent
+
+Report = dict[str, Any]
+
+_MISSED_RECALL = 0.2  # a class of which less is found is all but missed
+_JUDGED_ROWS = 5  # a class or a score needs so many labelled rows to be judged
+
+
+def problems(report: Report) -> list[str]:
+    """What went wrong, worst first."""
+    if report["job"] == "tune":
+        return _tuning_problems(report)
+    if report.get("error"):
+        return ["The job failed, and answered no row.", *_stale(report)]
+    found = []
+    if failed := sum(bool(file["error"]) for file in report["files"]):
+        found.append(f"{count(failed)} of {counted(len(report['files']), 'file')} failed.")
+    found += _stale(report)
+    if report["unanswered"]:
+        found.append(f"{counted(report['unanswered'], 'row')} got no answer.")
+    found += _recall_problems(report)
+    if far := sum(bool(file.get("far")) for file in report["files"]):
+        found.append(f"The rows of {counted(far, 'file')} lie far from the training data.")
+    return found + report.get("score_problems", score_problems(report))
+
+
+def latest_answer(report: Report) -> Report | None:
+    return next((run for run in reversed(report.get("runs", [report])) if run["recall"]), None)
+
+
+def score_problems(report: Report) -> list[str]:
+    """Whether the predictions for a job's labelled rows are of any use."""
+    if report["labelled"] < _JUDGED_ROWS:
+        return []
+    if report.get("r2") is not None and report["r2"] <= 0:
+        return ["The predictions are no better than guessing the mean (R² is not above 0)."]
+    if "classes" not in report:
+        return []
+    return _class_problems(report["accuracy"], report["classes"])
+
+
+def _class_problems(accuracy: float, classes: Iterable[Report]) -> list[str]:
+    found, judged = [], [entry for entry in classes if entry["support"]]
+    commonest = max(entry["support"] for entry in judged) / sum(e["support"] for e in judged)
+    # A file of one class, as many are sorted, cannot be bettered by any classifier.
+    if len(judged) > 1 and accuracy <= commonest + 1e-9:
+        found.append(
+            f"The accuracy, {percent(accuracy)}, is no better than guessing the commonest class, "
+            f"which gives {percent(commonest)}."
+        )
+    recalls = [entry["recall"] for entry in judged if entry["support"] >= _JUDGED_ROWS]
+    if missed := [recall for recall in recalls if recall < _MISSED_RECALL]:
+        which = "One class is" if len(missed) == 1 else f"{count(len(missed))} classes are"
+        found.append(
+            f"{which} all but missed: as few as {percent(min(missed))} of its rows are found."
+        )
+    return found
+
+
+def _tuning_problems(report: Report) -> list[str]:
+    score = report["best"]["score"]
+    if report.get("classes"):
+        return _class_problems(score, report["classes"])
+    if report.get("baseline") and score >= report["baseline"]:
+        return ["The best RMSE is no better than that of guessing the mean."]
+    return []
+
+
+def _recall_problems(report: Report) -> list[str]:
+    def falls_short(recall: Report | None) -> bool:
+        return bool(recall and recall["sample"] and recall["high"] < (recall["target"] or 0))
+
+    if (latest := latest_answer(report)) and falls_short(recall := latest["recall"]):
+        target = percent(recall["target"])
+        return [f"Recall is {percent(recall['measured'])}, below the target of {target}."]
+    if short := sum(falls_short(file.get("recall")) for file in report["files"]):
+        return [f"The recall of {counted(short, 'file')} is below the target."]
+    return []
+
+
+def _stale(report: Report) -> list[str]:
+    """Earlier results of other inputs are as good as they were. Those of a failed input are not."""
+    failed = {file["input"] for file in report["files"] if file["error"]}
+    earlier = report.get("earlier_results", ())
+    if stale := sum(bool(report.get("error")) or entry["input"] in failed for entry in earlier):
+        return [
+            f"{counted(stale, 'result')} in this folder came from an earlier run, not this one."
+        ]
+    return []

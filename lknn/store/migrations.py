@@ -1,0 +1,87 @@
+"""Reading what lknn 0.1.0 stored, in format 1. Nothing is rewritten for it.
+
+The fields that format 2 adds have defaults which mean what format 1 did. The rest is here.
+"""
+
+import contextlib
+import datetime
+from collections.abc import Sequence
+from typing import Any
+
+from lknn import paths
+from lknn.config import BuildOptions
+from lknn.formats import InputFile
+from lknn.formats.spilling import IN_MEMORY
+from lknn.formats.stamps import last_touched
+from lknn.formats.suffixes import split_name
+from lknn.store.codec import fingerprint
+from lknn.store.manifest import Keys, Manifest
+
+_RELEASE = "0.1.0"
+_TYPED_SUFFIXES = (".parquet", ".pq")
+_ROW_OPTIONS = (
+    ("label", "target", "id", "features", "ignore", "categories"),
+    ("encoding", "delimiter", "header", "decimal"),
+    ("p", "scale", "pca", "missing", "partition_rows", "cell_rows", "seed"),
+)
+_ROUTER_OPTIONS = ("train_queries", "router_layers", "router_width", "train_steps")
+_LATER_OPTIONS = ("numbers", "input_format", "na_values", "allow_absent_chunks")
+
+
+def manifest_from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 did not record whether the labels came from text, but its first file shows it."""
+    schema, suffix = manifest["schema"], split_name(manifest["sources"][0]["location"])[1]
+    untyped = bool(schema["label"] and schema["layout"]) and suffix not in _TYPED_SUFFIXES
+    return manifest | {"format": 1, "schema": schema | {"untyped_labels": untyped}}
+
+
+def keys_in_format_1(
+    manifest: Manifest, files: Sequence[Sequence[InputFile]], options: BuildOptions
+) -> Keys | None:
+    """The keys that 0.1.0 would give these training, teaching and validation files and options,
+    so that an upgrade alone rebuilds nothing. None if they cannot be the ones it was given."""
+    if manifest.format != 1 or any(getattr(options, n) not in (None, ()) for n in _LATER_OPTIONS):
+        return None
+    # Its stamps cannot show a file that was replaced by one of the same size and time of writing.
+    built = datetime.datetime.fromisoformat(manifest.created).timestamp() + 1
+    local = (file for some in files for file in some if not paths.is_remote(file.location))
+    if any(last_touched(file) > built for file in local):
+        return None
+    return released_keys(files, options)
+
+
+def released_keys(files: Sequence[Sequence[InputFile]], options: BuildOptions) -> Keys:
+    def values(names: Sequence[str]) -> dict[str, Any]:
+        return {name: getattr(options, name) for name in names}
+
+    training, teaching, validation = (
+        [{"location": f.location, "size": f.size, "stamp": f.stamp} for f in some] for some in files
+    )
+    order = options.engine if options.engine in ("kdtree", "learned") else None
+    tuned = (options.weights,) if options.k == "auto" else None
+    parts = list(map(values, _ROW_OPTIONS))
+    rows = fingerprint(_RELEASE, training, parts, options.metric, order, tuned)
+    router = fingerprint(rows, teaching, values(_ROUTER_OPTIONS), options.k)
+    rest = options.weights, options.engine, options.recall, validation, options.floor
+    return Keys(rows, router, fingerprint(router, *rest))
+
+
+def ledger_from_format_1(sizes: dict[str, int | None], root: str) -> dict[str, dict[str, Any]]:
+    """Format 1 kept only sizes. The last job's report still says whose its results are."""
+    entries: dict[str, dict[str, Any]] = {name: {"size": size} for name, size in sizes.items()}
+    with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+        report = paths.read_json(f"{root}/report.json")
+        inputs = {file["output"]: file["input"] for file in report["files"] if file.get("output")}
+        # The folder may have been moved since.
+        first = min(inputs)
+        places = (first.removesuffix(f"/{name}") for name in sizes if first.endswith(f"/{name}"))
+        then = root if first.startswith(f"{root}/") else min(places, key=len)
+        job = "neighbors" if report["job"] == "neighbors" else "predict"
+        for output, source in inputs.items():
+            if source.startswith(f"{then}/.lknn/"):
+                source = IN_MEMORY
+            elif "/" not in source:  # a self-join
+                source = report["index"]["path"]
+            origin = {"job": job, "input": source, "root": then}
+            entries[output.removeprefix(f"{then}/")]["origin"] = origin
+    return entries
