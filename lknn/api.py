@@ -16,7 +16,7 @@ from lknn import paths, pipeline
 from lknn.config import LISTS, BuildOptions, NeighborsOptions, PredictOptions, TuneOptions
 from lknn.config_file import load_options
 from lknn.errors import ColumnsError, InputError
-from lknn.formats import as_spelled, read_result, stamped
+from lknn.formats import as_spelled, read_result, stamped, with_typed_predictions
 from lknn.runtime.job import Hooks
 
 if TYPE_CHECKING:
@@ -65,11 +65,12 @@ class Report(Mapping[str, Any]):
                     "Give each job an `out` of its own."
                 )
         nullable = {pa.int64(): pandas.Int64Dtype(), pa.uint64(): pandas.UInt64Dtype()}
-        schema = pa.schema([(name, pa.string()) for name in self["text_columns"]])
+        schema = pa.schema([(name, pa.string()) for name in {*self["text_columns"], "prediction"}])
         frames = []
         for file in (file for file in self["files"] if file["output"]):
             table = read_result(file["output"], schema)
             table = as_spelled(table) if file["output"].endswith(".csv") else table
+            table = with_typed_predictions(table, self["prediction_type"])
             if self._names_inputs or len(self["files"]) > 1:
                 name = "input_file" if "input" in table.column_names else "input"
                 table = table.append_column(name, pa.repeat(file["input"], len(table)))

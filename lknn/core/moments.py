@@ -78,6 +78,8 @@ def _were_float32(values: np.ndarray) -> bool:
     if len(values) > 4 * _SUMMED_ROUNDING or np.abs(values).max() > np.finfo(np.float32).max:
         return False
     singles = values.astype(np.float32)
+    if len(np.unique(singles)) < len(values):
+        return False
     in_full = np.abs(values - singles) <= 5e-9 * np.abs(values)  # nine digits or more
     return bool((in_full | (singles.astype(str).astype(np.float64) == values)).all())
 

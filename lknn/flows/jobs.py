@@ -93,8 +93,9 @@ def classify_new_files(
     )
     if run.report:
         create_markdown_artifact(summary_markdown(run.report), key="lknn-classify-new-files")
-    text_columns = run.report["text_columns"] if run.report else []
-    outcome = {"files": run.files, "waiting": run.waiting, "text_columns": text_columns}
+    types = run.report or {"text_columns": [], "prediction_type": None}
+    outcome = {"files": run.files, "waiting": run.waiting}
+    outcome |= {key: types[key] for key in ("text_columns", "prediction_type")}
     if failure_message(outcome):
         raise FilesFailedError(Report(outcome))
     return outcome

@@ -4,7 +4,7 @@ from lknn.formats.discovery import Search, find_files
 from lknn.formats.problems import EmptyPartError
 from lknn.formats.records import TEXT, Batch, Coded, Column, InputFile, Schema
 from lknn.formats.result_names import result_locations, top_folder
-from lknn.formats.results import as_spelled, read_result, write_result
+from lknn.formats.results import as_spelled, read_result, with_typed_predictions, write_result
 from lknn.formats.sources import open_source
 from lknn.formats.spilling import spill
 from lknn.formats.stamps import content_digest, has_settled, identity, is_unchanged, stamped
@@ -30,5 +30,6 @@ __all__ = [
     "spill",
     "stamped",
     "top_folder",
+    "with_typed_predictions",
     "write_result",
 ]

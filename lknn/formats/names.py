@@ -16,7 +16,7 @@ SUGGESTIONS = 5
 _WORDS = re.compile(r"[A-Z]+(?![^\W\dA-Z_])|[A-Z]?[^\W\dA-Z_]+|[#№]")
 _ID_WORDS = {"id", "uid", "uuid", "guid", "identifier"}
 _ROW_NUMBER = re.compile(r"#|index|idx|level_\d|row[ _.]?(id|n[or]|num|number|index|names?)?")
-_NUMBERING_WORDS = {"no", "nr", "num", "number", "key", "pk", "code", "serial", "idx", "#", "№"}
+_NUMBERING_WORDS = {"no", "nr", "num", "number", "key", "pk", "serial", "idx", "#", "№"}
 
 
 def fold(name: str) -> str:

@@ -60,6 +60,15 @@ def read_result(location: str, schema: pa.Schema | None = None) -> pa.Table:
     )
 
 
+def with_typed_predictions(table: pa.Table, kind: str | None) -> pa.Table:
+    """With any predictions that are text as the numbers or flags for which they stand."""
+    at = table.schema.get_field_index("prediction")
+    if kind in (None, "string") or at < 0 or table.field(at).type != pa.string():
+        return table
+    labels = pc.utf8_ltrim(table.column(at), "+").cast(pa.type_for_alias(kind))
+    return table.set_column(at, "prediction", labels)
+
+
 def _suffix(location: str) -> str:
     suffix = location.rpartition(".")[2].lower()
     if suffix not in RESULT_FORMATS:

@@ -32,21 +32,23 @@ class CardRouter:
         finish()
 
     def route(
-        self, queries: Vectors, threshold: float, at_least: int, cells: range
+        self, queries: Vectors, thresholds: torch.Tensor, at_least: int, cells: range
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The owners, in order, and the cells of the visits to the groups that hold any of
         `cells`. Then a mask of the queries that would visit under `at_least` rows."""
         codes, gates = self._encode(queries)
-        homes, threshold = gates.argmax(dim=1), threshold - _ALLOWANCE
+        homes, thresholds = gates.argmax(dim=1), thresholds - _ALLOWANCE
         short = self._group_rows[homes] < at_least
         owners, visited = [homes[:0]], [homes[:0]]
         for group, (own, head) in enumerate(zip(self._spans, self._heads, strict=True)):
             if own.start >= cells.stop or own.stop <= cells.start:
                 continue
-            which = torch.nonzero((homes == group) | (gates[:, group] >= threshold))[:, 0]
+            which = torch.nonzero((homes == group) | (gates[:, group] >= thresholds))[:, 0]
             at_home, logits = homes[which] == group, head(codes[which]).log_softmax(dim=1)
             best = logits.argmax(dim=1, keepdim=True)
-            chosen = logits.sub_(self._handicaps[own]) >= threshold - gates[which, group, None]
+            chosen = (
+                logits.sub_(self._handicaps[own]) >= (thresholds - gates[:, group])[which, None]
+            )
             chosen.scatter_(1, best, chosen.gather(1, best) | at_home[:, None])
             turns, picks = torch.nonzero(chosen, as_tuple=True)
             covered = torch.zeros_like(which).index_add_(0, turns, self._sizes[own][picks])

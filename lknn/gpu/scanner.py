@@ -48,12 +48,13 @@ class Order:
     queries: np.ndarray
     k: int
     router: Router | None = None
-    logit: float = -math.inf
+    logits: np.ndarray | None = None  # each query's threshold, for the router
     probes: np.ndarray | None = None
 
     def only(self, which: np.ndarray | slice) -> "Order":
         probes = None if self.probes is None else self.probes[which]
-        return replace(self, queries=self.queries[which], probes=probes)
+        logits = None if self.logits is None else self.logits[which]
+        return replace(self, queries=self.queries[which], logits=logits, probes=probes)
 
 
 @dataclass(frozen=True)
@@ -208,9 +209,12 @@ class Scanner:
         """To the shard's rows; and the floors that the route leaves."""
         everyone = torch.arange(len(queries.values), device=lanes.DEVICE)
         floors = torch.full_like(queries.factors, math.inf)
-        if order.router:
-            route = self._card_router(order.router).route
-            owners, cells, short = route(queries, order.logit, order.k, self._cells)
+        if order.router and order.logits is not None:
+            route, logits = (
+                self._card_router(order.router).route,
+                lanes.upload(order.logits).float(),
+            )
+            owners, cells, short = route(queries, logits, order.k, self._cells)
             floors.masked_fill_(short, -math.inf)
         elif order.probes is not None:
             owners = everyone.repeat_interleave(order.probes.shape[1])

@@ -28,11 +28,11 @@ class Chooser:
         if spared <= 0 or (scan_on_gpu and self.planner.gpu_scans_outright()):
             return None
         logit = self.calibration.threshold(self.recall, self.k)
-        return logit if queries * self._cost(logit) < spared else None
+        return logit if queries * self.cost(logit) < spared else None
 
     def keeps_router(self, logit: float) -> bool:
         """At the threshold that the check has found."""
-        return self.engine == "learned" or self._cost(logit) < self.costs.exact
+        return self.engine == "learned" or self.cost(logit) < self.costs.exact
 
-    def _cost(self, logit: float) -> float:
+    def cost(self, logit: float) -> float:
         return self.planner.learned_cost(self.router, self.calibration, logit, self.k)

@@ -128,17 +128,20 @@ class Shard:
         router: Router | None = None,
         probes: np.ndarray | None = None,
         threads: int = 1,
+        logits: np.ndarray | None = None,
     ) -> tuple[Neighbors, np.ndarray]:
         """The neighbours of encoded queries, and the work that was counted (see `core.nearest`).
 
         With `probes`, the scan looks only in the cells listed for each query, nearest first.
+        With `logits`, each query has that threshold in place of the search's.
         """
+        logits = np.full(len(queries), search.logit) if logits is None else logits
         if not self.metric.is_packed:
             # Few pairs of types, since each compiles the kernels again.
             wide = np.float64 in (self._rows.values.dtype, queries.dtype)
             queries = queries.astype(np.float64 if wide else np.float32, copy=False)
         if search.on_gpu:
-            return self._search_on_gpu(queries, search, router, probes, threads)
+            return self._search_on_gpu(queries, search, router, probes, threads, logits)
         most = self._block_size(queries.shape[1], search)
         blocks = max(-(-len(queries) // most), min(threads, -(-len(queries) // 256)), 1)
         edges = np.arange(blocks + 1) * len(queries) // blocks
@@ -146,7 +149,7 @@ class Shard:
         def answer(block: int) -> tuple[Neighbors, np.ndarray]:
             some = slice(edges[block], edges[block + 1])
             listed = None if probes is None else probes[some]
-            return self._answer(plain(queries[some]), search, router, listed)
+            return self._answer(plain(queries[some]), search, router, listed, logits[some])
 
         if threads > 1:
             with ThreadPoolExecutor(threads) as pool:
@@ -160,16 +163,17 @@ class Shard:
         router: Router | None,
         probes: np.ndarray | None,
         threads: int,
+        logits: np.ndarray,
     ) -> tuple[Neighbors, np.ndarray]:
         from lknn.gpu.scanner import Order
 
         assert search.k is not None
-        routed = probes is None and search.engine == "learned" and search.logit > -np.inf
-        order = Order(queries, search.k, router if routed else None, search.logit, probes)
+        routed = probes is None and search.engine == "learned" and (logits > -np.inf).any()
+        order = Order(queries, search.k, router if routed else None, logits, probes)
         answers, left, work = self.scanner.search(order)
         if len(left):
             rest, on_cpu = order.only(left), replace(search, on_gpu=False)
-            found = self.search(rest.queries, on_cpu, router, rest.probes, threads)[0]
+            found = self.search(rest.queries, on_cpu, router, rest.probes, threads, rest.logits)[0]
             answers.numbers[left], work[LEFT_TO_CPU] = NO_ROW, len(left)
             for array, settled in zip(answers.arrays[:3], found[1:], strict=True):
                 array[left[found.owners], found.ranks] = settled
@@ -184,14 +188,19 @@ class Shard:
         return max(min(wanted, _LARGEST_BLOCK_BYTES // (query_bytes + cells // 4)), 1)
 
     def _answer(
-        self, queries: np.ndarray, search: Search, router: Router | None, probes: np.ndarray | None
+        self,
+        queries: np.ndarray,
+        search: Search,
+        router: Router | None,
+        probes: np.ndarray | None,
+        logits: np.ndarray,
     ) -> tuple[Neighbors, np.ndarray]:
         room = 0 if search.k else 32 * len(queries) + 1024
         while True:
             best = make_collector(len(queries), search.k or 1, search.radius, room)
             work = no_work()
             if len(queries):
-                self._collect(queries, search, router, probes, best, work)
+                self._collect(queries, search, router, probes, logits, best, work)
             if not best.overflowed:
                 found = collected(best)
                 if search.engine == "kdtree" and self.tree.places is not None:
@@ -202,7 +211,7 @@ class Shard:
             _require_few_enough(room / len(queries), search)
             if room > _MOST_PAIRS:
                 parts = np.array_split(queries, min(len(queries), 2 * room // _MOST_PAIRS))
-                return _joined(self._answer(part, search, None, None) for part in parts)
+                return _joined(self._answer(part, search, None, None, logits[:0]) for part in parts)
 
     def _collect(
         self,
@@ -210,6 +219,7 @@ class Shard:
         search: Search,
         router: Router | None,
         probes: np.ndarray | None,
+        logits: np.ndarray,
         best: Collector,
         work: np.ndarray,
     ) -> None:
@@ -223,7 +233,7 @@ class Shard:
         elif search.engine == "learned":
             assert router is not None and search.k is not None
             points = self.sketch.points(self.metric, queries)
-            choices = router.route(points, search.logit, search.k, self.span)
+            choices = router.route(points, logits, search.k, self.span)
         else:
             everyone = np.arange(len(queries))
             route = Route(self.span.start, everyone, all_visits(len(self.span), len(queries)))

@@ -15,7 +15,8 @@ from lknn.learned.router import Router
 _HELD_OUT = 4000
 _MOST_NEIGHBORS = 128
 _STORED_MARGIN = 1.65  # standard errors; a job's own check adds the stricter one
-_CHECK_MARGIN = 2.5
+CHECK_MARGIN = 2.5
+GROUP_MARGIN = 1.0  # a small sample could vouch for nothing short of exact search at a larger one
 _ROUNDING = 1e-3  # between `Router.needed` and the routing kernel
 _CURVE_POINTS = 24
 
@@ -72,6 +73,7 @@ def checked_threshold(
     recall: float,
     whole_job: bool,
     contested: np.ndarray | None = None,
+    margin: float = CHECK_MARGIN,
 ) -> float:
     """The stored threshold, widened if a job's own queries need that. It is never narrowed.
 
@@ -82,8 +84,17 @@ def checked_threshold(
     samples = [needed]
     if contested is not None and contested.sum() >= check_size(recall) / 5:
         samples.append(needed[contested])
-    margins = (0, 0) if whole_job else (_CHECK_MARGIN, _STORED_MARGIN)
+    margins = (0, 0) if whole_job else (margin, min(margin, _STORED_MARGIN))
     return min(stored, *map(safe_threshold, samples, (recall, recall), margins))
+
+
+def file_threshold(needed: np.ndarray, logits: np.ndarray, recall: float, whole: bool) -> float:
+    """A threshold for one file, if its checked queries show that their groups' `logits` leave it
+    short; infinity otherwise. Part of a file must show it beyond chance."""
+    shares = (needed >= logits[:, None]).mean(axis=1)
+    if interval_of_shares(shares, 0 if whole else CHECK_MARGIN)[2] >= recall:
+        return math.inf
+    return safe_threshold(needed, recall if whole else 1, 0)
 
 
 def safe_threshold(needed: np.ndarray, recall: float, margin: float) -> float:

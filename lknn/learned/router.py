@@ -25,6 +25,7 @@ from lknn.core.simd import LANES
 
 _CHUNK = 1024  # queries whose hidden layers stay in cache
 _GIVE_UP = 1e3  # a threshold lowered by this much becomes no threshold
+Logits = float | np.ndarray
 
 
 class Layer(NamedTuple):
@@ -66,9 +67,9 @@ class Router:
     group_starts: np.ndarray  # each group's first cell, then the number of cells
 
     def route(
-        self, points: np.ndarray, threshold: float, at_least: int, cells: range | None = None
+        self, points: np.ndarray, threshold: Logits, at_least: int, cells: range | None = None
     ) -> Iterator[Choice]:
-        """Route to the groups that hold any of `cells`. `threshold` is a logit.
+        """Route to the groups that hold any of `cells`. `threshold` is a logit, or each query's.
 
         With `at_least` rows asked for, each query also visits the best cell of its best group,
         and its threshold is lowered until the cells hold that many.
@@ -76,11 +77,11 @@ class Router:
         codes, gates = self._encode(points)
         for group, which, wanted in self._open_groups(gates, threshold, at_least, cells):
             first, last = self.group_starts[group : group + 2].tolist()
-            limits = threshold - gates[which, group]
+            limits = np.broadcast_to(threshold, len(points))[which] - gates[which, group]
             yield _route_group(codes, which, first, self._head(first, last), limits, wanted)
 
     def visitors(
-        self, points: np.ndarray, threshold: float, at_least: int, edges: np.ndarray
+        self, points: np.ndarray, threshold: Logits, at_least: int, edges: np.ndarray
     ) -> np.ndarray:
         """For the cells between each two `edges`, a mask of the queries that visit any."""
         masks = np.zeros((len(edges) - 1, len(points)), bool)
@@ -93,7 +94,7 @@ class Router:
         return masks
 
     def _open_groups(
-        self, gates: np.ndarray, threshold: float, at_least: int, cells: range | None
+        self, gates: np.ndarray, threshold: Logits, at_least: int, cells: range | None
     ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Each group, the queries that enter it, and the rows that each must visit there."""
         homes = gates.argmax(axis=1)
@@ -119,6 +120,10 @@ class Router:
             logits = np.where(at_home, logits, np.minimum(logits, 0)) + gates[owners, group]
             needed[owners, ranks] = np.where(at_home & (own == best[turns]), np.inf, logits)
         return needed
+
+    def home_groups(self, points: np.ndarray) -> np.ndarray:
+        """The group whose gate is widest open to each query."""
+        return self._encode(points)[1].argmax(axis=1) if self.gates else np.zeros(len(points), int)
 
     def count_work(
         self, points: np.ndarray, threshold: float, at_least: int

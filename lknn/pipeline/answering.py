@@ -22,7 +22,7 @@ from lknn.reports.history import refusal
 from lknn.reports.tally import FileTally
 from lknn.runtime.job import Hooks, Job, start_job
 from lknn.stages.audit import audit
-from lknn.stages.check import Request, check, require_possible
+from lknn.stages.check import Plan, Request, check, require_possible
 from lknn.stages.ingest import NoReadableFileError, ingest, ingest_all
 from lknn.stages.queries import FileQueries, Queries
 from lknn.stages.query import SELF_JOIN, Output, query
@@ -150,10 +150,8 @@ def answer_files(
         if request.engine == "learned" and not manifest.learned and manifest.layout.rows > 1:
             manifest = _with_router(job, manifest, request)
         plan = job.stage("check", check, job, manifest, queries, usable, request)
-        answers = job.stage("query", query, job, manifest, queries, plan, output)
-        recall = summary.Recall(request.recall, prediction_differs=0.0 if output.weights else None)
-        if plan.audited:
-            recall = job.stage("audit", audit, job, manifest, plan, request.recall, output.weights)
+        answers = job.stage("query", query, job, manifest, plan, output)
+        recall, file_recalls = _recalls(job, manifest, plan, asked)
         written = {source: result for source, result in results.items() if source not in failures}
         folder.claim(list(written.values()), origins(asked, folder, written))
         # An interruption must not leave new results beside the report of the old ones.
@@ -163,15 +161,32 @@ def answer_files(
         job.stage("write", write, job, answers, written, manifest.version, label_type)
 
         found = figures.answer_figures(job, answers, results, failures, asked.task, output)
+        for file in found["files"]:
+            file["recall"] = asdict(own) if (own := file_recalls.get(file["input"])) else None
         report = heading(asked.job, asked.task) | timings(job, started)
         report |= figures.settings(manifest, plan, request, output) | {"recall": asdict(recall)}
         report |= found | {"index": index_figures(asked.index, manifest, request.k)}
+        report["prediction_type"] = label_type if output.weights else None
         report["text_columns"] = figures.text_columns(manifest, _id_type(queries, manifest))
         # A watched folder's runs each have a folder for their report, and share the results'.
         others = folder.other_results(set(written.values())) if reports == folder.root else {}
         report["earlier_results"] = figures.earlier_results(others)
         job.stage("report", write_report, folder, report, reports)
     return report
+
+
+def _recalls(
+    job: Job, manifest: Manifest, plan: Plan, asked: Question
+) -> tuple[summary.Recall, dict[str, summary.FileRecall]]:
+    """The job's, and that of each input where it is known."""
+    target, weights, names = asked.request.recall, asked.output.weights, [SELF_JOIN]
+    if isinstance(plan.queries, FileQueries):
+        names = [source.location for source in plan.queries.dataset.sources]
+    if not plan.audited:
+        exact = summary.Recall(target, prediction_differs=0.0 if weights else None)
+        return exact, dict.fromkeys(names, summary.FileRecall(target))
+    recall, by_file = job.stage("audit", audit, job, manifest, plan, target, weights)
+    return recall, {names[file]: own for file, own in by_file.items()}
 
 
 def _id_type(queries: Queries, manifest: Manifest) -> str | None:

@@ -23,6 +23,8 @@ _COMPARED_CLASSES = 10_000  # in looking for a label's likeness
 
 def prediction_type(manifest: Manifest) -> str:
     """Labels that were read from text are numbers or flags if they are all spelled as such."""
+    if manifest.task != "classification":
+        return "float64"
     if not manifest.schema.untyped_labels:
         return manifest.schema.label_type
     return spelled_type(load_vocabulary(manifest.layout.vocabulary).classes.tolist())

@@ -32,7 +32,7 @@ def score(job: Job, index: str, manifest: Manifest, files: Sequence[InputFile]) 
     )
     queries, usable = FileQueries(ingested.dataset), len(ingested.dataset) - ingested.dropped
     plan = job.stage("check", check, job, manifest, queries, usable, asked.request)
-    answers = job.stage("query", query, job, manifest, queries, plan, asked.output)
+    answers = job.stage("query", query, job, manifest, plan, asked.output)
     by_file = tallies_by_file(answers)
     for location in (location for location, tally in by_file.items() if not tally.labelled):
         require_truth(location, manifest.schema, manifest.defaults.reading)

@@ -13,12 +13,16 @@ _FAR_SHARE, _FAR_ROWS = 0.2, 3
 
 
 @dataclass(frozen=True)
-class Recall:
+class FileRecall:
     target: float | None
     measured: float = 1.0
     low: float = 1.0
     high: float = 1.0
     sample: int = 0
+
+
+@dataclass(frozen=True)
+class Recall(FileRecall):
     nearest_found: float = 1.0
     prediction_differs: float | None = None
     widened: bool = False
@@ -33,6 +37,7 @@ def file_figures(
         "output": None if error else result,
         "error": error,
         **row_figures(tally, task),
+        "recall": None,
         "far_share": far_share,
         "far": tally.far >= _FAR_ROWS and tally.far >= _FAR_SHARE * tally.rows,
     }

@@ -7,7 +7,7 @@ import numpy as np
 from lknn.core.votes import neighbor_weights, vote, weighted_mean
 from lknn.index.shard import Search
 from lknn.learned.calibration import interval_of_shares
-from lknn.reports.summary import Recall
+from lknn.reports.summary import FileRecall, Recall
 from lknn.runtime.job import Job
 from lknn.stages.check import Plan
 from lknn.stages.errands import Errand, Matches
@@ -15,6 +15,8 @@ from lknn.stages.queries import Queries
 from lknn.stages.searching import in_blocks, placed, run_errands
 from lknn.store.groups import Group, write_group
 from lknn.store.manifest import Manifest
+
+_FILE_SAMPLE = 30  # fewer of a file's queries, unless they are all of it, say too little
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,16 @@ class _Compared:
 
 def audit(
     job: Job, manifest: Manifest, plan: Plan, target: float | None, weights: str | None
-) -> Recall:
-    """Run the job's own search on the sample, and compare it with an exact one."""
-    assert plan.audited is not None
+) -> tuple[Recall, dict[int, FileRecall]]:
+    """Run the job's own search on the sample, and compare it with an exact one.
+
+    Also gives the recall of each file, by its position, of which the sample holds enough.
+    """
+    sample = plan.audited
+    assert sample is not None
     layout, columns = manifest.layout, ("targets",) if weights else ()
     exact = placed(job, layout, Search(manifest.survey.costs.engine, plan.search.k))
-    blocks = in_blocks(job, layout, Errand(plan.audited, exact, columns, _keep_truth, (weights,)))
+    blocks = in_blocks(job, layout, Errand(sample.queries, exact, columns, _keep_truth, (weights,)))
     comparisons = [
         Errand(block.queries, plan.search, columns, _compare, (weights, truth))
         for block, truth in zip(blocks, run_errands(job, layout, blocks), strict=True)
@@ -40,11 +46,19 @@ def audit(
     shares, nearest, differs = (
         np.concatenate([getattr(p, name) for p in parts]) for name in vars(parts[0])
     )
+    counts = np.bincount(sample.files, minlength=len(sample.file_rows))
+    by_file = {
+        file: FileRecall(
+            target, *interval_of_shares(shares[sample.files == file]), int(counts[file])
+        )
+        for file in np.flatnonzero(counts >= np.clip(sample.file_rows, 1, _FILE_SAMPLE)).tolist()
+    }
+    shares, nearest, differs = (column[sample.for_job] for column in (shares, nearest, differs))
     measured, low, high = interval_of_shares(shares)
     recall = Recall(
         target, measured, low, high, len(shares), float(nearest.mean()), None, plan.widened
     )
-    return replace(recall, prediction_differs=float(differs.mean())) if weights else recall
+    return replace(recall, prediction_differs=float(differs.mean()) if weights else None), by_file
 
 
 def _outcome(matches: Matches, weights: str | None) -> tuple[np.ndarray, np.ndarray]:

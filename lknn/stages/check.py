@@ -1,4 +1,4 @@
-"""Choose a job's engine, and keep the recall promise on a sample of the job's own queries."""
+"""Choose a job's engine, and keep the recall promise for each file on samples of its queries."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,17 +9,28 @@ from lknn.errors import InputError
 from lknn.index.choosing import Chooser
 from lknn.index.planner import TRIAL_QUERIES, require_engine
 from lknn.index.shard import Search
-from lknn.learned.calibration import Calibration, check_size, checked_threshold
+from lknn.learned.calibration import (
+    CHECK_MARGIN,
+    GROUP_MARGIN,
+    Calibration,
+    check_size,
+    checked_threshold,
+    file_threshold,
+)
+from lknn.learned.drift import STRATA
 from lknn.learned.router import to_logit
 from lknn.runtime.job import Job
 from lknn.stages.errands import Errand, Matches
-from lknn.stages.queries import Queries, StoredQueries, disjoint_samples, draw
+from lknn.stages.grouping import Grouping, Picked, count_groups, group_queries, pick
+from lknn.stages.queries import FileQueries, Queries, StoredQueries, disjoint_samples, draw
 from lknn.stages.searching import in_blocks, placed, run_errands
 from lknn.store.codec import load
-from lknn.store.layout import load_model, load_router
+from lknn.store.layout import Layout, load_model, load_router
 from lknn.store.manifest import Manifest
 
 AUDIT_QUERIES = 1000
+_AUDITED_IN_POOL = 200
+_GROUPS_SHARE = 0.1  # of a large job's work, which the samples of its further groups may add
 _RANKS_CHECKED = 128  # of a larger k, evenly spaced
 
 
@@ -36,9 +47,21 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Audited:
+    """A sample for the audit, with each query's file, and a mask of those that stand for the job.
+    The others were drawn to measure files that are unlike it."""
+
+    queries: StoredQueries
+    files: np.ndarray
+    for_job: np.ndarray
+    file_rows: np.ndarray  # the answerable ones
+
+
+@dataclass(frozen=True)
 class Plan:
     search: Search
-    audited: StoredQueries | None = None
+    queries: Queries  # with any thresholds of their own
+    audited: Audited | None = None
     widened: bool = False
     neighbors_per_query: float = 0  # for a radius, as a sample suggests
 
@@ -59,42 +82,98 @@ def check(job: Job, manifest: Manifest, queries: Queries, usable: int, request: 
         assert request.radius is not None
         within = placed(job, layout, Search(exact_engine, radius=request.radius))
         return _plan_radius(job, manifest, queries, within)
-    exact = Plan(placed(job, layout, Search(exact_engine, k)))
+    exact = Plan(placed(job, layout, Search(exact_engine, k)), queries)
     if request.engine == exact_engine or not (usable and manifest.learned and layout.router):
         return exact
     learned = placed(job, layout, Search("learned", k))
     if recall == 1:
-        return exact if request.engine == "auto" else Plan(learned)
-
-    def sample_of(size: int) -> int:
-        return math.ceil(size * len(queries) / usable)
-
+        return exact if request.engine == "auto" else Plan(learned, queries)
     if recall is None:
         assert request.threshold is not None
-        positions = disjoint_samples(len(queries), [sample_of(AUDIT_QUERIES)], 3)
+        grouping = Grouping.whole(queries)
+        counts, file_rows = count_groups(queries, grouping)
+        _, picked, for_job = pick(queries, grouping, counts, 0 * counts, np.array([AUDIT_QUERIES]))
+        (drawn,) = draw(job, layout, queries, [picked.positions])
         search = replace(learned, logit=to_logit(request.threshold))
-        return Plan(search, draw(job, layout, queries, positions)[0])
+        return Plan(search, queries, Audited(drawn, picked.files, for_job, file_rows))
 
     router = load_router(layout.router)
     calibration = load(manifest.learned.calibration, Calibration)
     chooser = Chooser(layout.planner, costs, router, calibration, request.engine, k, recall)
     if (stored := chooser.stored_threshold(usable, exact.search.on_gpu)) is None:
         return exact
-    sizes = [sample_of(check_size(recall)), sample_of(AUDIT_QUERIES)]
-    if whole_job := sum(sizes) >= len(queries):
-        # Too few for two samples: every query is checked and audited, with no sampling error.
-        checked = audited = draw(job, layout, queries, [np.arange(len(queries))])[0]
-    else:
-        checked, audited = draw(job, layout, queries, disjoint_samples(len(queries), sizes, 3))
-    columns = ("cells", "targets") if request.votes else ("cells",)
-    errand = Errand(checked, exact.search, columns, _needed, (layout.model, layout.router))
-    parts = run_errands(job, layout, in_blocks(job, layout, errand))
-    needed, contested = map(np.concatenate, zip(*parts, strict=True))
-    logit = checked_threshold(stored, needed, recall, whole_job, contested)
-    if not chooser.keeps_router(logit):
+    plan = _checked(job, layout, chooser, stored, exact, learned, usable, request.votes)
+    if plan is None or not chooser.keeps_router(plan.search.logit):
         job.note("These queries need so wide a search that an exact one was quicker.")
         return exact
-    return Plan(replace(learned, logit=logit), audited, widened=logit < stored)
+    return plan
+
+
+def _checked(
+    job: Job,
+    layout: Layout,
+    chooser: Chooser,
+    stored: float,
+    exact: Plan,
+    learned: Search,
+    usable: int,
+    votes: bool,
+) -> Plan | None:
+    """Search a sample of each group exactly. None if the samples would cost more than is saved."""
+    queries, size = exact.queries, check_size(chooser.recall)
+    # Too few for two samples: every query is checked and audited, with no sampling error.
+    whole_job = usable <= size + AUDIT_QUERIES
+    grouping = Grouping.whole(queries) if whole_job else group_queries(job, layout, queries)
+    counts, file_rows = count_groups(queries, grouping)
+    spare = max(2 * size, _GROUPS_SHARE * usable * chooser.cost(stored) / chooser.costs.exact)
+    sizes = counts if whole_job else _sample_sizes(counts, size, spare)
+    audit_sizes = np.full(grouping.count // STRATA, _AUDITED_IN_POOL)
+    audit_sizes[0] = usable if whole_job else AUDIT_QUERIES
+    if chooser.stored_threshold(usable - max(sizes.sum() - size, 0), exact.search.on_gpu) is None:
+        return None
+    checked, audited, for_job = pick(queries, grouping, counts, sizes, audit_sizes)
+    to_check, to_audit = draw(job, layout, queries, [checked.positions, audited.positions])
+
+    columns = ("cells", "targets") if votes else ("cells",)
+    errand = Errand(to_check, exact.search, columns, _needed, (layout.model, layout.router))
+    parts = run_errands(job, layout, in_blocks(job, layout, errand))
+    needed, contested = map(np.concatenate, zip(*parts, strict=True))
+    by_group = np.full(grouping.count, stored)
+    for group in np.flatnonzero(counts):
+        own, whole = checked.groups == group, sizes[group] == counts[group]
+        margin = CHECK_MARGIN if sizes[group] == size else GROUP_MARGIN
+        by_group[group] = checked_threshold(
+            stored, needed[own], chooser.recall, whole, contested[own], margin
+        )
+    logits = by_group.reshape(-1, STRATA)[grouping.pools]
+    _widen_short_files(logits, checked, needed, file_rows, chooser.recall)
+
+    if isinstance(queries, FileQueries):
+        queries = replace(queries, strata=grouping.strata, logits=logits)
+    to_audit = replace(to_audit, logits=logits[audited.files, audited.groups % STRATA])
+    usual = float(by_group[counts.argmax()])
+    widened = usual < stored or bool((logits[grouping.pools > 0] < stored).any())
+    sample = Audited(to_audit, audited.files, for_job, file_rows)
+    return Plan(replace(learned, logit=usual), queries, sample, widened)
+
+
+def _sample_sizes(counts: np.ndarray, size: int, spare: float) -> np.ndarray:
+    """The largest group gets a sample of the full size, and the others share what is `spare`."""
+    each = int(np.clip(spare / max((counts > size // 4).sum() - 1, 1), size // 4, size - 1))
+    return np.minimum(counts, np.where(np.arange(len(counts)) == counts.argmax(), size, each))
+
+
+def _widen_short_files(
+    logits: np.ndarray, checked: Picked, needed: np.ndarray, file_rows: np.ndarray, recall: float
+) -> None:
+    """A group's threshold serves its files on average. Lower that of one that is seen to miss."""
+    own_logits = logits[checked.files, checked.groups % STRATA]
+    for file in np.unique(checked.files[(needed < own_logits[:, None]).any(axis=1)]):
+        own = checked.files == file
+        whole = own.sum() == file_rows[file]
+        logits[file] = np.minimum(
+            logits[file], file_threshold(needed[own], own_logits[own], recall, whole)
+        )
 
 
 def _needed(
@@ -116,7 +195,9 @@ def _plan_radius(job: Job, manifest: Manifest, queries: Queries, search: Search)
     trial = draw(job, layout, queries, disjoint_samples(len(queries), [TRIAL_QUERIES], 3))[0]
     errands = in_blocks(job, layout, Errand(trial, search, (), _count), min(layout.rows, 100_000))
     return Plan(
-        search, neighbors_per_query=2 * sum(run_errands(job, layout, errands)) / max(len(trial), 1)
+        search,
+        queries,
+        neighbors_per_query=2 * sum(run_errands(job, layout, errands)) / max(len(trial), 1),
     )
 
 

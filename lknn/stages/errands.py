@@ -56,7 +56,9 @@ def match(
     router = load_router(layout.router) if layout.router and search.engine == "learned" else None
     size = loaded_bytes(layout, *span)
     with cache.cached(key, size, capacity, lambda: load_shard(layout, *span)) as loaded:
-        neighbors, work = loaded.shard.search(asked.values, search, router, asked.probes)
+        neighbors, work = loaded.shard.search(
+            asked.values, search, router, asked.probes, logits=asked.logits
+        )
         if asked.numbers is not None:
             neighbors = neighbors.without(asked.numbers, k)
         columns = {}

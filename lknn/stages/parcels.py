@@ -46,8 +46,10 @@ def visitors(
     at_least, count = search.k + (asked.numbers is not None), len(asked.values)
     packed = np.empty((len(shards), -(-count // 8)), np.uint8)
     for start in range(0, count, _ROUTED_AT_ONCE):
-        points = model.sketch.points(model.metric, asked.values[start : start + _ROUTED_AT_ONCE])
-        masks = router.visitors(points, search.logit, at_least, edges)
+        some = slice(start, start + _ROUTED_AT_ONCE)
+        points = model.sketch.points(model.metric, asked.values[some])
+        logits = search.logit if asked.logits is None else asked.logits[some]
+        masks = router.visitors(points, logits, at_least, edges)
         packed[:, start // 8 : (start + _ROUTED_AT_ONCE) // 8] = np.packbits(masks, axis=1)
     return (np.unpackbits(bits, count=count) for bits in packed)
 

@@ -17,13 +17,30 @@ _DRAW_VALUES = 1 << 23
 @dataclass(frozen=True)
 class Asked:
     """Encoded queries. Rows of the index bring their `numbers`, to be left out of their own
-    answers; training queries may bring the cells to search; and those of a parcel, their
-    positions in their block."""
+    answers; training queries may bring the cells to search; those of a parcel, their positions in
+    their block; and any may bring thresholds of their own, in place of the search's."""
 
     values: np.ndarray
     numbers: np.ndarray | None = None
     probes: np.ndarray | None = None
     owners: np.ndarray | None = None
+    logits: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Strata:
+    """Each query's stratum (see `learned.drift`), from its stored novelty."""
+
+    novelty: tuple[Range, ...]
+    edges: tuple[float, ...]
+
+    def slice(self, start: int, stop: int) -> "Strata":
+        return replace(self, novelty=slice_ranges(self.novelty, start, stop))
+
+    def read(self) -> np.ndarray:
+        """A query that was not measured has NaN, and is in the first."""
+        novelty = read_ranges(self.novelty, ["novelty"])["novelty"]
+        return np.sum([novelty > edge for edge in self.edges], axis=0)
 
 
 @dataclass(frozen=True)
@@ -31,18 +48,32 @@ class FileQueries:
     """Its length counts the rows that cannot be answered too."""
 
     dataset: Dataset
+    strata: Strata | None = None
+    logits: np.ndarray | None = (
+        None  # a threshold for each stratum of each of the dataset's sources
+    )
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def slice(self, start: int, stop: int) -> "FileQueries":
-        return FileQueries(self.dataset.slice(start, stop))
+        dataset = self.dataset.slice(start, stop)
+        if self.logits is None:
+            return FileQueries(dataset)
+        first = self.dataset.sources.index(dataset.sources[0])
+        logits = self.logits[first : first + len(dataset.sources)]
+        return FileQueries(dataset, self.strata and self.strata.slice(start, stop), logits)
 
     def kept(self) -> np.ndarray:
         return self.dataset.kept()
 
     def ask(self, model: Model) -> Asked:
-        return Asked(encode_dataset(self.dataset, model))
+        dataset, logits = self.dataset, None
+        if self.logits is not None:
+            rows = np.arange(dataset.start, dataset.stop)
+            files = np.searchsorted([source.first for source in dataset.sources], rows, "right") - 1
+            logits = self.logits[files, self.strata.read() if self.strata else 0][self.kept()]
+        return Asked(encode_dataset(dataset, model), logits=logits)
 
 
 @dataclass(frozen=True)
@@ -52,19 +83,22 @@ class StoredQueries:
     ranges: tuple[Range, ...]
     own_row_counts: bool = False
     probed: bool = False
+    logits: np.ndarray | None = None  # each one's threshold
 
     def __len__(self) -> int:
         return sum(stop - start for _, start, stop in self.ranges)
 
     def slice(self, start: int, stop: int) -> "StoredQueries":
-        return replace(self, ranges=slice_ranges(self.ranges, start, stop))
+        logits = None if self.logits is None else self.logits[start:stop]
+        return replace(self, ranges=slice_ranges(self.ranges, start, stop), logits=logits)
 
     def kept(self) -> np.ndarray:
         return np.ones(len(self), bool)
 
     def ask(self, model: Model) -> Asked:
-        names = ["values", "probes", "owners"] + ["numbers"] * (not self.own_row_counts)
-        return Asked(**read_ranges(self.ranges, names))
+        names = ["values", "probes", "owners", "logits"] + ["numbers"] * (not self.own_row_counts)
+        asked = Asked(**read_ranges(self.ranges, names))
+        return asked if self.logits is None else replace(asked, logits=self.logits)
 
 
 Queries = FileQueries | StoredQueries
@@ -93,6 +127,11 @@ def disjoint_samples(population: int, sizes: Sequence[int], *seed: int) -> list[
     return [np.sort(sample) for sample in np.split(drawn, np.cumsum(sizes)[:-1])]
 
 
+def draw_step(layout: Layout) -> int:
+    """How many queries a task takes that only looks at them."""
+    return max(_DRAW_VALUES // len(load_model(layout.model).sketch.origin), 1)
+
+
 def draw(
     job: Job,
     layout: Layout,
@@ -104,7 +143,7 @@ def draw(
 
     A sample with a count of `probes` also gets its queries' nearest cells.
     """
-    step = max(_DRAW_VALUES // len(load_model(layout.model).sketch.origin), 1)
+    step = draw_step(layout)
     parts, wanted = [], tuple(probes) or (None,) * len(samples)
     for start in range(0, len(queries), step):
         inside = [s[slice(*np.searchsorted(s, [start, start + step]))] - start for s in samples]

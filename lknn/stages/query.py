@@ -66,12 +66,10 @@ def total_tally(answers: Sequence[Answered]) -> Tally:
     return sum((from_json(paths.read_json(answer.tally), Tally) for answer in answers), Tally())
 
 
-def query(
-    job: Job, manifest: Manifest, queries: Queries, plan: Plan, output: Output
-) -> list[Answered]:
+def query(job: Job, manifest: Manifest, plan: Plan, output: Output) -> list[Answered]:
     layout, classes = manifest.layout, len(load_vocabulary(output.vocabulary).classes)
     errand = Errand(
-        queries, plan.search, ("targets" if output.weights else "ids",), _answer, (output,)
+        plan.queries, plan.search, ("targets" if output.weights else "ids",), _answer, (output,)
     )
     pairs = max(plan.neighbors_per_query, (output.k or 0) + (classes / 6 if output.proba else 0))
     return run_errands(job, layout, in_blocks(job, layout, errand, pairs))

@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from lknn import paths
-from lknn.formats import write_result
+from lknn.formats import with_typed_predictions, write_result
 from lknn.runtime.dispatch import Task
 from lknn.runtime.job import Job
 from lknn.stages.query import Answered
@@ -47,8 +46,10 @@ def _write_files(
         # A CSV result has no types, and keeps each label as the training files spelled it.
         kind = "string" if result.endswith(".csv") else label_type
         with paths.filesystem(model).open(model) as stream:
-            schema = _typed(pa.ipc.open_stream(stream).schema.empty_table(), kind).schema
-        tables = (_typed(_read(piece), kind) for piece in pieces)
+            schema = with_typed_predictions(
+                pa.ipc.open_stream(stream).schema.empty_table(), kind
+            ).schema
+        tables = (with_typed_predictions(_read(piece), kind) for piece in pieces)
         guarded += write_result(result, schema.with_metadata({"index_version": version}), tables)
     return guarded
 
@@ -56,11 +57,3 @@ def _write_files(
 def _read(location: str) -> pa.Table:
     with paths.filesystem(location).open(location) as stream:
         return pa.ipc.open_stream(stream).read_all()
-
-
-def _typed(table: pa.Table, label_type: str) -> pa.Table:
-    at = table.schema.get_field_index("prediction")
-    if label_type == "string" or at < 0 or table.field(at).type != pa.string():
-        return table
-    labels = pc.utf8_ltrim(table.column(at), "+").cast(pa.type_for_alias(label_type))
-    return table.set_column(at, "prediction", labels)

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 import lknn
+from tests.forms import in_form
 
 
 class Harness:
@@ -32,6 +33,10 @@ class Harness:
             np.save(path := self.path(".npy"), np.asarray(data).reshape(len(data), -1))
         return path
 
+    def given(self, form, columns):
+        """A table as a file or an object of that form."""
+        return in_form(form, pd.DataFrame(columns), self.path())
+
     def build(self, rows, **options):
         lknn.build(self.file(rows), index := self.path(), **{"k": 1, **options})
         return index
@@ -50,6 +55,10 @@ def command(*arguments, cwd=None, **environment):
     return subprocess.run(
         line, capture_output=True, text=True, cwd=cwd, env=os.environ | environment
     )
+
+
+def features(described):
+    return {column["name"]: column["kind"] for column in described["features"]}
 
 
 def snapshot(folder):

@@ -1,12 +1,15 @@
 """The learned engine on stored indexes: what it delivers, and what it reports."""
 
+from pathlib import Path
+
 import numpy as np
+import pandas as pd
 import pytest
 
 import lknn
 from lknn.index import planner
 from lknn.learned import schedule
-from lknn.stages import searching
+from lknn.stages import grouping, searching
 from tests import oracle
 from tests.jobs.harness import Harness
 from tests.samples import clustered
@@ -90,3 +93,56 @@ def test_an_index_with_no_router_trains_one_for_the_job(jobs):
     report = lknn.neighbors(index, ROWS[3000:3500], jobs.path(), engine="learned")
     assert report["engine"] == "learned"
     assert "trained for this job" in report["notes"][0]
+
+
+USUAL = clustered(40_000, 16, 5)[0]
+DRIFTED = {
+    "noise": 2 * np.random.default_rng(2).standard_normal((150, 16)),
+    # No one of these lies far from the rows: only the file as a whole shows its drift.
+    "shrunk": USUAL[:150] / 2,
+    "between": (USUAL[:150] + USUAL[150:300]) / 2,
+}
+
+
+def run_files(jobs, index, files):
+    """The true recall of the files that are named by words, and the report."""
+    (folder := jobs.path()).mkdir()
+    for name, queries in files.items():
+        np.save(folder / f"{name}.npy", queries.astype(np.float32))
+    report, recalls = lknn.neighbors(index, folder, jobs.path(), recall=0.99), {}
+    for file in report["files"]:
+        if (name := Path(file["input"]).stem).isalpha():
+            found = pd.read_parquet(file["output"])["neighbor"].to_numpy().reshape(-1, 10)
+            truth = oracle.nearest(ROWS, files[name].astype(np.float32), 10)[1]
+            recalls[name] = oracle.recall(found, truth), file["recall"]
+    return recalls, report
+
+
+@pytest.mark.parametrize(("usual_files", "shards"), [(1, 1), (200, 1), (20, 3)])
+def test_each_file_meets_the_recall_at_little_cost_to_the_others(
+    jobs, index, monkeypatch, usual_files, shards
+):
+    if shards > 1:
+        monkeypatch.setattr(searching, "plan_shards", lambda *_: [(0, 1), (1, 3), (3, 4)])
+    usual = dict(enumerate(np.array_split(USUAL, usual_files)))
+    (recalls, report), (_, alone) = (run_files(jobs, index, usual | more) for more in (DRIFTED, {}))
+    for true, reported in recalls.values():
+        assert true >= 0.985
+        assert (reported["measured"], reported["sample"]) == (pytest.approx(true), 150)
+    assert report["scanned_per_query"] < 1.25 * alone["scanned_per_query"]
+    audited = [file["recall"]["sample"] for file in report["files"] if file["recall"]]
+    assert sum(audited) < 2000
+
+
+def test_drifted_queries_inside_a_large_file_are_searched_more_widely(jobs, index, monkeypatch):
+    monkeypatch.setattr(grouping, "_MEASURED_QUERIES", 10_000)
+    strange = 3 * np.random.default_rng(3).standard_normal((600, 16))
+    reports = [lknn.neighbors(index, q, jobs.path()) for q in (np.r_[USUAL, strange], USUAL)]
+    found = reports[0].to_pandas()["neighbor"].to_numpy().reshape(-1, 10)[-600:]
+    assert oracle.recall(found, oracle.nearest(ROWS, strange, 10)[1]) > 0.94
+    assert reports[0]["scanned_per_query"] < 1.25 * reports[1]["scanned_per_query"]
+
+
+def test_in_a_job_that_is_checked_whole_each_file_meets_the_recall(jobs, index):
+    recalls, _ = run_files(jobs, index, {"usual": USUAL[:900], "few": DRIFTED["noise"][:9]})
+    assert min(true for true, _ in recalls.values()) >= 0.99
