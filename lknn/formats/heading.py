@@ -66,6 +66,11 @@ def find_heading(
         return Heading(names, False, titles)
     if _extent(first) <= width and all(_extent(record) <= len(first) for record in body):
         first = (first + [""] * width)[:width]  # a trailing separator on one side only
+    if len(body) > 1 and width > 1 and _is_dashes(body[0]) and not any("-" in r for r in body[1:]):
+        raise InputError(
+            f"{location}: the row under the header holds only dashes, as a row of units or a rule "
+            "does.\nRemove it; or, if it is a row of missing values, write those as NA."
+        )
     units = len(body) > 1 and _is_units(body[0], body[1 : TYPED_ROWS + 1])
     return Heading(_column_names(first, body), True, titles + 1 + units)
 
@@ -78,6 +83,10 @@ def refuse_totals(where: str, last: Record, occurrences: Callable[[str], int]) -
             f"{where}: the last row begins with {shown(word)}, as a row of totals does.\n"
             "Remove it, or move it up if it is data."
         )
+
+
+def _is_dashes(record: Record) -> bool:
+    return set("".join(record)) == {"-"}
 
 
 def _is_units(record: Record, body: Sequence[Record]) -> bool:

@@ -11,7 +11,8 @@ from lknn.formats.problems import shown
 
 # In a category column "none" or "-" is more likely to be a category.
 MISSING_CATEGORY = ("", "na", "n/a", "nan", "null", "?", "#n/a", "<na>", "\\n")
-MISSING_NUMBER = (*MISSING_CATEGORY, "none", "-", ".")
+_SPREADSHEET_ERRORS = ("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
+MISSING_NUMBER = (*MISSING_CATEGORY, "none", "-", ".", *_SPREADSHEET_ERRORS)
 TRUE_WORDS = ("true", "yes")
 FALSE_WORDS = ("false", "no")
 OTHER_MARK = {".": ",", ",": "."}

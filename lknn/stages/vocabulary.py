@@ -10,12 +10,13 @@ import numpy as np
 
 from lknn.errors import InputError
 from lknn.formats import TEXT, Schema
+from lknn.formats.names import fold
 from lknn.formats.problems import shown
-from lknn.formats.spelling import MISSING_CATEGORY
+from lknn.formats.spelling import MISSING_CATEGORY, common_spelling
 from lknn.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
 from lknn.runtime.job import Job
 from lknn.stages.blocks import Checked
-from lknn.store.classes import has_two_spellings, one_spelling_each, styles
+from lknn.store.classes import composed, has_two_spellings, one_spelling_each, styles
 from lknn.store.dataset import Vocabulary, load_vocabulary, recode
 
 _LABELS = "labels.names"
@@ -65,8 +66,11 @@ def make_vocabulary(job: Job, parts: Sequence[Seen], schema: Schema) -> Vocabula
     for part in parts:
         for file, own in part.label_styles.items():
             by_file[file] |= own
-    if len(by_file) > 1 and not any(map(has_two_spellings, by_file.values())):
-        classes = one_spelling_each(classes)
+    merges = len(by_file) > 1 and not any(map(has_two_spellings, by_file.values()))
+    classes = one_spelling_each(classes, common_spelling if merges else composed)
+    columns = [schema.label, *(column.name for column in schema.categories)]
+    for column, values in zip(columns, [classes, *categories], strict=True):
+        _note_likenesses(job, column, values)
     for name in sorted(name for name in classes if name.lower() in MISSING_CATEGORY):
         job.note(
             f"The label {shown(name)} is a class like any other. If it stands for a missing "
@@ -82,6 +86,18 @@ def note_unknown_categories(job: Job, parts: Sequence[Seen], schema: Schema) -> 
                 f"{sum(rows for _, rows, _ in found):,} rows have a value of {shown(column.name)} "
                 f"that no training row has, such as {shown(found[0][2])}. It matches none."
             )
+
+
+def _note_likenesses(job: Job, column: str | None, values: set[str]) -> None:
+    """Aa and AA are two genotypes, so values that differ in case are never merged."""
+    seen: dict[str, str] = {}
+    for value in sorted(values):
+        if (first := seen.setdefault(fold(value).rstrip("."), value)) != value:
+            job.note(
+                f"Column {shown(column)} has both {shown(first)} and {shown(value)}, which count "
+                "as different values. If they are one, spell them alike."
+            )
+            return
 
 
 def _check_count(name: str, values: set[str], schema: Schema) -> None:

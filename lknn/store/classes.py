@@ -1,6 +1,7 @@
 """One class under the several spellings that programs give it: 1 and 1.0, True and true."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from decimal import Decimal
 
@@ -33,17 +34,22 @@ def has_two_spellings(names: Collection[str]) -> bool:
     return len(set(map(common_spelling, names))) < len(names)
 
 
-def one_spelling_each(names: Collection[str]) -> set[str]:
-    """The shortest, which is the one that people type."""
+def one_spelling_each(names: Collection[str], key: Callable[[str], str]) -> set[str]:
+    """Of the names with one `key`, the shortest, which is the one that people type."""
     longest_first = sorted(names, key=lambda name: (len(name), name), reverse=True)
-    return set({common_spelling(name): name for name in longest_first}.values())
+    return set({key(name): name for name in longest_first}.values())
+
+
+def composed(name: str) -> str:
+    """With each accent joined to its letter. macOS stores them apart, and both look the same."""
+    return unicodedata.normalize("NFC", name)
 
 
 def as_trained(names: Sequence[str], classes: np.ndarray) -> list[str]:
     """Each label as the vocabulary spells it, unless that itself tells such spellings apart."""
     known = set(classes.tolist())
     if not known.issuperset(names):
-        for key in (_meaning, common_spelling):
+        for key in (_meaning, common_spelling, composed):
             if len(spelled := {key(name): name for name in known}) == len(known):
                 return [spelled.get(key(name), name) for name in names]
     return list(names)

@@ -136,6 +136,12 @@ def test_a_row_of_units_is_no_row_of_data(tmp_path, units, suffix):
     assert read_queries(path, schema_of(path, label="kind")) == rows
 
 
+def test_a_first_row_of_dashes_is_ambiguous_unless_other_rows_have_them(tmp_path):
+    with pytest.raises(InputError, match="holds only dashes"):
+        read(saved(tmp_path, "a,b\n-,-\n1,2\n3,4\n"))
+    assert read(saved(tmp_path, "a,b\n-,-\n1,-\n3,4\n")).numbers[0] == [None, None]
+
+
 def test_a_first_row_of_other_words_is_not_taken_for_units(tmp_path):
     with pytest.raises(InputError, match="'length' holds numbers, but 'lost' at line 2"):
         read(saved(tmp_path, "kind,length\na,lost\nb,1\nb,2\nb,3\n"), label="kind")

@@ -133,3 +133,10 @@ def test_a_repeated_list_option_adds_up(jobs, monkeypatch):
     line = f"build {file} --index {index} -k 1 --ignore a,b --ignore c"
     assert CliRunner().invoke(app, line).exit_code == 0
     assert [column["name"] for column in lknn.info(index)["features"]] == ["x"]
+
+
+def test_an_accent_stored_apart_is_the_same_class_and_other_likenesses_are_noted(jobs):
+    file = jobs.file("x,f,c\n0,Red,caf\u00e9\n1,red,cafe\u0301\n")
+    built = lknn.build(file, index := jobs.path(), label="c", k=2)
+    assert (built["classes"], jobs.predict(index, file)[1]["accuracy"]) == (1, 1)
+    assert "has both 'Red' and 'red'" in built["notes"][0]
