@@ -66,7 +66,7 @@ class Report(Mapping[str, Any]):
                 )
         nullable = {pa.int64(): pandas.Int64Dtype(), pa.uint64(): pandas.UInt64Dtype()}
         schema = pa.schema([(name, pa.string()) for name in {*self["text_columns"], "prediction"}])
-        frames = []
+        tables = []
         for file in (file for file in self["files"] if file["output"]):
             table = read_result(file["output"], schema)
             table = as_spelled(table) if file["output"].endswith(".csv") else table
@@ -74,9 +74,12 @@ class Report(Mapping[str, Any]):
             if self._names_inputs or len(self["files"]) > 1:
                 name = "input_file" if "input" in table.column_names else "input"
                 table = table.append_column(name, pa.repeat(file["input"], len(table)))
-            # With gaps, plain integers would become floats, which round long ids.
-            has_gaps = any(column.null_count for column in table.columns)
-            frames.append(table.to_pandas(types_mapper=nullable.get if has_gaps else None))
+            tables.append(table)
+        # With gaps, plain integers would become floats, which round long ids.
+        has_gaps = len({table.num_columns for table in tables}) > 1 or any(
+            column.null_count for table in tables for column in table.columns
+        )
+        frames = [t.to_pandas(types_mapper=nullable.get if has_gaps else None) for t in tables]
         # A CSV of no rows has no types, and would cost the others theirs.
         return pandas.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
 

@@ -17,6 +17,7 @@ from lknn.formats.text import BLOCK_CHARACTERS, find_encoding, open_lines
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\S.*)", re.IGNORECASE)
 _VALUE = re.compile(rf"((?:\d+\s+)?(?:{_QUOTED})|[^,]*?)\s*,\s*")
+_COMMENT = re.compile(rf"({_QUOTED})|\s%.*")
 _MOST_CELLS = 1 << 20  # in a chunk; a block of sparse rows can stand for far more than it holds
 Row = list[str | None]
 
@@ -69,6 +70,8 @@ class ArffTable(Table):
 
     def _row(self, line: int, text: str) -> Row:
         width = len(self._unlisted)
+        if "%" in text:
+            text = _COMMENT.sub(lambda match: match[1] or "", text).strip()
         if text[0] != "{":
             if len(cells := _split(text)) == width:
                 return list(map(_value, cells))

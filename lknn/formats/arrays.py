@@ -84,6 +84,7 @@ class Arrays:
                 f"{self._location}: array {shown(name)} ({option}) has shape {shape}. "
                 f"It must hold one value for each of the {rows:,} rows."
             )
+        self._require_finished(name, rows)
         return name
 
     def vectors(self, name: str, start: int, stop: int) -> np.ndarray:
@@ -101,17 +102,32 @@ class Arrays:
         if self._is_stored is None:
             return
         array, step = self.members[name], self.chunk_rows(name)
-        fill = getattr(array, "fillvalue", None) or getattr(array, "fill_value", None) or 0
+        fill = _fill_value(array)
         is_fill = np.isnan if fill != fill else partial(np.equal, fill)
         suspects = np.flatnonzero(is_fill(values[:, 0]))
         blank = start + suspects[is_fill(values[suspects]).all(axis=1)]
         for row in blank[np.unique(blank // step, return_index=True)[1]].tolist():
             if not self._is_stored(array, row):
-                raise InputError(
-                    f"{self._location}: array {shown(name)} has no stored chunk for row {row}, "
-                    f"so it would read as {fill}. Its writer may have stopped early.\nWrite it "
-                    f"again; or, if such rows of {fill} are meant, give --allow-absent-chunks."
-                )
+                raise self._absent(name, row)
+
+    def _require_finished(self, name: str, rows: int) -> None:
+        """Labels often have chunks of nothing but class 0, which Zarr does not store. But those
+        at the end were never written, if the last stored chunk shows no such class."""
+        array, step = self.members[name], self.chunk_rows(name)
+        if self._is_stored is None or array.dtype.kind not in "iuf" or not array.chunks:
+            return
+        starts = range((rows - 1) // step * step, -1, -step)
+        last = next((start for start in starts if self._is_stored(array, start)), starts[0])
+        if last < starts[0] and not (array[last : last + step] == _fill_value(array)).any():
+            raise self._absent(name, last + step)
+
+    def _absent(self, name: str, row: int) -> InputError:
+        fill = _fill_value(self.members[name])
+        return InputError(
+            f"{self._location}: array {shown(name)} has no stored chunk for row {row}, so it would "
+            f"read as {fill}. Its writer may have stopped early.\nWrite it again; or, if such "
+            f"rows of {fill} are meant, give --allow-absent-chunks."
+        )
 
     def column(self, name: str, start: int, stop: int) -> pa.Array:
         if name not in self.members:
@@ -128,6 +144,10 @@ class Arrays:
         """The rows that are decompressed together."""
         chunks = getattr(self.members[name], "chunks", None)
         return chunks[0] if chunks else 1
+
+
+def _fill_value(array: Array) -> Any:
+    return getattr(array, "fillvalue", None) or getattr(array, "fill_value", None) or 0
 
 
 @contextmanager

@@ -21,7 +21,7 @@ _BEYOND_DETECTION = r"[<>≤≥]=? ?\d*[.,]\d"  # as a laboratory writes <0.1
 _MIN_ID_ROWS = 8  # among fewer rows, categories too may all differ
 _MANY_VALUES = 20
 _SENTENCE_WORDS = 6
-_CODE_VALUES = 1000  # zero-padded numbers under this are more often months, days or hours
+_CODE_DIGITS = 3  # shorter zero-padded numbers are more often months, days or hours
 # A running number may have lost most of its rows to a split or a filter.
 _SPARSEST_RUN = 4
 _CHANCE_REPEATS = 10
@@ -95,11 +95,12 @@ def _number_kind(column: ColumnProfile, is_alone: bool) -> Kind | Doubt:
         return Doubt("is named as an id, but its numbers repeat", as_code, code_fix)
     if distinct and column.zero_padded and count >= _MIN_ID_ROWS:
         return Doubt("looks like an id (zero-padded numbers that all differ)", as_id, "id")
-    if column.zero_padded and (column.high or 0) >= _CODE_VALUES:
+    if column.zero_padded >= _CODE_DIGITS:
         return Doubt("looks like codes (zero-padded numbers)", as_code, code_fix)
     if distinct and may_name_an_id(name) and count >= _MANY_VALUES:
         return Doubt("looks like an id (whole numbers that all differ)", as_id, "id")
-    if _is_running_number(column) and not is_alone:
+    renumbered = (may_name_an_id(name) or names_the_rows(name)) and _counts_up_again(column)
+    if (renumbered or _is_running_number(column)) and not is_alone:
         return Doubt(f"is a running number ({column.low:.0f} to {column.high:.0f})", as_id, "id")
     return "number"
 
@@ -112,6 +113,15 @@ def _is_running_number(column: ColumnProfile) -> bool:
     if count < _NAMED_RUN_ROWS and not re.fullmatch(r"(column)?\d+", column.name):
         return False
     return dense and not column.repeats_often and column.distinct_share >= 1 - MOST_REPEATS
+
+
+def _counts_up_again(column: ColumnProfile) -> bool:
+    """Whether each number occurs about as often as the next, as when each file starts at 1."""
+    values, counts = column.lowest[:FEW_NUMBERS], column.lowest_counts[:FEW_NUMBERS]
+    long = (column.high or 0) - (column.low or 0) >= _NAMED_RUN_ROWS
+    return bool(
+        long and values[-1] - values[0] == FEW_NUMBERS - 1 and counts.max() <= 2 * counts.min()
+    )
 
 
 def _text_kind(column: ColumnProfile, words: dict[str, int]) -> Kind | Doubt:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lknn.config import ReadOptions, Roles
-from lknn.errors import ColumnsError
+from lknn.errors import ColumnsError, InputError
 from lknn.formats import spelling
 from lknn.formats.column_kinds import Doubt
 from lknn.formats.names import Names, may_name_an_id, names_an_id
@@ -84,6 +84,19 @@ def columns_error(
     if gaps:
         fixes["missing"] = "impute" if in_features else "drop"
     return ColumnsError("\n".join(lines), fixes)
+
+
+def refuse_repeated_header(
+    columns: Sequence[ColumnProfile], roles: Roles, options: ReadOptions, layout: Sequence[str]
+) -> None:
+    """Files that were joined end to end have their headers among the rows."""
+    if len(columns) > 1 and all(column.name in dict(column.lowest_words) for column in columns):
+        name, file = columns[0].name, columns[0].stray[1] if columns[0].stray else ""
+        found = _Finder(roles, options, layout).first(
+            file, name, lambda text, _: pc.equal(text, name)
+        )
+        where = f"{file}, {found[1]}" if found else "A training file"
+        raise InputError(f"{where} repeats the header among the rows. Remove that row.")
 
 
 def _doubt_line(location: str, column: ColumnProfile, doubt: Doubt, finder: _Finder) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -119,7 +120,7 @@ class ArrowTable(_ColumnarTable):
 
     def __init__(self, location: str, options: ReadOptions) -> None:
         super().__init__(location, options)
-        with self._open() as reader:
+        with self._open() as (reader, _):
             schema, self._batch_count = reader.schema, getattr(reader, "num_record_batches", 0)
         self._describe(schema)
         if not any(self._batches()):
@@ -133,17 +134,26 @@ class ArrowTable(_ColumnarTable):
         return list(pairwise([*range(0, self._batch_count, step), self._batch_count]))
 
     @contextmanager
-    def _open(self) -> Iterator[pa.RecordBatchFileReader | pa.RecordBatchStreamReader]:
+    def _open(self) -> Iterator[tuple[Any, IO[bytes]]]:
+        """Arrow's reader, and the bytes under it."""
         with paths.filesystem(self.location).open(self.location, "rb") as stream:
             is_file = stream.read(len(_IPC_FILE_MAGIC)) == _IPC_FILE_MAGIC
             stream.seek(0)
             options = pa.ipc.IpcReadOptions(use_threads=False)
-            yield (pa.ipc.open_file if is_file else pa.ipc.open_stream)(stream, options=options)
+            yield (
+                (pa.ipc.open_file if is_file else pa.ipc.open_stream)(stream, options=options),
+                stream,
+            )
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
-        with self._open() as reader:
+        with self._open() as (reader, stream):
             if isinstance(reader, pa.RecordBatchStreamReader):
                 yield from reader
+                if stream.read(1):
+                    raise InputError(
+                        f"{self.location} goes on past the end of its Arrow stream. "
+                        "Save each stream as a file of its own."
+                    )
             else:
                 yield from map(reader.get_batch, range(*self.section or [self._batch_count]))
 

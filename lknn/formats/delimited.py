@@ -4,6 +4,7 @@ Arrow parses each block of lines. A block that it refuses, or might misread, is 
 standard library instead, which is slower but forgives more and knows each row's line.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -76,9 +77,11 @@ class DelimitedTable(Table):
                 line, block = lines.line, read(BLOCK_CHARACTERS)
                 if not block:
                     break
+                block_end = lines.line
                 parsed = self._parse_with_arrow(block, line, positions, numbers)
                 parsed = parsed or self._parse_by_record(block, line, positions, read)
-                if self._quotes_text:
+                # A quoted value can take a row past its block, and so past what is searched here.
+                if self._quotes_text and (b"NA" in block or lines.line > block_end):
                     columns = {at: dialect.null_bare_na(c) for at, c in parsed.columns.items()}
                     parsed = replace(parsed, columns=columns)
                 if parsed.rows:
@@ -150,7 +153,11 @@ class DelimitedTable(Table):
         self, block: bytes, line: int, positions: Sequence[int], next_line: Callable[[], bytes]
     ) -> Chunk:
         numbered = list(self._records(block, line, next_line))
-        width = self._width
+        width, edge = self._width, re.escape(self.delimiter)
+        if self.delimiter != " " and re.search(
+            rf"(?m)^{edge}+\n{edge}*[^{edge}\n]", block.decode()
+        ):
+            self.skipped_inner_row = True
         for line, record in numbered:
             if len(record) != width:
                 raise InputError(

@@ -76,11 +76,12 @@ def find_heading(
 
 
 def refuse_totals(where: str, last: Record, occurrences: Callable[[str], int]) -> None:
-    """A last row that begins with Total is not data, unless other rows have that word too."""
-    word = next((cell.strip() for cell in last if cell.strip()), "")
+    """A last row whose first word is Total is not data, unless other rows have that word too."""
+    word = next(filter(is_word, map(str.strip, last)), "")
+    how = "begins with" if word == next(filter(None, map(str.strip, last)), "") else "has"
     if fold(word).rstrip(":") in TOTAL_WORDS and occurrences(word) == 1:
         raise InputError(
-            f"{where}: the last row begins with {shown(word)}, as a row of totals does.\n"
+            f"{where}: the last row {how} {shown(word)}, as a row of totals does.\n"
             "Remove it, or move it up if it is data."
         )
 

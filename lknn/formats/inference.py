@@ -11,7 +11,7 @@ from lknn.errors import InputError
 from lknn.formats import spelling
 from lknn.formats.arrays import open_arrays
 from lknn.formats.column_kinds import Doubt, Kind, column_kind, missing_numbers
-from lknn.formats.column_problems import Gaps, columns_error
+from lknn.formats.column_problems import Gaps, columns_error, refuse_repeated_header
 from lknn.formats.names import Names, fold, is_unnamed, names_an_id
 from lknn.formats.opening import is_table
 from lknn.formats.problems import check_width, reading, shown
@@ -47,6 +47,9 @@ def infer_schema(
     names = Names(location, [column.name for column in columns])
     label, target, ids = (None if at is None else columns[at] for at in _find_roles(names, roles))
     features = _candidates(location, profile, names, roles)
+    refuse_repeated_header(
+        [*features, *filter(None, (label, target))], roles, options, outlined.layout
+    )
     kinds = _kinds(profile, features, names, roles)
     found_ids = [column for column in features if kinds[column.name] == "id"]
     # Where several columns name the rows, one called id is the likeliest to be wanted in results.

@@ -16,6 +16,7 @@ SUGGESTIONS = 5
 _WORDS = re.compile(r"[A-Z]+(?![^\W\dA-Z_])|[A-Z]?[^\W\dA-Z_]+|[#№]")
 _ID_WORDS = {"id", "uid", "uuid", "guid", "identifier"}
 _ROW_NUMBER = re.compile(r"#|index|idx|level_\d|row[ _.]?(id|n[or]|num|number|index|names?)?")
+_JOINED_ID = re.compile(r"(?!.*(paid|acid|quid|fluid|valid|grid|brid|lipid|solid|humid|bid)$).+id")
 _NUMBERING_WORDS = {"no", "nr", "num", "number", "key", "pk", "serial", "idx", "#", "№"}
 
 
@@ -41,7 +42,7 @@ def names_the_rows(name: str) -> bool:
 def may_name_an_id(name: str) -> bool:
     """Such as customerid or Serial No., which the column's values must bear out."""
     words = [word.lower() for word in _WORDS.findall(name)]
-    return bool(words) and (words[-1] in _NUMBERING_WORDS or words[-1].endswith("id"))
+    return bool(words) and (words[-1] in _NUMBERING_WORDS or bool(_JOINED_ID.fullmatch(words[-1])))
 
 
 class Names:

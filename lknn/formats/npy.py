@@ -40,6 +40,11 @@ class NpyArray:
         needed = self._offset + math.prod(self.shape) * self.dtype.itemsize
         if size < needed and not self.dtype.hasobject:
             raise _cut_short(where)
+        if size > needed and not self.dtype.hasobject:
+            raise InputError(
+                f"{where} goes on past the end of its array, as when several are saved to one "
+                "file. Save each as a file of its own, or join them first."
+            )
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         if self.dtype.hasobject:

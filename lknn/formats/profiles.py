@@ -33,7 +33,7 @@ class ColumnProfile:
 
     numbers: int = 0
     whole: int = 0
-    zero_padded: int = 0
+    zero_padded: int = 0  # the digits of the longest number with a leading zero
     # Python integers where they are past float64's precision, and floats otherwise.
     low: int | float | None = None
     high: int | float | None = None
@@ -51,8 +51,9 @@ class ColumnProfile:
     vector_range: tuple[list[int], list[int]] | None = None
 
     def add(self, other: "ColumnProfile") -> None:
-        for name in ("rows", "missing", "numbers", "whole", "zero_padded", "words", "vectors"):
+        for name in ("rows", "missing", "numbers", "whole", "words", "vectors"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.zero_padded = max(self.zero_padded, other.zero_padded)
         self.first_gap = self.first_gap or other.first_gap
         self.types |= other.types
         self.other_type = self.other_type or other.other_type
@@ -72,6 +73,8 @@ class ColumnProfile:
 
     def add_lowest(self, values: np.ndarray, counts: np.ndarray) -> None:
         """`values` are distinct and ascending."""
+        if self.is_settled:
+            return
         if len(self.lowest):
             values, places = np.unique(np.concatenate([self.lowest, values]), return_inverse=True)
             counts = np.bincount(places, np.concatenate([self.lowest_counts, counts])).astype(int)
@@ -92,6 +95,11 @@ class ColumnProfile:
         if ends and (known := self.vector_range):
             ends = list(map(min, known[0], ends[0])), list(map(max, known[1], ends[1]))
         self.vector_range = ends or self.vector_range
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether its lowest numbers can tell no more: they are many, and no running number."""
+        return len(self.lowest) >= FEW_NUMBERS and (self.repeats_often or self.whole < self.numbers)
 
     @property
     def distinct_share(self) -> float:

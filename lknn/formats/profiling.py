@@ -21,6 +21,7 @@ from lknn.formats.tables import Chunk, Table
 from lknn.formats.text import Section
 
 _GATHERED_VALUES = 1 << 21
+_TRIED_ROWS = 64
 _GROUPED = r"^[+-]?[1-9]\d{0,2}([%s ']\d{3})+$"
 
 
@@ -156,16 +157,18 @@ class _Profiler:
         """As plain numbers, if they all are. Halving finds the columns that are not."""
         if not positions:
             return
-        text = pa.concat_arrays([chunk.columns[at] for at in positions])
         try:
-            numbers = _plain_numbers(text, self._table.missing_words)
+            # A cast spends long on each value that fails, so a few rows are tried first.
+            for rows in (_TRIED_ROWS, chunk.rows)[chunk.rows <= _TRIED_ROWS :]:
+                text = pa.concat_arrays([chunk.columns[at][:rows] for at in positions])
+                numbers = _plain_numbers(text, self._table.missing_words)
         except pa.ArrowInvalid:
             if len(positions) > 1:
                 self._add_text(positions[: len(positions) // 2], chunk)
                 self._add_text(positions[len(positions) // 2 :], chunk)
             else:
                 self._wordy.add(positions[0])
-                self._add_column(positions[0], text)
+                self._add_column(positions[0], chunk.columns[positions[0]])
             return
         self._gather(positions, numbers.reshape(len(positions), -1), chunk)
 
@@ -243,8 +246,8 @@ class _Profiler:
         grouped = pc.match_substring_regex(text, _GROUPED % marks)
         text = pc.if_else(grouped, pc.replace_substring_regex(text, "[., ']", ""), text)
         text = pc.replace_substring_regex(text, r"^([+-]?\d+)[.,]0*$", r"\1")
-        is_padded = pc.match_substring_regex(text, r"^0\d+$").to_numpy(zero_copy_only=False)
-        profile.zero_padded += int(counts[is_padded].sum())
+        padded = pc.binary_length(text.filter(pc.match_substring_regex(text, r"^0\d+$")))
+        profile.zero_padded = max(profile.zero_padded, pc.max(padded).as_py() or 0)
         is_integer = cells.spells_integer(text)
         if is_integer.any():
             integers = cells.exact_integers(text.filter(is_integer))
@@ -266,6 +269,8 @@ class _Profiler:
         profile.whole += int((values == np.rint(values)).sum()) if is_float else len(values)
         kind = float if is_float else int
         profile.add_range(kind(values.min()), kind(values.max()))
+        if profile.is_settled:
+            return
         if not is_float and max(-int(values.min()), int(values.max())) > EXACT:
             values = values % EXACT  # which keeps them apart, as rounding would not
         lowest, counts = np.unique(values.astype(np.float64), return_counts=True)
@@ -288,7 +293,7 @@ def _plain_numbers(text: pa.Array, missing: Sequence[str]) -> np.ndarray:
         text = pc.ascii_trim_whitespace(text)
         gaps = pc.is_in(pc.ascii_lower(text), pa.array(missing, pa.string()))
         numbers = spelling.null_where(gaps, text).cast(pa.float64())
-    if pc.any(pc.and_(pc.starts_with(text, "0"), pc.greater_equal(numbers, 1))).as_py():
+    if pc.any(pc.and_(pc.starts_with(text, "0"), pc.greater_equal(numbers, 1.0))).as_py():
         raise pa.ArrowInvalid("zero-padded")
     return numbers.to_numpy(zero_copy_only=False)
 

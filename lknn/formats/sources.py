@@ -52,6 +52,11 @@ class Source(ABC):
         """As far as the rows read so far have shown it."""
         return None
 
+    @property
+    def skipped_inner_row(self) -> bool:
+        """Whether a row of empty cells, among those read so far, was taken for no row."""
+        return False
+
     @abstractmethod
     def split(self, rows: int) -> list[tuple[int, int]]:
         """Ranges of about that many rows that cover a splittable file."""
@@ -123,6 +128,10 @@ class TableSource(Source):
     @property
     def decimal_mark(self) -> str | None:
         return self._table.decimal.mark
+
+    @property
+    def skipped_inner_row(self) -> bool:
+        return self._table.skipped_inner_row
 
     def split(self, rows: int) -> list[tuple[int, int]]:
         return self._table.split(rows)

@@ -42,6 +42,8 @@ class Table(ABC):
     # The rows in each part that can be read by itself.
     groups: list[int] | None = None
     encoding: str | None = None
+    # Whether reading has skipped a row of empty cells that other rows follow.
+    skipped_inner_row = False
     # The one of its `sections` that reading keeps to.
     section: Section | None = None
 
@@ -50,9 +52,9 @@ class Table(ABC):
         self.decimal = DecimalMark(location, options.decimal)
         self.na_values = options.na_values
         # The lower-case words that stand for a missing category.
-        self.missing_words: tuple[str, ...] = ()
-        if not self.typed:
-            self.missing_words = MISSING_CATEGORY if options.na_values is None else ("",)
+        self.missing_words: tuple[str, ...] = () if self.typed else MISSING_CATEGORY
+        if options.na_values is not None:
+            self.missing_words = ("",)
         self.indexes: set[int] = set()  # the row labels of the pandas frame that was saved
         self.categories: set[int] = set()  # the columns that the file declares to be such
         self.folder_keys: dict[int, str | None] = {}

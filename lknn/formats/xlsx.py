@@ -15,7 +15,7 @@ from lknn.errors import InputError
 from lknn.formats.heading import HEADING_ROWS, Record, find_heading, refuse_totals
 from lknn.formats.names import fold
 from lknn.formats.problems import import_extra, no_rows, shown
-from lknn.formats.spelling import null_where
+from lknn.formats.spelling import is_number, null_where
 from lknn.formats.tables import Chunk, Table
 from lknn.formats.workbook import measure, sheet_parts
 
@@ -41,6 +41,11 @@ class _Sheet:
         columns = [column.take(self.filled[:HEADING_ROWS]).to_pylist() for column in self.text]
         return [list(record) for record in zip(*columns, strict=True)]
 
+    def continues(self, other: "_Sheet") -> bool:
+        """Whether its first row has numbers in just the columns in which the other's last does."""
+        numbers = list(map(is_number, self.top()[0]))
+        return any(numbers) and numbers == list(map(is_number, other.top()[-1]))
+
     def mentions(self, names: Collection[str]) -> int:
         """In any one row."""
         expected = {fold(name) for name in names if name}
@@ -64,6 +69,9 @@ class XlsxTable(Table):
         self.decimal.presume_point = False
         self._data_rows = sheet.filled[heading.records :]
         self.rows = len(self._data_rows)
+        if self.rows:
+            span = self._data_rows[-1].as_py() - self._data_rows[0].as_py() + 1
+            self.skipped_inner_row = span > self.rows
         self._text = sheet.text
         # The text of a number is rounded to nine places, so numbers are loaded as such too.
         # That load also parses text such as 3.750; loaded as booleans, text cells are null.
@@ -148,6 +156,8 @@ def _data_sheet(
         for sheet in tables
         if sheet.mentions(known) == most or 0 < len(features) == sheet.mentions(features)
     ]
+    # A table that is too long for one sheet goes on in the next, often with no header.
+    best += [sheet for sheet in tables if sheet not in best and sheet.continues(best[0])]
     if len(best) > 1:
         listed = ", ".join(shown(sheet.name) for sheet in best[:5])
         raise InputError(

@@ -88,13 +88,16 @@ def checked_threshold(
     return min(stored, *map(safe_threshold, samples, (recall, recall), margins))
 
 
-def file_threshold(needed: np.ndarray, logits: np.ndarray, recall: float, whole: bool) -> float:
+def file_threshold(
+    needed: np.ndarray, logits: np.ndarray, recall: float, whole: bool, unlike: bool
+) -> float:
     """A threshold for one file, if its checked queries show that their groups' `logits` leave it
-    short; infinity otherwise. Part of a file must show it beyond chance."""
+    short; infinity otherwise. Part of a file that is like its job must show it beyond chance."""
     shares = (needed >= logits[:, None]).mean(axis=1)
-    if interval_of_shares(shares, 0 if whole else CHECK_MARGIN)[2] >= recall:
+    if interval_of_shares(shares, 0 if whole or unlike else CHECK_MARGIN)[2] >= recall:
         return math.inf
-    return safe_threshold(needed, recall if whole else 1, 0)
+    # A few queries are given half the misses, to leave room for the file's others.
+    return safe_threshold(needed, recall if whole else (1 + recall) / 2, 0)
 
 
 def safe_threshold(needed: np.ndarray, recall: float, margin: float) -> float:

@@ -9,6 +9,7 @@ Report = dict[str, Any]
 
 _MISSED_RECALL = 0.2  # a class of which less is found is all but missed
 _JUDGED_ROWS = 5  # a class or a score needs so many labelled rows to be judged
+_JUDGED_FILE_ROWS = 30
 
 
 def problems(report: Report) -> list[str]:
@@ -41,7 +42,15 @@ def score_problems(report: Report) -> list[str]:
         return ["The predictions are no better than guessing the mean (R² is not above 0)."]
     if "classes" not in report:
         return []
-    return _class_problems(report["accuracy"], report["classes"])
+    found = _class_problems(report["accuracy"], report["classes"])
+    judged = (
+        file["accuracy"]
+        for file in report["files"]
+        if file["labelled"] >= _JUDGED_FILE_ROWS and "accuracy" in file
+    )
+    if poor := sum(2 * accuracy < report["accuracy"] for accuracy in judged):
+        found.append(f"The accuracy of {counted(poor, 'file')} is under half that of the job.")
+    return found
 
 
 def _class_problems(accuracy: float, classes: Iterable[Report]) -> list[str]:

@@ -21,7 +21,7 @@ from lknn.learned.drift import STRATA
 from lknn.learned.router import to_logit
 from lknn.runtime.job import Job
 from lknn.stages.errands import Errand, Matches
-from lknn.stages.grouping import Grouping, Picked, count_groups, group_queries, pick
+from lknn.stages.grouping import Grouping, Picked, Sizes, count_groups, group_queries, pick
 from lknn.stages.queries import FileQueries, Queries, StoredQueries, disjoint_samples, draw
 from lknn.stages.searching import in_blocks, placed, run_errands
 from lknn.store.codec import load
@@ -30,6 +30,7 @@ from lknn.store.manifest import Manifest
 
 AUDIT_QUERIES = 1000
 _AUDITED_IN_POOL = 200
+_CHECKED_IN_FILE = (2, 24)  # the fewest and the most
 _GROUPS_SHARE = 0.1  # of a large job's work, which the samples of its further groups may add
 _RANKS_CHECKED = 128  # of a larger k, evenly spaced
 
@@ -91,11 +92,12 @@ def check(job: Job, manifest: Manifest, queries: Queries, usable: int, request: 
     if recall is None:
         assert request.threshold is not None
         grouping = Grouping.whole(queries)
-        counts, file_rows = count_groups(queries, grouping)
-        _, picked, for_job = pick(queries, grouping, counts, 0 * counts, np.array([AUDIT_QUERIES]))
+        counts = count_groups(queries, grouping)
+        none = Sizes(0 * counts.groups, 0 * counts.files)
+        _, picked, for_job = pick(queries, grouping, counts, none, np.array([AUDIT_QUERIES]))
         (drawn,) = draw(job, layout, queries, [picked.positions])
         search = replace(learned, logit=to_logit(request.threshold))
-        return Plan(search, queries, Audited(drawn, picked.files, for_job, file_rows))
+        return Plan(search, queries, Audited(drawn, picked.files, for_job, counts.files))
 
     router = load_router(layout.router)
     calibration = load(manifest.learned.calibration, Calibration)
@@ -124,56 +126,68 @@ def _checked(
     # Too few for two samples: every query is checked and audited, with no sampling error.
     whole_job = usable <= size + AUDIT_QUERIES
     grouping = Grouping.whole(queries) if whole_job else group_queries(job, layout, queries)
-    counts, file_rows = count_groups(queries, grouping)
+    counts = count_groups(queries, grouping)
     spare = max(2 * size, _GROUPS_SHARE * usable * chooser.cost(stored) / chooser.costs.exact)
-    sizes = counts if whole_job else _sample_sizes(counts, size, spare)
+    sizes = counts if whole_job else _sample_sizes(counts, grouping, size, spare)
     audit_sizes = np.full(grouping.count // STRATA, _AUDITED_IN_POOL)
     audit_sizes[0] = usable if whole_job else AUDIT_QUERIES
-    if chooser.stored_threshold(usable - max(sizes.sum() - size, 0), exact.search.on_gpu) is None:
-        return None
     checked, audited, for_job = pick(queries, grouping, counts, sizes, audit_sizes)
+    beyond_usual = max(len(checked.positions) - size, 0)
+    if chooser.stored_threshold(usable - beyond_usual, exact.search.on_gpu) is None:
+        return None
     to_check, to_audit = draw(job, layout, queries, [checked.positions, audited.positions])
 
     columns = ("cells", "targets") if votes else ("cells",)
     errand = Errand(to_check, exact.search, columns, _needed, (layout.model, layout.router))
     parts = run_errands(job, layout, in_blocks(job, layout, errand))
     needed, contested = map(np.concatenate, zip(*parts, strict=True))
-    by_group = np.full(grouping.count, stored)
-    for group in np.flatnonzero(counts):
-        own, whole = checked.groups == group, sizes[group] == counts[group]
-        margin = CHECK_MARGIN if sizes[group] == size else GROUP_MARGIN
+    by_group, largest = np.full(grouping.count, stored), counts.groups.argmax()
+    for group in np.flatnonzero(counts.groups):
+        own, margin = checked.groups == group, CHECK_MARGIN if group == largest else GROUP_MARGIN
+        whole = own.sum() == counts.groups[group]
         by_group[group] = checked_threshold(
             stored, needed[own], chooser.recall, whole, contested[own], margin
         )
     logits = by_group.reshape(-1, STRATA)[grouping.pools]
-    _widen_short_files(logits, checked, needed, file_rows, chooser.recall)
+    _widen_short_files(logits, checked, needed, grouping, counts, chooser.recall)
 
     if isinstance(queries, FileQueries):
         queries = replace(queries, strata=grouping.strata, logits=logits)
     to_audit = replace(to_audit, logits=logits[audited.files, audited.groups % STRATA])
-    usual = float(by_group[counts.argmax()])
+    usual = float(by_group[largest])
     widened = usual < stored or bool((logits[grouping.pools > 0] < stored).any())
-    sample = Audited(to_audit, audited.files, for_job, file_rows)
+    sample = Audited(to_audit, audited.files, for_job, counts.files)
     return Plan(replace(learned, logit=usual), queries, sample, widened)
 
 
-def _sample_sizes(counts: np.ndarray, size: int, spare: float) -> np.ndarray:
-    """The largest group gets a sample of the full size, and the others share what is `spare`."""
-    each = int(np.clip(spare / max((counts > size // 4).sum() - 1, 1), size // 4, size - 1))
-    return np.minimum(counts, np.where(np.arange(len(counts)) == counts.argmax(), size, each))
+def _sample_sizes(counts: Sizes, grouping: Grouping, size: int, spare: float) -> Sizes:
+    """The largest group gets a sample of the full size, and the others share what is `spare`.
+
+    A file whose queries all lie in one place can miss where its pool does not, so each file that
+    is unlike the job has a few of its queries checked.
+    """
+    groups, unlike = counts.groups, grouping.pools > 0
+    each = int(np.clip(spare / max((groups > size // 4).sum() - 1, 1), size // 4, size))
+    wanted = np.where(np.arange(len(groups)) == groups.argmax(), size, each)
+    few = int(np.clip(spare / max(unlike.sum(), 1), *_CHECKED_IN_FILE))
+    return Sizes(np.minimum(groups, wanted), np.minimum(counts.files, few * unlike))
 
 
 def _widen_short_files(
-    logits: np.ndarray, checked: Picked, needed: np.ndarray, file_rows: np.ndarray, recall: float
+    logits: np.ndarray,
+    checked: Picked,
+    needed: np.ndarray,
+    grouping: Grouping,
+    counts: Sizes,
+    recall: float,
 ) -> None:
     """A group's threshold serves its files on average. Lower that of one that is seen to miss."""
     own_logits = logits[checked.files, checked.groups % STRATA]
     for file in np.unique(checked.files[(needed < own_logits[:, None]).any(axis=1)]):
-        own = checked.files == file
-        whole = own.sum() == file_rows[file]
-        logits[file] = np.minimum(
-            logits[file], file_threshold(needed[own], own_logits[own], recall, whole)
-        )
+        own = slice(*np.searchsorted(checked.files, [file, file + 1]))
+        whole, unlike = own.stop - own.start == counts.files[file], grouping.pools[file] > 0
+        lowered = file_threshold(needed[own], own_logits[own], recall, whole, unlike)
+        logits[file] = np.minimum(logits[file], lowered)
 
 
 def _needed(

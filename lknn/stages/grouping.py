@@ -5,6 +5,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,6 +42,13 @@ class Grouping:
     @property
     def count(self) -> int:
         return (int(self.pools.max()) + 1) * STRATA
+
+
+class Sizes(NamedTuple):
+    """A number of queries for each group, and one for each file."""
+
+    groups: np.ndarray
+    files: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -94,41 +102,42 @@ def group_queries(job: Job, layout: Layout, queries: Queries) -> Grouping:
     return Grouping(whole.firsts, pools, Strata(tuple(run.novelty for run in measured), edges))
 
 
-def count_groups(queries: Queries, grouping: Grouping) -> tuple[np.ndarray, np.ndarray]:
-    """The answerable queries in each group, and in each file."""
+def count_groups(queries: Queries, grouping: Grouping) -> Sizes:
+    """Of the answerable queries."""
     groups, files = np.zeros(grouping.count, np.int64), np.zeros(len(grouping.pools), np.int64)
     for some, _ in _keyed(queries, grouping):
         groups += np.bincount(some.groups, minlength=len(groups))
         files += np.bincount(some.files, minlength=len(files))
-    return groups, files
+    return Sizes(groups, files)
 
 
 def pick(
-    queries: Queries,
-    grouping: Grouping,
-    counts: np.ndarray,
-    checked: np.ndarray,
-    audited: np.ndarray,
+    queries: Queries, grouping: Grouping, counts: Sizes, checked: Sizes, audited: np.ndarray
 ) -> tuple[Picked, Picked, np.ndarray]:
     """A sample to check, one to audit, and a mask of the second's queries that stand for the job.
 
-    `counts` and `checked` are sizes for each group. `audited` has the size for the whole job and
-    then one for each further pool. Every query has a random key. The check takes the highest and
-    the audit the lowest, so they share none unless a group is too small for both.
+    `audited` has the size for the whole job and then one for each further pool. Every query has a
+    random key. The check takes the highest and the audit the lowest, so they share none unless a
+    group is too small for both.
     """
-    pool_counts = np.r_[counts.sum(), counts.reshape(-1, STRATA).sum(axis=1)[1:]]
-    # Twice the keys that should be needed are gathered, and the exact numbers taken from those.
-    high = 1 - (2 * checked + 50) / np.maximum(counts, 1)
-    low = (2 * audited + 50) / np.maximum(pool_counts, 1)
-    gathered = []
+    pool_counts = np.r_[counts.groups.sum(), counts.groups.reshape(-1, STRATA).sum(axis=1)[1:]]
+
+    def share(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
+        """Of the keys, so many that they surely hold those wanted."""
+        return (2 * wanted + 30) * (wanted > 0) / np.maximum(among, 1)
+
+    in_group, in_file = map(share, checked, counts)
+    in_pool, gathered = share(audited, pool_counts), []
     for some, keys in _keyed(queries, grouping):
-        near = (keys > high[some.groups]) | (keys < np.maximum(low[0], low[some.groups // STRATA]))
+        near = 1 - keys <= np.maximum(in_group[some.groups], in_file[some.files])
+        near |= keys < np.maximum(in_pool[0], in_pool[some.groups // STRATA])
         gathered.append((*vars(some[near]).values(), keys[near]))
     *columns, keys = map(np.concatenate, zip(*gathered, strict=True))
     found, pools = Picked(*columns), columns[2] // STRATA
     for_job = _ranks(keys, np.zeros_like(pools)) < audited[0]
     to_audit = for_job | ((pools > 0) & (_ranks(keys, pools) < audited[pools]))
-    to_check = _ranks(-keys, found.groups) < checked[found.groups]
+    to_check = _ranks(-keys, found.groups) < checked.groups[found.groups]
+    to_check |= _ranks(-keys, found.files) < checked.files[found.files]
     return found[to_check], found[to_audit], for_job[to_audit]
 
 

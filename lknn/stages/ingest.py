@@ -67,6 +67,7 @@ class _Record(PartRecord):
     seen: Seen = field(default_factory=Seen)
     id_types: dict[str, set[str]] = field(default_factory=dict)
     empty: dict[str, str] = field(default_factory=dict)  # failures, if no other file has rows
+    with_empty_rows: list[str] = field(default_factory=list)
 
 
 def ingest(
@@ -103,6 +104,11 @@ def ingest(
         for (f, n), at in zip(file_rows.items(), firsts, strict=False)
     ]
 
+    if skipping := next((file for record in records for file in record.with_empty_rows), None):
+        job.note(
+            f"{skipping} has rows of empty cells among its others. They are not counted as rows, "
+            "though pandas counts them. Write NA in them to keep their places."
+        )
     dropped, seen = sum(block.dropped for block in written), [record.seen for record in records]
     if index is None:
         if dropped == total:
@@ -197,6 +203,8 @@ def _read(span: FileSpan, rules: _Rules, limits: np.ndarray, record: _Record) ->
         yield check_batch(batch, location, row, rules.schema, rules.missing, rules.training, limits)
         row += len(batch.numbers)
     record.decimal_mark = source.decimal_mark
+    if source.skipped_inner_row:
+        record.with_empty_rows.append(location)
     if source.id_types:
         record.id_types[location] = set(source.id_types)
     # Listing a Zarr folder can take long, so only the last of a file's spans looks again.

@@ -90,7 +90,7 @@ ARFF = """% Weather
 % a comment among the rows
 ?,NA,"wet, cold",'no, thanks'
 {0 3, 2 'a b'}
-4,1,x,?
+4,1,x,? % unlabelled
 """
 
 

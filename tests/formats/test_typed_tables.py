@@ -153,6 +153,8 @@ def test_xlsx_problems(tmp_path, monkeypatch):
     table = [["kind", "a"], ["x", 1], ["y", 2]]
     with pytest.raises(InputError, match="several sheets"):
         read(workbook(tmp_path, one=table, two=table))
+    with pytest.raises(InputError, match="several sheets"):
+        read(workbook(tmp_path, one=table, rest=table[1:]), label="kind")
     with pytest.raises(InputError, match="sheet row 5: the last row begins with 'Total'"):
         read(workbook(tmp_path, one=[*table, ["Total", 3]]), label="kind")
     with pytest.raises(InputError, match="no data rows"):

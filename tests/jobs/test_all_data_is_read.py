@@ -234,3 +234,48 @@ def test_vectors_in_a_frame_and_in_the_csv_that_it_writes(jobs):
     for form in ("csv", "pandas", "polars"):
         lknn.build(data := jobs.given(form, frame), index := jobs.path(), k=1)
         assert nearest(jobs, index, data) == nearest(jobs, index, ROWS[:50]) == list(range(50))
+
+
+def test_labels_whose_writer_stopped_are_an_error_but_chunks_of_class_0_are_not(jobs):
+    group = zarr.open_group(file := jobs.path(".zarr"), mode="w")
+    group["X"], labels = ROWS, group.create_array("y", shape=(1000,), chunks=(100,), dtype="i8")
+    labels[:600] = 1 + np.arange(600) % 2
+    with pytest.raises(lknn.InputError, match="'y' has no stored chunk for row 600"):
+        jobs.build(file, label="y")
+    labels[550:] = 0
+    assert lknn.build(file, jobs.path(), label="y")["classes"] == 3
+
+
+def test_a_file_that_holds_several_arrays_or_streams_is_refused(jobs):
+    table = pa.table({"x": [1.5]})
+    with (
+        open(array := jobs.path(".npy"), "wb") as one,
+        open(arrow := jobs.path(".arrows"), "wb") as other,
+    ):
+        for _ in range(2):
+            np.save(one, ROWS)
+            with pa.ipc.new_stream(other, table.schema) as writer:
+                writer.write_table(table)
+    for file in (array, arrow):
+        with pytest.raises(lknn.InputError, match="goes on past the end"):
+            jobs.build(file)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("f,y\nred,a\nf,y\nblue,b\n", "line 3 repeats the header"),
+        ("x,y\n1,a\n2,b\n3,Total\n", "the last row has 'Total'"),
+    ],
+)
+def test_a_row_that_is_no_data_does_not_become_a_class(jobs, text, message):
+    with pytest.raises(lknn.InputError, match=message):
+        jobs.build(text, label="y")
+
+
+@pytest.mark.parametrize("form", ["csv", "xlsx"])
+def test_a_skipped_row_of_empty_cells_is_noted(jobs, form):
+    index = jobs.build("x,z\n0,0\n")
+    for values, noted in (([3, None, 0], True), ([3, 0, None], False)):
+        report = lknn.neighbors(index, jobs.given(form, {"x": values, "z": values}), jobs.path())
+        assert any("rows of empty cells" in note for note in report["notes"]) == noted

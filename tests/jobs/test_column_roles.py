@@ -58,9 +58,9 @@ def test_a_second_id_is_no_feature_either(jobs):
 
 def test_measurements_that_resemble_ids_stay_features(jobs):
     table = SORTED.assign(
-        acid=NUMBERED % 7, price=RANDOM.integers(1, 6000, 3000), inner_id=NOISE["a"] + 3
+        paid=NUMBERED * 97 % 100_003, price=RANDOM.integers(1, 6000, 3000), inner_id=NOISE["a"] + 3
     )
-    assert columns(jobs, jobs.file(table)) == (["a", "b", "acid", "price", "inner_id"], None)
+    assert columns(jobs, jobs.file(table)) == (["a", "b", "paid", "price", "inner_id"], None)
     assert columns(jobs, jobs.file({"x": NUMBERED, "y": NUMBERED % 2})) == (["x"], None)
 
 
@@ -70,6 +70,8 @@ def test_measurements_that_resemble_ids_stay_features(jobs):
     [
         ("n", RANDOM.permutation(NUMBERED), r"'n' is a running number \(1 to 3000\)"),
         ("n", RANDOM.permutation(6000)[:3000], "'n' is a running number"),
+        ("No", NUMBERED % 1000, "'No' is a running number"),
+        ("sku", [f"{n % 5:03}" for n in NUMBERED], "'sku' looks like codes"),
         ("store_id", NUMBERED % 40, "'store_id' is named as an id, but its numbers repeat"),
         ("zip", [f"{2000 + n % 50:05}" for n in NUMBERED], "'zip' looks like codes"),
     ],

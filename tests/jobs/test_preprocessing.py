@@ -118,3 +118,11 @@ def test_a_vast_value_does_not_flatten_its_column(jobs, options):
     built = lknn.build(frame[:2500], index := jobs.path(), label="y", **options)
     assert "9.96921e+36 in column 'a'" in built["notes"][0]
     assert lknn.predict(index, frame[2500:], jobs.path())["accuracy"] > 0.97
+
+
+@pytest.mark.parametrize(("count", "fills"), [(30, 1), (1000, 200)])
+def test_vast_values_in_few_rows_or_in_many(jobs, count, fills):
+    frame = pd.DataFrame({"a": np.arange(count) % 25 == 0, "b": RANDOM.random(count)}).astype(float)
+    frame["y"], frame.loc[count - fills :, "a"] = frame["a"], NETCDF_FILL
+    index = jobs.build(frame, label="y")
+    assert list(jobs.predict(index, {"a": [0, 1], "b": 0.5})[0]["prediction"]) == [0, 1]

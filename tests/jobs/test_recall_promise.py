@@ -1,5 +1,6 @@
 """The learned engine on stored indexes: what it delivers, and what it reports."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -146,3 +147,11 @@ def test_drifted_queries_inside_a_large_file_are_searched_more_widely(jobs, inde
 def test_in_a_job_that_is_checked_whole_each_file_meets_the_recall(jobs, index):
     recalls, _ = run_files(jobs, index, {"usual": USUAL[:900], "few": DRIFTED["noise"][:9]})
     assert min(true for true, _ in recalls.values()) >= 0.99
+
+
+def test_many_files_that_each_lie_in_one_place_meet_the_recall(jobs, index):
+    rng, names = np.random.default_rng(4), map("".join, itertools.product("abcdefghij", repeat=2))
+    places = zip(names, USUAL, strict=False)
+    files = {name: place + 0.1 * rng.standard_normal((150, 16)) for name, place in places}
+    recalls, _ = run_files(jobs, index, {0: USUAL[:10_000]} | files)
+    assert min(true for true, _ in recalls.values()) > 0.97

@@ -175,3 +175,15 @@ def test_a_label_that_no_training_row_has_is_shown_beside_its_likeness(jobs, for
     (note,) = lknn.predict(index, queries, jobs.path())["notes"]
     assert "'<=50K.'" in note
     assert "'<=50K'" in note
+
+
+def test_long_ids_stay_whole_beside_a_file_that_has_none(jobs):
+    files = [put(jobs, "a.csv", f"id,x,y\n{2**60 + 1},0,a\n"), put(jobs, "b.csv")]
+    table = lknn.predict(jobs.build(files[0], label="y"), files, jobs.path()).to_pandas()
+    assert table["id"].fillna(0).tolist() == [2**60 + 1, 0, 0]
+
+
+def test_a_file_that_scores_far_under_the_others_asks_for_attention(jobs, index):
+    good, swapped = "x,y\n" + "0,a\n9,b\n" * 500, "x,y\n" + "0,b\n9,a\n" * 20
+    report = lknn.predict(index, [jobs.file(good), jobs.file(swapped)], jobs.path())
+    assert report["attention"] == ["The accuracy of 1 file is under half that of the job."]
