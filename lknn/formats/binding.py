@@ -75,6 +75,8 @@ def _expect_keys(table: JsonLinesTable, schema: Schema, training: bool) -> None:
     wanted = [column.name for column in schema.columns] if training or table.is_long else []
     if table.is_long:
         wanted += filter(None, (schema.label, schema.target, schema.id))
+    if schema.vectors and training:
+        wanted.append(schema.vectors)
     table.expect(wanted)
 
 

@@ -4,13 +4,16 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from lknn import limits
 from lknn.formats import spelling
 from lknn.formats.names import may_name_an_id, names_an_id, names_the_rows
 from lknn.formats.problems import shown
-from lknn.formats.profiles import FEW_NUMBERS, MOST_REPEATS, ColumnProfile
+from lknn.formats.profiles import FEW_NUMBERS, ColumnProfile
 
 Kind = Literal["number", "flag", "category", "vectors", "id"]
+Fix = Literal["id", "ignore", "categories"]
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = (
     r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{4}[-/]\d\d$|\d{1,2}:\d\d"
@@ -25,6 +28,7 @@ _CODE_DIGITS = 3  # shorter zero-padded numbers are more often months, days or h
 # A running number may have lost most of its rows to a split or a filter.
 _SPARSEST_RUN = 4
 _CHANCE_REPEATS = 10
+_MOST_REPEATS = 0.01  # the share of its values that may repeat, as rows entered twice do
 _NAMED_RUN_ROWS = 100  # a shorter table may well have one row for each age, year or dose
 
 
@@ -34,7 +38,7 @@ class Doubt:
 
     reason: str
     remedy: str
-    fix: Literal["id", "ignore", "categories"] = "ignore"
+    fix: Fix = "ignore"
     shows_stray: bool = False  # whether `reason` ends with the word that the profile calls stray
 
 
@@ -78,18 +82,16 @@ def _are_flags(column: ColumnProfile, words: dict[str, int]) -> bool:
 def _number_kind(column: ColumnProfile, is_alone: bool) -> Kind | Doubt:
     if column.whole < column.numbers:
         return "number"
-    name, count, distinct = column.name, column.numbers, column.distinct_share == 1
+    name, count = column.name, column.numbers
+    distinct = column.distinct_share == 1 and not column.repeats_often
     as_id = "use --id or --ignore, or --numbers if it is a measurement"
     as_code = "use --categories, --ignore or --id, or --numbers if it is a measurement"
-    code_fix: Literal["categories", "ignore"] = "ignore"
-    if len(column.lowest) <= limits.MAX_CATEGORIES and column.distinct_share < 0.5:
-        code_fix = "categories" if names_an_id(name) or not column.repeats_often else "ignore"
-    consecutive = (
-        count >= _MIN_ID_ROWS and (column.high or 0) - (column.low or 0) < _SPARSEST_RUN * count
+    few_codes = len(column.lowest) < FEW_NUMBERS or (
+        not column.repeats_often and len(column.lowest) <= limits.MAX_CATEGORIES
     )
-    if distinct and (
-        names_an_id(name) or names_the_rows(name) or (may_name_an_id(name) and consecutive)
-    ):
+    code_fix: Fix = "categories" if few_codes and column.distinct_share < 0.5 else "ignore"
+    numbering = may_name_an_id(name) and count >= _MIN_ID_ROWS and _is_dense(column)
+    if distinct and (names_an_id(name) or names_the_rows(name) or numbering):
         return "id"
     if names_an_id(name):
         return Doubt("is named as an id, but its numbers repeat", as_code, code_fix)
@@ -105,23 +107,31 @@ def _number_kind(column: ColumnProfile, is_alone: bool) -> Kind | Doubt:
     return "number"
 
 
+def _span(column: ColumnProfile) -> float:
+    return (column.high or 0) - (column.low or 0) + 1
+
+
+def _is_dense(column: ColumnProfile) -> bool:
+    """Whether its numbers fill their range, at its low end too, where a measurement's thin out."""
+    steps = np.diff(column.lowest)
+    fills = _span(column) <= _SPARSEST_RUN * column.numbers
+    return bool(fills and len(steps) and np.median(steps) <= _SPARSEST_RUN)
+
+
 def _is_running_number(column: ColumnProfile) -> bool:
     """Whether its whole numbers lie so close that measurements would surely have repeated."""
-    assert column.low is not None and column.high is not None
-    count, span = column.numbers, column.high - column.low + 1
-    dense = span <= _SPARSEST_RUN * count and count * count >= 2 * _CHANCE_REPEATS * span
+    count = column.numbers
     if count < _NAMED_RUN_ROWS and not re.fullmatch(r"(column)?\d+", column.name):
         return False
-    return dense and not column.repeats_often and column.distinct_share >= 1 - MOST_REPEATS
+    telling = _is_dense(column) and count * count >= 2 * _CHANCE_REPEATS * _span(column)
+    return telling and not column.repeats_often and column.distinct_share >= 1 - _MOST_REPEATS
 
 
 def _counts_up_again(column: ColumnProfile) -> bool:
     """Whether each number occurs about as often as the next, as when each file starts at 1."""
     values, counts = column.lowest[:FEW_NUMBERS], column.lowest_counts[:FEW_NUMBERS]
-    long = (column.high or 0) - (column.low or 0) >= _NAMED_RUN_ROWS
-    return bool(
-        long and values[-1] - values[0] == FEW_NUMBERS - 1 and counts.max() <= 2 * counts.min()
-    )
+    unbroken = len(values) == FEW_NUMBERS == values[-1] - values[0] + 1
+    return bool(unbroken and _span(column) > _NAMED_RUN_ROWS and counts.max() <= 2 * counts.min())
 
 
 def _text_kind(column: ColumnProfile, words: dict[str, int]) -> Kind | Doubt:
@@ -154,8 +164,6 @@ def _text_kind(column: ColumnProfile, words: dict[str, int]) -> Kind | Doubt:
     return "category"
 
 
-def _looks_like(
-    what: str, column: ColumnProfile, options: str, fix: Literal["id", "ignore"] = "ignore"
-) -> Doubt:
+def _looks_like(what: str, column: ColumnProfile, options: str, fix: Fix = "ignore") -> Doubt:
     example = column.stray[0] if column.stray else column.low
     return Doubt(f"looks like {what} ({shown(example)})", f"use {options}", fix)

@@ -18,7 +18,6 @@ from lknn.formats.profiling import open_training_table
 from lknn.formats.tables import Table
 
 _PROBLEMS_SHOWN = 20
-_INFINITE = r"^[+-]?inf(inity)?$"
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,7 @@ def _doubt_line(location: str, column: ColumnProfile, doubt: Doubt, finder: _Fin
 def _gap_line(location: str, gaps: Gaps, finder: _Finder) -> str:
     def is_gap(text: pa.Array, table: Table) -> pa.Array:
         if gaps.numeric:
-            return pc.match_substring_regex(spelling.plain(text), _INFINITE).fill_null(True)
+            return pc.match_substring_regex(spelling.plain(text), spelling.INFINITE).fill_null(True)
         words = ("",) if gaps.role == "the label" else table.missing_words
         return pc.or_(text.is_null(), pc.is_in(pc.utf8_lower(text), pa.array(words, pa.string())))
 

@@ -1,5 +1,6 @@
 """Parquet and Arrow IPC (Feather) files, which hold their columns' types."""
 
+import json
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from lknn.formats.vectors import holds_long_integers, is_vector_type
 
 CHUNK_VALUES = 1 << 20
 MIN_CHUNK_ROWS = 64
+COPIES = b"lknn.copies"  # a note in the schema of a table from memory; see `Table.copies`
 _IPC_FILE_MAGIC = b"ARROW1"
 
 
@@ -45,6 +47,9 @@ class _ColumnarTable(Table):
                 self.categories.add(at)
             if is_vector_type(field.type) and not holds_long_integers(field.type):
                 self.float_vectors.add(at)
+        self.copies = set(
+            map(self.names.index, json.loads((schema.metadata or {}).get(COPIES, "[]")))
+        )
         for index in indexes:
             if isinstance(index, dict) and index["name"] not in (None, *self.names):
                 values = range(index["start"], index["stop"], index["step"])

@@ -79,13 +79,19 @@ def _walk(group: Any, prefix: str, remote: bool, above: tuple[Any, ...]) -> Iter
         external = isinstance(link, h5py.ExternalLink)
         if external and remote:
             yield prefix + name, "is a link to another file, which cannot be followed on S3."
-        elif (member := group.get(name)) is None:
+        elif (member := _member(group, name)) is None:
             target = f"{link.path} in {link.filename}" if external else link.path
             yield prefix + name, f"is a link to {target}, which is missing. Put it back."
         elif isinstance(member, h5py.Dataset):
             yield prefix + name, member
         elif isinstance(member, h5py.Group) and member not in (*above, group):
             yield from _walk(member, f"{prefix}{name}/", remote, (*above, group))
+
+
+def _member(group: Any, name: str) -> Any:
+    with suppress(RuntimeError):  # links that lead only to each other
+        return group.get(name)
+    return None
 
 
 def _source_fault(location: str, dataset: Any) -> str | None:

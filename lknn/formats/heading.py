@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from lknn.errors import InputError
 from lknn.formats.names import fold
@@ -12,6 +13,7 @@ from lknn.formats.spelling import is_number, is_word
 
 HEADING_ROWS = 200
 TYPED_ROWS = 30  # enough to see which columns hold numbers
+_EVEN_NAMES = 5  # fewer numbers may rise evenly by chance
 TOTAL_WORDS = ("total", "totals", "grand total")
 _UNIT_NAME = (
     r"(?:[pnuµμmcdhkMG]?(?:m|g|s|[lL]|Hz|Pa|W|Wh|V|A|J|N|K|B|mol|bar|cal|eV)|(?i:ppm|ppb|rpm|bpm|"
@@ -148,10 +150,20 @@ def _looks_like_header(records: Sequence[Record], known: Collection[str]) -> boo
     # pandas numbers the columns of an array from 0.
     counters = [cell for cell in first if is_number(cell)]
     if len(counters) < 2 or counters != [str(count) for count in range(len(counters))]:
-        return False
+        # Years or wavelengths rise in even steps, as a row of measurements would not.
+        alone = len(body) > 2 and _rises_evenly(first) and not any(map(_rises_evenly, body))
+        return None if alone else False
     fractions = any("." in cell or "," in cell for at in numeric for cell in columns[at])
     expected = all(counter in known for counter in counters)
     return True if expected or not first[0] or (fractions and len(counters) > 2) else None
+
+
+def _rises_evenly(record: Record) -> bool:
+    try:
+        steps = {round(b - a, 6) for a, b in pairwise(map(float, filter(None, record)))}
+    except ValueError:
+        return False
+    return len(record) >= _EVEN_NAMES and len(steps) == 1 and steps.pop() > 0
 
 
 def _mostly_numbers(cells: list[str]) -> bool:

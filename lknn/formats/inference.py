@@ -1,6 +1,5 @@
 """Deciding, from a profile of all the training rows, how every file of a job is read."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +18,8 @@ from lknn.formats.profiles import ColumnProfile, Profile
 from lknn.formats.profiling import open_training_table
 from lknn.formats.records import Column, Schema
 
+_TELLING_ROWS = 20  # in fewer, a feature may equal the labels by chance
+
 
 def outline(location: str, roles: Roles, options: ReadOptions) -> Schema:
     """What one training file shows by its header alone. A misspelt name fails here, at once."""
@@ -27,7 +28,10 @@ def outline(location: str, roles: Roles, options: ReadOptions) -> Schema:
             return _array_schema(location, roles, options)
         table = open_training_table(location, roles, options)
     if not table.ragged:
-        _find_roles(Names(location, table.names), roles)
+        _find_roles(names := Names(location, table.names), roles)
+        for name in roles.features or table.names:
+            if not is_unnamed(name) and name not in roles.ignore:
+                names.find(name)  # which refuses two columns of one name
     layout = tuple(table.own_names)
     return Schema(0, layout=layout, delimiter=table.delimiter, decimal=options.decimal)
 
@@ -50,6 +54,8 @@ def infer_schema(
     refuse_repeated_header(
         [*features, *filter(None, (label, target))], roles, options, outlined.layout
     )
+    copies = [] if roles.features else _copies(features, roles)
+    features = [column for column in features if column.name not in copies]
     kinds = _kinds(profile, features, names, roles)
     found_ids = [column for column in features if kinds[column.name] == "id"]
     # Where several columns name the rows, one called id is the likeliest to be wanted in results.
@@ -76,7 +82,7 @@ def infer_schema(
         untyped_labels=label is not None and label_type == "text" and "string" not in label.types,
         numbered_labels=numbered,
         layout=_layout(outlined, profile),
-        left_out=tuple(column.name for column in found_ids),
+        left_out=(*copies, *(column.name for column in found_ids)),
     )
     if kinds[features[0].name] == "vectors":
         return _with_vectors(location, schema, features[0], profile)
@@ -124,13 +130,19 @@ def _candidates(location: str, profile: Profile, names: Names, roles: Roles) -> 
             )
         return [columns[at] for at in chosen]
     # A key that every row shares may be that of any folder above the data, such as run=7.
-    values = Counter(name for name, _ in profile.folder_keys)
-    constant = {c.name for c in columns if values[c.name] == 1 and _is_constant(c)}
+    constant = {c.name for c in columns if c.name in profile.folder_keys and _is_constant(c)}
     aside = (profile.indexes | constant) - {*roles.numbers, *roles.categories}
     named = [c.name for c in columns if not is_unnamed(c.name) and c.name not in aside]
     # Looking each name up refuses two columns of one name.
     found = [names.require(name, "a feature") for name in named if name not in roles.ignore]
     return [columns[at] for at in found if at not in taken and at not in ignored]
+
+
+def _copies(features: Sequence[ColumnProfile], roles: Roles) -> list[str]:
+    """The columns from which labels, targets or ids that were given as arrays were taken."""
+    same = [c for c in features if c.copied_rows == c.rows >= _TELLING_ROWS and not _is_constant(c)]
+    names = [c.name for c in same if c.name not in (*roles.numbers, *roles.categories)]
+    return names if len(names) < len(features) else []
 
 
 def _is_constant(column: ColumnProfile) -> bool:
@@ -159,7 +171,7 @@ def _kinds(
     for name in [name for name in kinds if lists and name != lists[0] and kinds[name] != "id"]:
         reason = f"cannot be a feature beside the vectors in {shown(lists[0])}"
         names_rows = isinstance(doubt := kinds[name], Doubt) and doubt.fix == "id"
-        remedy = f"use --ignore, or --features {shown(lists[0])}"
+        remedy = f"use --ignore, --features {shown(lists[0])}, or --categories if that holds ranges"
         kinds[name] = Doubt(reason, remedy, "id" if names_rows else "ignore")
     return kinds
 
@@ -192,8 +204,9 @@ def _gaps(
 
 def _layout(outlined: Schema, profile: Profile) -> tuple[str, ...]:
     """The first file's header. JSON Lines files have none, so it is then all of their keys."""
-    keys = {name for name, _ in profile.folder_keys}
-    every = tuple(column.name for column in profile.columns if column.name not in keys)
+    every = tuple(
+        column.name for column in profile.columns if column.name not in profile.folder_keys
+    )
     return outlined.layout if profile.headers else every
 
 

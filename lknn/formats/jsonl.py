@@ -42,11 +42,18 @@ class JsonLinesTable(Table):
     def read_wanted(self, wanted: Callable[[int], bool], start: int) -> Iterator[tuple[int, Chunk]]:
         row = 0
         for objects in self._blocks():
-            known = set(map(fold, self.names))
-            self.names += {fold(k): k for k in _keys(objects) if fold(k) not in known}.values()
+            self._add_new_keys(objects)
             positions = list(filter(wanted, range(len(self.names))))
             yield row, self._completed(self._chunk(objects, self._own(positions)), row, positions)
             row += len(objects)
+
+    def _add_new_keys(self, objects: Objects) -> None:
+        """One that differs from a known key only in case is new if a line has both."""
+        known, exact = {fold(name): name for name in self.names}, set(self.names)
+        for key in (key for key in _keys(objects) if key not in exact):
+            twin = known.setdefault(fold(key), key)
+            if twin == key or any(key in row and twin in row for row in objects.values()):
+                self.names.append(key)
 
     def _chunks(
         self, start: int, positions: Sequence[int], numbers: Collection[int]
@@ -65,7 +72,7 @@ class JsonLinesTable(Table):
     def _column(self, objects: Objects, name: str, spellings: list[str]) -> pa.Array:
         """`spellings` are the keys that differ from `name` at most in letter case and spaces."""
         values = [row.get(name) for row in objects.values()]
-        for other in (key for key in spellings if key != name):
+        for other in (key for key in spellings if key != name and key not in self.names):
             pairs = zip(objects.values(), values, strict=True)
             values = [row.get(other) if v is None and name not in row else v for row, v in pairs]
         kinds = set(map(type, values)) - {type(None)}

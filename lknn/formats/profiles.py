@@ -14,9 +14,8 @@ from lknn.formats.names import fold, names_an_id
 
 # A column's lowest values are a sample of it that does not depend on the order of its rows.
 KEPT_WORDS = 1024  # more than a category may have, so that a category's counts are exact
-KEPT_NUMBERS = 4096  # enough to tell whether the numbers repeat
+KEPT_NUMBERS = 1024  # enough to tell whether the numbers repeat
 FEW_NUMBERS = 64  # kept once they plainly do
-MOST_REPEATS = 0.01  # the share of a running number's values that may repeat
 
 Key = TypeVar("Key", str, int)
 
@@ -26,6 +25,7 @@ class ColumnProfile:
     name: str
     rows: int = 0
     missing: int = 0
+    copied_rows: int = 0  # those in which it equals labels, targets or ids that were given apart
     first_gap: str | None = None  # the file
     types: set[str] = field(default_factory=set)  # value types; "text" where a file has none
     other_type: str | None = None  # an Arrow type that can be no feature
@@ -51,7 +51,7 @@ class ColumnProfile:
     vector_range: tuple[list[int], list[int]] | None = None
 
     def add(self, other: "ColumnProfile") -> None:
-        for name in ("rows", "missing", "numbers", "whole", "words", "vectors"):
+        for name in ("rows", "missing", "copied_rows", "numbers", "whole", "words", "vectors"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.zero_padded = max(self.zero_padded, other.zero_padded)
         self.first_gap = self.first_gap or other.first_gap
@@ -79,7 +79,7 @@ class ColumnProfile:
             values, places = np.unique(np.concatenate([self.lowest, values]), return_inverse=True)
             counts = np.bincount(places, np.concatenate([self.lowest_counts, counts])).astype(int)
         values, counts = values[:KEPT_NUMBERS], counts[:KEPT_NUMBERS]
-        many = counts.sum() - len(counts) > MOST_REPEATS * KEPT_NUMBERS
+        many = counts.sum() - len(counts) > KEPT_NUMBERS
         self.repeats_often |= bool(many) and not names_an_id(self.name)
         kept = FEW_NUMBERS if self.repeats_often or self.whole < self.numbers else KEPT_NUMBERS
         self.lowest, self.lowest_counts = values[:kept].copy(), counts[:kept].copy()
@@ -116,7 +116,7 @@ class Profile:
     # Each different header, with a file that has it. JSON Lines files have none.
     headers: list[tuple[str, list[str]]] = field(default_factory=list)
     indexes: set[str] = field(default_factory=set)  # the columns that hold pandas' row labels
-    folder_keys: list[tuple[str, str | None]] = field(default_factory=list)  # the different pairs
+    folder_keys: set[str] = field(default_factory=set)
     arrays: ColumnProfile = field(default_factory=lambda: ColumnProfile(""))  # of array files
 
     def add(self, other: "Profile") -> None:
@@ -131,7 +131,7 @@ class Profile:
         known = [names for _, names in self.headers]
         self.headers += [header for header in other.headers if header[1] not in known]
         self.indexes |= other.indexes
-        self.folder_keys = list(dict.fromkeys(self.folder_keys + other.folder_keys))
+        self.folder_keys |= other.folder_keys
         self.arrays.add(other.arrays)
 
 

@@ -1,6 +1,5 @@
 """Reading a training file through, to count what its columns hold."""
 
-import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -11,18 +10,18 @@ import pyarrow.compute as pc
 from lknn import limits
 from lknn.config import ReadOptions, Roles
 from lknn.core.offsets import EXACT, may_need_offsets
-from lknn.formats import cells, spelling, vectors
+from lknn.formats import spelling
 from lknn.formats.arrays import open_arrays
 from lknn.formats.names import Names, is_unnamed, names_an_id
 from lknn.formats.opening import is_table, open_table
-from lknn.formats.problems import BadCellError, check_width, reading
-from lknn.formats.profiles import KEPT_NUMBERS, KEPT_WORDS, ColumnProfile, Profile
+from lknn.formats.problems import check_width, reading
+from lknn.formats.profiles import ColumnProfile, Profile
 from lknn.formats.tables import Chunk, Table
 from lknn.formats.text import Section
+from lknn.formats.value_counts import ValueCounter, integer_range
 
 _GATHERED_VALUES = 1 << 21
 _TRIED_ROWS = 64
-_GROUPED = r"^[+-]?[1-9]\d{0,2}([%s ']\d{3})+$"
 
 
 def profile_file(
@@ -64,7 +63,7 @@ def _profile_arrays(location: str, roles: Roles, options: ReadOptions) -> Profil
             step = max(_GATHERED_VALUES // width, arrays.chunk_rows(name))
             for start in range(0, rows, step):
                 values = arrays.vectors(name, start, min(start + step, rows))
-                profile.arrays.add_vectors([], _ends(values))
+                profile.arrays.add_vectors([], integer_range(values))
             profile.arrays.vectors = rows
     return profile
 
@@ -75,6 +74,7 @@ class _Profiler:
 
     def __init__(self, table: Table, roles: Roles) -> None:
         self._table, self._roles = table, roles
+        self._counter = ValueCounter(table.location, table.decimal.presume_point)
         self._columns: dict[int, ColumnProfile] = {}
         self._gathered: dict[tuple[int, ...], list[np.ndarray]] = {}
         self._gathered_values = 0
@@ -103,12 +103,14 @@ class _Profiler:
         columns = [self._column(at) for at in range(len(table.names))]
         for at in lists:
             columns[at].rows = rows
+        for at in table.copies:
+            columns[at].copied_rows = rows
         return Profile(
             rows,
             columns,
             [] if table.ragged else [(table.location, table.names)],
             {table.names[at] for at in table.indexes},
-            [(table.names[at], value) for at, value in table.folder_keys.items()],
+            {table.names[at] for at in table.folder_keys},
         )
 
     def _positions(self, count: int) -> dict[str, set[int | None]]:
@@ -187,98 +189,13 @@ class _Profiler:
         for positions, matrices in self._gathered.items():
             for at, values in zip(positions, np.hstack(matrices), strict=True):
                 self._columns[at].rows += len(values)
-                self._add_numbers(self._columns[at], values)
+                self._counter.add_numbers(self._columns[at], values)
         self._gathered, self._gathered_values = {}, 0
 
     def _add_column(self, at: int, column: pa.Array) -> None:
-        profile, table = self._column(at), self._table
-        profile.rows += len(column)
-        self._add_missing(profile, column.null_count)
-        if not len(column := column.drop_null() if column.null_count else column):
-            return
-        typed = table.typed and at not in table.folder_keys
-        profile.types.add(cells.value_type(column.type) if typed else "text")
-        if vectors.is_vector_type(column.type):
-            _add_vectors(profile, column)
-        elif pa.types.is_floating(column.type):
-            self._add_numbers(profile, column.to_numpy().astype(np.float64))
-        elif pa.types.is_integer(column.type):
-            self._add_numbers(profile, column.to_numpy())
-        elif column.type in (pa.string(), pa.bool_()) or cells.is_numeric(column.type):
-            words = ("",) if self._has_role(at, "label") else table.missing_words_of(at)
-            self._add_spelled(profile, pc.utf8_trim_whitespace(column.cast(pa.string())), words)
-        else:
-            profile.other_type = "dates or times" if pa.types.is_temporal(column.type) else None
-            profile.other_type = profile.other_type or f"{column.type} values"
-
-    def _add_spelled(self, profile: ColumnProfile, text: pa.Array, missing: Sequence[str]) -> None:
-        counted = pc.value_counts(text)
-        values, counts = counted.field("values"), counted.field("counts").to_numpy()
-        plain = spelling.plain(values)
-        is_missing, is_number, is_vector = (
-            mask.fill_null(False).to_numpy(zero_copy_only=False)
-            for mask in (
-                pc.is_in(pc.utf8_lower(values), pa.array(missing, pa.string())),
-                pc.match_substring_regex(plain, spelling.ANY_NUMBER),
-                vectors.spells_vector(values),
-            )
-        )
-        self._add_missing(profile, int(counts[is_missing].sum()))
-        if is_number.any():
-            self._add_spelled_numbers(profile, plain.filter(is_number), counts[is_number])
-        if is_vector.any():
-            _add_vectors(profile, values.filter(is_vector), counts[is_vector])
-        if (is_word := ~(is_missing | is_number | is_vector)).any():
-            words, counts = values.filter(is_word), counts[is_word]
-            stray = pc.min(words.filter(plain.filter(is_word).is_valid())).as_py()
-            lowest = pc.bottom_k_unstable(words, KEPT_WORDS).to_numpy()
-            profile.words += int(counts.sum())
-            profile.add_words(
-                list(zip(words.take(lowest).to_pylist(), counts[lowest].tolist(), strict=True)),
-                stray and (stray, self._table.location),
-            )
-
-    def _add_spelled_numbers(
-        self, profile: ColumnProfile, text: pa.Array, counts: np.ndarray
-    ) -> None:
-        """The decimal mark is not settled yet, so 1,234 counts as whole. It could be an id."""
-        marks = "," if self._table.decimal.presume_point else ",."
-        grouped = pc.match_substring_regex(text, _GROUPED % marks)
-        text = pc.if_else(grouped, pc.replace_substring_regex(text, "[., ']", ""), text)
-        text = pc.replace_substring_regex(text, r"^([+-]?\d+)[.,]0*$", r"\1")
-        padded = pc.binary_length(text.filter(pc.match_substring_regex(text, r"^0\d+$")))
-        profile.zero_padded = max(profile.zero_padded, pc.max(padded).as_py() or 0)
-        is_integer = cells.spells_integer(text)
-        if is_integer.any():
-            integers = cells.exact_integers(text.filter(is_integer))
-            self._add_numbers(profile, np.repeat(integers, counts[is_integer]))
-        # Of the marks that are left in a number, the last is the decimal one.
-        rest = pc.replace_substring_regex(text.filter(~is_integer), r"[.,](\d*(e.*)?)$", r"_\1")
-        rest = pc.replace_substring(pc.replace_substring_regex(rest, "[., ']", ""), "_", ".")
-        self._add_numbers(profile, np.repeat(rest.cast(pa.float64()), counts[~is_integer]))
-
-    def _add_numbers(self, profile: ColumnProfile, values: np.ndarray) -> None:
-        """`values` are float64, or integers of any size."""
-        if is_float := values.dtype.kind == "f":
-            finite = np.isfinite(values)
-            self._add_missing(profile, len(values) - int(finite.sum()))
-            values = values if finite.all() else values[finite]
-        if not len(values):
-            return
-        profile.numbers += len(values)
-        profile.whole += int((values == np.rint(values)).sum()) if is_float else len(values)
-        kind = float if is_float else int
-        profile.add_range(kind(values.min()), kind(values.max()))
-        if profile.is_settled:
-            return
-        if not is_float and max(-int(values.min()), int(values.max())) > EXACT:
-            values = values % EXACT  # which keeps them apart, as rounding would not
-        lowest, counts = np.unique(values.astype(np.float64), return_counts=True)
-        profile.add_lowest(lowest[:KEPT_NUMBERS], counts[:KEPT_NUMBERS])
-
-    def _add_missing(self, profile: ColumnProfile, count: int) -> None:
-        profile.missing += count
-        profile.first_gap = profile.first_gap or (self._table.location if count else None)
+        words = ("",) if self._has_role(at, "label") else self._table.missing_words_of(at)
+        typed = self._table.typed and at not in self._table.folder_keys
+        self._counter.add_column(self._column(at), column, words, typed)
 
 
 def _is_plain(kind: pa.DataType) -> bool:
@@ -295,22 +212,6 @@ def _plain_numbers(text: pa.Array, missing: Sequence[str]) -> np.ndarray:
         numbers = spelling.null_where(gaps, text).cast(pa.float64())
     if pc.any(pc.and_(pc.starts_with(text, "0"), pc.greater_equal(numbers, 1.0))).as_py():
         raise pa.ArrowInvalid("zero-padded")
-    return numbers.to_numpy(zero_copy_only=False)
-
-
-def _add_vectors(
-    profile: ColumnProfile, column: pa.Array, counts: np.ndarray | None = None
-) -> None:
-    profile.vectors += len(column) if counts is None else int(counts.sum())
-    # A cell that is not a whole vector gets its message, with its line, when the rows are read.
-    with contextlib.suppress(BadCellError):
-        lengths, ends = pc.value_counts(vectors.vector_lengths(column).drop_null()), None
-        if len(lengths) == 1 and vectors.holds_long_integers(column.type):
-            ends = _ends(vectors.as_vectors(column, lengths[0]["values"].as_py()))
-        profile.add_vectors([(n["values"], n["counts"]) for n in lengths.to_pylist()], ends)
-
-
-def _ends(rows: np.ndarray) -> tuple[list[int], list[int]] | None:
-    if not may_need_offsets(rows.dtype):
-        return None
-    return rows.min(axis=0).tolist(), rows.max(axis=0).tolist()
+    if np.isinf(values := numbers.to_numpy(zero_copy_only=False)).any():
+        raise pa.ArrowInvalid("it may be the word INF")
+    return values

@@ -59,7 +59,7 @@ class Schema:
     offsets: tuple[tuple[int, int], ...] = ()
     # (category column, lower-case word): such as NA, where the training rows have it as a value.
     literal_words: tuple[tuple[str, str], ...] = ()
-    # Columns that name the rows without being the id. They are not features.
+    # Columns that are no features, since they name the rows too or repeat the label.
     left_out: tuple[str, ...] = ()
 
     @property

@@ -6,11 +6,9 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
 
 from lknn.config import ReadOptions
-from lknn.core.offsets import take_off
 from lknn.errors import InputError
 from lknn.formats import cells
 from lknn.formats.arrays import Arrays, open_arrays
@@ -23,7 +21,7 @@ from lknn.formats.records import Batch, Schema, ValueType
 from lknn.formats.suffixes import format_of
 from lknn.formats.tables import Chunk
 from lknn.formats.text import Section
-from lknn.formats.vectors import as_vectors
+from lknn.formats.vectors import as_vectors, prepared
 
 Converted = TypeVar("Converted")
 MAX_ALIGNED_BYTES = 256 << 20  # larger chunks are decompressed again rather than held
@@ -63,12 +61,6 @@ class Source(ABC):
 
     @abstractmethod
     def _pieces(self, rows: int, start: int, stop: int | None) -> Iterator[Piece]: ...
-
-    def _without_codes(self, vectors: np.ndarray) -> np.ndarray:
-        if not (codes := self._options.na_values):
-            return vectors
-        mask = cells.is_missing_code(vectors, codes)
-        return np.where(mask, np.nan, vectors) if mask.any() else vectors
 
 
 def open_source(
@@ -176,8 +168,13 @@ class TableSource(Source):
         table.decimal.settle({table.names[at]: chunk.columns[at] for at in spelled})
         mark, trim = table.decimal.mark, table.trimmed
         if binding.vectors is not None:
-            numbers = convert(binding.vectors, as_vectors, schema.width, schema.offsets)
-            numbers = self._without_codes(numbers)
+            numbers = convert(
+                binding.vectors,
+                as_vectors,
+                schema.width,
+                schema.offsets,
+                self._options.na_values or (),
+            )
         else:
             numbers = cells.as_matrix(list(map(feature, binding.numbers)), chunk.rows)
         columns: dict[str | int, pa.Array] = {
@@ -253,5 +250,7 @@ class ArraySource(Source):
             columns["targets"] = convert(self._target, _as_targets, ".")
         if self._id:
             columns["ids"] = convert(self._id, cells.as_text, False)
-        vectors = self._without_codes(arrays.vectors(self._vectors, start, stop))
-        return Piece(take_off(vectors, self._schema.offsets), columns)
+        vectors = arrays.vectors(self._vectors, start, stop)
+        return Piece(
+            prepared(vectors, self._schema.offsets, self._options.na_values or ()), columns
+        )

@@ -13,6 +13,7 @@ from lknn.formats.problems import shown
 MISSING_CATEGORY = ("", "na", "n/a", "nan", "null", "?", "#n/a", "<na>", "\\n")
 _SPREADSHEET_ERRORS = ("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
 MISSING_NUMBER = (*MISSING_CATEGORY, "none", "-", ".", *_SPREADSHEET_ERRORS)
+INFINITE = r"^[+-]?inf(inity)?$"
 TRUE_WORDS = ("true", "yes")
 FALSE_WORDS = ("false", "no")
 OTHER_MARK = {".": ",", ",": "."}

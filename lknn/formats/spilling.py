@@ -15,6 +15,7 @@ from lknn import paths
 from lknn.errors import InputError
 from lknn.formats import cells, in_memory
 from lknn.formats.arrays import FEATURES
+from lknn.formats.columnar import COPIES
 from lknn.formats.in_memory import as_arrow, as_column, is_lazy, partition_lengths, unordered_steps
 from lknn.formats.problems import shown
 from lknn.formats.records import TEXT
@@ -25,7 +26,6 @@ IN_MEMORY = "the data in memory"  # what reports and messages call it
 CHUNK_BYTES = 8 << 20
 MAX_CHUNK_ROWS = 1 << 16
 _FILE_BYTES = 24 << 20
-_TELLING_ROWS = 20
 
 
 def spill(data: Any, folder: str, extra: Mapping[str, Any] = MappingProxyType({})) -> list[str]:
@@ -103,18 +103,16 @@ def _tables(stream: pa.RecordBatchReader) -> Iterator[pa.Table]:
 
 
 def _write_table(table: pa.Table, extra: Mapping[str, np.ndarray], location: str) -> str:
-    notes = table.schema.pandas_metadata or {}
-    indexes = notes.get("index_columns", [])
+    indexes = (table.schema.pandas_metadata or {}).get("index_columns", [])
     # Labels taken from a frame's index come with its name, and then stand in for it.
     table = table.drop_columns([n for n in extra if n in indexes and n in table.column_names])
     _refuse_clash(table.column_names, extra)
     columns = {name: pa.chunked_array([as_arrow(values)]) for name, values in extra.items()}
-    # The column from which the labels were taken must not stay a feature. Like an index, it then
-    # counts only if an option names it.
+    # The column from which the labels were taken must not stay a feature.
     copies = [name for column in columns.values() for name in _copies(table, column)]
-    if 0 < len(copies) < table.num_columns:
-        notes = notes | {"index_columns": indexes + copies}
-        table = table.replace_schema_metadata({"pandas": json.dumps(notes)})
+    table = table.replace_schema_metadata(
+        (table.schema.metadata or {}) | {COPIES: json.dumps(copies)}
+    )
     for name, column in columns.items():
         table = table.append_column(name, column)
     with paths.write_whole(location) as stream, pa.ipc.new_stream(stream, table.schema) as writer:
@@ -123,18 +121,16 @@ def _write_table(table: pa.Table, extra: Mapping[str, np.ndarray], location: str
 
 
 def _copies(table: pa.Table, values: pa.ChunkedArray) -> Iterator[str]:
-    """The columns that hold just these values, where chance cannot explain that."""
+    """The columns that hold just these values."""
     given = cells.decoded(values)
-    if (
-        len(given) >= _TELLING_ROWS
-        and not pa.types.is_nested(given.type)
-        and len(given.unique()) > 1
-    ):
-        for name, column in zip(table.column_names, table.columns, strict=True):
-            if column[0].as_py() == given[0].as_py():
-                with contextlib.suppress(pa.ArrowException):
-                    if cells.decoded(column).cast(given.type).equals(given):
-                        yield name
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        with contextlib.suppress(pa.ArrowException):
+            parts = (
+                cells.decoded(column[:rows]).cast(given.type).equals(given[:rows])
+                for rows in (8, None)
+            )
+            if all(parts):
+                yield name
 
 
 def _write_partition(frame: Any, extra: Mapping[str, np.ndarray], location: str) -> str:

@@ -1,7 +1,8 @@
 """What the readers of table formats have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -56,6 +57,7 @@ class Table(ABC):
         if options.na_values is not None:
             self.missing_words = ("",)
         self.indexes: set[int] = set()  # the row labels of the pandas frame that was saved
+        self.copies: set[int] = set()  # the columns that equal labels which were given apart
         self.categories: set[int] = set()  # the columns that the file declares to be such
         self.folder_keys: dict[int, str | None] = {}
         self.ranges: dict[int, range] = {}  # indexes that the file describes but does not hold
@@ -90,11 +92,12 @@ class Table(ABC):
         """The names of the columns that the file itself holds."""
         return [self.names[at] for at in self._own(range(len(self.names)))]
 
-    def expect(self, names: Iterable[str]) -> None:
+    def expect(self, names: Collection[str]) -> None:
         """Give a ragged table these columns, with nulls in the rows that lack them."""
         if self.ragged:
-            known = set(map(fold, self.names))
-            self.unseen = {name for name in names if fold(name) not in known}
+            known, twins = set(map(fold, self.names)), Counter(map(fold, names))
+            absent = set(names) - set(self.names)
+            self.unseen = {n for n in absent if fold(n) not in known or twins[fold(n)] > 1}
             self.names += sorted(self.unseen)
 
     def add_folder_keys(self, keys: dict[str, str | None]) -> None:

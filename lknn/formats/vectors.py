@@ -1,5 +1,7 @@
 """Columns that hold a whole vector in each cell: lists, Spark ML's vectors, or lists as text."""
 
+from collections.abc import Collection
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,8 +17,9 @@ _LIST_TYPES = (
 _SPARK_FIELDS = {"type", "size", "indices", "values"}
 _SPARK_SPARSE = 0
 # As Python prints a list or a tuple, NumPy an array, and PostgreSQL an array or a pgvector.
-_START = r"[\s\[]*(np\.\w+\(|[-+]?\.?\d|nan|none|null)"
-_SPELLED = rf"(?is)^\s*(\[{_START}.*\]|\({_START}[^\[\]]*,.*\)|\{{{_START}.*\}})\s*$"
+_ITEM = r"(np\.\w+\()?([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf|nan|none|null|\.\.\.)\)?"
+_ITEMS = rf"[\s\[]*{_ITEM}([\s,;\[\]]+{_ITEM})+[\s,\]]*"
+_SPELLED = rf"(?i)^\s*(\[{_ITEMS}\]|\({_ITEMS}\)|\{{{_ITEMS}\}})\s*$"
 _PUNCTUATION = r"np\.\w+\(|[\[\](){},;]"
 
 
@@ -49,7 +52,9 @@ def vector_lengths(column: pa.Array) -> pa.Array:
     return pc.if_else(_is_sparse(column), pc.struct_field(column, "size").cast(pa.int64()), stored)
 
 
-def as_vectors(column: pa.Array, width: int, offsets: Offsets = ()) -> np.ndarray:
+def as_vectors(
+    column: pa.Array, width: int, offsets: Offsets = (), na_values: Collection[str] = ()
+) -> np.ndarray:
     """A column of vectors as (rows, width). A null is a row of missing values."""
     if cells.is_text(column.type):
         column = _as_lists(column)
@@ -72,12 +77,19 @@ def as_vectors(column: pa.Array, width: int, offsets: Offsets = ()) -> np.ndarra
     except BadCellError as error:
         row = pc.indices_nonzero(column.is_valid())[error.row // width].as_py()
         raise BadCellError(row, str(error)) from None
-    present = take_off(present.reshape(-1, width), offsets)
+    present = prepared(present.reshape(-1, width), offsets, na_values)
     if not column.null_count:
         return present
     vectors = np.full((len(column), width), np.nan, np.result_type(present.dtype, np.float32))
     vectors[column.is_valid().to_numpy(zero_copy_only=False)] = present
     return vectors
+
+
+def prepared(rows: np.ndarray, offsets: Offsets, na_values: Collection[str]) -> np.ndarray:
+    """Less their offsets, and with NaN for each of `--na-values`."""
+    codes = cells.is_missing_code(rows, na_values) if na_values else None
+    rows = take_off(rows, offsets)
+    return np.where(codes, np.nan, rows) if codes is not None and codes.any() else rows
 
 
 def _as_lists(column: pa.Array) -> pa.Array:

@@ -22,12 +22,13 @@ from lknn.reports.history import refusal
 from lknn.reports.tally import FileTally
 from lknn.runtime.job import Hooks, Job, start_job
 from lknn.stages.audit import audit
-from lknn.stages.check import Plan, Request, check, require_possible
+from lknn.stages.check import Request, check, require_possible
 from lknn.stages.ingest import NoReadableFileError, ingest, ingest_all
 from lknn.stages.queries import FileQueries, Queries
 from lknn.stages.query import SELF_JOIN, Output, query
 from lknn.stages.report import write_report
 from lknn.stages.self_join import rows_in_order
+from lknn.stages.thresholds import Plan
 from lknn.stages.write import write
 from lknn.store.dataset import load_vocabulary
 from lknn.store.ledger import Origin
@@ -73,7 +74,7 @@ def answer(
         ):
             results = _result_locations(inputs, given, root, options, input_format)
             if obstacles := folder.obstacles(
-                list(results.values()), origins(asked, folder, results)
+                list(results.values()), _origins(asked, folder, results)
             ):
                 raise _InTheWayError(next(iter(obstacles.values())))
             if given.in_memory and paths.exists(result := results[IN_MEMORY]):
@@ -113,7 +114,9 @@ def _result_locations(
     return dict(zip((file.location for file in given.files), located, strict=True))
 
 
-def origins(asked: Question, folder: OutputFolder, results: Mapping[str, str]) -> dict[str, Origin]:
+def _origins(
+    asked: Question, folder: OutputFolder, results: Mapping[str, str]
+) -> dict[str, Origin]:
     return {
         result: Origin(asked.job, asked.index if source == SELF_JOIN else source, folder.root)
         for source, result in results.items()
@@ -153,7 +156,7 @@ def answer_files(
         answers = job.stage("query", query, job, manifest, plan, output)
         recall, file_recalls = _recalls(job, manifest, plan, asked)
         written = {source: result for source, result in results.items() if source not in failures}
-        folder.claim(list(written.values()), origins(asked, folder, written))
+        folder.claim(list(written.values()), _origins(asked, folder, written))
         # An interruption must not leave new results beside the report of the old ones.
         for location in report_files(reports):
             paths.remove(location)

@@ -10,9 +10,10 @@ from lknn.pipeline.describing import metric_figures
 from lknn.reports import summary
 from lknn.reports.tally import FileTally, Tally
 from lknn.runtime.job import Job
-from lknn.stages.check import Plan, Request
+from lknn.stages.check import Request
 from lknn.stages.query import Answered, Output, tallies_by_file, total_tally
 from lknn.stages.tables import id_column
+from lknn.stages.thresholds import Plan
 from lknn.store.classes import spelled_type
 from lknn.store.dataset import load_vocabulary
 from lknn.store.ledger import Origin

@@ -8,6 +8,7 @@ from typing import Any
 
 from lknn.errors import InputError
 from lknn.formats import InputFile, Search, find_files, spill
+from lknn.formats.folder_keys import SPILL_FOLDER
 from lknn.formats.spilling import name_the_data
 
 
@@ -40,7 +41,7 @@ def locating(
     if inputs is None:
         yield Located()
     elif isinstance(inputs, InMemory):
-        folder = f"{workspace}/given/{uuid.uuid4().hex}"
+        folder = f"{workspace}/{SPILL_FOLDER}/{uuid.uuid4().hex}"
         try:
             yield Located(find_files(spill(inputs.data, folder, inputs.columns)), in_memory=True)
         except InputError as error:

@@ -22,7 +22,6 @@ from lknn.formats import (
 from lknn.pipeline.answering import (
     Question,
     answer_files,
-    origins,
     output_root,
     question,
     reading_rules,
@@ -34,6 +33,7 @@ from lknn.stages.ingest import NoReadableFileError
 from lknn.stages.report import write_report
 from lknn.store.codec import fingerprint
 from lknn.store.history import Handled, History, read_history, write_history
+from lknn.store.ledger import Origin, read_ledger
 from lknn.store.manifest import Manifest
 from lknn.store.outputs import OutputFolder, writing_output
 from lknn.store.versions import awaits_first_build, new_version, open_index, reading_index
@@ -78,7 +78,7 @@ def classify_new_files(
         given = Located(ready, notes=passed_over_notes(search.passed_over))
         with reading_index(index) as manifest:
             asked = question(index, manifest, options)
-            circumstances = _circumstances(output, manifest, options, results)
+            circumstances = _circumstances(output, history, manifest, options, results)
             figures, report = _answer(
                 asked, output, history, given, results, f"{root}/runs/{name}", hooks
             )
@@ -152,7 +152,7 @@ def _due(
         for name, known in history.files.items()
         if known.refused_under and name in files
     }
-    now = _circumstances(output, open_index(index), options, failed) if failed else {}
+    now = _circumstances(output, history, open_index(index), options, failed) if failed else {}
     done = {name: (k.stamp, k.touched, k.refused_under) for name, k in history.files.items()}
     return [f for n, f in files.items() if done.get(n) != (f.stamp, f.touched, now.get(f.location))]
 
@@ -170,13 +170,7 @@ def _answer(
 
     An empty part borrows the columns of another's result, so until there is one it has no figures.
     """
-    # The history knows whose its results are, even once the watched folder has moved.
-    recorded = {f"{output.root}/{k.result}" for k in history.files.values() if not k.refused_under}
-    fresh = {source: result for source, result in results.items() if result not in recorded}
-    obstacles, report = (
-        output.obstacles(list(results.values()), origins(asked, output, fresh)),
-        None,
-    )
+    obstacles, report = _obstacles(output, history, results), None
     own = {source: result for source, result in results.items() if result not in obstacles}
     refused = {source: obstacles[results[source]] for source in results.keys() - own.keys()}
     if rest := [file for file in given.files if file.location in own]:
@@ -193,6 +187,22 @@ def _answer(
         if source in figures and figures[source]["error"] and paths.exists(result):
             figures[source]["error"] += f"\n{result} is left from an earlier version of it."
     return figures, report
+
+
+def _obstacles(
+    output: OutputFolder, history: History, results: Mapping[str, str]
+) -> dict[str, str]:
+    """The history knows whose its results are, even once the watched folder has moved."""
+    ledger, known = read_ledger(output.root), history.files.values()
+    # A refusal may have been for another input's result, but 0.1.0 recorded no such thing.
+    unrecorded = {name for name, entry in ledger.items() if entry.origin is None}
+    own = {
+        f"{output.root}/{k.result}" for k in known if not k.refused_under or k.result in unrecorded
+    }
+    origins = {
+        r: Origin("predict", source, output.root) for source, r in results.items() if r not in own
+    }
+    return output.obstacles(list(results.values()), origins)
 
 
 def _history_of(output: OutputFolder, folder: str, files: Mapping[str, InputFile]) -> History:
@@ -221,11 +231,15 @@ def _forget_withdrawn(history: History, files: Collection[str], output: OutputFo
 
 
 def _circumstances(
-    output: OutputFolder, manifest: Manifest, options: PredictOptions, results: Mapping[str, str]
+    output: OutputFolder,
+    history: History,
+    manifest: Manifest,
+    options: PredictOptions,
+    results: Mapping[str, str],
 ) -> dict[str, str]:
     """For each input, a fingerprint of all but its content that could get it refused."""
     rules = fingerprint(manifest.schema, reading_rules(manifest, options))
-    obstacles = output.obstacles(list(results.values()))
+    obstacles = _obstacles(output, history, results)
     return {
         source: fingerprint(rules, result in obstacles, paths.is_readable(source))
         for source, result in results.items()

@@ -9,10 +9,10 @@ from lknn.index.shard import Search
 from lknn.learned.calibration import interval_of_shares
 from lknn.reports.summary import FileRecall, Recall
 from lknn.runtime.job import Job
-from lknn.stages.check import Plan
 from lknn.stages.errands import Errand, Matches
 from lknn.stages.queries import Queries
 from lknn.stages.searching import in_blocks, placed, run_errands
+from lknn.stages.thresholds import Plan
 from lknn.store.groups import Group, write_group
 from lknn.store.manifest import Manifest
 

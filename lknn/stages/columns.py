@@ -1,8 +1,9 @@
 """Decide what each column is, from every row of every training file."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from lknn import paths
 from lknn.config import ReadOptions, Roles
 from lknn.errors import InputError
 from lknn.formats import EmptyPartError, InputFile, Schema, identity
@@ -15,11 +16,12 @@ from lknn.formats.profiling import open_training_table, profile_file
 from lknn.runtime.job import Job
 from lknn.stages import file_parts
 from lknn.stages.file_parts import FileSpan, PartRecord, in_sections, read_in_parts
+from lknn.store.codec import from_json, to_json
 
 
 @dataclass
 class _Record(PartRecord):
-    profile: Profile = field(default_factory=Profile)
+    profile: str = ""  # where it is: the driver could not hold those of all a wide table's parts
 
 
 def find_schema(
@@ -40,12 +42,12 @@ def find_schema(
 
     profile = Profile()
     for record in read_in_parts(job, _profile_part, files, cut, roles, options, outlined.layout):
-        profile.add(record.profile)
+        profile.add(from_json(paths.read_json(record.profile), Profile))
     schema = infer_schema(location, outlined, profile, roles, options, missing != "error")
     if schema.id and not roles.id:
         job.note(f"Column {shown(schema.id)} names the rows, so it is the id and not a feature.")
     for name in schema.left_out:
-        job.note(f"Column {shown(name)} names the rows, so it is not a feature.")
+        job.note(f"Column {shown(name)} is an id or a copy of the answers, so it is not a feature.")
     return schema
 
 
@@ -84,15 +86,16 @@ def _profile_part(
     options: ReadOptions,
     layout: Sequence[str],
 ) -> _Record:
-    record = _Record()
+    record, profile = _Record(profile=f"{folder}/profile.json"), Profile()
     for span in spans:
         location, rows = span.file.location, (span.start, span.stop)
         try:
-            record.profile.add(profile_file(location, roles, options, layout, rows, span.section))
+            profile.add(profile_file(location, roles, options, layout, rows, span.section))
         except EmptyPartError:
             continue
         except InputError as error:
             if not span.section:
                 raise
             record.failures[location] = str(error)
+    paths.write_json(record.profile, to_json(profile))
     return record

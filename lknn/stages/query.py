@@ -13,10 +13,10 @@ from lknn.formats import TEXT, Schema
 from lknn.reports.tally import FileTally, Tally, count_classes, count_numbers, count_rows
 from lknn.runtime.job import Job
 from lknn.stages import tables
-from lknn.stages.check import Plan
 from lknn.stages.errands import Errand, Matches
 from lknn.stages.queries import FileQueries, Queries
 from lknn.stages.searching import in_blocks, run_errands
+from lknn.stages.thresholds import Plan
 from lknn.store.classes import as_trained
 from lknn.store.codec import from_json, to_json
 from lknn.store.dataset import Dataset, Source, load_vocabulary, recode

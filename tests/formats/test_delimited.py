@@ -250,3 +250,10 @@ def test_limits(tmp_path, monkeypatch):
 def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path, label):
     (path := tmp_path / "t.csv").write_text(f"x,y\n1,{label}\n2,{label}\n", encoding="utf-8")
     assert find_encoding(str(path), None) == "utf_8"
+
+
+def test_a_first_row_of_evenly_rising_numbers_may_be_a_header(tmp_path):
+    path = saved(tmp_path, "400,410,420,430,440\n" + "0.5,0.2,0.7,0.1,0.9\n" * 3)
+    with pytest.raises(InputError, match="--header or --no-header"):
+        read(path)
+    assert len(read(path, ReadOptions(header=True)).numbers) == 3

@@ -108,7 +108,10 @@ def test_a_virtual_dataset_follows_its_sources(jobs, virtual):
 @pytest.mark.parametrize("link", [h5py.SoftLink("/raw/rows"), h5py.ExternalLink("far.h5", "/rows")])
 def test_an_hdf5_link_is_followed(jobs, link):
     write_hdf5(jobs.folder / "far.h5", rows=ROWS)
-    file = write_hdf5(jobs.path(".h5"), **{"raw/rows": ROWS, "other": -ROWS, "X": link})
+    file = write_hdf5(
+        jobs.path(".h5"),
+        **{"raw/rows": ROWS, "other": -ROWS, "X": link, "loop": h5py.SoftLink("/loop")},
+    )
     assert nearest(jobs, jobs.build(file), ROWS[:5]) == [0, 1, 2, 3, 4]
     (jobs.folder / "far.h5").unlink()
     with pytest.raises(lknn.InputError, match=r"'X' is a link to .*which is missing"):
@@ -279,3 +282,17 @@ def test_a_skipped_row_of_empty_cells_is_noted(jobs, form):
     for values, noted in (([3, None, 0], True), ([3, 0, None], False)):
         report = lknn.neighbors(index, jobs.given(form, {"x": values, "z": values}), jobs.path())
         assert any("rows of empty cells" in note for note in report["notes"]) == noted
+
+
+def test_the_output_folders_name_gives_data_in_memory_no_column(jobs):
+    index = jobs.build(REGIONS[["x", "y"]], label="y", na_values="")
+    assert lknn.predict(index, REGIONS[["x"]], jobs.folder / "y=WEST")["labelled"] == 0
+
+
+def test_late_vectors_and_a_late_key_that_differs_only_in_case(jobs):
+    early = [{"t": n % 7 / 3, "padding": "x" * 90} for n in range(25_000)]
+    file = json_lines(jobs, early + [{"t": 0.5, "T": n / 7, "v": [n, 0.5, 1]} for n in range(9)])
+    built = lknn.build(file, jobs.path(), ignore="padding,v", missing="drop")
+    assert (list(features(built)), built["rows"]) == (["t", "T"], 9)
+    built = lknn.build(file, jobs.path(), features="v", missing="drop")
+    assert (built["columns"], built["rows"]) == (3, 9)

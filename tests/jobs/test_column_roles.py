@@ -190,3 +190,30 @@ def test_an_error_about_a_table_in_memory_names_no_scratch_file(jobs, form, valu
             job(jobs.given(form, frame))
         assert "'a'" in str(raised.value)
         assert "given" not in raised.value.args[0]
+
+
+@pytest.mark.parametrize(("count", "spread"), [(30_000, 9000), (400_000, 100_000)])
+def test_a_measurement_whose_lowest_values_all_differ_stays_a_feature(jobs, count, spread):
+    amounts = np.random.default_rng(1).normal(0, spread, count).astype(int)
+    table = pd.DataFrame({"amount_no": amounts, "a": 0.5, "y": 1})
+    assert columns(jobs, table, engine="kdtree") == (["amount_no", "a"], None)
+
+
+def test_a_feature_that_equals_the_labels_in_some_partitions_stays(jobs):
+    labels = NUMBERED % 2
+    frame = NOISE.assign(test=np.where(NUMBERED < 9, 1 - labels, labels))
+    assert columns(jobs, jobs.given("dask", frame), label=labels)[0] == ["a", "b", "test"]
+
+
+def test_words_that_resemble_numbers_are_categories(jobs):
+    rows = "x,age,role,y\n" + "1,[18-25],INF,INF\n2,[26-35],OF,P\n" * 9
+    built = lknn.build(jobs.file(rows), jobs.path(), label="y")
+    assert (list(features(built).values()), built["classes"]) == (
+        ["number", "category", "category"],
+        2,
+    )
+
+
+def test_two_columns_of_one_name_in_a_frame(jobs):
+    with pytest.raises(lknn.InputError, match="both named 'a'"):
+        columns(jobs, SORTED.set_axis(["a", "a", "y"], axis=1))

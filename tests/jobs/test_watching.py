@@ -244,3 +244,13 @@ def test_the_running_score_is_of_the_indexs_present_task(watch):
         watch.run()
     assert (watch.report["rows"], watch.report["labelled"]) == (150, 50)
     assert watch.report["accuracy"] == pytest.approx(ORACLE.score(ROWS[400:450], LABELS[400:450]))
+
+
+def test_another_inputs_result_is_kept_until_its_way_is_cleared(watch, jobs):
+    lknn.predict(watch.index, other := jobs.file(TABLE[:5]), watch.out)
+    watch.drop(other.name, slice(300, 310))
+    assert [watch.run()[0] for _ in range(2)] == [[other.name], []]
+    watch.assert_result(other.name, slice(5))
+    (watch.out / other.name).unlink()
+    assert watch.run() == ([other.name], [])
+    watch.assert_result(other.name, slice(300, 310))
