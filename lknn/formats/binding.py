@@ -90,8 +90,15 @@ def _bind_vectors(
         raise no_rows(table.location)
     lists = [at for at in rest if holds_vectors(sample.columns[at])]
     named = names.find(schema.vectors or "")
-    # A column whose first rows are all missing shows no type, so its name must do.
-    if named in rest and (named in lists or (not lists and len(rest) != schema.width)):
+    # A column whose first rows are all missing shows no type, so its name must do. The name of an
+    # array, such as X, may also be that of one number column among others.
+    by_name = (
+        not lists
+        and named is not None
+        and named in rest
+        and (bool(schema.layout) or len(rest) != schema.width)
+    )
+    if named in lists or by_name:
         return replace(binding, vectors=named)
     if len(lists) == 1:
         return replace(binding, vectors=lists[0])
