@@ -6,6 +6,7 @@ import json
 import re
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import httpx
@@ -21,6 +22,20 @@ ROOT = Path(__file__).parents[2]
 ROWS, LABELS = clustered(900, 4, 0, clusters=3)
 TABLE = pd.DataFrame(ROWS, columns=list("abcd")).assign(label=LABELS)
 PATIENCE = 240
+
+
+class Api(httpx.Client):
+    """The server answers 503 while SQLite is locked, and Prefect's own client then asks again."""
+
+    def __init__(self, url):
+        super().__init__(base_url=url, trust_env=False, timeout=60)
+
+    def send(self, request, **options):
+        for _ in range(10):
+            if (response := super().send(request, **options)).status_code != 503:
+                break
+            time.sleep(1)
+        return response
 
 
 def drop(path, table):
@@ -48,7 +63,7 @@ def serving(config, environment):
             r"^Prefect: (http://127\.0\.0\.1:\d+)$", Path(log.name).read_text(), re.M
         )
         assert address, Path(log.name).read_text()
-        with httpx.Client(base_url=f"{address[1]}/api", trust_env=False, timeout=60) as api:
+        with Api(f"{address[1]}/api") as api:
             yield api
     finally:
         children = job.children(recursive=True) if is_running(job) else []
@@ -155,7 +170,7 @@ def test_prefect_yaml_deploys_to_the_work_pool(installed, tmp_path):
     services = "scheduler", "worker", "prefect-server", "prefect-worker"
     with (
         local_services(environment, tmp_path, *services) as scheduler,
-        httpx.Client(base_url=api_url, trust_env=False, timeout=60) as api,
+        Api(api_url) as api,
     ):
         text = (ROOT / "prefect.yaml").read_text().replace("/data/", f"{tmp_path}/")
         project = yaml.safe_load(text.replace("tcp://scheduler:8786", scheduler))
