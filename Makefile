@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+FLOORS := $(CURDIR)/.venv-floors
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo test test-installed lint bench chaos
+.PHONY: demo test test-installed test-floors lint bench chaos
 
-demo: .venv/installed
+demo: .venv/lknn
 	$(BIN)/lknn demo
 
 test: .venv/installed
@@ -28,7 +29,26 @@ bench: .venv/installed
 chaos: .venv/installed
 	LKNN_CHAOS_FAULTS=112 $(BIN)/pytest --capture no tests/processes/test_chaos.py
 
-.venv/installed: pyproject.toml constraints.txt
+# The lowest version of each dependency that pyproject.toml allows, in an environment of its own.
+test-floors: export PIP_CONSTRAINT := $(FLOORS)/constraints.txt
+test-floors:
+	$(PYTHON) -m venv --clear $(FLOORS)
+	grep -oE '"[a-z0-9-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml \
+		| sed -E 's/"//; s/\[.*\]//; s/>=/==/' > $(PIP_CONSTRAINT)
+	$(FLOORS)/bin/pip install setuptools
+	$(FLOORS)/bin/pip install --no-build-isolation --editable '.[s3,xlsx,hdf5,dashboard]'
+	cd $(FLOORS) && PREFECT_HOME=$(FLOORS)/prefect bin/lknn demo
+	# Left to itself, pip would try hundreds of releases to find the boto3 that suits s3fs.
+	$(FLOORS)/bin/pip install --no-build-isolation --editable '.[dev]' \
+		"$$($(FLOORS)/bin/pip freeze | sed -n 's/^botocore==/boto3==/p')"
+	$(FLOORS)/bin/pytest --numprocesses 2 --dist loadfile
+
+.venv/lknn: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	nvidia-smi --list-gpus 2>/dev/null || infra/install-torch.sh $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/installed: .venv/lknn
 	$(INSTALL) --editable '.[dev]'
 	touch $@

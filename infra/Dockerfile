@@ -8,12 +8,10 @@ COPY constraints.txt infra/service.sh infra/dask.yaml /opt/lknn/
 WORKDIR /data
 
 FROM base AS cpu
-# Name PyTorch's index of CPU-only wheels here, to spare the image several gigabytes of CUDA.
+# A mirror of PyTorch's index of CPU builds, if that cannot be reached.
 ARG TORCH_INDEX
-# hadolint ignore=DL3013 # the constraints pin it
 RUN --mount=target=/source,rw \
-    pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} --no-deps torch \
-    && pip install "/source[s3,xlsx,hdf5]"
+    /source/infra/install-torch.sh python && pip install "/source[s3,xlsx,hdf5,dashboard]"
 USER 1000
 CMD ["lknn", "--help"]
 
@@ -23,6 +21,6 @@ FROM base AS cuda
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
-RUN --mount=target=/source,rw pip install "/source[s3,xlsx,hdf5]"
+RUN --mount=target=/source,rw pip install "/source[s3,xlsx,hdf5,dashboard]"
 USER 1000
 CMD ["lknn", "--help"]

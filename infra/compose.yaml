@@ -3,8 +3,9 @@
 # Add `--profile gpu` for a GPU worker.
 name: lknn
 
+# No image is named, since services that are built at once would race for the one tag. Each gets a
+# tag of its own, on the same layers.
 x-lknn: &lknn
-  image: lknn:cpu
   build: { context: .., dockerfile: infra/Dockerfile, target: cpu, args: [TORCH_INDEX] }
   entrypoint: [/opt/lknn/service.sh]
   init: true
@@ -72,7 +73,6 @@ services:
   gpu-worker:
     <<: *lknn
     profiles: [gpu]
-    image: lknn:cuda
     build: { context: .., dockerfile: infra/Dockerfile, target: cuda }
     command: [gpu-worker]
     depends_on: [scheduler]

@@ -8,6 +8,7 @@ metadata:
 spec:
   scheduler:
     spec:
+      enableServiceLinks: false # the Service lknn-scheduler would set LKNN_SCHEDULER_PORT
       securityContext: &user { runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000 }
       containers:
         - name: scheduler

@@ -5,6 +5,10 @@ class LknnError(Exception):
     """A failure that lknn can explain. The command line exits with status 1."""
 
 
+class LockLostError(LknnError):
+    """Another job has taken over the folder on S3 that this one was writing to."""
+
+
 class InputError(LknnError, ValueError):
     """The user's files or options are at fault. The command line exits with status 2."""
 

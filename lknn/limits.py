@@ -1,4 +1,8 @@
-"""The largest inputs that lknn accepts. docs/reference.md lists them for users."""
+"""The systems and the largest inputs that lknn accepts. docs/reference.md lists them for users."""
+
+import sys
+
+from lknn.errors import InputError
 
 MAX_COLUMNS = 65_536  # keeps the scan's 8-bit dot products inside 32-bit sums
 MAX_K = 10_000
@@ -9,3 +13,12 @@ MAX_PARTITIONS = 10_000
 MAX_LINE_BYTES = 16 << 20
 MAX_MAGNITUDE = 1e150  # squares must stay finite in float64
 MAX_RADIUS_NEIGHBORS = 1_000_000  # for one query
+
+
+def require_supported_system() -> None:
+    """Jobs rely on POSIX: on syncing folders, on signals, and on paths that slashes divide."""
+    if sys.platform == "win32":
+        raise InputError(
+            "lknn does not run on Windows itself. Install it in WSL, the Windows Subsystem for "
+            "Linux: `wsl --install` sets that up."
+        )

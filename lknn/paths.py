@@ -1,16 +1,18 @@
 """Local paths and s3:// URLs, handled alike. A location is always a string."""
 
+import errno
 import json
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 import fsspec
 
 from lknn.errors import InputError
+from lknn.limits import require_supported_system
 
 _DRAFT_NAME = 50  # characters: a draft must fit a file system's 255 bytes if its file does
 _S3_URL = re.compile(r"s3://(arn:[\w:-]+|[\w.-]+)(/[^/].*|/*)", re.DOTALL)
@@ -22,6 +24,7 @@ def is_remote(location: str) -> bool:
 
 def absolute(location: str | os.PathLike[str]) -> str:
     """The location as a worker with another working directory must be given it."""
+    require_supported_system()
     text = os.fspath(location)
     if is_remote(text):
         if not _S3_URL.fullmatch(text):
@@ -40,10 +43,11 @@ def filesystem(location: str) -> fsspec.AbstractFileSystem:
     if not is_remote(location):
         return fsspec.filesystem("file", auto_mkdir=True)
     try:
-        # Other processes write to the bucket, so a cached listing would go stale.
-        return fsspec.filesystem("s3", use_listings_cache=False)
+        from lknn.s3 import S3
     except ImportError as error:
         raise InputError(f"{location}: S3 needs lknn's `s3` extra (the s3fs package).") from error
+    # Other processes write to the bucket, so a cached listing would go stale.
+    return S3(use_listings_cache=False)
 
 
 @contextmanager
@@ -82,19 +86,74 @@ def children(folder: str) -> list[str]:
 
 
 def remove(location: str) -> None:
+    """Delete a file or a whole folder, if it exists."""
     fs = filesystem(location)
     if is_remote(location):
-        for key in fs.find(location):  # `rm` would take the brackets in a name for a pattern
-            fs.rm_file(key)
+        fs.delete_keys(fs.find(location))
     elif fs.exists(location):
         fs.rm(location, recursive=True)
 
 
-def flush(location: str) -> None:
-    """Get a local file, or all those in a folder, onto the disk, to outlast a power cut."""
-    for file in () if is_remote(location) else filesystem(location).find(location):
-        with open(file, "rb") as stream:
-            os.fsync(stream.fileno())
+def remove_all(locations: Collection[str]) -> None:
+    """Delete many files or folders. On S3 their parents are listed once, not each of them."""
+    for parent, names in _by_folder(locations).items():
+        if len(names) == 1 or not is_remote(parent):
+            for name in names:
+                remove(f"{parent}/{name}")
+            continue
+        fs, start = filesystem(parent), len(parent.removeprefix("s3://")) + 1
+        fs.delete_keys([key for key in fs.find(parent) if key[start:].partition("/")[0] in names])
+
+
+def remove_if_empty(folder: str) -> None:
+    if not is_remote(folder):  # a bucket has no empty folders
+        with suppress(OSError):
+            os.rmdir(folder)
+
+
+def _by_folder(locations: Iterable[str]) -> dict[str, set[str]]:
+    names: dict[str, set[str]] = {}
+    for folder, name in (location.rsplit("/", 1) for location in locations):
+        names.setdefault(folder, set()).add(name)
+    return names
+
+
+def sync(path: str) -> None:
+    """Get a local file's content, or the names in a local folder, onto the disk."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:  # a user may be allowed to add to a folder, but not to open it
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: str) -> None:
+    """Create a local folder and any missing parents, so that they outlast a power cut."""
+    if not is_remote(folder) and not os.path.isdir(folder):
+        make_folder(parent := os.path.dirname(folder))
+        os.makedirs(folder, exist_ok=True)
+        sync(parent)
+
+
+def flush(folders: Iterable[str], root: str) -> None:
+    """Get local folders onto the disk: all that they hold, and their parents up to `root`."""
+    if is_remote(root):
+        return
+    parents = {root}
+    for folder in folders:
+        for inner, _, files in os.walk(folder):
+            for path in (*(f"{inner}/{name}" for name in files), inner):
+                sync(path)
+        while (folder := os.path.dirname(folder)).startswith(f"{root}/"):
+            parents.add(folder)
+    for parent in parents:
+        sync(parent)
 
 
 def draft_beside(location: str) -> str:
@@ -103,35 +162,41 @@ def draft_beside(location: str) -> str:
 
 
 @contextmanager
-def write_whole(location: str) -> Iterator[IO[bytes]]:
-    """Open a file that appears complete when the block ends, or not at all."""
-    draft, fs = draft_beside(location), filesystem(location)
+def write_whole(location: str, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Open a file that appears complete when the block ends, or not at all.
+
+    A `durable` one is on the disk by then, and so outlasts a power cut.
+    """
+    draft, fs, folder = draft_beside(location), filesystem(location), os.path.dirname(location)
+    if durable := durable and not is_remote(location):
+        make_folder(folder)
     try:
         with fs.open(draft, "wb") as stream:
             yield stream
-        flush(draft)
+        if durable:
+            sync(draft)
         (fs.cp_file if is_remote(location) else os.replace)(draft, location)
+        if durable:
+            sync(folder)
     finally:
         remove(draft)
 
 
-def write_json(location: str, value: Any, indent: int | None = None) -> None:
+def write_json(location: str, value: Any, indent: int | None = None, durable: bool = True) -> None:
     content = json.dumps(value, indent=indent, allow_nan=False).encode()
     if is_remote(location):
         filesystem(location).pipe_file(location, content)  # one PUT is already all or nothing
         return
-    with write_whole(location) as stream:
+    with write_whole(location, durable) as stream:
         stream.write(content)
 
 
 def remove_drafts(locations: Iterable[str]) -> None:
     """Delete what killed writers of these files left beside them."""
-    names: dict[str, set[str]] = {}
-    for folder, name in (location.rsplit("/", 1) for location in locations):
-        names.setdefault(folder, set()).add(name[:_DRAFT_NAME])
-    for folder in names:
+    for folder, names in _by_folder(locations).items():
+        drafted = {name[:_DRAFT_NAME] for name in names}
         for child in children(folder):
-            if child.endswith(".draft") and child[1:].rsplit(".", 2)[0] in names[folder]:
+            if child.endswith(".draft") and child[1:].rsplit(".", 2)[0] in drafted:
                 remove(f"{folder}/{child}")
 
 

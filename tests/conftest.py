@@ -28,6 +28,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_secrets(tmp_path_factory):
+    """The passwords and keys that lknn makes stay out of the user's own folder."""
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
+
+
 @pytest.fixture(scope="session")
 def prefect_home(tmp_path_factory):
     """One database for the whole run, since creating it takes half a minute."""

@@ -7,16 +7,18 @@ import sys
 from types import FrameType
 
 from lknn.errors import InputError, LknnError
+from lknn.limits import require_supported_system
 
 
 def main() -> None:
     # Importing the libraries makes a million objects, none of them garbage. Collecting among
     # them, on the way in and on the way out, would be a third of a small job's time.
     gc.set_threshold(200_000)
-    from lknn.cli.commands import app
-
     signal.signal(signal.SIGTERM, _stop)
     try:
+        require_supported_system()
+        from lknn.cli.commands import app
+
         app()
     except Exception as error:
         if os.environ.get("LKNN_DEBUG"):

@@ -69,9 +69,10 @@ def run_flow(
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     from lknn import flows
     from lknn.api import FilesFailedError
+    from lknn.flows.passwords import explaining_a_refused_password
 
     try:
-        with flows.watched_by(progress):
+        with flows.watched_by(progress), explaining_a_refused_password():
             repair = {"repair": True} if command == "build" else {}
             return dict(getattr(flows, command)(**places, **repair, options=options))
     except FilesFailedError as error:

@@ -10,14 +10,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
+from numba import types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-_FEATURES = set(
-    (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
-)
+from lknn.core.kernel_cache import CPU_FEATURES
+
+_FEATURES = set(CPU_FEATURES.split(","))
 HAS_AVX512 = "+avx512f" in _FEATURES
 HAS_VNNI = "+avx512vnni" in _FEATURES
 HAS_AVX2 = "+avx2" in _FEATURES

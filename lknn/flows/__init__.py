@@ -22,6 +22,9 @@ from lknn.flows.jobs import (  # noqa: E402
     tune,
     watched_by,
 )
+from lknn.flows.passwords import use_a_password  # noqa: E402
+
+use_a_password()
 
 __all__ = [
     "build",

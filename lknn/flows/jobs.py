@@ -1,12 +1,13 @@
 """A flow for each command. Parameters are stored in clear, so they never hold credentials."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from prefect import flow, get_run_logger, task
+from prefect import get_run_logger, task
 from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 
@@ -22,6 +23,7 @@ from lknn.config import (
     check_options,
 )
 from lknn.experiment import run_experiment
+from lknn.flows.parameters import AbridgedFlow
 from lknn.formats import find_files, has_settled
 from lknn.reports.artifact import summary_markdown
 from lknn.runtime.job import Hooks
@@ -41,7 +43,11 @@ def watched_by(progress: Progress) -> Iterator[None]:
         _progress.reset(token)
 
 
-@flow(name="lknn-build", persist_result=False)
+def _flow(name: str) -> Callable[[Callable[..., dict[str, Any]]], AbridgedFlow]:
+    return functools.partial(AbridgedFlow, name=name, persist_result=False)
+
+
+@_flow("lknn-build")
 def build(
     files: list[str],
     index: str,
@@ -70,7 +76,7 @@ def build(
     return built
 
 
-@flow(name="lknn-classify-new-files", persist_result=False)
+@_flow("lknn-classify-new-files")
 def classify_new_files(
     index: str,
     folder: str,
@@ -101,7 +107,7 @@ def classify_new_files(
     return outcome
 
 
-@flow(name="lknn-predict", persist_result=False)
+@_flow("lknn-predict")
 def predict(
     index: str, files: list[str], out: str, options: PredictOptions = PredictOptions()
 ) -> dict[str, Any]:
@@ -109,7 +115,7 @@ def predict(
     return _published(pipeline.answer(index, files, out, options, _hooks(options)))
 
 
-@flow(name="lknn-neighbors", persist_result=False)
+@_flow("lknn-neighbors")
 def neighbors(
     index: str, files: list[str], out: str, options: NeighborsOptions = NeighborsOptions()
 ) -> dict[str, Any]:
@@ -117,13 +123,13 @@ def neighbors(
     return _published(pipeline.answer(index, files or None, out, options, _hooks(options)))
 
 
-@flow(name="lknn-tune", persist_result=False)
+@_flow("lknn-tune")
 def tune(files: list[str], out: str, options: TuneOptions = TuneOptions()) -> dict[str, Any]:
     """Choose k, the weights and the metric by cross-validation."""
     return _published(pipeline.tune(files, out, options, _hooks(options)))
 
 
-@flow(name="lknn-experiment", persist_result=False)
+@_flow("lknn-experiment")
 def experiment(out: str, options: ExperimentOptions = ExperimentOptions()) -> dict[str, Any]:
     """Reproduce the learned kd-tree paper. Run again after an interruption, it resumes."""
     table = run_experiment(out, options, _hooks(options))

@@ -18,12 +18,19 @@ from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLi
 from prefect.deployments import run_deployment
 from prefect.deployments.runner import EntrypointType, RunnerDeployment
 from prefect.schedules import Cron
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    get_current_settings,
+    temporary_settings,
+)
 
 from lknn.config import ServeOptions
 from lknn.config_file import Served
 from lknn.errors import InputError, LknnError
 from lknn.flows.jobs import build, classify_new_files
+from lknn.flows.parameters import require_storable
+from lknn.flows.passwords import explaining_a_refused_password, server_password
 
 _LOOPBACK = "127.0.0.1"
 _START_SECONDS = 180  # a first start creates the database
@@ -62,8 +69,7 @@ def serve(served: Served) -> None:
     # Otherwise a closed terminal would leave the server running.
     if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
-    with _server(served.serve.port) as address:
-        print(f"Prefect: {address}", flush=True)
+    with _server(served.serve.port), explaining_a_refused_password():
         for deployment in made:
             identifier = str(deployment.apply())
             with prefect.get_client(sync_client=True) as client:
@@ -76,13 +82,15 @@ def serve(served: Served) -> None:
 
 
 def _deploy(flow: Any, own: ServeOptions, cron: str, given: dict[str, Any]) -> RunnerDeployment:
+    parameters = given | {"index": own.index, "settle_seconds": own.settle_seconds}
+    require_storable(parameters, flow.name)
     try:
         deployment: RunnerDeployment = flow.to_deployment(
             own.name,
             paused=False,
             schedule=Cron(cron, timezone=own.timezone),
             concurrency_limit=_ONE_AT_A_TIME,
-            parameters=given | {"index": own.index, "settle_seconds": own.settle_seconds},
+            parameters=parameters,
             entrypoint_type=EntrypointType.MODULE_PATH,
         )
     except ValueError as error:
@@ -92,21 +100,27 @@ def _deploy(flow: Any, own: ServeOptions, cron: str, given: dict[str, Any]) -> R
 
 
 @contextlib.contextmanager
-def _server(port: int) -> Iterator[str]:
-    """The configured server's address, or that of a local one, which runs until the block ends."""
+def _server(port: int) -> Iterator[None]:
+    """Use the configured server, or else run a local one until the block ends, and say which."""
     settings = get_current_settings()
     if settings.api.url:
         with prefect.get_client(sync_client=True) as client:
             if error := client.api_healthcheck():
                 raise InputError(f"Cannot reach the Prefect server at {settings.api.url}: {error}")
-        yield settings.ui_url or settings.api.url
+        print(f"Prefect: {settings.ui_url or settings.api.url}", flush=True)
+        yield
         return
     address = f"http://{_LOOPBACK}:{(port := _free_port(port))}"
     line = [sys.executable, "-c", _PREFECT_UNTIL_ORPHANED, "server", "start", "--host", _LOOPBACK]
+    password, whereabouts = server_password()
+    api = f"{address}/api"
+    required = {"PREFECT_API_URL": api, "PREFECT_SERVER_API_AUTH_STRING": password}
     own = {
         # By default any web page that the user opens could call the server.
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address,
         "PREFECT_UI_API_URL": "/api",
+        # By default it copies its UI into site-packages, where many users may not write.
+        "PREFECT_UI_STATIC_DIRECTORY": str(settings.home / "ui"),
         # Leases kept in memory die with the server, and a run's slot would stay taken for ever.
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": _LEASES_ON_DISK,
     }
@@ -115,7 +129,7 @@ def _server(port: int) -> Iterator[str]:
         # In a session of its own, it outlasts Ctrl-C until the schedules have been paused.
         subprocess.Popen(
             [*line, "--port", str(port)],
-            env=own | os.environ | {"PREFECT_API_URL": f"{address}/api"},
+            env=own | os.environ | required,
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
@@ -126,8 +140,9 @@ def _server(port: int) -> Iterator[str]:
             if not _comes_up(server, address):
                 log.seek(0)
                 raise LknnError(f"The Prefect server did not start:\n{log.read()[-600:]}")
-            with temporary_settings({PREFECT_API_URL: f"{address}/api"}):
-                yield address
+            print(f"Prefect: {address}\nIts password is {whereabouts}", flush=True)
+            with temporary_settings({PREFECT_API_URL: api, PREFECT_API_AUTH_STRING: password}):
+                yield
         finally:
             server.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -115,7 +115,10 @@ def _write_table(table: pa.Table, extra: Mapping[str, np.ndarray], location: str
     )
     for name, column in columns.items():
         table = table.append_column(name, column)
-    with paths.write_whole(location) as stream, pa.ipc.new_stream(stream, table.schema) as writer:
+    with (
+        paths.write_whole(location, durable=False) as stream,
+        pa.ipc.new_stream(stream, table.schema) as writer,
+    ):
         writer.write_table(table.combine_chunks())
     return location
 

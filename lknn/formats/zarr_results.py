@@ -52,6 +52,7 @@ def _values(column: pa.Array) -> np.ndarray:
 
 def write_zarr(location: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     draft = paths.draft_beside(location)
+    paths.make_folder(os.path.dirname(location))
     try:
         _write_group(draft, schema, tables)
         _publish(draft, location)
@@ -86,9 +87,11 @@ def _write_group(location: str, schema: pa.Schema, tables: Iterable[pa.Table]) -
 def _publish(draft: str, location: str) -> None:
     if not paths.is_remote(location):
         earlier = f"{draft}.earlier"
+        paths.flush([draft], os.path.dirname(draft))
         if os.path.lexists(location):
             os.rename(location, earlier)
         os.rename(draft, location)
+        paths.sync(os.path.dirname(location))
         paths.remove(earlier)
         return
     # S3 cannot rename a folder. The group exists only while its root file does.

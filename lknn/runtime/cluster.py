@@ -2,19 +2,22 @@
 
 import contextlib
 import logging
+import os
 import tempfile
 import threading
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 import dask
 import distributed
 from dask.system import CPU_COUNT
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Security
 from distributed.comm import CommClosedError
 from distributed.system import MEMORY_LIMIT
 from distributed.utils import silence_logging_cmgr
 
+from lknn import credentials
 from lknn.config import RunOptions
 from lknn.errors import InputError, LknnError
 from lknn.gpu.cards import may_search, visible_gpus
@@ -23,6 +26,7 @@ from lknn.runtime.budget import CUDA_BASELINE, Budget, beside_cuda, parse_memory
 
 _CONNECT_SECONDS = 15
 _GPU_THREADS = 8
+_SCHEDULER_PORT = 8786
 _LOOPBACK = "127.0.0.1"
 _EMBEDDED = {
     # Tasks return only small records, so there is nothing to spill, and a pause would never end.
@@ -65,12 +69,7 @@ _embedded_settings = _EmbeddedSettings()
 def connect(options: RunOptions) -> Iterator[tuple[Client, bool]]:
     """Yields a client, and whether its cluster was started for this job alone."""
     if options.scheduler is not None:
-        try:
-            client = Client(options.scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
-        except (OSError, ValueError, TypeError) as error:
-            raise InputError(
-                f"Cannot reach the Dask scheduler at {options.scheduler}: {error}"
-            ) from None
+        client = _named_client(options.scheduler)
         with client, _explaining_a_lost_scheduler(client, options.scheduler):
             yield client, False
     elif options.workers is None and (own := _callers_client()):
@@ -78,6 +77,21 @@ def connect(options: RunOptions) -> Iterator[tuple[Client, bool]]:
     else:
         with _embedded(options) as client:
             yield client, True
+
+
+def _named_client(address: str) -> Client:
+    """The scheduler of `infra/local.sh` admits only those who hold the key that it stored."""
+    url, security, hint = address, None, ""
+    try:
+        place = urlsplit(address if "://" in address else f"tcp://{address}")
+        key = credentials.scheduler_key_file(place.port or _SCHEDULER_PORT)
+        if credentials.is_loopback(place.geturl()) and os.path.exists(key):
+            security = Security(tls_ca_file=str(key), tls_client_cert=str(key), tls_client_key=None)
+            url = f"tls://{place.netloc}"
+            hint = f"\nIf infra/local.sh does not run that scheduler, delete {key}."
+        return Client(url, timeout=_CONNECT_SECONDS, security=security, set_as_default=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot reach the Dask scheduler at {address}: {error}{hint}") from None
 
 
 @contextlib.contextmanager

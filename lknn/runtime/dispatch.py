@@ -1,4 +1,15 @@
-"""Handing tasks to a cluster's workers, and seeing them through."""
+"""Handing tasks to a cluster's workers, and seeing them through.
+
+Dask runs each task, retries it, and moves it if its worker dies. The driver chooses the worker,
+and holds a task back until one has a thread free, for what Dask's own scheduling cannot do:
+
+- Keep file work off GPU workers. Dask can require a resource, but not the lack of one, and it
+  lets any idle worker steal a task that only prefers certain workers.
+- Send a shard's tasks to the worker that has it loaded. Dask knows nothing of that cache.
+- Give a worker that joins no work until it has shown that it has this lknn and sees the files.
+- After a failure, start no more tasks but wait for those that run. A task that Dask cancels keeps
+  running unseen, and would write into a folder that the job has cleared.
+"""
 
 import collections
 import threading
@@ -11,6 +22,8 @@ from typing import Any
 from distributed import Future, KilledWorker
 
 from lknn.errors import LknnError
+from lknn.fence import Fence, active_fence, fenced
+from lknn.runtime.backlog import Backlog
 from lknn.runtime.workers import REFRESH_SECONDS, WAIT_FOR_WORKERS, Workers
 
 _RETRIES = 2
@@ -41,7 +54,14 @@ class Dispatch:
         self._failures: dict[int, BaseException] = {}
 
     def run(self, on_done: Callable[[], None]) -> list[Any]:
-        """After a failure the running tasks are left to end, so that none outlives the job."""
+        """Give each task's result, or raise the failure of the earliest task that had one."""
+        with Backlog(self._client, self.name) as backlog:
+            results = self._run(backlog, on_done)
+        if self._failures:
+            raise self._failures[min(self._failures)]
+        return results
+
+    def _run(self, backlog: Backlog, on_done: Callable[[], None]) -> list[Any]:
         results: list[Any] = [None] * len(self.tasks)
         while self._running or (self._queues and not self._failures):
             idle = self._idle_threads()
@@ -51,6 +71,8 @@ class Dispatch:
             for worker in idle:
                 if self._queues and not self._failures:
                     self._submit(self._take(worker), worker)
+            if self._workers.may_grow:
+                backlog.show(0 if self._failures else sum(map(len, self._queues.values())))
             # `distributed.wait` needs a current client, which would be the whole process's.
             self._any_done.wait(REFRESH_SECONDS)
             self._any_done.clear()
@@ -62,8 +84,6 @@ class Dispatch:
                         self._failures[position] = outcome
                     on_done()
             self._take_back_from_the_lost()
-        if self._failures:
-            raise self._failures[min(self._failures)]
         return results
 
     def _idle_threads(self) -> list[str]:
@@ -101,6 +121,7 @@ class Dispatch:
         future = self._client.submit(
             _attempt,
             self.tasks[position],
+            active_fence.get(),
             key=f"{self.name}-{uuid.uuid4().hex}",
             workers=[worker],
             # When Dask moves such a task it disregards resources, and its scheduler then fails.
@@ -146,9 +167,10 @@ class Dispatch:
         )
 
 
-def _attempt(task: Task) -> Any:
+def _attempt(task: Task, fence: Fence | None) -> Any:
     """lknn's own errors are returned, not raised: Dask would log them and try again."""
     try:
-        return task.function(*task.arguments)
+        with fenced(fence):
+            return task.function(*task.arguments)
     except LknnError as error:
         return error

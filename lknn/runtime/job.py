@@ -20,6 +20,7 @@ from lknn import paths
 from lknn.config import RunOptions
 from lknn.errors import InputError
 from lknn.gpu.cards import NO_CARD, Card, inspect_card, may_search, weakest
+from lknn.runtime.backlog import Backlog
 from lknn.runtime.budget import Budget, parse_memory
 from lknn.runtime.cluster import connect
 from lknn.runtime.dispatch import Dispatch, Task
@@ -139,7 +140,7 @@ class Job:
     def keep(self, value: Any) -> str:
         """Store a value that many tasks will need, and give its location."""
         stem = self.folder(_keep, value)
-        if paths.exists(f"{stem}.json"):
+        with contextlib.suppress(FileNotFoundError, ValueError):  # a record cut short is no record
             return str(paths.read_json(f"{stem}.json"))
         return _run_part(_keep, stem, (value,))
 
@@ -156,7 +157,7 @@ def _keep(folder: str, value: Any) -> str:
 
 def _run_part(function: Callable[..., T], stem: str, part: tuple[Any, ...]) -> T:
     result = function(f"{stem}-{uuid.uuid4().hex[:8]}", *part)
-    paths.write_json(f"{stem}.json", to_json(result))
+    paths.write_json(f"{stem}.json", to_json(result), durable=False)
     return result
 
 
@@ -166,9 +167,11 @@ def start_job(
 ) -> Iterator[Job]:
     """`needs` are locations that every worker must be able to see."""
     memory = None if options.memory is None else parse_memory(options.memory)
-    with connect(options) as (client, embedded):
-        workers = Workers(client)
+    with connect(options) as (client, embedded), Backlog(client, "lknn") as backlog:
+        workers = Workers(client, may_grow=not embedded)
         if not embedded:
+            # This has an adaptive cluster start its first worker, and keep one between stages.
+            backlog.show(1)
             # A fresh name, so that a worker's own folder of the same path cannot pass for it.
             paths.write_json(token := f"{workspace}/start/{uuid.uuid4().hex}.json", None)
             workers.require([token, *needs])

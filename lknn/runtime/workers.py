@@ -20,8 +20,9 @@ REFRESH_SECONDS = 1.0
 
 
 class Workers:
-    def __init__(self, client: Client) -> None:
-        self.client = client
+    def __init__(self, client: Client, may_grow: bool = False) -> None:
+        """A cluster `may_grow` unless lknn started it: Dask does not tell whether one adapts."""
+        self.client, self.may_grow = client, may_grow
         self.affinities: dict[str, Hashable] = {}  # of the data that each one loaded last
         self._needs: Sequence[str] = ()
         self._inspected = set[str]()
@@ -29,17 +30,21 @@ class Workers:
         self._seen_at = -math.inf
 
     def present(self) -> dict[str, Any]:
-        """Waits a while for the first: a queueing system may still be starting them."""
+        """Describe the workers. If there are none, wait: a queueing system may be starting them."""
         if time.monotonic() > self._seen_at + REFRESH_SECONDS and not self._refresh():
-            log.info("Waiting up to %d s for a Dask worker.", WAIT_FOR_WORKERS)
+            log.info("Waiting for a Dask worker.")
             deadline = time.monotonic() + WAIT_FOR_WORKERS
             while not self._refresh():
-                if time.monotonic() > deadline:
+                if time.monotonic() > deadline and not self._are_on_their_way():
                     raise LknnError(
                         f"The Dask scheduler has had no worker for {WAIT_FOR_WORKERS} s."
                     )
                 time.sleep(0.2)
         return self._seen
+
+    def _are_on_their_way(self) -> bool:
+        """Whether the caller's cluster object has asked for workers, as of a batch queue."""
+        return self.may_grow and bool(getattr(self.client.cluster, "requested", None))
 
     def _refresh(self) -> bool:
         self._seen = self.client.sync(self.client.scheduler.identity, n_workers=-1)["workers"]

@@ -25,6 +25,7 @@ _SHARD_SHARE = 0.6  # of a worker's memory for data; its queries have the rest
 _PAIR_BYTES = 160  # a neighbour, in all the copies between the heap and a result table
 _MOST_QUERIES = 1 << 18
 _FEWEST_QUERIES = 512
+_BLOCKS_TO_GROW_BY = 16
 
 
 def placed(job: Job, layout: Layout, search: Search) -> Search:
@@ -58,6 +59,8 @@ def in_blocks(job: Job, layout: Layout, errand: Errand[T], pairs: float = 0) -> 
     if _fits_whole(job.budget, layout):
         threads = job.threads(errand.search.on_gpu)
         blocks = max(blocks, min(-(-blocks // threads) * threads, count // _FEWEST_QUERIES))
+    if job.workers.may_grow:  # an adaptive cluster adds workers only for tasks that wait
+        blocks = max(blocks, min(_BLOCKS_TO_GROW_BY, count // (4 * _FEWEST_QUERIES)))
     size = max(-(-count // max(blocks, 1)), 1)
     return [replace(errand, queries=run) for run in runs(errand.queries, size)]
 

@@ -96,8 +96,9 @@ class _Wave:
     def run(self, returns: Any) -> list[Any]:
         parts = [(self.layout, errand) for errand in self.errands]
         results = self.job.run(_merge_and_finish, parts, returns=returns, supply=self._partials)
-        for location in sorted(self.spent, key=lambda name: not name.endswith(".json")):
-            paths.remove(location)
+        records = {location for location in self.spent if location.endswith(".json")}
+        paths.remove_all(records)  # first, so that no record outlives what it describes
+        paths.remove_all(self.spent - records)
         return results
 
     def _partials(self, pending: list[int]) -> list[tuple[Any, ...]]:

@@ -1,10 +1,12 @@
 """Join each input's pieces into its result file."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
 from lknn import paths
+from lknn.errors import DamagedStoreError
 from lknn.formats import with_typed_predictions, write_result
 from lknn.runtime.dispatch import Task
 from lknn.runtime.job import Job
@@ -45,15 +47,18 @@ def _write_files(
     for result, model, pieces in files:
         # A CSV result has no types, and keeps each label as the training files spelled it.
         kind = "string" if result.endswith(".csv") else label_type
-        with paths.filesystem(model).open(model) as stream:
-            schema = with_typed_predictions(
-                pa.ipc.open_stream(stream).schema.empty_table(), kind
-            ).schema
-        tables = (with_typed_predictions(_read(piece), kind) for piece in pieces)
+        first = with_typed_predictions(_read(model), kind)
+        rest = (with_typed_predictions(_read(piece), kind) for piece in pieces[1:])
+        schema, tables = first.schema, itertools.chain([first] if pieces else [], rest)
         guarded += write_result(result, schema.with_metadata({"index_version": version}), tables)
     return guarded
 
 
 def _read(location: str) -> pa.Table:
-    with paths.filesystem(location).open(location) as stream:
-        return pa.ipc.open_stream(stream).read_all()
+    try:
+        with paths.filesystem(location).open(location) as stream:
+            return pa.ipc.open_stream(stream).read_all()
+    except (FileNotFoundError, pa.ArrowInvalid):  # scratch data need not outlast a power cut
+        raise DamagedStoreError(
+            f"{location}, which an interrupted job left, is damaged. Run the job again."
+        ) from None

@@ -58,7 +58,7 @@ def write_group(location: str, arrays: Mapping[str, np.ndarray], value: Any = No
                 stored[start : start + step] = array[start : start + step]
     attributes = {"lknn": content, "sha256": digest(content)}
     metadata = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-    paths.write_json(f"{location}/zarr.json", metadata)
+    paths.write_json(f"{location}/zarr.json", metadata, durable=False)
 
 
 class Group:

@@ -2,44 +2,46 @@
 
 import contextlib
 import errno
-import os
-import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
 from lknn import paths
-from lknn.errors import InputError, LknnError
+from lknn.errors import InputError
+from lknn.fence import Fence, fenced
+from lknn.store.renewing import renewing
 
-LEASE_SECONDS = 20.0
-
-
-@contextlib.contextmanager
-def locked(folder: str) -> Iterator[Callable[[], None]]:
-    """Hold `folder/lock`. Yields a function that raises if the lock has been lost."""
-    hold = _lease if paths.is_remote(folder) else _file_lock
-    with hold(f"{folder}/lock") as confirm:
-        yield confirm
+LEASE_SECONDS = 20.0  # a lock on S3 that has not changed for this long is taken over
 
 
-def _busy(location: str) -> InputError:
-    folder = location.rsplit("/", 1)[0]
+def locked(folder: str) -> contextlib.AbstractContextManager[None]:
+    """Hold `folder/lock`, or raise `InputError` if another job does."""
+    return _lease(folder) if paths.is_remote(folder) else _file_lock(folder)
+
+
+def remove_lock_file(folder: str) -> None:
+    """Let the holder leave no trace of its lock. One on S3 is deleted as it is released."""
+    if not paths.is_remote(folder):
+        paths.remove(f"{folder}/lock")
+
+
+def _busy(folder: str) -> InputError:
     return InputError(
         f"Another lknn job is writing to {folder}. Wait for it, or use another folder."
     )
 
 
 @contextlib.contextmanager
-def _file_lock(location: str) -> Iterator[Callable[[], None]]:
-    """The system frees it when its process dies."""
-    folder = os.path.dirname(location)
+def _file_lock(folder: str) -> Iterator[None]:
+    """The system frees this lock when its process dies, and never before."""
     try:
-        os.makedirs(folder, exist_ok=True)
-        held = FileLock(location, timeout=0, thread_local=False).acquire()
+        paths.make_folder(folder)
+        held = FileLock(f"{folder}/lock", timeout=0, thread_local=False).acquire()
     except Timeout:
-        raise _busy(location) from None
+        raise _busy(folder) from None
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EEXIST, errno.ENOTDIR, errno.EROFS):
             raise
@@ -47,70 +49,82 @@ def _file_lock(location: str) -> Iterator[Callable[[], None]]:
             f"Cannot write to {folder}: {error.strerror}. Choose another folder."
         ) from None
     with held:
-        yield lambda: None
+        yield
 
 
 @contextlib.contextmanager
-def _lease(location: str) -> Iterator[Callable[[], None]]:
-    """An object that its holder keeps rewriting. One that stops changing was a dead job's.
+def _lease(folder: str) -> Iterator[None]:
+    """S3 cannot tell that a job has died, so the holder keeps rewriting its lock to show that it
+    lives. Should it lose the lock all the same, its fence stops it from writing any more."""
+    lease = _Lease(folder)
+    with paths.reaching(folder):
+        took_over = lease.acquire()
+    try:
+        with renewing(lease.renew, LEASE_SECONDS / 5), fenced(lease.fence):
+            if took_over:  # the last holder may be alive, and still trust its last look
+                time.sleep(2 * lease.fence.trusted_seconds)
+            yield
+    finally:
+        # A lock that cannot be deleted now is taken over later, so that does not fail the job.
+        with contextlib.suppress(Exception):
+            lease.release()
 
-    Writes are conditional on the object's ETag, and no two hosts' clocks are compared.
+
+class _LockState(NamedTuple):
+    etag: str
+    is_ours: bool
+
+
+class _Lease:
+    """A lock object on S3. Every change to it is conditional on its ETag.
+
+    A write can land and yet fail, if its reply is lost and the retry meets the write itself. So
+    the owner in the object's metadata, and not the outcome of a request, says who holds it.
     """
-    fs, stop, lost = paths.filesystem(location), threading.Event(), threading.Event()
-    bucket, key, _ = fs.split_path(location)
 
-    def write(**condition: str) -> str:
-        body = uuid.uuid4().hex
-        return str(fs.call_s3("put_object", Bucket=bucket, Key=key, Body=body, **condition)["ETag"])
+    def __init__(self, folder: str) -> None:
+        self._folder, self._fs = folder, paths.filesystem(folder)
+        self.fence = Fence(f"{folder}/lock", uuid.uuid4().hex, LEASE_SECONDS / 8)
+        bucket, key, _ = self._fs.split_path(self.fence.location)
+        self._object = {"Bucket": bucket, "Key": key}
 
-    def current() -> str | None:
+    def acquire(self) -> bool:
+        """Take the lock, and say whether it had been left by another job."""
+        # Watching for a change needs no agreement between two hosts' clocks.
+        seen, deadline = self._read(), time.monotonic() + LEASE_SECONDS
+        while seen and time.monotonic() < deadline:
+            time.sleep(LEASE_SECONDS / 40)
+            if (now := self._read()) not in (seen, None):
+                raise _busy(self._folder)
+            seen = now
         try:
-            return str(fs.info(location, refresh=True)["ETag"])
-        except FileNotFoundError:
-            return None
+            self._replace(seen)
+        except Exception:
+            if (now := self._read()) == seen:
+                raise
+            if not (now and now.is_ours):
+                raise _busy(self._folder) from None
+        return seen is not None
 
-    seen, deadline = current(), time.monotonic() + LEASE_SECONDS
-    while seen and time.monotonic() < deadline:
-        time.sleep(LEASE_SECONDS / 40)
-        if (now := current()) not in (seen, None):
-            raise _busy(location)
-        seen = now
-    with paths.reaching(location.removesuffix("/lock")):
-        try:
-            tag = write(IfMatch=seen) if seen else write(IfNoneMatch="*")
-        except OSError:
-            if current() != seen:
-                raise _busy(location) from None
-            raise
-    guard = threading.Lock()
+    def renew(self) -> None:
+        # A request that hangs is given up in time for the next renewal.
+        if (now := self._read(LEASE_SECONDS / 5)) and now.is_ours:
+            self._replace(now, LEASE_SECONDS / 5)
 
-    def renew() -> None:
-        nonlocal tag
-        with guard:
-            try:
-                tag = write(IfMatch=tag)
-            except OSError:
-                if current() != tag:
-                    lost.set()
-
-    def keep_renewing() -> None:
-        while not stop.wait(LEASE_SECONDS / 5):
-            with contextlib.suppress(OSError):
-                renew()
-
-    def confirm() -> None:
-        renew()
-        if lost.is_set():
-            raise LknnError(
-                f"Another job took over {location} while this one stalled. Run it again."
+    def release(self) -> None:
+        if (now := self._read(LEASE_SECONDS)) and now.is_ours:
+            self._fs.call_s3(
+                "delete_object", timeout=LEASE_SECONDS, IfMatch=now.etag, **self._object
             )
 
-    renewer = threading.Thread(target=keep_renewing, daemon=True)
-    renewer.start()
-    try:
-        yield confirm
-    finally:
-        stop.set()
-        renewer.join()
-        if not lost.is_set():
-            paths.remove(location)
+    def _read(self, timeout: float | None = None) -> _LockState | None:
+        try:
+            reply = self._fs.call_s3("head_object", timeout=timeout, **self._object)
+        except FileNotFoundError:
+            return None
+        return _LockState(reply["ETag"], reply["Metadata"].get("owner") == self.fence.owner)
+
+    def _replace(self, seen: _LockState | None, timeout: float | None = None) -> None:
+        condition = {"IfMatch": seen.etag} if seen else {"IfNoneMatch": "*"}
+        content = {"Body": uuid.uuid4().hex, "Metadata": {"owner": self.fence.owner}}
+        self._fs.call_s3("put_object", timeout=timeout, **content, **condition, **self._object)

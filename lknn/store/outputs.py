@@ -12,7 +12,7 @@ from lknn import paths
 from lknn.config import RESULT_FORMATS
 from lknn.errors import DamagedStoreError, InputError
 from lknn.store.ledger import Origin, Written, ledger_file, read_ledger, write_ledger
-from lknn.store.locks import locked
+from lknn.store.locks import locked, remove_lock_file
 from lknn.store.workspace import clear_workspace, has_records
 
 Origins = Mapping[str, Origin]  # by the result's location
@@ -128,9 +128,10 @@ def writing_output(root: str) -> Iterator[OutputFolder]:
                 raise
             clear_workspace(folder.workspace)
             if not paths.exists(ledger_file(root)):
-                paths.remove(folder.private)
-            if not existed and not paths.children(root):
-                paths.remove(root)
+                remove_lock_file(folder.private)
+                paths.remove_if_empty(folder.private)
+            if not existed:
+                paths.remove_if_empty(root)
             raise
         folder.settle()
         clear_workspace(folder.workspace)

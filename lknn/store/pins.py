@@ -1,12 +1,12 @@
 """Jobs say which version of an index they are reading, so that no build deletes it."""
 
 import contextlib
-import threading
 import time
 import uuid
 from collections.abc import Iterator
 
 from lknn import paths
+from lknn.store.renewing import renewing
 
 PIN_SECONDS = 3600.0  # a killed job's pin lapses then; hosts' clocks may differ by most of it
 
@@ -14,25 +14,20 @@ PIN_SECONDS = 3600.0  # a killed job's pin lapses then; hosts' clocks may differ
 @contextlib.contextmanager
 def pinned(root: str, version: str) -> Iterator[None]:
     """A job that may not write to the index goes unpinned, and so survives just one rebuild."""
-    location, stop = f"{root}/readers/{uuid.uuid4().hex}.json", threading.Event()
+    location = f"{root}/readers/{uuid.uuid4().hex}.json"
 
     def renew() -> None:
-        with contextlib.suppress(OSError):
-            paths.write_json(location, {"version": version, "until": time.time() + PIN_SECONDS})
+        pin = {"version": version, "until": time.time() + PIN_SECONDS}
+        paths.write_json(location, pin, durable=False)
 
-    def keep_renewing() -> None:
-        while not stop.wait(PIN_SECONDS / 12):
-            renew()
-
-    renew()
-    renewer = threading.Thread(target=keep_renewing, daemon=True)
-    renewer.start()
+    with contextlib.suppress(OSError):
+        renew()
     try:
-        yield
+        with renewing(renew, PIN_SECONDS / 60):
+            yield
     finally:
-        stop.set()
-        renewer.join()
-        with contextlib.suppress(OSError):
+        # A pin that cannot be deleted lapses by itself, so that does not fail the job.
+        with contextlib.suppress(Exception):
             paths.remove(location)
 
 

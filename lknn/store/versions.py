@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from lknn import paths
 from lknn.errors import DamagedStoreError, InputError
 from lknn.store.codec import from_json, to_json
 from lknn.store.groups import Group, damaged, digest
-from lknn.store.locks import locked
+from lknn.store.locks import locked, remove_lock_file
 from lknn.store.manifest import Manifest
 from lknn.store.migrations import manifest_from_format_1
 from lknn.store.pins import pinned, pinned_versions
@@ -68,7 +68,7 @@ def new_version() -> tuple[str, str]:
 @dataclass(frozen=True)
 class IndexWriter:
     root: str
-    _confirm_lock: Callable[[], None]
+    resuming: bool  # whether an interrupted build has left finished parts
 
     @property
     def workspace(self) -> str:
@@ -91,18 +91,18 @@ class IndexWriter:
         return None
 
     def publish(self, manifest: Manifest) -> None:
+        # Scratch data is not flushed, so a power cut may have taken parts whose records are left.
+        if self.resuming and (faults := find_damage(manifest)):
+            raise DamagedStoreError(f"{faults[0]}\nIt was left by an interrupted build. Run again.")
         relative = to_json(manifest.relocated(lambda part: part.removeprefix(f"{self.root}/")))
         document = {"format": FORMAT, "manifest": relative, "sha256": digest(relative)}
         paths.write_json(f"{self.root}/versions/{manifest.version}.json", document, indent=1)
-        for part in manifest.parts:
-            paths.flush(part)
-        self._confirm_lock()
+        paths.flush(manifest.parts, self.root)
         _write_pointer(self.root, manifest.version, _pointer(self.root)["current"])
         paths.remove(f"{self.root}/{_REFUSAL}")
 
     def tidy(self) -> None:
         """Delete all but the current version, the one before, and those that jobs are reading."""
-        self._confirm_lock()
         kept, used = {*_pointer(self.root).values(), *pinned_versions(self.root)}, set()
         for name in paths.children(f"{self.root}/versions"):
             if (version := name.removesuffix(".json")) in kept:
@@ -129,18 +129,17 @@ def writing_index(root: str) -> Iterator[IndexWriter]:
                 f"{root} holds files, such as {strangers[0]!r}, and is not an lknn index. "
                 "Give --index a new or empty folder."
             )
-    with locked(root) as confirm:
+    with locked(root):
         try:
             _pointer(root)
         except DamagedStoreError:  # a new index, or one whose pointer is corrupt
             names = [name for name in paths.children(f"{root}/versions") if name.endswith(".json")]
             _write_pointer(root, names[-1].removesuffix(".json") if names else None, None)
-        pointer, writer = _pointer(root), IndexWriter(root, confirm)
-        resuming = has_records(writer.workspace)
+        pointer, writer = _pointer(root), IndexWriter(root, has_records(f"{root}/parts"))
         try:
             yield writer
         except InputError as error:
-            if resuming and not isinstance(error, DamagedStoreError):
+            if writer.resuming and not isinstance(error, DamagedStoreError):
                 raise
             if pointer["current"] is not None:
                 with contextlib.suppress(DamagedStoreError):
@@ -148,10 +147,11 @@ def writing_index(root: str) -> Iterator[IndexWriter]:
                     writer.tidy()
             else:
                 clear_workspace(writer.workspace)
-                for name in ("versions", _REFUSAL, POINTER, "lock"):
+                for name in ("versions", _REFUSAL, POINTER):
                     paths.remove(f"{root}/{name}")
-                if not existed and not paths.children(root):
-                    paths.remove(root)
+                remove_lock_file(root)
+                if not existed:
+                    paths.remove_if_empty(root)
             raise
         writer.tidy()
 

@@ -12,13 +12,12 @@ def clear_workspace(workspace: str, keep: Set[str] = frozenset()) -> None:
     records = {
         entry for entries in contents.values() for entry in entries if entry.endswith(".json")
     }
-    for record in records:
-        paths.filesystem(record).rm_file(record)
-    for stage, entries in contents.items():
-        for unused in entries - records - keep if entries & keep else [stage]:
-            paths.remove(unused)
+    paths.remove_all(records)
     if not keep:
         paths.remove(workspace)
+        return
+    for stage, entries in contents.items():
+        paths.remove_all(entries - records - keep if entries & keep else [stage])
 
 
 def has_records(workspace: str) -> bool:

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-import s3fs
 from moto.server import ThreadedMotoServer
 
 from lknn import paths
 from lknn.formats import find_files, read_result, spill, write_result
+from lknn.s3 import S3
 from tests.formats.reading import read
 
 X = np.arange(6.0).reshape(3, 2)
@@ -27,10 +27,10 @@ def bucket():
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         settings = {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy"}
         patch.setitem(fsspec.config.conf, "s3", settings)
-        s3fs.S3FileSystem.clear_instance_cache()
+        S3.clear_instance_cache()
         paths.filesystem("s3://formats").mkdir("formats")
         yield "s3://formats"
-        s3fs.S3FileSystem.clear_instance_cache()
+        S3.clear_instance_cache()
     server.stop()
 
 

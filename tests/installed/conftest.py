@@ -33,7 +33,7 @@ def environment_with(requirement, folder):
 
 
 @pytest.fixture(scope="session")
-def installed(tmp_path_factory, prefect_home):
+def installed(tmp_path_factory, prefect_home, own_secrets):
     """The environment variables under which commands are the wheel's."""
     folder = tmp_path_factory.mktemp("wheel")
     unwanted = shutil.ignore_patterns("__pycache__")

@@ -6,11 +6,14 @@ import sqlite3
 import subprocess
 from pathlib import Path
 
+import httpx
 import pandas as pd
+import psutil
 import pytest
 from sklearn.datasets import load_wine
 
-from tests.processes.watching import AUDIT
+import lknn
+from tests.processes.watching import AUDIT, wait_for_line
 
 ROOT = Path(__file__).parents[2]
 
@@ -93,3 +96,24 @@ def test_the_example_flow_script(installed, folder):
     line = ["python", "classify.py", "labelled.csv", "incoming", "out"]
     subprocess.run(line, cwd=folder, env=installed, check=True)
     assert json.loads((folder / "out/results/report.json").read_text())["accuracy"] > 0.9
+
+
+def test_a_temporary_server_needs_a_password_and_takes_thousands_of_file_names(installed, folder):
+    """Together these names are longer than all the parameters that Prefect stores for a run."""
+    (deep := folder / ("d" * 200) / ("d" * 200)).mkdir(parents=True)
+    files = [deep / f"{number}.csv" for number in range(1300)]
+    for number, file in enumerate(files):
+        file.write_text(f"a,b\n{number % 7},{number % 11}\n")
+    line = ["lknn", "build", *files, "--index", "index", "--prefect"]
+    with psutil.Popen(line, cwd=folder, env=installed, stderr=subprocess.PIPE, text=True) as job:
+        assert wait_for_line(job, "ingest: ")
+        job.suspend()
+        try:
+            (server,) = [child.cmdline() for child in job.children() if "--port" in child.cmdline()]
+            url = f"http://127.0.0.1:{server[server.index('--port') + 1]}/api/flows/filter"
+            assert httpx.post(url, trust_env=False).status_code == 401
+        finally:
+            job.resume()
+        log = job.stderr.read()
+        assert job.wait() == 0, log
+    assert lknn.info(folder / "index")["rows"] == len(files)

@@ -3,9 +3,11 @@
 import contextlib
 import itertools
 import json
+import os
 import re
 import signal
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -15,7 +17,16 @@ import psutil
 import pytest
 import yaml
 
-from tests.processes.watching import AUDIT, free_ports, is_running, local_services, wait_until
+from lknn import credentials
+from tests.processes.watching import (
+    AUDIT,
+    INFRA,
+    free_ports,
+    is_listening,
+    is_running,
+    local_services,
+    wait_until,
+)
 from tests.samples import clustered
 
 ROOT = Path(__file__).parents[2]
@@ -29,6 +40,12 @@ class Api(httpx.Client):
 
     def __init__(self, url):
         super().__init__(base_url=url, trust_env=False, timeout=60)
+        self.auth = tuple(credentials.stored_password().split(":"))
+
+    def check_that_it_needs_the_password(self):
+        assert self.post("/flows/filter").status_code == 200
+        assert self.post("/flows/filter", auth=None).status_code == 401
+        assert self.post("/flows/filter", auth=("lknn", "a guess")).status_code == 401
 
     def send(self, request, **options):
         for _ in range(10):
@@ -63,7 +80,10 @@ def serving(config, environment):
             r"^Prefect: (http://127\.0\.0\.1:\d+)$", Path(log.name).read_text(), re.M
         )
         assert address, Path(log.name).read_text()
+        assert f"password is in {credentials.password_file()}" in Path(log.name).read_text()
+        assert credentials.password_file().stat().st_mode & 0o777 == 0o600
         with Api(f"{address[1]}/api") as api:
+            api.check_that_it_needs_the_password()
             yield api
     finally:
         children = job.children(recursive=True) if is_running(job) else []
@@ -71,6 +91,7 @@ def serving(config, environment):
         status = job.wait(90)
         print(Path(log.name).read_text()[-6000:])
     assert status == 0
+    assert credentials.stored_password() not in Path(log.name).read_text()
     wait_until(lambda: not any(map(is_running, children)), 30)
 
 
@@ -183,14 +204,46 @@ def test_prefect_yaml_deploys_to_the_work_pool(installed, tmp_path):
                 return api.get("/work_pools/lknn").is_success
 
         wait_until(pool_exists, PATIENCE, 1)
+        api.check_that_it_needs_the_password()
         deploy = ["prefect", "--no-prompt", "deploy", "--all"]
-        subprocess.run(deploy, cwd=tmp_path, env=environment, check=True)
+        password = {"PREFECT_API_AUTH_STRING": credentials.stored_password()}
+        subprocess.run(deploy, cwd=tmp_path, env=environment | password, check=True)
         for flow in ("lknn-build", "lknn-classify-new-files"):
             deployment = api.get(f"/deployments/name/{flow}/pooled").json()
             at_once = {"parameters": {"settle_seconds": 0}}
             run = api.post(f"/deployments/{deployment['id']}/create_flow_run", json=at_once).json()
             assert final_state(api, run)["type"] == "COMPLETED"
-    assert handled(tmp_path)["new.csv"]["accuracy"] > 0.95
+        assert handled(tmp_path)["new.csv"]["accuracy"] > 0.95
+
+        # lknn's own commands find the stored password, and say so if the server refuses one.
+        line = ["lknn", "build", "training", "--index", "other", "--label", "label", "--prefect"]
+        subprocess.run(line, cwd=tmp_path, env=environment, check=True)
+        wrong = environment | {"PREFECT_API_AUTH_STRING": "lknn:a guess"}
+        refused = subprocess.run(line, cwd=tmp_path, env=wrong, capture_output=True, text=True)
+        assert refused.returncode == 2
+        assert "refused the password" in refused.stderr
+
+
+def test_the_ui_is_served_by_a_user_who_cannot_write_to_site_packages(installed):
+    (port,) = free_ports(1)
+    line = [INFRA / "service.sh", "prefect-server"]
+    if os.geteuid() == 0:
+        # This user may still read Python and the checkout, wherever root keeps them.
+        reading = [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
+        line = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", *reading, *line]
+    with tempfile.TemporaryDirectory() as home:
+        os.chmod(home, 0o777)
+        own = {"HOME": home, "PREFECT_HOME": f"{home}/prefect", "LKNN_PREFECT_PORT": str(port)}
+        own["PREFECT_SERVER_API_AUTH_STRING"] = credentials.stored_password()
+        with psutil.Popen(line, cwd=home, env=installed | own) as server:
+            try:
+                wait_until(lambda: is_listening(port) or server.poll() is not None, PATIENCE, 0.5)
+                page = httpx.get(f"http://127.0.0.1:{port}", trust_env=False, follow_redirects=True)
+                assert server.uids().real != 0
+            finally:
+                server.terminate()
+        assert (page.status_code, "<title>Prefect" in page.text) == (200, True)
+        assert list(Path(home).glob("prefect/ui/**/index.html"))
 
 
 def final_state(api, run):
@@ -207,6 +260,11 @@ def final_state(api, run):
         ('index = "i"\nwatch = "w"', "needs `index`, with `training`"),
         ('index = "i"\ntraining = "t"\nport = -1', "[serve] port is -1"),
         ('index = "i"\ntraining = "t"\nbuild_cron = "daily"', "daily"),
+        pytest.param(
+            f'index = "i"\ntraining = {[f"{n:090}.csv" for n in range(6500)]}',
+            "Name the files by their folder",
+            id="more names than Prefect stores",
+        ),
     ],
 )
 def test_a_bad_config_is_refused_before_anything_starts(installed, tmp_path, table, message):

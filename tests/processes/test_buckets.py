@@ -14,9 +14,8 @@ from lknn import pipeline
 from lknn.config import PredictOptions
 from lknn.formats import find_files
 from lknn.runtime.job import Hooks
-from lknn.store import locks
 from tests.formats.reading import read
-from tests.processes.s3 import put, serving_s3
+from tests.processes.s3 import put, serving_s3, using_s3
 from tests.samples import clustered
 
 ROWS = clustered(100, 8, 0)[0]
@@ -24,12 +23,8 @@ ROWS = clustered(100, 8, 0)[0]
 
 @pytest.fixture
 def bucket(monkeypatch):
-    with serving_s3("own") as s3:
-        for name, value in s3.environment.items():
-            monkeypatch.setenv(name, value)
-        (fs := s3.filesystem()).clear_instance_cache()
-        yield fs
-        fs.clear_instance_cache()
+    with serving_s3("own") as s3, using_s3(s3.direct, monkeypatch):
+        yield s3.filesystem()
 
 
 @pytest.fixture(scope="module")
@@ -50,19 +45,6 @@ def predictions(bucket, name):
 def mark_folder(bucket, key):
     """As the AWS console does."""
     bucket.call_s3("put_object", Bucket="own", Key=f"{key}/", Body=b"")
-
-
-def test_an_s3_lock_is_refused_while_held_and_taken_over_once_dead(bucket, monkeypatch):
-    monkeypatch.setattr(locks, "LEASE_SECONDS", 1.0)
-    with locks.locked("s3://own/index") as confirm:
-        with pytest.raises(lknn.InputError, match="Another lknn job"):
-            locks.locked("s3://own/index").__enter__()
-        bucket.pipe_file("own/index/lock", b"a job that took over, and then died")
-        with pytest.raises(lknn.LknnError, match="took over"):
-            confirm()
-    with locks.locked("s3://own/index") as confirm:
-        confirm()
-    assert not bucket.find("own")
 
 
 def test_a_prefix_is_watched(bucket, index):

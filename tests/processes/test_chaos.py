@@ -18,8 +18,10 @@ import pandas as pd
 import psutil
 import pytest
 
+from lknn import paths
+from lknn.store import locks
 from tests import oracle
-from tests.processes.s3 import serving_s3
+from tests.processes.s3 import serving_s3, using_s3
 from tests.processes.watching import is_running, start, wait_for_line, wait_until, worker_processes
 from tests.samples import clustered
 
@@ -34,7 +36,7 @@ class Chaos:
 
     def __init__(self, rng, s3, disk):
         self.rng, self.s3, self.disk = rng, s3, disk
-        self.struck = collections.Counter()
+        self.struck, self.losses = collections.Counter(), random.Random(1)
 
     def run(self, arguments, stages, kinds, budget):
         chosen = sorted(self.rng.sample(range(len(stages)), min(budget, len(stages))))
@@ -47,11 +49,15 @@ class Chaos:
 
     def _attempt(self, arguments, stages, stage, kind):
         options = ["--workers", 2] if kind == "worker" else []
+        place = arguments[arguments.index("--index" if "build" in arguments else "--out") + 1]
+        self.locked_folder = place if "build" in arguments else f"{place}/.lknn"
         job = start(*arguments, *options, environment=self.s3.environment)
         if stage and not wait_for_line(job, f"{stages[stage - 1]}: done"):
             assert job.wait() == 0
             return True
         time.sleep(self.rng.uniform(0, 0.12) if stage else self.rng.uniform(1.5, 3))
+        if kind == "outage" and not stage:  # the job must have a lock to lose
+            wait_until(lambda: paths.exists(f"{self.locked_folder}/lock") or not is_running(job))
         log = ""
         with contextlib.suppress(psutil.NoSuchProcess), getattr(self, f"_{kind}")(job):
             self.struck[kind, stages[stage]] += is_running(job) or kind == "driver"
@@ -59,7 +65,8 @@ class Chaos:
         status = job.wait()
         # A worker's death may stop a job only before its cluster has formed.
         survived = (1,) if "cluster did not start" in log else (0,)
-        assert status in {"driver": (0, -9), "worker": survived}.get(kind, (0, 1)), log
+        expected = {"driver": (0, -9), "worker": survived, "replies": (0,)}
+        assert status in expected.get(kind, (0, 1)), log
         return status == 0
 
     @contextlib.contextmanager
@@ -90,10 +97,27 @@ class Chaos:
 
     @contextlib.contextmanager
     def _s3(self, job):
-        self.s3.failing.set()
-        time.sleep(self.rng.uniform(0.2, 4))
-        self.s3.failing.clear()
+        with self.s3.proxy.failing("error"):
+            time.sleep(self.rng.uniform(0.2, 4))
         yield
+
+    @contextlib.contextmanager
+    def _replies(self, job):
+        """Requests still reach S3, but a tenth of their replies are lost until the job ends."""
+        with self.s3.proxy.failing(lambda *_: "lost reply" if self.losses.random() < 0.1 else None):
+            yield
+
+    @contextlib.contextmanager
+    def _outage(self, job):
+        """The job is cut off for longer than its lease, and another takes its folder meanwhile."""
+        with contextlib.ExitStack() as rival:
+            with self.s3.proxy.failing("cut"):
+                rival.enter_context(locks.locked(self.locked_folder))
+                count = len(self.s3.proxy.forwarded)
+            yield
+            late = [path for _, path in self.s3.proxy.writes_since(count) if "readers" not in path]
+            assert not late
+            paths.write_json(f"{self.locked_folder}/parts/start/rival.json", None)  # it still may
 
 
 @pytest.fixture
@@ -108,18 +132,20 @@ def small_disk(tmp_path):
     subprocess.run(["umount", disk], check=True)
 
 
-def test_results_after_faults_are_those_of_an_undisturbed_job(tmp_path, small_disk):
+def test_results_after_faults_are_those_of_an_undisturbed_job(tmp_path, small_disk, monkeypatch):
     rng, truth = random.Random(0), oracle.nearest(ROWS, QUERIES, 5)
     for name, values in (("rows", ROWS), ("queries", QUERIES)):
         np.save(tmp_path / f"{name}.npy", values)
-    with serving_s3("chaos") as s3:
+    with serving_s3("chaos") as s3, using_s3(s3.direct, monkeypatch):
         chaos, fs = Chaos(rng, s3, small_disk), s3.filesystem()
         for number in itertools.count():
             if (left := FAULTS - chaos.struck.total()) <= 0:
                 break
             on_s3 = number % 4 == 3
             root = f"s3://chaos/{number}" if on_s3 else f"{small_disk or tmp_path}/{number}"
-            kinds = ["s3"] if on_s3 else ["driver"] * 5 + ["disk"] * 3 + ["worker"]
+            kinds = (
+                ["s3", "replies", "outage"] if on_s3 else ["driver"] * 5 + ["disk"] * 3 + ["worker"]
+            )
             options = ["--engine", "learned", "--recall", 0.95, "--partition-rows", 4000]
             chaos.run(
                 ["build", tmp_path / "rows.npy", "--index", f"{root}/index", *options],

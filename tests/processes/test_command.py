@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_wine
 
+import lknn
 from tests.jobs.harness import command
 from tests.processes.watching import is_running, start, wait_for_line, wait_until
 from tests.samples import clustered
@@ -93,3 +94,16 @@ def test_a_signal_stops_every_process(tmp_path, number):
     assert job.wait(30) != 0
     assert children
     wait_until(lambda: not any(map(is_running, children)), 15)
+
+
+def test_windows_is_refused_at_once(tmp_path, monkeypatch):
+    program = "import sys, lknn.cli; sys.platform = 'win32'; lknn.cli.main()"
+    line = [sys.executable, "-c", program, "serve", "lknn.toml"]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "WSL" in done.stderr
+    build = lknn.build
+    with monkeypatch.context() as patch, pytest.raises(lknn.InputError, match="WSL"):
+        patch.setattr(sys, "platform", "win32")
+        build(np.zeros((9, 2)), tmp_path / "index")
+    assert not (tmp_path / "index").exists()

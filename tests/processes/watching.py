@@ -9,7 +9,9 @@ import time
 from pathlib import Path
 
 import psutil
-from distributed import Client
+
+from lknn.config import RunOptions
+from lknn.runtime.cluster import connect
 
 INFRA = Path(__file__).parents[2] / "infra"
 
@@ -73,16 +75,21 @@ def free_ports(count):
         return [probe.getsockname()[1] for probe in probes]
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextlib.contextmanager
 def local_services(environment, folder, *services):
     """Runs infra/local.sh, and yields the scheduler's address once every worker has joined."""
     (port,) = free_ports(1)
-    own = {"LKNN_SCHEDULER_PORT": str(port), "LKNN_DASHBOARD_PORT": "0", "LKNN_MEMORY": "2GB"}
+    own = {"LKNN_SCHEDULER_PORT": str(port), "LKNN_MEMORY": "2GB"}
+    own["XDG_CONFIG_HOME"] = os.environ["XDG_CONFIG_HOME"]
     script = psutil.Popen([INFRA / "local.sh", *services], env=environment | own, cwd=folder)
     try:
-        with Client(
-            address := f"tcp://127.0.0.1:{port}", timeout=90, set_as_default=False
-        ) as client:
+        wait_until(lambda: is_listening(port) or not is_running(script), 90, 0.2)
+        with connect(RunOptions(scheduler=(address := f"tcp://127.0.0.1:{port}"))) as (client, _):
             client.wait_for_workers(services.count("worker"), timeout=90)
         yield address
     finally:
