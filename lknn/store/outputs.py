@@ -78,6 +78,8 @@ class OutputFolder:
             return entries[name].as_found_at(location) if paths.exists(location) else None
 
         claimed = [name for name, entry in entries.items() if entry.size is None]
+        # A worker that was killed as it wrote has left its draft, though the job went on.
+        paths.remove_drafts(f"{self.root}/{name}" for name in claimed)
         with ThreadPoolExecutor() as pool:
             found = entries | dict(zip(claimed, pool.map(settled, claimed), strict=True))
         write_ledger(self.root, {name: entry for name, entry in found.items() if entry})
