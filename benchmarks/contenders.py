@@ -38,16 +38,16 @@ class Contender(ABC):
     build_seconds: float = 0.0
     swept: list[Point] = field(default_factory=list)
 
-    def recall(self, numbers: np.ndarray) -> float:
+    def recall(self, row_ids: np.ndarray) -> float:
         """A row as near as the true k-th counts as found, so ties cost nobody anything."""
-        queries, hits = self.data.queries[: len(numbers)], 0
-        for column in numbers.astype(np.int64).T:
+        queries, hits = self.data.queries[: len(row_ids)], 0
+        for column in row_ids.astype(np.int64).T:
             valid = (column >= 0) & (column < len(self.data.rows))
             gaps = self.data.rows[column * valid].astype(np.float64) - queries
             hits += (
-                valid & ((gaps**2).sum(axis=1) <= self.truth[: len(numbers)] * (1 + 1e-9))
+                valid & ((gaps**2).sum(axis=1) <= self.truth[: len(row_ids)] * (1 + 1e-9))
             ).sum()
-        return float(hits / numbers.size)
+        return float(hits / row_ids.size)
 
     @abstractmethod
     def run(self, queries: np.ndarray, *arguments: Any) -> np.ndarray:
@@ -55,8 +55,8 @@ class Contender(ABC):
 
     def measure(self, setting: str, arguments: tuple[Any, ...], count: int | None = None) -> Point:
         queries = self.data.queries[:count]
-        numbers, seconds = timed(self.run, queries, *arguments)
-        recall = self.recall(numbers) if self.data.metric == "euclidean" else float("nan")
+        row_ids, seconds = timed(self.run, queries, *arguments)
+        recall = self.recall(row_ids) if self.data.metric == "euclidean" else float("nan")
         return Point(setting, recall, len(queries) / seconds, arguments)
 
     def figures(self) -> dict[str, Any]:
@@ -135,13 +135,14 @@ class Lknn(Contender):
     """lknn's in-memory index on its defaults, with nothing but the recall target."""
 
     def build(self, recall: float) -> None:
-        from lknn.core.metrics import make_metric, narrowest_for
+        from lknn.index.engines.scans import quantize
         from lknn.index.memory import Index
+        from lknn.metrics import make_metric, narrowest_for
 
         def build_and_prepare(rows: np.ndarray, engine: str) -> Index:
             metric = make_metric(self.data.metric, 2, narrowest_for(rows))
             index = Index.build(rows, metric, K, engine, recall)
-            _ = index.shard.panels
+            index.shard.prepared(quantize)
             return index
 
         # Compile the kernels and import torch first: an installed lknn does each once.
@@ -149,30 +150,39 @@ class Lknn(Contender):
         self.index, self.build_seconds = timed(build_and_prepare, self.data.rows, "auto")
 
     def run(self, queries: np.ndarray, *arguments: Any) -> np.ndarray:
-        encoded = self.index.shard.metric.encode_queries(queries)
-        return self.index.search(encoded, *arguments).numbers.reshape(-1, K)
+        return self.index.search(self._encoded(queries), *arguments).neighbors.row_ids.reshape(
+            -1, K
+        )
+
+    def _encoded(self, queries: np.ndarray) -> Any:
+        from lknn.index.queries import QueryBatch
+
+        return QueryBatch(self.index.shard.metric.encode_queries(queries))
 
     def figures(self) -> dict[str, Any]:
         return super().figures() | {"index_bytes": len(pickle.dumps(self.index))}
 
     def plan(self, target: float, engine: str = "auto") -> tuple[Any, float]:
         """The search that a job would run, and the seconds that its check took."""
-        encoded = self.index.shard.metric.encode_queries(self.data.queries)
-        return timed(self.index.plan, encoded, K, engine, target)
+        from lknn.index.check import Request
+
+        request = Request(K, None, engine, target)
+        return timed(self.index.plan, self._encoded(self.data.queries), request)
 
     def engines(self) -> tuple[str, ...]:
-        return self.index.planner.trial_engines
+        return self.index.searcher().planner.trial_engines
 
     def routing_gain(self, target: float) -> tuple[float, float] | None:
         """Rows a query scans for the target under the router, and by nearest centroids."""
-        from lknn.index.shard import Search
+        from lknn.index.queries import SearchParams
         from lknn.learned.calibration import safe_threshold
 
         shard, router, queries = self.index.shard, self.index.router, self.data.queries[:2000]
         if router is None:
             return None
-        cells = shard.cell_of(shard.search(queries, Search("scan", K))[0].places).reshape(-1, K)
-        points, centroids = shard.sketch.points(shard.metric, queries), shard.cells.centroids
+        true = shard.search(self._encoded(queries), SearchParams("scan", K)).neighbors
+        cells = shard.cell_of(true.positions).reshape(-1, K)
+        points, centroids = shard.projection.points(shard.metric, queries), shard.cells.centroids
         learned = router.count_work(
             points, safe_threshold(router.needed(points, cells), target, 0), K
         )[0]

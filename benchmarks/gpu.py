@@ -19,21 +19,24 @@ from dask.system import CPU_COUNT
 
 from benchmarks import scale, tables
 from lknn.config import Training
-from lknn.core.metrics import make_metric
-from lknn.core.nearest import LEFT_TO_CPU, ROWS_COMPARED
+from lknn.index.check import Request
+from lknn.index.learning import find_labels, training_set
 from lknn.index.memory import Index
-from lknn.index.shard import Search
-from lknn.learned.calibration import Calibration, calibrate
+from lknn.index.queries import QueryBatch, SearchParams
+from lknn.index.shard import SearchResult
+from lknn.index.thresholds import Plan
+from lknn.kernels.topk import LEFT_TO_CPU, ROWS_COMPARED
+from lknn.learned.calibration import calibrate
 from lknn.learned.router import Router
-from lknn.learned.schedule import make_schedule, training_queries
+from lknn.learned.schedule import make_schedule
 from lknn.learned.training import train
-from lknn.store.codec import load
+from lknn.metrics import make_metric
 from lknn.store.layout import load_router, load_shard
 from lknn.store.versions import open_index
 
 K, RECALL = 10, 0.95
 QUERIES = 1_000_000
-EXACT = Search("scan", K, on_gpu=True)
+EXACT = Plan(SearchParams("scan", K, on_gpu=True))
 
 Row = tuple[str, str]
 
@@ -61,9 +64,13 @@ def addmm_and_topk(rows: torch.Tensor, queries: np.ndarray, chunk: int) -> np.nd
     return torch.cat(found).cpu().numpy()
 
 
+def search(index: Index, queries: np.ndarray, plan: Plan) -> SearchResult:
+    return index.search(QueryBatch(queries), plan, CPU_COUNT)
+
+
 def same_as_cpu(index: Index, queries: np.ndarray) -> str:
-    found, work = index.shard.search(queries, EXACT, threads=CPU_COUNT)
-    expected = index.search(queries, Search("scan", K), CPU_COUNT)
+    found, _, work = search(index, queries, EXACT)
+    expected = search(index, queries, Plan(SearchParams("scan", K))).neighbors
     same = all(map(np.array_equal, found, expected))
     return f"**{'the same' if same else 'DIFFERENT'}**; {work[LEFT_TO_CPU]:,} left to the CPU"
 
@@ -88,7 +95,7 @@ def exactness() -> list[Row]:
 
 def exact(rows: np.ndarray, queries: np.ndarray) -> list[Row]:
     index = Index.build(rows, make_metric("euclidean"), K)
-    ours = len(queries) / seconds(index.search, queries, EXACT)
+    ours = len(queries) / seconds(search, index, queries, EXACT)
     on_card, some = torch.from_numpy(rows).cuda(), queries[:16_384]
     theirs = len(some) / min(seconds(addmm_and_topk, on_card, some, n) for n in (256, 1024, 4096))
     reached, possible = ours * 2 * rows.size, half_precision_rate()
@@ -113,7 +120,7 @@ def whole_jobs(folder: Path) -> list[Row]:
     options = "--engine", "learned", "--recall", RECALL, "-k", K
     build = scale.watched("build", folder / "rows", "--index", folder / "index", *options, *cluster)
     places = folder / "index", folder / "queries", "--out", folder / "out"
-    search = scale.watched("neighbors", *places, *cluster)
+    searched = scale.watched("neighbors", *places, *cluster)
     report = json.loads((folder / "out" / "report.json").read_text())
 
     def on_card(devices: dict[str, str]) -> str:
@@ -126,7 +133,7 @@ def whole_jobs(folder: Path) -> list[Row]:
         ),
         (
             f"`lknn neighbors --workers 10`, {QUERIES:,} queries",
-            f"{search.seconds:.0f} s, audited recall {report['recall']['measured']:.3f}; "
+            f"{searched.seconds:.0f} s, audited recall {report['recall']['measured']:.3f}; "
             f"on the card: {on_card(report['devices'])}",
         ),
     ]
@@ -135,22 +142,18 @@ def whole_jobs(folder: Path) -> list[Row]:
 def load_index(location: str) -> Index:
     manifest = open_index(location)
     layout = manifest.layout
-    assert manifest.learned and layout.router
-    return Index(
-        load_shard(layout, 0, len(layout.partitions)).shard,
-        layout.planner,
-        manifest.survey.costs,
-        load_router(layout.router),
-        load(manifest.learned.calibration, Calibration),
-    )
+    assert layout.router
+    shard = load_shard(layout, 0, len(layout.partitions))
+    return Index(shard, manifest.survey, load_router(layout.router), manifest.load_calibration())
 
 
 def learned(index: Index, queries: np.ndarray) -> list[Row]:
-    search, some = index.plan(queries, K, "learned", RECALL, device="cuda"), queries[:100_000]
-    routed = len(queries) / seconds(index.search, queries, search)
-    scanned = len(some) / seconds(index.search, some, EXACT)
-    found, work = index.shard.search(some, search, index.router)
-    both = np.hstack([part.numbers.reshape(-1, K) for part in (found, index.search(some, EXACT))])
+    plan = index.plan(QueryBatch(queries), Request(K, None, "learned", RECALL), device="cuda")
+    some = queries[:100_000]
+    routed = len(queries) / seconds(search, index, queries, plan)
+    scanned = len(some) / seconds(search, index, some, EXACT)
+    (found, _, work), true = search(index, some, plan), search(index, some, EXACT).neighbors
+    both = np.hstack([part.row_ids.reshape(-1, K) for part in (found, true)])
     recall = (np.diff(np.sort(both)) == 0).sum() / (len(some) * K)
     return [
         (
@@ -162,17 +165,14 @@ def learned(index: Index, queries: np.ndarray) -> list[Row]:
 
 
 def training(index: Index, queries: np.ndarray) -> list[Row]:
-    assert index.router is not None
-    rows, rng = index.shard.cells.values, np.random.default_rng(0)
-    taught = rows[rng.choice(len(rows), training_queries(index.planner.cells), replace=False)]
-    lesson = index.lesson(taught, 30, gpu=True)
-    lesson = replace(lesson, group_starts=index.router.group_starts)
-    schedule, some = make_schedule(lesson, Training()), queries[:4000]
-    known = index.points(some), index.shard.cell_of(index.search(some, EXACT).places).reshape(-1, K)
+    searcher, some = index.searcher(CPU_COUNT, "cuda"), queries[:4000]
+    examples = training_set(searcher, find_labels(searcher, index.survey, K, 0))
+    schedule, true = make_schedule(examples, Training()), search(index, some, EXACT).neighbors
+    known = searcher.encoder.project(some), index.shard.cell_of(true.positions).reshape(-1, K)
 
     def run(steps: int, device: str, threads: int) -> tuple[float, Router]:
         started = time.perf_counter()
-        router = train(lesson, replace(schedule, steps=steps), 0, device, threads)
+        router = train(examples, replace(schedule, steps=steps), 0, device, threads)
         return time.perf_counter() - started, router
 
     def rows_scanned(router: Router) -> float:

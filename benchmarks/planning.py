@@ -11,8 +11,10 @@ import numpy as np
 
 from benchmarks import datasets, tables
 from benchmarks.contenders import timed
-from lknn.core.metrics import make_metric, narrowest_for
+from lknn.index.check import Request
 from lknn.index.memory import Index
+from lknn.index.queries import QueryBatch
+from lknn.metrics import make_metric, narrowest_for
 
 _SETS = ["geonames", *(f"normal-200000x{width}" for width in (3, 4, 6, 8, 20))]
 _SETS += ["normal-5000x16", "normal-16000x16", "protein"]
@@ -29,9 +31,9 @@ def compare(name: str) -> list[list[str]]:
     indexes = {engine: Index.build(data.rows, metric, _K, engine, _RECALL) for engine in racing}
 
     def job(engine: str, queries: np.ndarray) -> str:
-        search = indexes[engine].plan(queries, _K, engine, _RECALL)
-        indexes[engine].search(queries, search)
-        return search.engine
+        plan = indexes[engine].plan(QueryBatch(queries), Request(_K, None, engine, _RECALL))
+        indexes[engine].search(QueryBatch(queries), plan)
+        return plan.params.engine
 
     lines = []
     for count, rounds in _ROUNDS.items():

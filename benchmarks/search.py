@@ -102,7 +102,7 @@ def approximate(name: str) -> dict[str, Any]:
     ours("build", min(TARGETS))
     for target in TARGETS:
         plan, result["check"][target] = ours("plan", target)
-        entries: dict[str, Entry] = {"lknn": (ours, Point(plan.engine, 0, 0, (plan,)), None)}
+        entries: dict[str, Entry] = {"lknn": (ours, Point(plan.params.engine, 0, 0, (plan,)), None)}
         print(f"{name}: sweeping for recall {target}", flush=True)
         trials = {
             key: point for key, remote in rivals.items() if (point := remote("sweep", target))
@@ -134,7 +134,7 @@ def exact(name: str) -> dict[str, Any]:
         plan = ours("plan", 1.0, engine)[0]
         if engine == "auto" or plan != entries["lknn"][1].arguments[0]:
             label = "lknn" if engine == "auto" else "lknn other"
-            entries[label] = ours, Point(plan.engine, 0, 0, (plan,)), None
+            entries[label] = ours, Point(plan.params.engine, 0, 0, (plan,)), None
     for (library, _), remote in rivals.items():
         count = remote("affordable_queries")
         entries[library] = remote, Point(f"{count} queries", 0, 0, (0, 0)), count

@@ -13,9 +13,9 @@ import lknn
 from benchmarks import tables
 from lknn.index.cells import default_cell_rows
 from lknn.runtime.budget import Budget
+from lknn.search.cluster import fitting_queries, plan_shards
 from lknn.stages.partition import partition_sizes
-from lknn.stages.searching import fitting_queries, plan_shards
-from lknn.store.layout import Layout, Partition, load_model
+from lknn.store.layout import Layout, Partition, load_encoder
 from lknn.store.versions import open_index
 
 WIDTH, K, QUERIES = 64, 10, 10_000_000
@@ -29,7 +29,7 @@ _CASES = [
 ]
 
 
-class Projection(NamedTuple):
+class Sizing(NamedTuple):
     partitions: int
     partition_bytes: int
     cells: int
@@ -37,18 +37,18 @@ class Projection(NamedTuple):
     block: int  # queries
 
 
-def project(small: Layout, rows: int, budget: Budget) -> Projection:
+def project(small: Layout, rows: int, budget: Budget) -> Sizing:
     """`small` is an index of such rows, for their size and their model."""
-    row_bytes, sketch = (
+    row_bytes, projection = (
         small.partitions[0].bytes // small.partitions[0].rows,
-        load_model(small.model).sketch,
+        load_encoder(small.encoder).projection,
     )
-    count = -(-rows // partition_sizes(budget, rows, 4 * WIDTH, sketch.width, ids=False)[0])
-    cells = -(-rows // count // default_cell_rows(rows, sketch.width))
+    count = -(-rows // partition_sizes(budget, rows, 4 * WIDTH, projection.width, ids=False)[0])
+    cells = -(-rows // count // default_cell_rows(rows, projection.width))
     each = Partition("", rows // count, cells, rows // count * row_bytes)
     layout = replace(small, partitions=(each,) * count)
     shards, block = len(plan_shards(budget, layout)), fitting_queries(budget, layout, K)
-    return Projection(count, each.bytes, cells * count, shards, block)
+    return Sizing(count, each.bytes, cells * count, shards, block)
 
 
 def sizing_table(small: Layout) -> str:

@@ -6,23 +6,26 @@ A Dask client that the caller has open is used; otherwise a cluster is started f
 """
 
 import contextlib
+import inspect
 import os
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
 
 from lknn import paths, pipeline
-from lknn.config import LISTS, BuildOptions, NeighborsOptions, PredictOptions, TuneOptions
+from lknn.config import BuildOptions, NeighborsOptions, PredictOptions, TuneOptions
 from lknn.config_file import load_options
 from lknn.errors import ColumnsError, InputError
-from lknn.formats import as_spelled, read_result, stamped, with_typed_predictions
+from lknn.io import as_spelled, read_result, stamped, with_typed_predictions
 from lknn.runtime.job import Hooks
 
 if TYPE_CHECKING:
     import pandas
 
 Location = str | os.PathLike[str]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_COLUMNS = "data", "label", "target", "id"  # the arguments that may be arrays
 
 
 class Report(Mapping[str, Any]):
@@ -109,6 +112,20 @@ def failure_message(report: Mapping[str, Any]) -> str:
     return "\n".join([heading, *errors[:3], *more]) if errors else ""
 
 
+def _with_keywords(kind: Any) -> Callable[[_Function], _Function]:
+    """Spell `**options` out in the signature, with types and defaults, for `help` and notebooks."""
+
+    def decorate(function: Any) -> Any:
+        signature, fields = inspect.signature(function), inspect.signature(kind).parameters
+        keywords = [field.replace(kind=field.KEYWORD_ONLY) for field in fields.values()]
+        own = list(signature.parameters.values())[:-1]
+        function.__signature__ = signature.replace(parameters=own + keywords)
+        return function
+
+    return decorate
+
+
+@_with_keywords(BuildOptions)
 def build(
     data: Any, index: Location, *, config: Location | None = None, **options: Any
 ) -> dict[str, Any]:
@@ -122,6 +139,7 @@ def build(
         return pipeline.build(inputs, os.fspath(index), parsed, Hooks())
 
 
+@_with_keywords(PredictOptions)
 def predict(
     index: Location, data: Any, out: Location, *, config: Location | None = None, **options: Any
 ) -> Report:
@@ -130,6 +148,7 @@ def predict(
     return _answer(index, inputs, out, load_options(PredictOptions, options, config))
 
 
+@_with_keywords(NeighborsOptions)
 def neighbors(
     index: Location,
     data: Any = None,
@@ -145,6 +164,7 @@ def neighbors(
     return _answer(index, inputs, out, load_options(NeighborsOptions, options, config))
 
 
+@_with_keywords(TuneOptions)
 def tune(data: Any, out: Location, *, config: Location | None = None, **options: Any) -> Report:
     """Score k, weights and metrics by cross-validation. The winner is the report's `best`."""
     with _correcting("tune", data, out, options | {"config": config}):
@@ -181,7 +201,7 @@ def _correcting(
     """Have an error about a table's columns end with the whole corrected call."""
 
     def written(name: str, value: Any) -> str:
-        if isinstance(value, list | tuple) and (name in LISTS or _as_locations(value)):
+        if isinstance(value, list | tuple) and (name not in _COLUMNS or _as_locations(value)):
             return f"[{', '.join(written(name, item) for item in value)}]"
         plain = os.fspath(value) if isinstance(value, os.PathLike) else value
         return repr(plain) if isinstance(plain, str | int | float) else name

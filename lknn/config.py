@@ -1,16 +1,15 @@
-"""A job's options. The command line, the Python functions, config files and flows share them."""
+"""A job's options, which the command line, the Python functions, config files and flows share.
 
-import csv
-import dataclasses
-import difflib
-import io
+To add one, add a field here, use it, and run `make docs`. `lknn.options` derives the rest.
+"""
+
 import math
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, get_args
+from functools import partial
+from typing import Any, Literal, get_args
 
-from lknn.errors import InputError
 from lknn.limits import MAX_K
+from lknn.options import LIST, option
 
 Engine = Literal["auto", "kdtree", "scan", "learned"]
 Weights = Literal["uniform", "distance"]
@@ -24,164 +23,209 @@ InputFormat = Literal[
     "npy", "npz", "hdf5", "fvecs", "bvecs", "ivecs",
 ]  # fmt: skip
 
-T = TypeVar("T")
-
 SETTLE_SECONDS = 30.0  # a file written more recently may not be whole yet
 
 _COUNT = (lambda n: n >= 1, "at least 1")
 _K = (lambda k: k == "auto" or 1 <= k <= MAX_K, f"from 1 to {MAX_K:,}")
-_RANGES = {
-    "k": _K,
-    "max_k": _K,
-    "p": (lambda p: 1 <= p < math.inf, "at least 1, and finite (else use chebyshev)"),
-    "pca": (
-        lambda n: 0 < n < 1 or (n >= 1 and float(n).is_integer()),
-        "a whole number of components, or a share of variance below 1",
-    ),
-    "recall": (lambda r: 0 < r <= 1, "above 0 and at most 1"),
-    "threshold": (lambda t: 0 <= t <= 1, "from 0 to 1"),
-    "radius": (lambda r: 0 <= r < math.inf, "finite and not negative"),
-    "holdout": (lambda share: 0 < share < 1, "between 0 and 1"),
-    "floor": (lambda score: -math.inf < score <= 1, "at most 1: 0.9 stands for 90%"),
-    "settle_seconds": (lambda seconds: 0 <= seconds < math.inf, "finite and not negative"),
-    "port": (lambda port: 0 <= port < 1 << 16, "from 0 to 65535"),
-    "folds": (lambda n: 2 <= n <= 100, "from 2 to 100"),
-    "seed": (lambda seed: 0 <= seed < 1 << 63, "not negative"),
-    **dict.fromkeys(("workers", "partition_rows", "cell_rows", "repeats"), _COUNT),
-    **dict.fromkeys(("router_layers", "router_width", "train_steps"), _COUNT),
-}
-LOCATIONS = {"train_queries", "validate", "index", "training", "watch", "out"}
-LISTS = {"features", "ignore", "categories", "numbers", "metric", "na_values"}
-EXCLUSIVE = [
-    ("label", "target"),
-    ("features", "ignore"),
-    ("k", "radius"),
-    ("recall", "threshold"),
-    ("folds", "holdout"),
-    ("scheduler", "workers"),
-]
+_RECALL = (lambda recall: 0 < recall <= 1, "above 0 and at most 1")
+_NOT_NEGATIVE = (lambda value: 0 <= value < math.inf, "finite and not negative")
+_AS_BUILT, _BY_DATA, _BY_FILE = "as built", "chosen from the data", "as the file shows"
+
+_column, _method = partial(option, "Columns"), partial(option, "Method")
+_search, _index = partial(option, "Search"), partial(option, "Index")
+_reading, _running = partial(option, "Reading files"), partial(option, "Running", rebuilds=None)
+_router = partial(_index, rebuilds="router")
+_serving = partial(option, "Serving", None)
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read files. None means: tell from the file."""
-
-    encoding: str | None = None
-    delimiter: str | None = None
-    header: bool | None = None
-    decimal: str | None = None
-    input_format: InputFormat | None = None
-    na_values: tuple[str, ...] | None = None
-    allow_absent_chunks: bool | None = None
+    encoding: str | None = _reading("NAME", "The text encoding, such as cp1252.", _BY_FILE)
+    delimiter: str | None = _reading("CHAR", "What separates the columns.", _BY_FILE)
+    header: bool | None = _reading(None, "Whether a line names the columns.", _BY_FILE)
+    decimal: str | None = _reading("CHAR", "The decimal mark.", _BY_FILE)
+    input_format: InputFormat | None = _reading("NAME", "The files' format.", "by the suffix")
+    na_values: tuple[str, ...] | None = _reading(
+        LIST, "What stands for a missing value.", "NA, ? and the like"
+    )
+    allow_absent_chunks: bool | None = _reading(
+        None, "Read unwritten Zarr or HDF5 rows as the fill value."
+    )
 
 
 @dataclass(frozen=True)
 class Roles:
-    """What each column of the training files is for."""
+    """These say what each column of the training files is for."""
 
-    label: str | None = None
-    target: str | None = None
-    id: str | None = None
-    features: tuple[str, ...] = ()
-    ignore: tuple[str, ...] = ()
-    categories: tuple[str, ...] = ()
-    numbers: tuple[str, ...] = ()
+    label: str | None = _column("COL", "The column of classes, for a classifier.")
+    target: str | None = _column("COL", "The column to predict, for a regressor.", excludes="label")
+    id: str | None = _column("COL", "Names each row in the results.", "a column named as an id")
+    features: tuple[str, ...] = _column(LIST, "Compare only these columns.", default=())
+    ignore: tuple[str, ...] = _column(LIST, "Leave these out.", default=(), excludes="features")
+    categories: tuple[str, ...] = _column(LIST, "Treat these columns as categories.", default=())
+    numbers: tuple[str, ...] = _column(
+        LIST, "Compare these, though they look like ids.", default=()
+    )
 
 
 @dataclass(frozen=True)
 class RunOptions:
-    """Where a job runs. None of these changes an exact answer."""
+    """These say where a job runs. None of them changes an exact answer."""
 
-    scheduler: str | None = None
-    workers: int | None = None
-    memory: str | int | None = None
-    device: Device = "auto"
+    scheduler: str | None = _running("ADDRESS", "A Dask scheduler.", "an embedded cluster")
+    workers: int | None = _running(
+        "N", "Worker processes.", "threads of this one", _COUNT, excludes="scheduler"
+    )
+    memory: str | int | None = _running("SIZE", "Each worker's memory, such as 4GB.")
+    device: Device = _running(
+        None, "auto trains on a GPU; cuda searches there too.", default="auto"
+    )
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """What the stored rows, and their order, depend on."""
+    """The stored rows, and their order, depend on these."""
 
-    p: float = 2.0
-    scale: Scale = "auto"
-    pca: float | None = None
-    missing: Missing = "error"
-    partition_rows: int | None = None
-    cell_rows: int | None = None
-    seed: int = 0
+    metric: tuple[str, ...] = _method(
+        LIST, "The distance: {metrics}. Tuning can choose among several.", default=("euclidean",)
+    )
+    p: float = _method(
+        "P",
+        "The power of the Minkowski distance.",
+        default=2.0,
+        rule=(lambda p: 1 <= p < math.inf, "at least 1, and finite (else use chebyshev)"),
+    )
+    scale: Scale = _method(None, "auto z-scores a table, if the distance allows.", default="auto")
+    pca: float | None = _method(
+        "COMPONENTS|SHARE",
+        "Keep this many principal components, or this share of the variance.",
+        rule=(
+            lambda n: 0 < n < 1 or (n >= 1 and float(n).is_integer()),
+            "a whole number of components, or a share of variance below 1",
+        ),
+    )
+    missing: Missing = _column(None, "What to do about a missing value.", default="error")
+    partition_rows: int | None = _index("N", "Rows in each partition.", "from --memory", _COUNT)
+    cell_rows: int | None = _index("N", "Rows in each cell.", _BY_DATA, _COUNT)
+    seed: int = _index(
+        "N",
+        "Seeds the samples, folds and training.",
+        default=0,
+        rule=(lambda seed: 0 <= seed < 1 << 63, "not negative"),
+    )
 
 
 @dataclass(frozen=True)
 class Training:
-    """What only the router depends on."""
+    """Only the router depends on these."""
 
-    train_queries: tuple[str, ...] = ()
-    router_layers: int | None = None
-    router_width: int | None = None
-    train_steps: int | None = None
+    train_queries: tuple[str, ...] = _router(
+        "FILES", "Queries like those to come, to train the router on.", default=(), is_location=True
+    )
+    router_layers: int | None = _router("N", "The router's hidden layers.", _BY_DATA, _COUNT)
+    router_width: int | None = _router("N", "The units in each layer.", _BY_DATA, _COUNT)
+    train_steps: int | None = _router("N", "Batches of 256 queries to train on.", _BY_DATA, _COUNT)
+
+
+_k = partial(_method, help="The number of neighbours.", rule=_K)
+_weights = partial(_method, None, "How neighbours' votes are weighed.", rebuilds="manifest")
+_engine = partial(_search, None, "How to search.", rebuilds="manifest")
+_recall = partial(_search, "R", "The share of true neighbours to find; 1 is exact.", rule=_RECALL)
 
 
 @dataclass(frozen=True)
 class BuildOptions(RunOptions, ReadOptions, Training, Preparation, Roles):
-    k: int | Literal["auto"] = 5
-    weights: Weights | None = None  # uniform, or with k auto whichever scores better
-    metric: tuple[str, ...] = ("euclidean",)  # several only with k auto
-    engine: Engine = "auto"
-    recall: float = 0.99
-    validate: tuple[str, ...] = ()
-    floor: float | None = None  # for the accuracy, or R2, on those files
+    k: int | Literal["auto"] = _k("N|auto", default=5, rebuilds="router")
+    weights: Weights | None = _weights("uniform; -k auto tries both")
+    engine: Engine = _engine(default="auto")
+    recall: float = _recall(default=0.99, rebuilds="manifest")
+    validate: tuple[str, ...] = _index(
+        "FILES",
+        "Score the index on these files.",
+        default=(),
+        is_location=True,
+        rebuilds="manifest",
+    )
+    floor: float | None = _index(
+        "SCORE",
+        "Keep the old index if the new one has a lower accuracy, or R2, on the --validate files.",
+        rule=(lambda score: -math.inf < score <= 1, "at most 1: 0.9 stands for 90%"),
+        rebuilds="manifest",
+    )
 
 
 @dataclass(frozen=True)
 class TuneOptions(RunOptions, ReadOptions, Preparation, Roles):
-    max_k: int = 30
-    weights: Weights | None = None
-    metric: tuple[str, ...] = ("euclidean",)
-    folds: int | None = None
-    holdout: float | None = None
+    max_k: int = _method("N", "Try every k up to this.", default=30, rule=_K)
+    weights: Weights | None = _weights("both are tried")
+    folds: int | None = _method(
+        "N",
+        "The folds of the cross-validation.",
+        "5, or a holdout past 200,000 rows",
+        (lambda n: 2 <= n <= 100, "from 2 to 100"),
+    )
+    holdout: float | None = _method(
+        "SHARE",
+        "Score on one held-out share of the rows.",
+        rule=(lambda share: 0 < share < 1, "between 0 and 1"),
+        excludes="folds",
+    )
 
 
 @dataclass(frozen=True)
 class QueryOptions(RunOptions, ReadOptions):
-    """None means: what the index was built with."""
-
-    k: int | None = None
-    engine: Engine | None = None
-    recall: float | None = None
-    threshold: float | None = None
-    missing: Missing | None = None
-    format: Format | None = None
+    k: int | None = _k("N", if_absent=_AS_BUILT)
+    engine: Engine | None = _engine(_AS_BUILT)
+    recall: float | None = _recall(_AS_BUILT)
+    threshold: float | None = _search(
+        "T",
+        "The router's threshold. Recall is then measured, but not promised.",
+        rule=(lambda threshold: 0 <= threshold <= 1, "from 0 to 1"),
+        excludes="recall",
+    )
+    missing: Missing | None = _column(None, "What to do about a missing value.", _AS_BUILT)
+    format: Format | None = _search(
+        None, "The results' format.", "CSV for text input, else Parquet"
+    )
 
 
 @dataclass(frozen=True)
 class PredictOptions(QueryOptions):
-    weights: Weights | None = None
-    proba: bool = False
+    weights: Weights | None = _weights(_AS_BUILT)
+    proba: bool = _method(None, "Add each class's probability.", default=False)
 
 
 @dataclass(frozen=True)
 class NeighborsOptions(QueryOptions):
-    radius: float | None = None
+    radius: float | None = _method(
+        "R", "Find all the rows within this distance.", rule=_NOT_NEGATIVE, excludes="k"
+    )
 
 
 @dataclass(frozen=True)
 class ExperimentOptions(RunOptions):
-    repeats: int | None = None  # 10 as in the paper, or 1 if quick
-    quick: bool = False
+    repeats: int | None = _method("N", "Runs to average.", "10, or 1 with --quick", _COUNT)
+    quick: bool = _method(None, "Run a small grid, in a few minutes.", default=False)
 
 
 @dataclass(frozen=True)
 class ServeOptions:
-    index: str = ""
-    training: tuple[str, ...] = ()
-    build_cron: str = "0 * * * *"
-    watch: str = ""
-    out: str = ""
-    classify_cron: str = "* * * * *"
-    timezone: str = "UTC"
-    settle_seconds: float = SETTLE_SECONDS
-    name: str = "default"
-    port: int = 4200  # of the local Prefect server; 0 takes any free one
+    index: str = _serving("The index's folder.", default="", is_location=True)
+    training: tuple[str, ...] = _serving("The training files.", default=(), is_location=True)
+    build_cron: str = _serving("When to build.", default="0 * * * *")
+    watch: str = _serving("The folder of files to classify.", default="", is_location=True)
+    out: str = _serving("The folder for the results.", default="", is_location=True)
+    classify_cron: str = _serving("When to classify.", default="* * * * *")
+    timezone: str = _serving("That of the schedules.", default="UTC")
+    settle_seconds: float = _serving(
+        "A file's least age.", default=SETTLE_SECONDS, rule=_NOT_NEGATIVE
+    )
+    name: str = _serving("The deployments' name.", default="default")
+    port: int = _serving(
+        "The local Prefect server's; 0 takes any free one.",
+        default=4200,
+        rule=(lambda port: 0 <= port < 1 << 16, "from 0 to 65535"),
+    )
 
 
 JOB_OPTIONS: dict[str, Any] = {
@@ -191,76 +235,3 @@ JOB_OPTIONS: dict[str, Any] = {
     "tune": TuneOptions,
     "experiment": ExperimentOptions,
 }
-
-
-def narrow(options: Any, kind: type[T]) -> T:
-    """The part of some options that belongs to one of their base classes."""
-    return kind(**{name: getattr(options, name) for name in option_names(kind)})
-
-
-def parse_options(kind: type[T], given: Mapping[str, Any]) -> T:
-    """Check options by name, type and range."""
-    from pydantic import TypeAdapter, ValidationError
-
-    values = dict(given)
-    refuse_unknown(values, option_names(kind), "")
-    for name, value in values.items():
-        if name in LISTS and isinstance(value, str):
-            values[name] = split_list(value)
-        elif name == "na_values":  # a missing value's code is often a number
-            values[name] = list(map(str, value if isinstance(value, Iterable) else [value]))
-        elif isinstance(getattr(kind, name), tuple) and isinstance(value, str):
-            values[name] = [value]
-    try:
-        options = TypeAdapter(kind).validate_python(values)
-    except ValidationError as error:
-        name = str(error.errors()[0]["loc"][0])
-        reasons = [problem["msg"] for problem in error.errors() if problem["loc"][0] == name]
-        raise InputError(f"{flag(name)} {values[name]!r}: {'; or: '.join(reasons)}.") from None
-    check_options(options)
-    return options
-
-
-def check_options(options: Any) -> None:
-    for name, (allows, rule) in _RANGES.items():
-        value = getattr(options, name, None)
-        if value is not None and not allows(value):
-            raise InputError(f"{flag(name)} is {value}, but must be {rule}.")
-    if getattr(options, "p", 2) != 2 and "minkowski" not in options.metric:
-        raise InputError("-p is the power of the Minkowski distance. Add --metric minkowski.")
-    if getattr(options, "floor", None) is not None and not options.validate:
-        raise InputError("--floor is a score on validation files. Name them with --validate.")
-    for name in ("label", "target", "id"):
-        if (column := getattr(options, name, None)) is not None and not column.strip():
-            raise InputError(f"{flag(name)} is empty. A first column with no name is 'Unnamed: 0'.")
-    if getattr(options, "metric", None) == ():
-        raise InputError("--metric names no distance.")
-    for pair in EXCLUSIVE:
-        if all(getattr(options, name, None) not in (None, ()) for name in pair):
-            raise InputError(f"Give {flag(pair[0])} or {flag(pair[1])}, not both.")
-
-
-def flag(name: str) -> str:
-    return f"-{name}" if len(name) == 1 else f"--{name.replace('_', '-')}"
-
-
-def option_names(kind: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind)]
-
-
-def split_list(text: str) -> list[str]:
-    """The items of `A,B`. One that holds a comma is put in double quotes, as in a CSV file."""
-    parts = next(csv.reader([text], skipinitialspace=True), [])
-    return [part.strip() for part in parts if part.strip()]
-
-
-def join_list(items: Iterable[str]) -> str:
-    csv.writer(line := io.StringIO()).writerow(items)
-    return line.getvalue().rstrip("\r\n")
-
-
-def refuse_unknown(values: Mapping[str, Any], known: list[str], where: str) -> None:
-    for name in values.keys() - set(known):
-        close = difflib.get_close_matches(name, known, n=1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise InputError(f"{where}{name!r} is not an option of this job.{hint}")

@@ -7,21 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lknn.config import (
-    EXCLUSIVE,
-    JOB_OPTIONS,
-    LOCATIONS,
-    BuildOptions,
-    PredictOptions,
-    ServeOptions,
-    T,
-    option_names,
-    parse_options,
-    refuse_unknown,
-)
+from lknn.config import JOB_OPTIONS, BuildOptions, PredictOptions, ServeOptions
 from lknn.errors import InputError
+from lknn.options import T, declared, parse_options, refuse_unknown
 
 _TABLES = JOB_OPTIONS | {"serve": ServeOptions}
+_EVERY = {name: own for kind in _TABLES.values() for name, own in declared(kind).items()}
 
 
 @dataclass(frozen=True)
@@ -56,7 +47,8 @@ def load_served(path: str) -> Served:
 
 def _overridden(values: Mapping[str, Any], others: dict[str, Any]) -> dict[str, Any]:
     """An option also overrides the one that it excludes."""
-    excluded = {b for pair in EXCLUSIVE for a, b in (pair, pair[::-1]) if a in others}
+    pairs = [(name, own.excludes) for name, own in _EVERY.items()]
+    excluded = {b for pair in pairs for a, b in (pair, pair[::-1]) if a in others}
     return {name: values[name] for name in values.keys() - excluded} | others
 
 
@@ -78,13 +70,11 @@ def _read(path: str, kind: Any) -> dict[str, Any]:
         named = {key.replace("-", "_"): value for key, value in table.items()}
         if len(named) < len(table):
             raise InputError(f"{path} gives an option twice, with a hyphen and with an underscore.")
-        return named | {name: beside(named[name]) for name in named.keys() & LOCATIONS}
+        return named | {n: beside(named[n]) for n in named if n in _EVERY and _EVERY[n].is_location}
 
     tables = {job: document.pop(job) for job in _TABLES if isinstance(document.get(job), dict)}
     own = options(next((tables.get(job, {}) for job in _TABLES if _TABLES[job] is kind), {}))
-    shared, known = options(document), option_names(kind)
-    refuse_unknown(
-        shared, [n for other in _TABLES.values() for n in option_names(other)], f"{path}: "
-    )
+    shared, known = options(document), declared(kind)
+    refuse_unknown(shared, _EVERY, f"{path}: ")
     refuse_unknown(own, known, f"{path}: ")
     return _overridden({name: shared[name] for name in shared.keys() & known}, own)

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from lknn.gpu.cards import visible_gpus
+from lknn.gpu.devices import visible_gpus
 
 # Before anything imports Prefect or botocore: no test may call an outside host.
 os.environ.update(

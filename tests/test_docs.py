@@ -2,7 +2,8 @@ import re
 from pathlib import Path
 
 from lknn import limits
-from lknn.config import JOB_OPTIONS, flag
+from lknn.config import JOB_OPTIONS
+from lknn.options import flag
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -1,13 +1,36 @@
-"""The commands' signatures."""
+"""The commands, with their arguments. A job's options come from `lknn.config`."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from lknn.cli import options as o
+from lknn.cli.options import with_options
 from lknn.cli.parsing import StrictCommand
+from lknn.config import (
+    BuildOptions,
+    ExperimentOptions,
+    NeighborsOptions,
+    PredictOptions,
+    TuneOptions,
+)
 from lknn.version import VERSION
+
+Files = Annotated[
+    list[str], typer.Argument(metavar="FILES...", help="Files, folders or globs, local or s3://.")
+]
+OptionalFiles = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[FILES...]", help="Query files. With none, the index's own rows."),
+]
+IndexArgument = Annotated[str, typer.Argument(metavar="INDEX", help="An index's folder.")]
+Index = Annotated[str, typer.Option("--index", metavar="DIR", help="The folder for the index.")]
+Out = Annotated[str, typer.Option("--out", metavar="DIR", help="The folder for the results.")]
+Prefect = Annotated[bool, typer.Option("--prefect", help="Run as a Prefect flow.")]
+Config = Annotated[
+    str | None,
+    typer.Option(metavar="FILE.toml", help="Options from a file; those here override it."),
+]
 
 app = typer.Typer(
     help="k-nearest-neighbour classification, regression and search for files of any size.",
@@ -32,148 +55,46 @@ def _root(
 
 
 @app.command(cls=StrictCommand)
+@with_options(BuildOptions)
 def build(
-    files: o.Files,
-    index: o.Index,
-    label: o.Label = None,
-    target: o.Target = None,
-    id: o.Id = None,
-    features: o.Features = None,
-    ignore: o.Ignore = None,
-    categories: o.Categories = None,
-    numbers: o.Numbers = None,
-    missing: o.Missing = None,
-    k: o.BuildK = None,
-    weights: o.Weights = None,
-    metric: o.Metric = None,
-    p: o.P = None,
-    scale: o.Scale = None,
-    pca: o.Pca = None,
-    engine: o.Engine = None,
-    recall: o.Recall = None,
-    partition_rows: o.PartitionRows = None,
-    cell_rows: o.CellRows = None,
-    train_queries: o.TrainQueries = None,
-    validate: o.Validate = None,
-    floor: o.Floor = None,
-    router_layers: o.RouterLayers = None,
-    router_width: o.RouterWidth = None,
-    train_steps: o.TrainSteps = None,
-    seed: o.Seed = None,
-    input_format: o.InputFormat = None,
-    na_values: o.NaValues = None,
-    allow_absent_chunks: o.AllowAbsentChunks = None,
-    encoding: o.Encoding = None,
-    delimiter: o.Delimiter = None,
-    decimal: o.Decimal = None,
-    header: o.Header = None,
-    scheduler: o.Scheduler = None,
-    workers: o.Workers = None,
-    memory: o.Memory = None,
-    device: o.Device = None,
-    prefect: o.Prefect = False,
-    config: o.Config = None,
+    files: Files, index: Index, prefect: Prefect = False, config: Config = None, **given: Any
 ) -> None:
     """Turn training files into an index."""
     _run("build", locals())
 
 
 @app.command(cls=StrictCommand)
+@with_options(PredictOptions)
 def predict(
-    index: o.IndexArgument,
-    files: o.Files,
-    out: o.Out,
-    k: o.K = None,
-    weights: o.Weights = None,
-    proba: o.Proba = None,
-    missing: o.Missing = None,
-    engine: o.Engine = None,
-    recall: o.Recall = None,
-    threshold: o.Threshold = None,
-    format: o.Format = None,
-    input_format: o.InputFormat = None,
-    na_values: o.NaValues = None,
-    allow_absent_chunks: o.AllowAbsentChunks = None,
-    encoding: o.Encoding = None,
-    delimiter: o.Delimiter = None,
-    decimal: o.Decimal = None,
-    header: o.Header = None,
-    scheduler: o.Scheduler = None,
-    workers: o.Workers = None,
-    memory: o.Memory = None,
-    device: o.Device = None,
-    prefect: o.Prefect = False,
-    config: o.Config = None,
+    index: IndexArgument,
+    files: Files,
+    out: Out,
+    prefect: Prefect = False,
+    config: Config = None,
+    **given: Any,
 ) -> None:
     """Classify or regress each file's rows, and report how accurate that was."""
     _run("predict", locals())
 
 
 @app.command(cls=StrictCommand)
+@with_options(NeighborsOptions)
 def neighbors(
-    index: o.IndexArgument,
-    out: o.Out,
-    files: o.OptionalFiles = None,
-    k: o.K = None,
-    radius: o.Radius = None,
-    missing: o.Missing = None,
-    engine: o.Engine = None,
-    recall: o.Recall = None,
-    threshold: o.Threshold = None,
-    format: o.Format = None,
-    input_format: o.InputFormat = None,
-    na_values: o.NaValues = None,
-    allow_absent_chunks: o.AllowAbsentChunks = None,
-    encoding: o.Encoding = None,
-    delimiter: o.Delimiter = None,
-    decimal: o.Decimal = None,
-    header: o.Header = None,
-    scheduler: o.Scheduler = None,
-    workers: o.Workers = None,
-    memory: o.Memory = None,
-    device: o.Device = None,
-    prefect: o.Prefect = False,
-    config: o.Config = None,
+    index: IndexArgument,
+    out: Out,
+    files: OptionalFiles = None,
+    prefect: Prefect = False,
+    config: Config = None,
+    **given: Any,
 ) -> None:
     """List each query's nearest rows, with their distances."""
     _run("neighbors", locals())
 
 
 @app.command(cls=StrictCommand)
+@with_options(TuneOptions)
 def tune(
-    files: o.Files,
-    out: o.Out,
-    label: o.Label = None,
-    target: o.Target = None,
-    id: o.Id = None,
-    features: o.Features = None,
-    ignore: o.Ignore = None,
-    categories: o.Categories = None,
-    numbers: o.Numbers = None,
-    missing: o.Missing = None,
-    max_k: o.MaxK = None,
-    folds: o.Folds = None,
-    holdout: o.Holdout = None,
-    weights: o.Weights = None,
-    metric: o.Metric = None,
-    p: o.P = None,
-    scale: o.Scale = None,
-    pca: o.Pca = None,
-    partition_rows: o.PartitionRows = None,
-    seed: o.Seed = None,
-    input_format: o.InputFormat = None,
-    na_values: o.NaValues = None,
-    allow_absent_chunks: o.AllowAbsentChunks = None,
-    encoding: o.Encoding = None,
-    delimiter: o.Delimiter = None,
-    decimal: o.Decimal = None,
-    header: o.Header = None,
-    scheduler: o.Scheduler = None,
-    workers: o.Workers = None,
-    memory: o.Memory = None,
-    device: o.Device = None,
-    prefect: o.Prefect = False,
-    config: o.Config = None,
+    files: Files, out: Out, prefect: Prefect = False, config: Config = None, **given: Any
 ) -> None:
     """Choose k, the weights and the metric by cross-validation."""
     _run("tune", locals())
@@ -181,7 +102,7 @@ def tune(
 
 @app.command(cls=StrictCommand)
 def info(
-    index: o.IndexArgument,
+    index: IndexArgument,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")] = False,
 ) -> None:
     """Describe an index."""
@@ -196,7 +117,7 @@ def info(
 
 
 @app.command(cls=StrictCommand)
-def verify(index: o.IndexArgument) -> None:
+def verify(index: IndexArgument) -> None:
     """Read a whole index, and name anything missing or damaged."""
     from lknn import pipeline
 
@@ -217,7 +138,7 @@ def serve(
 
 
 @app.command(cls=StrictCommand)
-def demo(out: o.Out = "lknn-demo") -> None:
+def demo(out: Out = "lknn-demo") -> None:
     """Classify handwritten digits with the learned engine, through Prefect and Dask."""
     from lknn.cli.demo import run_demo
 
@@ -225,20 +146,14 @@ def demo(out: o.Out = "lknn-demo") -> None:
 
 
 @app.command(cls=StrictCommand)
-def experiment(
-    out: o.Out,
-    repeats: o.Repeats = None,
-    quick: o.Quick = None,
-    scheduler: o.Scheduler = None,
-    workers: o.Workers = None,
-    memory: o.Memory = None,
-    config: o.Config = None,
-) -> None:
+@with_options(ExperimentOptions)
+def experiment(out: Out, config: Config = None, **given: Any) -> None:
     """Reproduce the learned kd-tree paper, as a Prefect flow."""
     _run("experiment", locals() | {"prefect": True})
 
 
-def _run(command: str, arguments: dict[str, object]) -> None:
+def _run(command: str, arguments: dict[str, Any]) -> None:
     from lknn.cli.running import run_command
 
-    run_command(command, arguments)
+    given = arguments.pop("given")
+    run_command(command, arguments | given)

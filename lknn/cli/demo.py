@@ -9,7 +9,7 @@ from lknn.cli.bars import watching
 from lknn.cli.running import run_flow
 from lknn.cli.summaries import show_index, show_report
 from lknn.config import BuildOptions, PredictOptions
-from lknn.formats import write_result
+from lknn.io import write_result
 from lknn.store.outputs import writing_output
 
 _TRAINING_ROWS = 1347

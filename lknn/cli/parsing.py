@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
-from lknn.config import LISTS, flag, join_list
+from lknn.options import flag, join_list
 
 
 class StrictCommand(TyperCommand):
@@ -21,6 +21,13 @@ class StrictCommand(TyperCommand):
                 ctx.fail(f"{names} is given twice, and takes one value. Give it once.")
         return super().parse_args(ctx, args)
 
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        from lknn.metrics import METRICS  # It imports Numba, which only this help should wait for.
+
+        for option in (option for option in self.params if isinstance(option, TyperOption)):
+            option.help = option.help and option.help.replace("{metrics}", ", ".join(METRICS))
+        super().format_help(ctx, formatter)
+
 
 def command_line(command: str, given: Mapping[str, Any]) -> str:
     """The `build` or `tune` command with these files and options, quoted for a shell."""
@@ -31,7 +38,7 @@ def command_line(command: str, given: Mapping[str, Any]) -> str:
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))
             continue
-        values = [join_list(value)] if isinstance(value, tuple) and name in LISTS else value
+        values = [join_list(value)] if isinstance(value, tuple) else value
         for text in map(str, values if isinstance(values, list) else [values]):
             words += [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
     return shlex.join(words)

@@ -7,9 +7,10 @@ from lknn import paths
 from lknn.cli.bars import watching
 from lknn.cli.parsing import command_line
 from lknn.cli.summaries import show_index, show_report
-from lknn.config import JOB_OPTIONS, LISTS, LOCATIONS
+from lknn.config import JOB_OPTIONS
 from lknn.config_file import load_options
 from lknn.errors import ColumnsError, InputError
+from lknn.options import LIST, declared
 from lknn.runtime.progress import Progress
 
 
@@ -27,10 +28,11 @@ def _run_command(command: str, given: dict[str, Any]) -> None:
     }
     if "files" in given:
         places["files"] = [paths.absolute(file) for file in given.pop("files") or []]
-    for name in LOCATIONS & given.keys():
-        given[name] = given[name] and [paths.absolute(file) for file in given[name]]
-    for name in LISTS & given.keys():
-        given[name] = given[name] and ",".join(given[name])  # a repeated option adds to its list
+    for name, own in declared(JOB_OPTIONS[command]).items():
+        if given.get(name) and own.is_location:
+            given[name] = [paths.absolute(file) for file in given[name]]
+        elif given.get(name) and own.metavar == LIST:  # A repeated option adds to its list.
+            given[name] = ",".join(given[name])
     as_flow, config = given.pop("prefect"), given.pop("config")
     options: Any = load_options(JOB_OPTIONS[command], given, config)
     with watching() as progress:

@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from lknn.reports.showing import percent, up_to_one
+from lknn.reports.formatting import percent, up_to_one
 
 
 def show_index(index: Mapping[str, Any]) -> None:

@@ -10,13 +10,15 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from lknn.core.nearest import Neighbors
-from lknn.core.offsets import take_off
 from lknn.errors import InputError
 from lknn.estimators import parameters
+from lknn.index.check import Request
 from lknn.index.memory import Index
-from lknn.index.shard import Search
+from lknn.index.queries import QueryBatch
+from lknn.kernels.topk import Neighbors
 from lknn.limits import MAX_COLUMNS, MAX_MAGNITUDE
+from lknn.metrics import MINKOWSKI_POWERS
+from lknn.preprocessing.offsets import take_off
 
 
 class NeighborsBase(BaseEstimator):
@@ -48,8 +50,7 @@ class NeighborsBase(BaseEstimator):
         self.n_samples_fit_ = len(rows)
         self.effective_metric_ = metric.name
         if metric.name == "minkowski":
-            names = {1: "manhattan", 2: "euclidean", np.inf: "chebyshev"}
-            self.effective_metric_ = names.get(metric.p, metric.name)
+            self.effective_metric_ = MINKOWSKI_POWERS.get(metric.p, metric.name)
         self.effective_metric_params_ = dict(self.metric_params or {})
         if self.effective_metric_ == "minkowski":
             self.effective_metric_params_["p"] = metric.p
@@ -63,60 +64,57 @@ class NeighborsBase(BaseEstimator):
         left out of its own answer.
         """
         k = parameters.require_count(self.n_neighbors if n_neighbors is None else n_neighbors)
-        queries, threads = self._encode(X), parameters.thread_count(self)
+        queries = self._encode(X)
         if k + (X is None) > self.n_samples_fit_:
             raise InputError(
                 f"Expected n_neighbors {'<' if X is None else '<='} n_samples_fit, but "
                 f"n_neighbors = {k}, n_samples_fit = {self.n_samples_fit_}."
             )
-        # A row always finds itself, which must not count towards the recall.
-        recall = (self.recall * k + 1) / (k + 1) if X is None else self.recall
-        search = self._index.plan(
-            queries, k + (X is None), self._engine, recall, threads, self.device
-        )
-        found = self._search(queries, search, k if X is None else None, X is None)
-        numbers = found.numbers.reshape(-1, k)
-        return (found.distances.reshape(-1, k), numbers) if return_distance else numbers
+        found = self._search(queries, Request(k, None, self._engine, self.recall))
+        row_ids = found.row_ids.reshape(-1, k)
+        return (found.distances.reshape(-1, k), row_ids) if return_distance else row_ids
 
     def kneighbors_graph(
         self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity"
     ) -> scipy.sparse.csr_matrix:
         """(queries, fitted rows), holding ones or distances."""
-        distances, numbers = self.kneighbors(X, n_neighbors)
-        starts = np.arange(len(numbers) + 1) * numbers.shape[1]
-        return self._graph(starts, distances.ravel(), numbers.ravel(), mode)
+        distances, row_ids = self.kneighbors(X, n_neighbors)
+        starts = np.arange(len(row_ids) + 1) * row_ids.shape[1]
+        return self._graph(starts, distances.ravel(), row_ids.ravel(), mode)
 
     def _graph(
-        self, starts: np.ndarray, distances: np.ndarray, numbers: np.ndarray, mode: str
+        self, starts: np.ndarray, distances: np.ndarray, row_ids: np.ndarray, mode: str
     ) -> scipy.sparse.csr_matrix:
         parameters.require_choice("mode", mode, ("connectivity", "distance"))
-        values = distances if mode == "distance" else np.ones(len(numbers))
+        values = distances if mode == "distance" else np.ones(len(row_ids))
         shape = len(starts) - 1, self.n_samples_fit_
         as_array = get_config().get("sparse_interface") == "sparray"
         kind = scipy.sparse.csr_array if as_array else scipy.sparse.csr_matrix
-        return kind((values, numbers, starts), shape)
+        return kind((values, row_ids, starts), shape)
 
-    def _encode(self, X: Any) -> np.ndarray:
+    def _encode(self, X: Any) -> QueryBatch:
         check_is_fitted(self)
         shard = self._index.shard
         if X is None:
-            return shard.cells.values[np.argsort(shard.cells.numbers)]
+            order = np.argsort(shard.cells.row_ids)
+            return QueryBatch(shard.cells.values[order], np.arange(len(order)))
         queries = validate_data(self, X, reset=False)
         _require_limits(queries)
-        return shard.metric.encode_queries(self._transform.apply(take_off(queries, self._offsets)))
+        values = self._transform.apply(take_off(queries, self._offsets))
+        return QueryBatch(shard.metric.encode_queries(values))
 
-    def _search(self, queries: np.ndarray, search: Search, k: int | None, own: bool) -> Neighbors:
+    def _search(self, queries: QueryBatch, request: Request) -> Neighbors:
         # scikit-learn's Hamming distance is a share of the columns, and lknn's a count.
         unit = self.n_features_in_ if self.effective_metric_ == "hamming" else 1
-        radius = search.radius
-        search = replace(search, radius=radius * unit + 0.5) if unit > 1 else search
-        found = self._index.search(queries, search, parameters.thread_count(self))
-        if own:
-            found = found.without(np.arange(len(queries)), k)
+        radius, threads = request.radius, parameters.thread_count(self)
+        if unit > 1 and radius is not None:
+            request = replace(request, radius=radius * unit + 0.5)
+        plan = self._index.plan(queries, request, threads, self.device)
+        found = self._index.search(queries, plan, threads).neighbors
         if unit == 1:
             return found
         found = found._replace(distances=found.distances / unit)
-        return found.keep(found.distances <= radius)
+        return found if radius is None else found.keep(found.distances <= radius)
 
 
 def _require_limits(rows: np.ndarray) -> None:

@@ -7,12 +7,12 @@ import numpy as np
 from joblib import effective_n_jobs
 
 from lknn.config import Device, Engine
-from lknn.core.metrics import Metric, make_metric, measures_from_zero, narrowest_for
-from lknn.core.moments import Scatter, principal_axes, whitening
-from lknn.core.offsets import Offsets, choose_offsets, may_need_offsets
-from lknn.core.transform import Transform
 from lknn.errors import InputError
 from lknn.limits import MAX_K
+from lknn.metrics import Metric, make_metric, narrowest_for
+from lknn.preprocessing.moments import Scatter, principal_axes, whitening
+from lknn.preprocessing.offsets import Offsets, choose_offsets, may_need_offsets
+from lknn.preprocessing.transform import Transform
 
 _ALIASES = {
     "l2": "euclidean",
@@ -63,7 +63,7 @@ def choose_engine(estimator: Any) -> str:
 def integer_offsets(estimator: Any, rows: np.ndarray) -> Offsets:
     if not may_need_offsets(rows.dtype) or not isinstance(estimator.metric, str):
         return ()
-    if measures_from_zero(_ALIASES.get(estimator.metric, estimator.metric)):
+    if make_metric(_ALIASES.get(estimator.metric, estimator.metric)).keeps_origin:
         return ()
     return choose_offsets(rows.min(axis=0).tolist(), rows.max(axis=0).tolist())
 

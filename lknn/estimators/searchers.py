@@ -7,10 +7,10 @@ import scipy.sparse
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import validate_data
 
-from lknn.core.nearest import Neighbors
 from lknn.estimators.base import NeighborsBase
 from lknn.estimators.parameters import LEAF_SIZE, require_choice, require_radius
-from lknn.index.shard import Search
+from lknn.index.check import Request
+from lknn.kernels.topk import Neighbors
 
 
 class NearestNeighbors(NeighborsBase):
@@ -47,10 +47,10 @@ class NearestNeighbors(NeighborsBase):
     ) -> Any:
         """An array for each query, of the rows at or within the radius. Always exact and sorted."""
         found = self._within(X, radius)
-        distances, numbers = (
-            _ragged(part, found.starts) for part in (found.distances, found.numbers)
+        distances, row_ids = (
+            _ragged(part, found.starts) for part in (found.distances, found.row_ids)
         )
-        return (distances, numbers) if return_distance else numbers
+        return (distances, row_ids) if return_distance else row_ids
 
     def radius_neighbors_graph(
         self,
@@ -60,12 +60,11 @@ class NearestNeighbors(NeighborsBase):
         sort_results: bool = False,
     ) -> scipy.sparse.csr_matrix:
         found = self._within(X, radius)
-        return self._graph(found.starts, found.distances, found.numbers, mode)
+        return self._graph(found.starts, found.distances, found.row_ids, mode)
 
     def _within(self, X: Any, radius: float | None) -> Neighbors:
         queries, reach = self._encode(X), require_radius(self.radius if radius is None else radius)
-        engine = self._engine if self._engine in ("scan", "kdtree") else self._index.costs.engine
-        return self._search(queries, Search(engine, radius=reach), None, X is None)
+        return self._search(queries, Request(None, reach, self._engine))
 
 
 class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NeighborsBase):

@@ -9,10 +9,10 @@ from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
 
-from lknn.core.votes import class_shares, neighbor_weights, vote, weighted_mean
 from lknn.errors import InputError
 from lknn.estimators.base import NeighborsBase
 from lknn.estimators.parameters import LEAF_SIZE, require_choice
+from lknn.kernels.votes import class_shares, neighbor_weights, vote, weighted_mean
 
 
 class _Supervised(MultiOutputMixin, NeighborsBase):
@@ -47,16 +47,16 @@ class _Supervised(MultiOutputMixin, NeighborsBase):
 
     def _weighted_neighbors(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         self._check_weights()  # they may have been set since the fit
-        distances, numbers = self.kneighbors(X)
+        distances, row_ids = self.kneighbors(X)
         if not callable(self.weights):
-            return numbers, neighbor_weights(distances, self.weights or "uniform")
+            return row_ids, neighbor_weights(distances, self.weights or "uniform")
         weights = np.asarray(self.weights(distances), np.float64)
         if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any(axis=1).all()):
             raise InputError(
                 "The weights function must give finite weights that are not negative, and not "
                 "all zero for any query."
             )
-        return numbers, weights
+        return row_ids, weights
 
 
 class KNeighborsClassifier(ClassifierMixin, _Supervised):
@@ -74,11 +74,11 @@ class KNeighborsClassifier(ClassifierMixin, _Supervised):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        numbers, weights = self._weighted_neighbors(X)
+        row_ids, weights = self._weighted_neighbors(X)
         predictions = []
         for names, codes in self._outputs:
             # `vote` gives a tie to the class that comes first, so put the lowest label there.
-            near = codes[numbers]
+            near = codes[row_ids]
             order = np.argsort(near, axis=1, kind="stable")
             by_label = (np.take_along_axis(part, order, axis=1) for part in (near, weights))
             predictions.append(names[vote(*by_label)[0]])
@@ -86,9 +86,9 @@ class KNeighborsClassifier(ClassifierMixin, _Supervised):
 
     def predict_proba(self, X: Any) -> Any:
         """(queries, classes) in the order of `classes_`; with several outputs, a list of those."""
-        numbers, weights = self._weighted_neighbors(X)
+        row_ids, weights = self._weighted_neighbors(X)
         shares = [
-            class_shares(codes[numbers], weights, len(names)) for names, codes in self._outputs
+            class_shares(codes[row_ids], weights, len(names)) for names, codes in self._outputs
         ]
         return shares if self.outputs_2d_ else shares[0]
 
@@ -108,5 +108,5 @@ class KNeighborsRegressor(RegressorMixin, _Supervised):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        numbers, weights = self._weighted_neighbors(X)
-        return weighted_mean(self._targets[numbers], weights)
+        row_ids, weights = self._weighted_neighbors(X)
+        return weighted_mean(self._targets[row_ids], weights)

@@ -9,6 +9,7 @@ from lknn.experiment.figures import average, draw_plots, markdown_table
 from lknn.experiment.runs import Measured, Run, measure, train_models
 from lknn.runtime.job import Hooks, Job, start_job
 from lknn.store.outputs import writing_output
+from lknn.tasks import Task
 
 _SIZES, _WIDTHS, _REPEATS = (1000, 10_000), (10, 15, 20, 25, 30), 10
 _QUICK_SIZES, _QUICK_WIDTHS = (1000,), (10, 20, 30)
@@ -33,7 +34,7 @@ def run_experiment(out: str, options: ExperimentOptions, hooks: Hooks) -> str:
     with writing_output(root) as folder:
         folder.check(locations)
         with start_job(options, folder.workspace, [], hooks) as job:
-            models = job.stage("train", job.run, train_models, [(run,) for run in runs])
+            models = job.stage("train", job.run, [Task(train_models, run) for run in runs])
             measured = job.stage("measure", _measure_in_turn, job, runs, models)
         results = list(zip(runs, measured, strict=True))
         means = average(results)
@@ -50,4 +51,4 @@ def run_experiment(out: str, options: ExperimentOptions, hooks: Hooks) -> str:
 
 def _measure_in_turn(job: Job, runs: list[Run], models: list[str]) -> list[Measured]:
     """One at a time, so that no run is timed beside another."""
-    return [job.run(measure, [part])[0] for part in zip(runs, models, strict=True)]
+    return [job.run([Task(measure, *pair)])[0] for pair in zip(runs, models, strict=True)]

@@ -9,13 +9,15 @@ import numpy as np
 from scipy.spatial import cKDTree
 
 from lknn.config import Training
-from lknn.core.metrics import make_metric
-from lknn.core.simd import LANES
-from lknn.core.sketch import Sketch
 from lknn.index.cells import Cells
+from lknn.index.check import Request
 from lknn.index.memory import Index
-from lknn.index.shard import Search, Shard
+from lknn.index.queries import QueryBatch, SearchParams
+from lknn.index.shard import SearchResult, Shard
+from lknn.kernels.simd import LANES
 from lknn.learned.router import Router, to_logit, to_threshold
+from lknn.metrics import make_metric
+from lknn.preprocessing.projection import Projection
 from lknn.store.codec import load, save
 
 THRESHOLDS = (0.001, 0.005, 0.01)
@@ -54,14 +56,14 @@ class Measured:
 
 @dataclass(frozen=True)
 class _Model:
-    sketch: Sketch
+    projection: Projection
     cells: Cells
     router: Router
 
     @classmethod
     def of(cls, index: Index) -> "_Model":
         assert index.router is not None
-        return cls(index.shard.sketch, index.shard.cells, index.router)
+        return cls(index.shard.projection, index.shard.cells, index.router)
 
 
 @dataclass(frozen=True)
@@ -76,48 +78,40 @@ def train_models(folder: str, run: Run) -> str:
     rows, metric = run.draw(_ROWS, run.rows), make_metric("euclidean")
     training = Training(router_layers=_HIDDEN_LAYERS, router_width=_WIDTH, train_steps=run.steps)
     paper = Index.build(rows, metric, 1, "kdtree", seed=run.repeat, cell_rows=1)
-    paper = paper.learned_from(run.draw(_TRAINING, run.training_queries), 1, training, run.repeat)
+    paper = paper.with_router(1, run.repeat, training, run.draw(_TRAINING, run.training_queries))
     usual = Index.build(rows, metric, 1, "learned", CELL_RECALL, run.repeat)
-    plan = usual.plan(run.draw(_TEST, _TEST_QUERIES), 1, "learned", CELL_RECALL)
-    save(folder, _Models(_Model.of(paper), _Model.of(usual), to_threshold(plan.logit)))
-    return folder
+    request = Request(1, None, "learned", CELL_RECALL)
+    logit = usual.plan(QueryBatch(run.draw(_TEST, _TEST_QUERIES)), request).params.logit
+    return save(folder, _Models(_Model.of(paper), _Model.of(usual), to_threshold(logit)))
 
 
 def measure(folder: str, run: Run, stored: str) -> Measured:
     models, metric = load(stored, _Models), make_metric("euclidean")
     paper, usual = (
-        Shard(metric, model.sketch, model.cells) for model in (models.paper, models.usual)
+        Shard(metric, model.projection, model.cells) for model in (models.paper, models.usual)
     )
     queries, tree = run.draw(_TEST, _TEST_QUERIES), cKDTree(run.draw(_ROWS, run.rows))
-    nearest, points = tree.query(queries)[1], paper.sketch.points(metric, queries)
+    nearest, points = tree.query(queries)[1], paper.projection.points(metric, queries)
 
     # The paper's plain accuracy: no best cell is added, so a query with no candidate is a miss.
     accuracy, candidates = [], []
-    cells, turns = np.argsort(paper.cells.numbers)[nearest], np.arange(len(queries))
+    cells, turns = np.argsort(paper.cells.row_ids)[nearest], np.arange(len(queries))
     for logit in map(to_logit, THRESHOLDS):
         ((route, _),) = models.paper.router.route(points, logit, at_least=0)
         accuracy.append(float((route.visits[cells, turns // LANES] >> turns % LANES & 1).mean()))
         candidates.append(float(np.bitwise_count(route.visits).sum() / len(queries)))
 
-    routed = Search("learned", 1, logit=to_logit(models.usual_threshold))
-    by_cells = partial(usual.search, queries, routed, models.usual.router)
-    searches: list[Callable[[], object]] = [
-        partial(
-            paper.search,
-            queries,
-            Search("learned", 1, logit=to_logit(threshold)),
-            models.paper.router,
-        )
-        for threshold in THRESHOLDS
-    ]
-    searches += [
-        partial(tree.query, queries),
-        partial(usual.search, queries, Search("scan", 1)),
-        by_cells,
-    ]
+    def learned(shard: Shard, router: Router, threshold: float) -> Callable[[], SearchResult]:
+        params = SearchParams("learned", 1, logit=to_logit(threshold))
+        return partial(shard.search, QueryBatch(queries), params, router)
+
+    by_cells = learned(usual, models.usual.router, models.usual_threshold)
+    searches = [learned(paper, models.paper.router, threshold) for threshold in THRESHOLDS]
+    scanned = partial(usual.search, QueryBatch(queries), SearchParams("scan", 1))
+    searches += [partial(tree.query, queries), scanned, by_cells]
     seconds = np.min([[_seconds(search) for search in searches] for _ in range(3)], axis=0)
     *times, ckdtree, scan, cell_time = (seconds * 1e6 / len(queries)).tolist()
-    cell_accuracy = float((by_cells()[0].numbers == nearest).mean())
+    cell_accuracy = float((by_cells()[0].row_ids == nearest).mean())
     return Measured(accuracy, candidates, times, ckdtree, scan, cell_time, cell_accuracy)
 
 

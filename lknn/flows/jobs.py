@@ -20,11 +20,11 @@ from lknn.config import (
     NeighborsOptions,
     PredictOptions,
     TuneOptions,
-    check_options,
 )
 from lknn.experiment import run_experiment
 from lknn.flows.parameters import AbridgedFlow
-from lknn.formats import find_files, has_settled
+from lknn.io import find_files, has_settled
+from lknn.options import check_options
 from lknn.reports.artifact import summary_markdown
 from lknn.runtime.job import Hooks
 from lknn.runtime.progress import Progress

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 SHARE = 2.0**-9
-ROW_EXPONENT = 13  # a slab is zoomed until its rows nearly reach 2 ** 13
+ROW_EXPONENT = 13  # a slab is scaled until its rows nearly reach 2 ** 13
 _ROUNDING_WEIGHT = tl.constexpr(1.01 * 2 / SHARE / (1 - SHARE))
 _HALF_LIMIT = tl.constexpr(2.0**15)
 _SINGLE_LIMIT = tl.constexpr(2.0**50)  # float32 squares stay finite
@@ -23,7 +23,7 @@ def round_to_halves(
     which: tl.tensor,
     slabs: tl.tensor,
     centres: tl.tensor,
-    zooms: tl.tensor,
+    scales: tl.tensor,
     halves: tl.tensor,
     sizes: tl.tensor,
     count: int,
@@ -37,7 +37,7 @@ def round_to_halves(
     real = at < count
     vector = tl.load(which + at, real, 0).to(tl.int64)
     slab = tl.load(slabs + at, real, 0).to(tl.int64)
-    factor, zoom = tl.load(factors + vector)[:, None], tl.load(zooms + slab)[:, None]
+    factor, scale = tl.load(factors + vector)[:, None], tl.load(scales + slab)[:, None]
     # Tensor cores truncate their float32 sums, by up to a part in 2 ** 23 for each term.
     trusted = 1 - 1e-5 - PADDED * 2.0**-22
     size = tl.zeros((VECTORS, COLUMNS), tl.float32)
@@ -45,7 +45,7 @@ def round_to_halves(
         column = first + tl.arange(0, COLUMNS)[None, :]
         value = tl.load(values + vector[:, None] * WIDTH + column, column < WIDTH, 0)
         centre = tl.load(centres + slab[:, None] * WIDTH + column, column < WIDTH, 0)
-        point = ((value.to(tl.float64) * factor - centre) * zoom).to(tl.float32)
+        point = ((value.to(tl.float64) * factor - centre) * scale).to(tl.float32)
         point = tl.minimum(tl.maximum(point, -_SINGLE_LIMIT), _SINGLE_LIMIT)
         # The box holds every row, so what lies beyond it adds to each squared distance.
         boxed = tl.minimum(tl.maximum(point, -_HALF_LIMIT), _HALF_LIMIT)
@@ -59,11 +59,11 @@ def round_to_halves(
 
 @triton.jit(do_not_specialize=["count"])
 def bound_distances(
-    seats: tl.tensor,
-    seat_sizes: tl.tensor,
+    slots: tl.tensor,
+    slot_sizes: tl.tensor,
     rows: tl.tensor,
     row_sizes: tl.tensor,
-    scales: tl.tensor,
+    rescales: tl.tensor,
     firsts: tl.tensor,
     visit_of: tl.tensor,
     starts: tl.tensor,
@@ -73,67 +73,70 @@ def bound_distances(
     count: int,
     PADDED: tl.constexpr,
     SLAB: tl.constexpr,
-    SEATS: tl.constexpr,
+    SLOTS: tl.constexpr,
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
     EACH_ROW: tl.constexpr,
 ) -> None:
-    """A program takes the seats from one of `firsts` to the next, which visit the same rows.
+    """A program takes the slots from one of `firsts` to the next, which visit the same rows.
 
-    It writes each visit's `lowest` bound, and each tile's as `details[tile, seat]`. With
-    `EACH_ROW` a visit is to one tile, and it writes `details[visit, row]` instead. `seats` and
+    It writes each visit's `lowest` bound, and each tile's as `details[tile, slot]`. With
+    `EACH_ROW` a visit is to one tile, and it writes `details[visit, row]` instead. `slots` and
     `rows` end in spare vectors, so no load of them needs a mask.
     """
     first, last = tl.load(firsts + tl.program_id(0)), tl.load(firsts + tl.program_id(0) + 1)
     leader = tl.load(visit_of + first)
     start = tl.load(starts + leader)
     length = tl.load(stops + leader) - start
-    seat, lane, column = tl.arange(0, SEATS), tl.arange(0, TILE), tl.arange(0, COLUMNS)
-    taken = seat < last - first
-    visit = tl.load(visit_of + first + seat, taken, 0)
-    own_size, scale = tl.load(seat_sizes + first + seat, taken, 0), tl.load(scales + start // SLAB)
-    seats += first * PADDED + (seat[:, None] * PADDED + column[None, :])
+    slot, lane, column = tl.arange(0, SLOTS), tl.arange(0, TILE), tl.arange(0, COLUMNS)
+    taken = slot < last - first
+    visit = tl.load(visit_of + first + slot, taken, 0)
+    own_size, rescale = (
+        tl.load(slot_sizes + first + slot, taken, 0),
+        tl.load(rescales + start // SLAB),
+    )
+    slots += first * PADDED + (slot[:, None] * PADDED + column[None, :])
     rows += start.to(tl.int64) * PADDED
     row_sizes += start
     offsets = lane[:, None] * PADDED + column[None, :]
-    held = tl.load(seats)
+    held = tl.load(slots)
     if EACH_ROW:
-        products = _products(held, seats, rows + offsets, PADDED, COLUMNS)
+        products = _products(held, slots, rows + offsets, PADDED, COLUMNS)
         scores = tl.load(row_sizes + lane, lane < length, _INFINITY)[None, :] - products
-        bounds = (scores + own_size[:, None]) * scale
+        bounds = (scores + own_size[:, None]) * rescale
         tl.store(details + visit[:, None] * TILE + lane[None, :], bounds, taken[:, None])
     else:
-        least = tl.full((SEATS,), _INFINITY, tl.float32)
+        least = tl.full((SLOTS,), _INFINITY, tl.float32)
         details += first
         whole = length // TILE * TILE
         for row in range(0, whole, TILE):
             # Unmasked, and before the product, these loads cost next to nothing.
             sizes = tl.load(row_sizes + row + lane)
-            products = _products(held, seats, rows + (row * PADDED + offsets), PADDED, COLUMNS)
-            bound = (tl.min(sizes[None, :] - products, 1) + own_size) * scale
+            products = _products(held, slots, rows + (row * PADDED + offsets), PADDED, COLUMNS)
+            bound = (tl.min(sizes[None, :] - products, 1) + own_size) * rescale
             least = tl.minimum(least, bound)
-            tl.store(details + seat, bound, taken)
+            tl.store(details + slot, bound, taken)
             details += count
         if whole < length:
             sizes = tl.load(row_sizes + whole + lane, whole + lane < length, _INFINITY)
-            products = _products(held, seats, rows + (whole * PADDED + offsets), PADDED, COLUMNS)
-            bound = (tl.min(sizes[None, :] - products, 1) + own_size) * scale
+            products = _products(held, slots, rows + (whole * PADDED + offsets), PADDED, COLUMNS)
+            bound = (tl.min(sizes[None, :] - products, 1) + own_size) * rescale
             least = tl.minimum(least, bound)
-            tl.store(details + seat, bound, taken)
+            tl.store(details + slot, bound, taken)
         tl.store(lowest + visit, least, taken)
 
 
 @triton.jit
 def _products(
-    held: tl.tensor, seats: tl.tensor, rows: tl.tensor, PADDED: tl.constexpr, COLUMNS: tl.constexpr
+    held: tl.tensor, slots: tl.tensor, rows: tl.tensor, PADDED: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    """`held` is the seats' first columns, which for narrow rows are all."""
+    """`held` is the slots' first columns, which for narrow rows are all."""
     if PADDED == COLUMNS:
         products = tl.dot(held, tl.trans(tl.load(rows)))
     else:
-        products = tl.zeros((seats.shape[0], rows.shape[0]), tl.float32)
+        products = tl.zeros((slots.shape[0], rows.shape[0]), tl.float32)
         for first in range(0, PADDED, COLUMNS):
-            products = tl.dot(tl.load(seats + first), tl.trans(tl.load(rows + first)), products)
+            products = tl.dot(tl.load(slots + first), tl.trans(tl.load(rows + first)), products)
     return products
 
 
@@ -141,7 +144,7 @@ def _products(
 def true_distances(
     rows: tl.tensor,
     queries: tl.tensor,
-    places: tl.tensor,
+    positions: tl.tensor,
     distances: tl.tensor,
     count: int,
     per_query: int,
@@ -151,7 +154,7 @@ def true_distances(
 ) -> None:
     """`core.metrics.distance`, bit for bit. It must be launched with fusing turned off."""
     pair = tl.minimum(tl.program_id(0).to(tl.int64) * PAIRS + tl.arange(0, PAIRS), count - 1)
-    x, y = rows + tl.load(places + pair) * WIDTH, queries + pair // per_query * WIDTH
+    x, y = rows + tl.load(positions + pair) * WIDTH, queries + pair // per_query * WIDTH
     if COSINE:
         xy = _ordered_sum(x, y, WIDTH, PAIRS, False)
         xx = _ordered_sum(x, x, WIDTH, PAIRS, False)

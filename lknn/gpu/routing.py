@@ -5,20 +5,20 @@ import itertools
 import numpy as np
 import torch
 
-from lknn.core.sketch import CLAMP, Sketch
-from lknn.gpu.lanes import DEVICE, finish, upload
 from lknn.gpu.section import Vectors
+from lknn.gpu.streams import DEVICE, finish, upload
 from lknn.learned.router import Layer, Router
+from lknn.preprocessing.projection import CLAMP, Projection
 
 # Thresholds are calibrated under the CPU's quick exponential, which is good to 0.2%.
 _ALLOWANCE = 0.003
 
 
-class CardRouter:
-    def __init__(self, router: Router, sketch: Sketch) -> None:
-        self.source, self._zoom = router, sketch.zoom
-        self._origin = upload(sketch.origin)
-        self._axes = None if sketch.axes is None else upload(sketch.axes)
+class GpuRouter:
+    def __init__(self, router: Router, projection: Projection) -> None:
+        self.source, self._scale = router, projection.scale
+        self._origin = upload(projection.origin)
+        self._axes = None if projection.axes is None else upload(projection.axes)
         self._hidden, self._code = list(map(_Layer, router.hidden)), _Layer(router.code)
         self._gates = router.gates and _Layer(router.gates)
         self._spans = list(itertools.starmap(slice, itertools.pairwise(router.group_starts)))
@@ -39,7 +39,7 @@ class CardRouter:
         codes, gates = self._encode(queries)
         homes, thresholds = gates.argmax(dim=1), thresholds - _ALLOWANCE
         short = self._group_rows[homes] < at_least
-        owners, visited = [homes[:0]], [homes[:0]]
+        query_ids, visited = [homes[:0]], [homes[:0]]
         for group, (own, head) in enumerate(zip(self._spans, self._heads, strict=True)):
             if own.start >= cells.stop or own.stop <= cells.start:
                 continue
@@ -53,13 +53,13 @@ class CardRouter:
             turns, picks = torch.nonzero(chosen, as_tuple=True)
             covered = torch.zeros_like(which).index_add_(0, turns, self._sizes[own][picks])
             short[which] |= at_home & (covered < at_least)
-            owners.append(which[turns])
+            query_ids.append(which[turns])
             visited.append(picks + int(own.start))
-        ordered, order = torch.cat(owners).sort()
+        ordered, order = torch.cat(query_ids).sort()
         return ordered, torch.cat(visited)[order], short
 
     def _encode(self, queries: Vectors) -> tuple[torch.Tensor, torch.Tensor]:
-        points = queries.points().sub_(self._origin).mul_(self._zoom).clamp_(-CLAMP, CLAMP).float()
+        points = queries.points().sub_(self._origin).mul_(self._scale).clamp_(-CLAMP, CLAMP).float()
         points = points if self._axes is None else points @ self._axes
         shrink = (2 / (1 + points.square().mean(dim=1, keepdim=True))).sqrt()
         hidden = inputs = torch.cat([points * shrink, shrink], dim=1)

@@ -1,6 +1,6 @@
 """A run of a shard's rows on the card, and lower bounds on the distances to them.
 
-Beside the rows lies a half-precision copy, in slabs. Each slab has a centre and a zoom of its
+Beside the rows lies a half-precision copy, in slabs. Each slab has a centre and a scale of its
 own, so an offset or a distant cluster costs it no precision.
 """
 
@@ -10,16 +10,16 @@ from typing import NamedTuple
 import torch
 import triton
 
-from lknn.core.metrics import COSINE, Rows
-from lknn.core.panels import padded
 from lknn.gpu import kernels
-from lknn.gpu.lanes import DEVICE, finish, launch, shared_bytes, upload
+from lknn.gpu.streams import DEVICE, finish, launch, shared_bytes, upload
+from lknn.kernels.blocks import padded
+from lknn.kernels.distances import COSINE, Rows
 
 SLAB = 8192
 TILE = 128
 _SPARE = 256  # vectors past the end, for the widest load
 _CENTRE_SAMPLE = 63
-_MOST_ZOOM = 30  # a slab's, in doublings beyond that of the widest slab
+_MOST_DOUBLINGS = 30  # a slab's, in doublings beyond that of the widest slab
 _CHUNK_VALUES = 1 << 22
 
 
@@ -34,15 +34,15 @@ class Vectors(NamedTuple):
 
 
 class Visits(NamedTuple):
-    """Query `owners[i]` looks at rows `starts[i]:stops[i]`. Owners are in order."""
+    """Query `query_ids[i]` looks at rows `starts[i]:stops[i]`. Owners are in order."""
 
-    owners: torch.Tensor
+    query_ids: torch.Tensor
     starts: torch.Tensor
     stops: torch.Tensor
 
 
 class Tiling(NamedTuple):
-    seats: int
+    slots: int
     warps: int
     stages: int
 
@@ -68,12 +68,12 @@ class Section:
     def __init__(self, rows: Rows, span: range) -> None:
         self.span, self.code = span, rows.code
         self.rows = make_vectors(upload(rows.values[span.start : span.stop]), rows.code)
-        self.numbers = upload(rows.numbers[span.start : span.stop])
+        self.row_ids = upload(rows.row_ids[span.start : span.stop])
         self._width = self.rows.values.shape[1]
         self._padded = padded_width(self._width)
-        places = torch.arange(len(span), dtype=torch.int32, device=DEVICE)
-        self._frame_slabs(slabs := places // SLAB)
-        self._halves, self._sizes = self._round(self.rows, places, slabs)
+        positions = torch.arange(len(span), dtype=torch.int32, device=DEVICE)
+        self._frame_slabs(slabs := positions // SLAB)
+        self._halves, self._sizes = self._round(self.rows, positions, slabs)
         finish()
 
     def _frame_slabs(self, slabs: torch.Tensor) -> None:
@@ -86,13 +86,13 @@ class Section:
             extents[some] = (self.rows.points(some) - self._centres[slabs[some]]).abs().amax(dim=1)
         reaches = extents.view(-1, SLAB).amax(dim=1).tolist()
         exponents = [min(kernels.ROW_EXPONENT - math.frexp(e or 1e-300)[1], 900) for e in reaches]
-        # Bounds are squared distances, all under the zoom of the widest slab.
+        # Bounds are squared distances, all under the scale of the widest slab.
         base = min(exponents) if any(reaches) else 0
-        extra = [min(exponent - base, _MOST_ZOOM) for exponent in exponents]
-        self.zoom = math.ldexp(1, base)
-        self._zooms = extents.new_tensor([math.ldexp(1, base + more) for more in extra])
-        scales = [2 * (1 - kernels.SHARE) / 4.0**more for more in extra]
-        self._scales = torch.tensor([*scales, 1.0], dtype=torch.float32, device=DEVICE)
+        extra = [min(exponent - base, _MOST_DOUBLINGS) for exponent in exponents]
+        self.scale = math.ldexp(1, base)
+        self._scales = extents.new_tensor([math.ldexp(1, base + more) for more in extra])
+        rescales = [2 * (1 - kernels.SHARE) / 4.0**more for more in extra]
+        self._rescales = torch.tensor([*rescales, 1.0], dtype=torch.float32, device=DEVICE)
 
     def _round(
         self, vectors: Vectors, which: torch.Tensor, slabs: torch.Tensor
@@ -102,7 +102,7 @@ class Section:
         halves[count:] = 0
         sizes = torch.empty(count, dtype=torch.float32, device=DEVICE)
         together = 2048 // columns
-        arguments = *vectors, which, slabs, self._centres, self._zooms, halves, sizes, count
+        arguments = *vectors, which, slabs, self._centres, self._scales, halves, sizes, count
         shape = self._width, self._padded, together, columns
         launch(kernels.round_to_halves, -(-count // together), *arguments, *shape)
         return halves, sizes
@@ -114,21 +114,21 @@ class Section:
     def bound_tiles(
         self, queries: Vectors, visits: Visits, tiles: int
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Each visit's bound, its seat, and the bounds by (tile, seat), unset past a visit's end.
+        """Each visit's bound, its slot, and the bounds by (tile, slot), unset past a visit's end.
 
         No visit may leave its slab, or cover more than so many `tiles`.
         """
-        count = len(visits.owners)
+        count = len(visits.query_ids)
         lowest = torch.empty(count, dtype=torch.float32, device=DEVICE)
         details = lowest.new_empty((tiles, count))
         visit_of = self._bound(queries, visits, lowest, details, each_row=False)
-        seats = torch.empty_like(visit_of)
-        seats[visit_of] = torch.arange(count, device=DEVICE)
-        return lowest, seats, details
+        slots = torch.empty_like(visit_of)
+        slots[visit_of] = torch.arange(count, device=DEVICE)
+        return lowest, slots, details
 
     def bound_rows(self, queries: Vectors, visits: Visits) -> torch.Tensor:
         """Bounds by (visit, row), for visits of at most a tile; infinite past a visit's end."""
-        details = torch.empty((len(visits.owners), TILE), dtype=torch.float32, device=DEVICE)
+        details = torch.empty((len(visits.query_ids), TILE), dtype=torch.float32, device=DEVICE)
         self._bound(queries, visits, details, details, each_row=True)
         return details
 
@@ -140,22 +140,22 @@ class Section:
         details: torch.Tensor,
         each_row: bool,
     ) -> torch.Tensor:
-        """Seat together the visits that start at one row. Gives each seat's visit."""
-        count, (starts, visit_of) = len(visits.owners), visits.starts.sort()
+        """Seat together the visits that start at one row. Gives each slot's visit."""
+        count, (starts, visit_of) = len(visits.query_ids), visits.starts.sort()
         slabs = starts.clamp_max(len(self.span) - 1) // SLAB
-        seated = self._round(queries, visits.owners[visit_of], slabs)
+        rounded = self._round(queries, visits.query_ids[visit_of], slabs)
         sharing = torch.unique_consecutive(starts, return_counts=True)[1]
-        seats, warps, stages = self._tiling(count / len(sharing), each_row)
-        programs = (sharing + seats - 1) // seats
+        slots, warps, stages = self._tiling(count / len(sharing), each_row)
+        programs = (sharing + slots - 1) // slots
         groups, turns = spread(programs)
-        firsts = (sharing.cumsum(0) - sharing)[groups] + turns * seats
+        firsts = (sharing.cumsum(0) - sharing)[groups] + turns * slots
         firsts = torch.nn.functional.pad(firsts, (0, 1), value=count)
         launch(
             kernels.bound_distances,
             len(groups),
-            *(*seated, self._halves, self._sizes, self._scales, firsts, visit_of),
+            *(*rounded, self._halves, self._sizes, self._rescales, firsts, visit_of),
             *(visits.starts, visits.stops, lowest, details, count),
-            *(self._padded, SLAB, seats, TILE, self._columns, each_row),
+            *(self._padded, SLAB, slots, TILE, self._columns, each_row),
             num_warps=warps,
             num_stages=stages,
         )
@@ -168,14 +168,14 @@ class Section:
             return Tiling(64, 4, 2)
         return Tiling(256, 8, 3) if shared_bytes() >= 200_000 else Tiling(128, 8, 2)
 
-    def distances(self, queries: Vectors, places: torch.Tensor) -> torch.Tensor:
-        """From query i to each row of `places[i]`."""
-        distances = torch.empty_like(places, dtype=torch.float64)
-        count, together = places.numel(), 32
+    def distances(self, queries: Vectors, positions: torch.Tensor) -> torch.Tensor:
+        """From query i to each row of `positions[i]`."""
+        distances = torch.empty_like(positions, dtype=torch.float64)
+        count, together = positions.numel(), 32
         launch(
             kernels.true_distances,
             -(-count // together),
-            *(self.rows.values, queries.values, places, distances, count, places.shape[1]),
+            *(self.rows.values, queries.values, positions, distances, count, positions.shape[1]),
             *(self._width, self.code == COSINE, together),
             enable_fp_fusion=False,
         )

@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import torch
 
-from lknn.core.nearest import NO_ROW
-from lknn.gpu.lanes import DEVICE
 from lknn.gpu.section import SLAB, TILE, Section, Vectors, Visits, spread
+from lknn.gpu.streams import DEVICE
+from lknn.kernels.topk import NO_ROW
 
 
 class Shortlist(NamedTuple):
     """For each query, in no order. Where a query has too few rows, the distance is infinite."""
 
     distances: torch.Tensor
-    numbers: torch.Tensor
-    places: torch.Tensor
+    row_ids: torch.Tensor
+    positions: torch.Tensor
     floors: torch.Tensor  # no other visited row's vector is this near to the query's
 
 
@@ -30,16 +30,16 @@ def within_slabs(visits: Visits, section: Section) -> Visits:
     whole, turns = spread(((stops - 1) // SLAB - first_slabs + 1) * (stops > starts))
     edges = (first_slabs[whole] + turns) * SLAB
     starts, stops = starts[whole].maximum(edges), stops[whole].minimum(edges + SLAB)
-    return Visits(visits.owners[whole].int(), starts.int(), stops.int())
+    return Visits(visits.query_ids[whole].int(), starts.int(), stops.int())
 
 
 def shortlist(section: Section, queries: Vectors, visits: Visits, keep: int) -> Shortlist:
     """`visits` are from `within_slabs`, and there is at least one."""
     count, rows = len(queries.values), len(section.span)
-    edges = torch.searchsorted(visits.owners, _counting(count + 1).int())
+    edges = torch.searchsorted(visits.query_ids, _counting(count + 1).int())
     most, longest = torch.stack([edges.diff().max(), (visits.stops - visits.starts).max()]).tolist()
     tiles = -(-longest // TILE)
-    lowest, seats, by_tile = section.bound_tiles(queries, visits, tiles)
+    lowest, slots, by_tile = section.bound_tiles(queries, visits, tiles)
 
     own = edges[:-1, None] + _counting(most)
     bounds = lowest[own.clamp_max(len(lowest) - 1)].masked_fill_(own >= edges[1:, None], math.inf)
@@ -48,24 +48,24 @@ def shortlist(section: Section, queries: Vectors, visits: Visits, keep: int) -> 
     starts, stops = visits.starts[picked], visits.stops[picked]
     lengths = (stops - starts).masked_fill_(bounds.isinf(), 0)
 
-    bounds = by_tile.T[seats[picked]]
+    bounds = by_tile.T[slots[picked]]
     bounds.masked_fill_(_counting(tiles) * TILE >= lengths[..., None], math.inf)
     bounds, picks, tile_floors = _keep_lowest(bounds.flatten(1), keep)
     starts = (starts.gather(1, picks // tiles) + picks % tiles * TILE).int()
     stops = stops.gather(1, picks // tiles).minimum(starts + TILE)
     starts, stops = (edge.masked_fill_(bounds.isinf(), rows) for edge in (starts, stops))
 
-    owners = _counting(count).int().repeat_interleave(picks.shape[1])
-    bounds = section.bound_rows(queries, Visits(owners, starts.flatten(), stops.flatten()))
+    query_ids = _counting(count).int().repeat_interleave(picks.shape[1])
+    bounds = section.bound_rows(queries, Visits(query_ids, starts.flatten(), stops.flatten()))
     bounds, picks, row_floors = _keep_lowest(bounds.view(count, -1), keep)
-    places = (starts.gather(1, picks // TILE) + picks % TILE).clamp_max(rows - 1).contiguous()
+    positions = (starts.gather(1, picks // TILE) + picks % TILE).clamp_max(rows - 1).contiguous()
 
     floors = visit_floors.minimum(tile_floors).minimum(row_floors)
     return Shortlist(
-        section.distances(queries, places).masked_fill_(bounds.isinf(), math.inf),
-        section.numbers[places].masked_fill_(bounds.isinf(), NO_ROW),
-        places + section.span.start,
-        floors.double().clamp_min(0).sqrt() / section.zoom,
+        section.distances(queries, positions).masked_fill_(bounds.isinf(), math.inf),
+        section.row_ids[positions].masked_fill_(bounds.isinf(), NO_ROW),
+        positions + section.span.start,
+        floors.double().clamp_min(0).sqrt() / section.scale,
     )
 
 

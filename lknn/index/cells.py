@@ -1,18 +1,20 @@
 """Arranging a partition's rows into cells and leaves. One order serves every engine."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from lknn.core.kdtree import leaf_rows
-from lknn.core.metrics import Metric
-from lknn.core.ordering import cell_centroids, order_within_cells, refine_cells, split_into_cells
-from lknn.core.sketch import Sketch
+from lknn.index.encoder import Encoder
+from lknn.index.ranges import ROW_IDS
+from lknn.kernels.kdtree import leaf_rows
+from lknn.kernels.ordering import cell_centroids, order_within_cells, refine_cells, split_into_cells
+from lknn.metrics import Metric
 
-_PLAIN_TREE_COLUMNS = 3  # up to here refined cells would gain a router little
+_PLAIN_COLUMNS = 3  # up to here refined cells would gain a router little
 TREE_COLUMNS = 12  # past here the kd-tree never beats the scan
 _AXIS_COLUMNS = 6
-_REFINED_CELL_ROWS = 8  # smaller cells are too few rows for a centroid to move
+_REFINED_ROWS = 8  # smaller cells are too few rows for a centroid to move
 
 
 @dataclass(frozen=True)
@@ -20,25 +22,40 @@ class Cells:
     """Rows in cell order. Cell c is `values[starts[c]:starts[c + 1]]`."""
 
     values: np.ndarray
-    numbers: np.ndarray
+    row_ids: np.ndarray
     starts: np.ndarray
-    centroids: np.ndarray  # in the sketch
+    centroids: np.ndarray  # in the projection
+    payload: dict[str, np.ndarray]  # further columns of the rows, such as `targets` and `ids`
+
+    @classmethod
+    def of(
+        cls, arrays: Mapping[str, np.ndarray], sizes: np.ndarray, centroids: np.ndarray
+    ) -> "Cells":
+        """Take the rows' arrays by their stored names, and the number of rows in each cell."""
+        payload = {name: arrays[name] for name in arrays if name not in ("values", ROW_IDS)}
+        starts = np.r_[0, np.cumsum(sizes)]
+        return cls(arrays["values"], arrays[ROW_IDS], starts, centroids, payload)
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"values": self.values, ROW_IDS: self.row_ids, **self.payload}
+
+    @classmethod
+    def joined(cls, parts: Sequence["Cells"]) -> "Cells":
+        if len(parts) == 1:
+            return parts[0]
+        arrays = {n: np.concatenate([part.arrays[n] for part in parts]) for n in parts[0].arrays}
+        sizes = np.concatenate([np.diff(part.starts) for part in parts])
+        return cls.of(arrays, sizes, np.concatenate([part.centroids for part in parts]))
 
 
-def default_cell_rows(rows: int, sketch_width: int) -> int:
+def default_cell_rows(rows: int, projected_width: int) -> int:
     """Routing costs grow with the number of cells, and scanning with their size.
 
     A narrow row is scanned so quickly that a visit's fixed cost wants a larger cell.
     """
-    balanced = 4 * np.sqrt(rows / np.clip(sketch_width, 16, 128))
+    balanced = 4 * np.sqrt(rows / np.clip(projected_width, 16, 128))
     return int(max(1, min(np.clip(balanced, 128, 4096), rows // 16)))
-
-
-def keeps_plain_tree(metric: Metric, width: int, engine: str) -> bool:
-    """Whether cells stay the kd-tree's own subtrees, unrefined."""
-    return suits_tree(metric, width, engine) and (
-        width <= _PLAIN_TREE_COLUMNS or engine == "kdtree"
-    )
 
 
 def suits_tree(metric: Metric, width: int, engine: str) -> bool:
@@ -49,26 +66,22 @@ def suits_tree(metric: Metric, width: int, engine: str) -> bool:
 
 def has_own_tree_order(width: int) -> bool:
     """Refined cells' boxes overlap. Rows this narrow are cheap to copy in the tree's own order."""
-    return _PLAIN_TREE_COLUMNS < width <= TREE_COLUMNS
+    return _PLAIN_COLUMNS < width <= TREE_COLUMNS
 
 
-def arrange(
-    values: np.ndarray,
-    numbers: np.ndarray,
-    metric: Metric,
-    sketch: Sketch,
-    cell_rows: int,
-    plain_tree: bool,
-    rng: np.random.Generator,
-) -> tuple[Cells, np.ndarray]:
-    """The cells, and for each of their rows its position in `values`."""
-    points = sketch.points(metric, values)
-    plain_tree = plain_tree or (metric.has_tree and cell_rows < _REFINED_CELL_ROWS)
+def make_cells(
+    arrays: Mapping[str, np.ndarray], encoder: Encoder, cell_rows: int, engine: str, seed: int
+) -> Cells:
+    """Arrange one partition's rows, whose arrays are given by their stored names."""
+    values, metric = arrays["values"], encoder.metric
+    points, width, refines = encoder.project(values), values.shape[1], cell_rows >= _REFINED_ROWS
+    # Where the kd-tree will be used, the cells stay its own subtrees and are not refined.
+    for_tree = suits_tree(metric, width, engine) and (width <= _PLAIN_COLUMNS or engine == "kdtree")
+    plain_tree = for_tree or (metric.has_tree and not refines)
     order, starts = split_into_cells(values if plain_tree else points, -(-len(values) // cell_rows))
-    if not plain_tree and cell_rows >= _REFINED_CELL_ROWS:
-        order, starts = refine_cells(points, order, starts, rng)
+    if refines and not plain_tree:
+        order, starts = refine_cells(points, order, starts, np.random.default_rng(seed))
     if metric.has_tree:
-        order_within_cells(values, order, starts, leaf_rows(values.shape[1]))
-    return Cells(
-        values[order], numbers[order], starts, cell_centroids(points, order, starts)
-    ), order
+        order_within_cells(values, order, starts, leaf_rows(width))
+    ordered = {name: array[order] for name, array in arrays.items()}
+    return Cells.of(ordered, np.diff(starts), cell_centroids(points, order, starts))

@@ -1,5 +1,6 @@
 """Whether one job's queries go through the router, in memory and on a stored index alike."""
 
+import functools
 from dataclasses import dataclass
 
 from lknn.index.planner import Costs, Planner
@@ -19,16 +20,19 @@ class Chooser:
     k: int
     recall: float
 
-    def stored_threshold(self, queries: int, scan_on_gpu: bool) -> float | None:
-        """The logit for the job's check to start from; None if exact search is the quicker."""
+    @functools.cached_property
+    def stored_logit(self) -> float:
+        """Give the threshold from the build's calibration, which the job's check starts from."""
+        return self.calibration.threshold(self.recall, self.k)
+
+    def router_pays(self, queries: int, scan_on_gpu: bool) -> bool:
         if self.engine == "learned":
-            return self.calibration.threshold(self.recall, self.k)
+            return True
         # The check and the audit search their samples exactly.
         spared = (queries - 2 * check_size(self.recall)) * self.costs.exact
         if spared <= 0 or (scan_on_gpu and self.planner.gpu_scans_outright()):
-            return None
-        logit = self.calibration.threshold(self.recall, self.k)
-        return logit if queries * self.cost(logit) < spared else None
+            return False
+        return queries * self.cost(self.stored_logit) < spared
 
     def keeps_router(self, logit: float) -> bool:
         """At the threshold that the check has found."""

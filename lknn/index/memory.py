@@ -1,45 +1,92 @@
-"""An index built and searched in one process, from the pieces that the distributed stages use."""
+"""An index that is built and searched in one process, by the functions that jobs use too."""
 
-import math
+import functools
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lknn.config import Training
-from lknn.core.metrics import Metric
-from lknn.core.nearest import Neighbors
-from lknn.core.sketch import fit_sketch, sample_size
 from lknn.errors import InputError
-from lknn.gpu.cards import NO_CARD, Card, inspect_card, may_search, visible_gpus
-from lknn.index.cells import arrange, default_cell_rows, keeps_plain_tree
-from lknn.index.choosing import Chooser
-from lknn.index.planner import (
-    SURVEY_QUERIES,
-    TRIAL_QUERIES,
-    Costs,
-    Planner,
-    require_engine,
-    require_k,
-)
-from lknn.index.probing import nearest_cells, probe_ranks
-from lknn.index.shard import Search, Shard
-from lknn.learned.calibration import (
-    Calibration,
-    calibrate,
-    calibration_neighbors,
-    check_size,
-    checked_threshold,
-    held_out_count,
-)
-from lknn.learned.router import Router, network_inputs
-from lknn.learned.schedule import Lesson, label_neighbors, make_schedule, training_queries
+from lknn.gpu.devices import NO_GPU, Device, inspect_gpu, may_search, visible_gpus
+from lknn.index import learning, partitioning
+from lknn.index.cells import Cells, default_cell_rows, make_cells
+from lknn.index.check import Request, check, require_engine
+from lknn.index.encoder import Encoder
+from lknn.index.queries import QueryBatch, RangeQueries, Thresholds
+from lknn.index.ranges import ROW_IDS, Range
+from lknn.index.sampling import disjoint_samples
+from lknn.index.searcher import IndexView, SearchedBlock, Searcher, SearchTask
+from lknn.index.shard import SearchResult, Shard
+from lknn.index.survey import Survey, survey
+from lknn.index.thresholds import Plan
+from lknn.learned.calibration import Calibration
+from lknn.learned.router import Router
+from lknn.learned.schedule import make_schedule
+from lknn.metrics import Metric
+from lknn.preprocessing.projection import fit_projection
+from lknn.preprocessing.transform import Transform
+from lknn.tasks import T, Task
+
+
+class LocalSearcher(Searcher):
+    """Its scratch space is a dictionary, which lasts as long as it does."""
+
+    memory = sys.maxsize
+
+    def __init__(self, shard: Shard, router: Router | None, threads: int, device: str) -> None:
+        metric, cells = shard.metric, shard.cells
+        self.encoder = Encoder(Transform(), metric.name, metric.p, metric.narrow, shard.projection)
+        self.router, self.partition_cells, self.threads = router, shard.partition_cells, threads
+        self._shard, self._device = shard, device
+        self._groups: dict[str, Mapping[str, np.ndarray]] = {}
+        self.rows = self.keep(QueryBatch(cells.values, cells.row_ids))
+
+    def keep(self, batch: QueryBatch) -> RangeQueries:
+        return RangeQueries((self.write(batch.arrays),), own_rows=batch.row_ids is not None)
+
+    def cell_summaries(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._shard.cells.centroids, np.diff(self._shard.cells.starts)
+
+    def read(self, ranges: Sequence[Range], names: Sequence[str]) -> dict[str, np.ndarray]:
+        arrays = {}
+        for name in self._groups[ranges[0].location].keys() & set(names):
+            parts = [self._groups[group][name][start:stop] for group, start, stop in ranges]
+            arrays[name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return arrays
+
+    def write(self, arrays: Mapping[str, np.ndarray]) -> Range:
+        self._groups[name := str(len(self._groups))] = arrays
+        return Range(name, 0, len(next(iter(arrays.values()))))
+
+    @functools.cached_property
+    def gpu(self) -> Device:
+        if self._device == "cpu" or (self._device == "auto" and not visible_gpus()):
+            return NO_GPU
+        if (found := inspect_gpu(self._device)).problem and self._device == "cuda":
+            raise InputError(f"The device is cuda, but {found.problem}. Use auto or cpu.")
+        return found
+
+    @property
+    def searches_on_gpu(self) -> bool:
+        return may_search(self._device) and self.gpu.searches
+
+    def run(self, tasks: Sequence[Task[IndexView, T]]) -> list[T]:
+        return [task.run(self) for task in tasks]
+
+    def search_all(self, tasks: Sequence[SearchTask[T]]) -> list[list[T]]:
+        search = functools.partial(self._shard.search, router=self.router, threads=self.threads)
+        return [
+            [task.complete(self, search(task.load(self), task.params, columns=task.columns))]
+            for task in tasks
+        ]
 
 
 @dataclass(frozen=True)
 class Index:
     shard: Shard
-    planner: Planner
-    costs: Costs
+    survey: Survey
     router: Router | None = None
     calibration: Calibration | None = None
 
@@ -55,147 +102,81 @@ class Index:
         device: str = "cpu",
         threads: int = 1,
         cell_rows: int | None = None,
+        partition_rows: int | None = None,
+        payload: Mapping[str, np.ndarray] | None = None,
     ) -> "Index":
+        """Index rows that have been transformed, with any `payload` columns of theirs."""
         require_engine(engine, metric)
+        values, k = metric.encode_rows(rows), min(k, len(rows))
+        projection = fit_projection(metric, values, seed)
+        encoder = Encoder(Transform(), metric.name, metric.p, metric.narrow, projection)
+        cell_rows = cell_rows or default_cell_rows(len(rows), projection.width)
+        arrays = {"values": values, ROW_IDS: np.arange(len(rows)), **(payload or {})}
+        parts = [
+            make_cells({n: a[own] for n, a in arrays.items()}, encoder, cell_rows, engine, seed)
+            for own in _partitions(encoder, values, partition_rows, engine, seed)
+        ]
+        edges = np.cumsum([0, *(len(part.centroids) for part in parts)]).tolist()
+        shard = Shard(metric, projection, Cells.joined(parts), edges)
+        searcher, exact = LocalSearcher(shard, None, threads, device), recall == 1
         if device == "cuda":
-            _card(device)
-        rng, values = np.random.default_rng(seed), metric.encode_rows(rows)
-        count, width = values.shape
-        sketch = fit_sketch(metric, values[sample(rng, count, sample_size(width, metric))], rng)
-        cell_rows = cell_rows or default_cell_rows(count, sketch.width)
-        plain_tree = keeps_plain_tree(metric, width, engine)
-        cells, _ = arrange(values, np.arange(count), metric, sketch, cell_rows, plain_tree, rng)
-        shard, k = Shard(metric, sketch, cells), min(k, count)
-        planner = Planner(metric, width, sketch.width, count, len(shard.span))
-        trial = cells.values[sample(rng, count, TRIAL_QUERIES)]
-        work = {name: shard.search(trial, Search(name, k))[1] for name in planner.trial_engines}
-        costs = planner.costs({name: counts / len(trial) for name, counts in work.items()}, k)
-        index = cls(shard, planner, costs)
-        if count > 1 and recall < 1 and engine in ("learned", "auto"):
-            return index._learn(k, engine, recall, seed, device, threads)
-        return index
+            _ = searcher.gpu  # so that a GPU that cannot be used is refused now
+        index = cls(shard, survey(searcher, k, recall, seed, only_costs=exact))
+        if exact or not learning.wants_router(engine, index.survey, len(rows)):
+            return index
+        return index.with_router(k, seed, Training(), None, threads, device)
 
-    def plan(
+    def with_router(
         self,
-        queries: np.ndarray,
         k: int,
-        engine: str = "auto",
-        recall: float = 1.0,
+        seed: int,
+        options: Training,
+        queries: np.ndarray | None = None,
         threads: int = 1,
         device: str = "cpu",
-    ) -> Search:
-        """Choose how to search encoded queries, and keep the recall promise on a sample of them."""
-        require_k(k, self.planner.rows)
-        gpu = may_search(device) and _card(device).searches
-        exact = self._placed(self.costs.engine_for(len(queries), engine), k, gpu)
-        routed = engine != exact.engine and recall < 1 and len(queries)
-        if not (routed and self.router and self.calibration):
-            return exact
-        chooser = Chooser(
-            self.planner, self.costs, self.router, self.calibration, engine, k, recall
-        )
-        if (stored := chooser.stored_threshold(len(queries), exact.on_gpu)) is None:
-            return exact
-        some = queries[sample(np.random.default_rng(0), len(queries), check_size(recall))]
-        places = self.shard.search(some, exact, threads=threads)[0].places.reshape(-1, k)
-        needed = self.router.needed(self.points(some), self.shard.cell_of(places))
-        logit = checked_threshold(stored, needed, recall, whole_job=len(some) == len(queries))
-        if logit == -math.inf or not chooser.keeps_router(logit):
-            return exact
-        return replace(self._placed("learned", k, gpu), logit=logit)
-
-    def _placed(self, engine: str, k: int, gpu: bool) -> Search:
-        return Search(engine, k).placed(self.shard.metric, gpu)
-
-    def search(self, queries: np.ndarray, search: Search, threads: int = 1) -> Neighbors:
-        require_engine(search.engine, self.shard.metric)
-        return self.shard.search(queries, search, self.router, threads=threads)[0]
-
-    def points(self, encoded: np.ndarray) -> np.ndarray:
-        return self.shard.sketch.points(self.shard.metric, encoded)
-
-    def learned_from(self, queries: np.ndarray, k: int, training: Training, seed: int) -> "Index":
-        """With a router trained on encoded queries, as `--train-queries` does."""
-        held = held_out_count(len(queries))
-        lesson = self.lesson(queries[held:], label_neighbors(k, *self._size))
-        found = self.search(queries[:held], Search(self.costs.engine, k))
-        known = self.points(queries[:held]), self.shard.cell_of(found.places).reshape(-1, k)
-        return self._trained(lesson, known, training, seed, False, 1)
-
-    @property
-    def _size(self) -> tuple[int, int]:
-        return self.planner.rows, self.planner.cells
-
-    def _held_out(
-        self, places: np.ndarray, k: int, threads: int, gpu: bool = False
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Take stored rows as queries: their points, and the cells of the k nearest others."""
-        cells = self.shard.cells
-        queries, search = cells.values[places], self._placed(self.costs.engine, k + 1, gpu)
-        found = self.search(queries, search, threads).without(cells.numbers[places], k)
-        return self.points(queries), self.shard.cell_of(found.places).reshape(-1, k)
-
-    def lesson(
-        self,
-        queries: np.ndarray,
-        k: int,
-        probes: int | None = None,
-        threads: int = 1,
-        gpu: bool = False,
-    ) -> Lesson:
-        cells, points = self.shard.cells, self.points(queries)
-        listed = nearest_cells(cells.centroids, points, probes) if probes else None
-        search = self._placed("scan" if probes else self.costs.engine, k, gpu)
-        found, _ = self.shard.search(queries, search, probes=listed, threads=threads)
-        whole = found.counts == k
-        labels = self.shard.cell_of(found.places[np.repeat(whole, found.counts)]).reshape(-1, k)
-        sizes = np.diff(cells.starts)
-        one_group = np.array([0, len(sizes)])
-        return Lesson(network_inputs(points[whole]), labels, cells.centroids, sizes, one_group)
-
-    def _learn(
-        self, k: int, engine: str, recall: float, seed: int, device: str, threads: int
     ) -> "Index":
-        rows, cells, planner = self.planner.rows, self.shard.cells, self.planner
-        shuffled, held = np.random.default_rng([seed, 1]).permutation(rows), held_out_count(rows)
-        neighbors = label_neighbors(k, *self._size)
-        surveyed = self._held_out(shuffled[:SURVEY_QUERIES], neighbors, threads)
-        ranks = probe_ranks(cells.centroids, *surveyed)
-        if engine == "auto" and not planner.router_pays(self.costs, ranks, recall, k):
-            return self
-        taught = cells.values[np.sort(shuffled[held:][: training_queries(planner.cells)])]
-        card = _card(device)
-        probes = planner.label_probes(self.costs, ranks, card.searches)
-        lesson = self.lesson(taught, neighbors, probes, threads, card.searches)
-        places, wanted = shuffled[:held], calibration_neighbors(k, rows)
-        known = self._held_out(places, wanted, threads, card.searches)
-        return self._trained(lesson, known, Training(), seed, card.trains, threads)
+        """Train a router on some encoded `queries`, or else on a sample of the rows."""
+        from lknn.learned.training import train  # torch takes seconds to import
 
-    def _trained(
-        self,
-        lesson: Lesson,
-        known: tuple[np.ndarray, np.ndarray],
-        training: Training,
-        seed: int,
-        gpu: bool,
-        threads: int,
-    ) -> "Index":
-        from lknn.learned.training import train
+        searcher = self.searcher(threads, device)
+        given = None if queries is None else searcher.keep(QueryBatch(queries))
+        labels = learning.find_labels(searcher, self.survey, k, seed, given)
+        examples, device = learning.training_set(searcher, labels), searcher.gpu.training_device
+        router = train(examples, make_schedule(examples, options), seed, device, threads)
+        return Index(self.shard, self.survey, router, learning.calibrate(searcher, router, labels))
 
-        schedule = make_schedule(lesson, training)
-        router = train(lesson, schedule, seed, "cuda" if gpu else "cpu", threads)
-        return replace(self, router=router, calibration=calibrate(router, *known))
+    def searcher(self, threads: int = 1, device: str = "cpu") -> LocalSearcher:
+        return LocalSearcher(self.shard, self.router, threads, device)
 
+    def plan(
+        self, batch: QueryBatch, request: Request, threads: int = 1, device: str = "cpu"
+    ) -> Plan:
+        searcher, count = self.searcher(threads, device), len(batch)
+        queries = searcher.keep(batch)
+        plan = check(searcher, self.survey.costs, self.calibration, queries, count, request)
+        # The plan must not refer to the searcher's scratch space, which ends here.
+        own = plan.thresholds and Thresholds.one_each(plan.thresholds.read(searcher, count))
+        return replace(plan, thresholds=own, audit=None)
 
-def _card(device: str) -> Card:
-    if device == "cpu" or (device == "auto" and not visible_gpus()):
-        return NO_CARD
-    card = inspect_card(device)
-    if device == "cuda" and card.problem:
-        raise InputError(f"The device is cuda, but {card.problem}. Use auto or cpu.")
-    return card
+    def search(self, batch: QueryBatch, plan: Plan, threads: int = 1) -> SearchResult:
+        require_engine(plan.params.engine, self.shard.metric)
+        searcher = self.searcher(threads)
+        task = SearchTask(searcher.keep(batch), plan.params, Task(_result), (), plan.thresholds)
+        return searcher.search(task)[0]
 
 
-def sample(rng: np.random.Generator, population: int, most: int) -> np.ndarray:
-    """Up to `most` distinct positions, in random order."""
-    return rng.choice(population, min(most, population), replace=False)
+def _result(block: SearchedBlock) -> SearchResult:
+    return block.result
+
+
+def _partitions(
+    encoder: Encoder, values: np.ndarray, partition_rows: int | None, engine: str, seed: int
+) -> Sequence[np.ndarray | slice]:
+    """Give the rows of each partition."""
+    rows, width = values.shape
+    if (count := -(-rows // (partition_rows or partitioning.default_partition_rows(rows)))) == 1:
+        return [slice(None)]
+    (drawn,) = disjoint_samples(rows, [partitioning.sample_rows(rows, width, partition_rows)], seed)
+    splits = partitioning.fit_partitions(encoder, values[drawn], drawn, count, engine)
+    partition_of = partitioning.assign(encoder, splits, values, np.arange(rows))
+    return [np.flatnonzero(partition_of == partition) for partition in np.unique(partition_of)]

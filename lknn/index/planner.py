@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lknn.core.metrics import MINKOWSKI, Metric
-from lknn.core.tiles import DOT, EQUAL_WORDS, LARGEST, POWER, SHARED_BITS, SUM
 from lknn.errors import InputError
 from lknn.index.cells import TREE_COLUMNS
+from lknn.index.encoder import Encoder
 from lknn.index.probing import LABEL_RECALL, MOST_PROBES, probes_for
+from lknn.kernels.tiles import DOT, EQUAL_WORDS, LARGEST, POWER, SHARED_BITS, SUM
 from lknn.learned.calibration import Calibration
 from lknn.learned.router import Router
+from lknn.metrics import Metric
 
 TRIAL_QUERIES = 64
-SURVEY_QUERIES = 1024
 _CHEAP = 10_000  # a saving on this would take a million queries to repay a training
 _CHEAP_FOR_MANY, _MANY_ROWS = 2000, 100_000  # a large index can expect that many
 _TILE_COST = {
@@ -63,9 +63,14 @@ class Costs:
 class Planner:
     metric: Metric
     width: int  # of the encoded rows
-    sketch_width: int
+    projected_width: int
     rows: int
     cells: int
+
+    @classmethod
+    def of(cls, encoder: Encoder, rows: int, cells: int) -> "Planner":
+        projection = encoder.projection
+        return cls(encoder.metric, projection.row_width, projection.width, rows, cells)
 
     @property
     def trial_engines(self) -> tuple[str, ...]:
@@ -82,7 +87,7 @@ class Planner:
             tree = float(
                 waiting * (nodes * (30 + 2 * self.width) + rows * self._comparison) + 40 * k
             )
-        centroids = self.cells * self.sketch_width * _MULTIPLICATION
+        centroids = self.cells * self.projected_width * _MULTIPLICATION
         return Costs(float(self._scan(*work["scan"][:3]) + centroids), tree)
 
     def router_pays(self, costs: Costs, ranks: np.ndarray, recall: float, k: int) -> bool:
@@ -109,34 +114,26 @@ class Planner:
 
     def learned_cost(self, router: Router, calibration: Calibration, logit: float, k: int) -> float:
         rows, cells = calibration.work(logit) if logit > -math.inf else (self.rows, self.cells)
-        return self._scan(rows, cells, _survivors(k)) + router.multiplications * _MULTIPLICATION
+        return self._scan(rows, cells, _candidates(k)) + router.multiplications * _MULTIPLICATION
 
     def _probing(self, probes: float, k: int) -> float:
-        scanning = self._scan(probes * self.rows / self.cells, probes, _survivors(k))
-        return scanning + min(self.cells, 4096) * self.sketch_width * _MULTIPLICATION
+        scanning = self._scan(probes * self.rows / self.cells, probes, _candidates(k))
+        return scanning + min(self.cells, 4096) * self.projected_width * _MULTIPLICATION
 
     @property
     def _comparison(self) -> float:
-        return 2 + self.width * (20 if self.metric.code == MINKOWSKI else 0.25)
+        return 2 + self.width * (20 if self.metric.tile_kind == POWER else 0.25)
 
     def _scan(self, rows: float, cells: float, true_distances: float) -> float:
         return (
-            rows * (0.04 + self.width * _TILE_COST[self.metric.tile])
+            rows * (0.04 + self.width * _TILE_COST[self.metric.tile_kind])
             + cells * (10 + 0.15 * self.width)
             + true_distances * (45 + self._comparison)
         )
 
 
-def _survivors(k: int) -> float:
+def _candidates(k: int) -> float:
     return 4.0 * k
-
-
-def require_engine(engine: str, metric: Metric) -> None:
-    if engine == "kdtree" and not metric.has_tree:
-        raise InputError(
-            f"The kd-tree cannot bound the {metric.name} distance. "
-            "Use the engine scan, learned or auto."
-        )
 
 
 def require_k(k: int, rows: int, itself_left_out: bool = False) -> None:

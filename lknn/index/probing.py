@@ -3,10 +3,13 @@ exists, and tells the planner what a router could save."""
 
 import numpy as np
 
-from lknn.core.metrics import make_metric
-from lknn.core.sketch import Sketch
-from lknn.index.cells import arrange
-from lknn.index.shard import Search, Shard
+from lknn.index.cells import make_cells
+from lknn.index.encoder import Encoder
+from lknn.index.queries import QueryBatch, SearchParams
+from lknn.index.ranges import ROW_IDS
+from lknn.index.shard import Shard
+from lknn.preprocessing.projection import Projection
+from lknn.preprocessing.transform import Transform
 
 MOST_PROBES = 512
 LABEL_RECALL = 0.95
@@ -15,14 +18,17 @@ _CENTROIDS_PER_CELL = 256
 
 def nearest_cells(centroids: np.ndarray, points: np.ndarray, count: int) -> np.ndarray:
     """Each point's `count` nearest centroids, found by the scan itself."""
-    metric, width = make_metric("euclidean"), centroids.shape[1]
-    unchanged = Sketch(width, np.zeros(width), 1.0, None)
-    numbers, rng = np.arange(len(centroids)), np.random.default_rng(0)
-    cells, _ = arrange(centroids, numbers, metric, unchanged, _CENTROIDS_PER_CELL, False, rng)
-    shard, probes = Shard(metric, unchanged, cells), np.empty((len(points), count), np.int32)
+    unchanged = Projection(centroids.shape[1], np.zeros(centroids.shape[1]), 1.0, None)
+    encoder = Encoder(Transform(), "euclidean", 2, "floats", unchanged)
+    arrays = {"values": centroids, ROW_IDS: np.arange(len(centroids))}
+    cells = make_cells(arrays, encoder, _CENTROIDS_PER_CELL, "learned", 0)
+    shard, probes = (
+        Shard(encoder.metric, unchanged, cells),
+        np.empty((len(points), count), np.int32),
+    )
     for start in range(0, len(points), 4096):
-        found, _ = shard.search(points[start : start + 4096], Search("scan", count))
-        probes[start : start + 4096] = found.numbers.reshape(-1, count)
+        found = shard.search(QueryBatch(points[start : start + 4096]), SearchParams("scan", count))
+        probes[start : start + 4096] = found.neighbors.row_ids.reshape(-1, count)
     return probes
 
 

@@ -10,7 +10,7 @@ can fall far short of it. So queries are put in groups, and each group gets its 
 
 import numpy as np
 
-from lknn.core.dense import nearest_centroid
+from lknn.kernels.dense import nearest_centroid
 from lknn.learned.router import Router
 
 _STRATA_EDGES = (2.5, 4.5)  # in standard deviations above the median
@@ -19,7 +19,7 @@ MOST_POOLS = 8
 _TRAIT_AXES = 16
 _UNLIKE_ERRORS = 4.5  # standard errors, which chance all but never gives
 _UNLIKE_SPREADS = 0.1  # standard deviations; a smaller difference, however sure, moves no recall
-_TINY = 1e-3  # in the sketch, whose typical value is 1
+_TINY = 1e-3  # in the projection, whose typical value is 1
 
 
 def novelty(router: Router, centroids: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -1,8 +1,8 @@
 """The trained network, as arrays. Routing needs no torch.
 
-    hidden = ReLU layers over a query's sketch
-    gates  = linear([sketch, hidden])     one sigmoid for each group of partitions
-    code   = linear([sketch, hidden])
+    hidden = ReLU layers over a query's projection
+    gates  = linear([projection, hidden])     one sigmoid for each group of partitions
+    code   = linear([projection, hidden])
     scores = linear(code)                 one for each cell
 
 A cell's sigmoid takes its score, less the log-sum-exp of its group's scores, plus the log of
@@ -19,9 +19,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lknn.core.dense import Head, choose, multiply, visits_of
-from lknn.core.scan import Route
-from lknn.core.simd import LANES
+from lknn.kernels.dense import Head, choose, multiply, visits_of
+from lknn.kernels.scan import Route
+from lknn.kernels.simd import LANES
 
 _CHUNK = 1024  # queries whose hidden layers stay in cache
 _GIVE_UP = 1e3  # a threshold lowered by this much becomes no threshold
@@ -46,7 +46,7 @@ class Choice(NamedTuple):
 
 
 def network_inputs(points: np.ndarray) -> np.ndarray:
-    """The sketch with far points drawn in, and one more column that says by how much.
+    """The projection with far points drawn in, and one more column that says by how much.
 
     Without this, a few outliers take most of the gradient. The column also lets a linear
     layer shrink a cell's bias along with the point, which keeps the cells' order.
@@ -111,14 +111,14 @@ class Router:
         codes, gates = self._encode(points)
         homes, needed = gates.argmax(axis=1), np.empty(cells.shape, np.float32)
         for group, (first, last) in enumerate(self._groups()):
-            owners, ranks = np.nonzero((cells >= first) & (cells < last))
-            which, turns = np.unique(owners, return_inverse=True)
-            head, own = self._head(first, last), cells[owners, ranks] - first
+            query_ids, ranks = np.nonzero((cells >= first) & (cells < last))
+            which, turns = np.unique(query_ids, return_inverse=True)
+            head, own = self._head(first, last), cells[query_ids, ranks] - first
             _, best, _, normalisers = choose(codes, which, head, np.inf)
-            logits = _scores(codes, owners, head, own) - normalisers[turns]
-            at_home = homes[owners] == group
-            logits = np.where(at_home, logits, np.minimum(logits, 0)) + gates[owners, group]
-            needed[owners, ranks] = np.where(at_home & (own == best[turns]), np.inf, logits)
+            logits = _scores(codes, query_ids, head, own) - normalisers[turns]
+            at_home = homes[query_ids] == group
+            logits = np.where(at_home, logits, np.minimum(logits, 0)) + gates[query_ids, group]
+            needed[query_ids, ranks] = np.where(at_home & (own == best[turns]), np.inf, logits)
         return needed
 
     def home_groups(self, points: np.ndarray) -> np.ndarray:
@@ -176,11 +176,11 @@ class Router:
         return Head(self.cell_weights[first:last], biases, ranking, sizes)
 
 
-def _scores(codes: np.ndarray, owners: np.ndarray, head: Head, cells: np.ndarray) -> np.ndarray:
+def _scores(codes: np.ndarray, query_ids: np.ndarray, head: Head, cells: np.ndarray) -> np.ndarray:
     scores = head.ranking_biases[cells]
     for start in range(0, len(cells), 16 * _CHUNK):
         some = slice(start, start + 16 * _CHUNK)
-        scores[some] += np.einsum("ij,ij->i", codes[owners[some]], head.weights[cells[some]])
+        scores[some] += np.einsum("ij,ij->i", codes[query_ids[some]], head.weights[cells[some]])
     return scores
 
 

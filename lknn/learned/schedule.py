@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lknn.config import Training
-from lknn.core.panels import padded
+from lknn.kernels.blocks import padded
 
 _GROUP_CELLS = 4096
 _QUERIES_PER_CELL = 48
@@ -16,7 +16,7 @@ _FEWEST_STEPS = 300
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingSet:
     """`labels[i]` holds the cells of the neighbours of the query with `inputs[i]`."""
 
     inputs: np.ndarray  # from `network_inputs`
@@ -53,15 +53,15 @@ def training_queries(cells: int) -> int:
     return max(_QUERIES_PER_CELL * cells, 20_000)
 
 
-def make_schedule(lesson: Lesson, asked: Training) -> Schedule:
+def make_schedule(examples: TrainingSet, asked: Training) -> Schedule:
     """Gates must tell groups apart unaided by centroids, which takes a wider network."""
-    gated = len(lesson.group_starts) > 2
+    gated = len(examples.group_starts) > 2
     passes = _PASSES * (2 if gated else 1)
     return Schedule(
         asked.router_layers or 2,
         asked.router_width or (128 if gated else 32),
-        padded(lesson.inputs.shape[1], 8) + 8,
-        asked.train_steps or max(_FEWEST_STEPS, passes * len(lesson.inputs) // _BATCH),
+        padded(examples.inputs.shape[1], 8) + 8,
+        asked.train_steps or max(_FEWEST_STEPS, passes * len(examples.inputs) // _BATCH),
     )
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from lknn.errors import LknnError
 from lknn.learned.router import Layer, Router, network_inputs
-from lknn.learned.schedule import Lesson, Schedule
+from lknn.learned.schedule import Schedule, TrainingSet
 
 _LEARNING_RATE = 3e-3
 _WARM_UP = 0.05
@@ -23,7 +23,7 @@ Checkpoint = dict[str, np.ndarray]
 
 
 def train(
-    lesson: Lesson,
+    examples: TrainingSet,
     schedule: Schedule,
     seed: int,
     device: str = "cpu",
@@ -37,7 +37,7 @@ def train(
         torch.cuda.stream(torch.cuda.Stream(priority=-1)) if device == "cuda" else nullcontext()
     )
     with _thread_count(threads), stream, torch.enable_grad(), _explaining_a_full_card():
-        trainer = _Trainer(lesson, schedule, seed, device)
+        trainer = _Trainer(examples, schedule, seed, device)
         first = trainer.restore(resume) if resume else 0
         for start in range(first, schedule.steps, _CHECKPOINT_STEPS):
             if save and start > first:
@@ -49,10 +49,10 @@ def train(
 def rehearse(device: str = "cuda") -> None:
     """A few steps of every kind, which raise if the device cannot take them."""
     points = np.eye(4, dtype=np.float32)
-    lesson = Lesson(
+    examples = TrainingSet(
         network_inputs(points), np.arange(4)[:, None], points, np.full(4, 2), np.array([0, 2, 4])
     )
-    router = train(lesson, Schedule(layers=1, width=8, code_width=8, steps=12), 0, device)
+    router = train(examples, Schedule(layers=1, width=8, code_width=8, steps=12), 0, device)
     np.asarray_chkfinite(router.cell_weights)
 
 
@@ -99,20 +99,20 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 class _Trainer:
-    def __init__(self, lesson: Lesson, schedule: Schedule, seed: int, device: str) -> None:
-        self.lesson, self.schedule, self.seed, self.device = lesson, schedule, seed, device
-        self.starts, counts = lesson.group_starts.tolist(), np.diff(lesson.group_starts)
-        self.inputs, self.labels = self._tensor(lesson.inputs), self._tensor(lesson.labels)
+    def __init__(self, examples: TrainingSet, schedule: Schedule, seed: int, device: str) -> None:
+        self.examples, self.schedule, self.seed, self.device = examples, schedule, seed, device
+        self.starts, counts = examples.group_starts.tolist(), np.diff(examples.group_starts)
+        self.inputs, self.labels = self._tensor(examples.inputs), self._tensor(examples.labels)
         group_of = self._tensor(np.repeat(np.arange(len(counts), dtype=np.int16), counts))
         self.groups = group_of[self.labels]
         members = [torch.nonzero((self.groups == g).any(dim=1))[:, 0] for g in range(len(counts))]
         self.members, self.turns = torch.cat(members), np.cumsum([0, *map(len, members)])
         # Far neighbours smooth the label, but the near ones are those that a search must find.
-        neighbors = lesson.labels.shape[1]
+        neighbors = examples.labels.shape[1]
         shares = 1 / (np.arange(neighbors, dtype=np.float32) + neighbors / 6)
         self.rank_shares = self._tensor(shares / shares.sum())
 
-        self.network = _Network(lesson.inputs.shape[1], counts.tolist(), schedule)
+        self.network = _Network(examples.inputs.shape[1], counts.tolist(), schedule)
         self._start_from_centroids(max(members, key=len))
         self.network.to(device)
         self.rate, on_card = torch.zeros((), device=device), device == "cuda"
@@ -135,12 +135,16 @@ class _Trainer:
             if isinstance(layer, nn.Linear):
                 layer.weight.normal_(0, layer.in_features**-0.5, generator=generator)
                 layer.bias.zero_()
-        inputs = self.lesson.inputs
-        centroids, biases, width = self.lesson.centroids, np.zeros(self.starts[-1]), inputs.shape[1]
-        if self.lesson.cell_sizes.max() == 1:
+        inputs = self.examples.inputs
+        centroids, biases, width = (
+            self.examples.centroids,
+            np.zeros(self.starts[-1]),
+            inputs.shape[1],
+        )
+        if self.examples.cell_sizes.max() == 1:
             # These centroids are the rows themselves: copied in, they would make the network a
             # full scan in disguise. It must learn where the rows are from its queries alone.
-            centroids, biases = _label_means(inputs, self.lesson.labels[:, 0], len(centroids))
+            centroids, biases = _label_means(inputs, self.examples.labels[:, 0], len(centroids))
         weights = np.column_stack([centroids, -0.5 * (centroids**2).sum(axis=1)])
         some = queries[:: max(1, len(queries) * len(weights) >> 21)]
         scores = self.inputs[some] @ self._tensor(weights).T
@@ -253,8 +257,8 @@ class _Trainer:
             layer(self.network.gates) if len(heads) > 1 else None,
             np.ascontiguousarray(np.vstack([head.weights.T for head in heads])),
             np.concatenate([head.biases for head in heads]),
-            self.lesson.cell_sizes.astype(np.int32),
-            self.lesson.group_starts,
+            self.examples.cell_sizes.astype(np.int32),
+            self.examples.group_starts,
         )
 
 

@@ -2,7 +2,7 @@
 
 from lknn.pipeline.answering import answer
 from lknn.pipeline.building import build
-from lknn.pipeline.describing import describe, verify
+from lknn.pipeline.info import describe, verify
 from lknn.pipeline.inputs import InMemory, Inputs
 from lknn.pipeline.tuning import tune
 from lknn.pipeline.watching import classify_new_files

@@ -5,40 +5,36 @@ from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
 from lknn import paths
-from lknn.config import (
-    BuildOptions,
-    Preparation,
-    ReadOptions,
-    Roles,
-    Training,
-    TuneOptions,
-    Weights,
-    narrow,
-)
-from lknn.core.metrics import make_metric
+from lknn.config import BuildOptions, Preparation, ReadOptions, Training, TuneOptions, Weights
 from lknn.errors import BelowFloorError, InputError
-from lknn.formats import InputFile, find_files, identity
-from lknn.index.planner import require_engine, require_k
-from lknn.pipeline.describing import describe
+from lknn.index.check import require_engine
+from lknn.index.learning import wants_router
+from lknn.index.planner import require_k
+from lknn.index.survey import survey
+from lknn.io import InputFile, find_files, identity
+from lknn.metrics import make_metric
+from lknn.options import changed_values, narrow
+from lknn.pipeline.info import describe
 from lknn.pipeline.inputs import Inputs, Located, locating, some_locations
 from lknn.pipeline.scoring import require_truth, score
 from lknn.pipeline.steps import ingest_training, ingest_whole, lay_out, learn
 from lknn.pipeline.tuning import cross_validate
 from lknn.runtime.job import Hooks, Job, start_job
+from lknn.search.cluster import DaskSearcher
+from lknn.search.queries import FileQueries
 from lknn.stages.preprocess import choose_scale, require_meaningful
-from lknn.stages.queries import FileQueries
-from lknn.stages.survey import survey
 from lknn.stages.train import require_room
 from lknn.store.codec import fingerprint
+from lknn.store.disk_format import FORMAT
 from lknn.store.manifest import Defaults, Keys, Manifest, Validation
 from lknn.store.migrations import keys_in_format_1
-from lknn.store.versions import FORMAT, IndexWriter, find_damage, new_version, writing_index
+from lknn.store.versions import IndexWriter, find_damage, new_version, writing_index
 from lknn.version import VERSION
 
 
 class _Files(NamedTuple):
     training: Sequence[InputFile]
-    teaching: Sequence[InputFile]
+    train_queries: Sequence[InputFile]
     validation: Sequence[InputFile]
 
 
@@ -56,10 +52,10 @@ def build(
         locating(inputs, writer.workspace, [root], options.input_format) as training,
     ):
         others = options.train_queries, options.validate
-        teaching, validation = (
+        train_queries, validation = (
             find_files(f, [root], options.input_format) if f else [] for f in others
         )
-        given = _Files(training.files, teaching, validation)
+        given = _Files(training.files, train_queries, validation)
         _require_held_out(given)
         current, keys = _version_with_rows(writer.current(), given, options)
         if current and (repair or current.keys != keys) and find_damage(current):
@@ -104,7 +100,7 @@ def _new_version(
         else:
             manifest = _store_rows(job, training, given.validation, keys, options)
         if manifest.learned is None:
-            manifest = _add_router(job, manifest, given.teaching, options)
+            manifest = _add_router(job, manifest, given.train_queries, options)
         scored = score(job, writer.root, manifest, given.validation) if given.validation else None
     version, created = new_version()
     manifest = replace(manifest, validation=scored, stages=job.stages, devices=job.devices)
@@ -146,14 +142,14 @@ def _require_held_out(given: _Files) -> None:
 
 
 def _keys(given: _Files, options: BuildOptions) -> Keys:
+    """Hash the files and options. Nothing of lknn's own goes in, so an upgrade rebuilds nothing."""
     # Of the engines, only these two order the rows in a way of their own.
     order = options.engine if options.engine in ("kdtree", "learned") else None
     tuned = (options.weights,) if options.k == "auto" else None
-    parts = [narrow(options, kind) for kind in (Roles, ReadOptions, Preparation)]
-    rows = fingerprint(FORMAT, given.training, parts, options.metric, order, tuned)
-    router = fingerprint(rows, given.teaching, narrow(options, Training), options.k)
-    rest = options.weights, options.engine, options.recall, given.validation, options.floor
-    return Keys(rows, router, fingerprint(router, *rest))
+    files = [[(f.location, f.stamp, f.touched) for f in some] for some in given]
+    rows = fingerprint(files[0], changed_values(options, "rows"), order, tuned)
+    router = fingerprint(rows, files[1], changed_values(options, "router"))
+    return Keys(rows, router, fingerprint(router, files[2], changed_values(options, "manifest")))
 
 
 def _defaults(options: BuildOptions, k: int, weights: Weights | None) -> Defaults:
@@ -175,14 +171,15 @@ def _store_rows(
     if options.cell_rows and options.engine in ("auto", "learned"):
         require_room(job, usable, schema.width, options.cell_rows)
     if options.k == "auto":
-        tuning = TuneOptions(**vars(preparation), weights=options.weights, metric=options.metric)
+        tuning = TuneOptions(**vars(preparation), weights=options.weights)
         best = cross_validate(job, ingested, schema, tuning).best
         defaults, metric = _defaults(options, best.k, best.weights), best.metric
     else:
         defaults, metric = _defaults(options, options.k, options.weights), options.metric[0]
     require_k(defaults.k, usable)
     layout = lay_out(job, dataset, usable, schema, metric, options.engine, preparation)
-    surveyed = job.stage("survey", survey, job, layout, defaults.k, options.recall, options.seed)
+    searcher = DaskSearcher(job, layout)
+    surveyed = job.stage("survey", survey, searcher, defaults.k, options.recall, options.seed)
     return Manifest(
         version="",
         created="",
@@ -214,20 +211,22 @@ def _reuse_rows(job: Job, current: Manifest, keys: Keys, options: BuildOptions) 
     if current.learned and current.keys.router == keys.router:
         return manifest
     layout = replace(current.layout, router=None)
-    surveyed = job.stage("survey", survey, job, layout, defaults.k, options.recall, options.seed)
+    searcher = DaskSearcher(job, layout)
+    surveyed = job.stage("survey", survey, searcher, defaults.k, options.recall, options.seed)
     return replace(manifest, layout=layout, survey=surveyed, learned=None)
 
 
 def _add_router(
-    job: Job, manifest: Manifest, teaching: Sequence[InputFile], options: BuildOptions
+    job: Job, manifest: Manifest, train_queries: Sequence[InputFile], options: BuildOptions
 ) -> Manifest:
     layout, defaults = manifest.layout, manifest.defaults
-    asked_for = options.engine == "learned" or bool(teaching)
-    if layout.rows == 1 or not (
-        asked_for or (options.engine == "auto" and manifest.survey.router_pays)
+    if not wants_router(
+        "learned" if train_queries else options.engine, manifest.survey, layout.rows
     ):
         return manifest
-    queries = FileQueries(ingest_whole(job, manifest, teaching).dataset) if teaching else None
+    queries = (
+        FileQueries(ingest_whole(job, manifest, train_queries).dataset) if train_queries else None
+    )
     training = narrow(options, Training)
     layout, learned = learn(
         job, layout, manifest.survey, defaults.k, options.seed, training, queries

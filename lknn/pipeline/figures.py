@@ -1,25 +1,21 @@
 """What the report of a `predict` or `neighbors` job says of its settings and its answers."""
 
-import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lknn.formats.problems import shown
+from lknn.index.thresholds import Plan
 from lknn.learned.router import to_threshold
-from lknn.pipeline.describing import metric_figures
+from lknn.outputs.tables import id_column
+from lknn.pipeline.info import metric_figures
+from lknn.pipeline.resolving import ResolvedQuery
 from lknn.reports import summary
-from lknn.reports.tally import FileTally, Tally
+from lknn.reports.tally import FileTally
 from lknn.runtime.job import Job
-from lknn.stages.check import Request
-from lknn.stages.query import Answered, Output, tallies_by_file, total_tally
-from lknn.stages.tables import id_column
-from lknn.stages.thresholds import Plan
+from lknn.stages.query import Answered, tallies_by_file, total_tally
 from lknn.store.classes import spelled_type
 from lknn.store.dataset import load_vocabulary
 from lknn.store.ledger import Origin
 from lknn.store.manifest import Manifest
-
-_COMPARED_CLASSES = 10_000  # in looking for a label's likeness
 
 
 def prediction_type(manifest: Manifest) -> str:
@@ -39,15 +35,15 @@ def text_columns(manifest: Manifest, query_id_type: str | None) -> list[str]:
     return [*names, id_column(schema.id)] if schema.id and query_id_type == "string" else names
 
 
-def settings(manifest: Manifest, plan: Plan, request: Request, output: Output) -> dict[str, Any]:
-    engine = plan.search.engine
+def settings(asked: ResolvedQuery, plan: Plan) -> dict[str, Any]:
+    engine, request = plan.params.engine, asked.request
     return {
         "engine": engine,
         "k": request.k,
         "radius": request.radius,
-        "weights": output.weights,
-        **metric_figures(manifest),
-        "threshold": to_threshold(plan.search.logit) if engine == "learned" else None,
+        "weights": asked.prediction and asked.prediction.weights,
+        **metric_figures(asked.manifest),
+        "threshold": to_threshold(plan.params.logit) if engine == "learned" else None,
     }
 
 
@@ -56,10 +52,9 @@ def answer_figures(
     answers: Sequence[Answered],
     results: Mapping[str, str],
     failures: Mapping[str, str],
-    task: str,
-    output: Output,
+    asked: ResolvedQuery,
 ) -> dict[str, Any]:
-    by_file = tallies_by_file(answers)
+    by_file, task = tallies_by_file(answers), asked.task
     total, tally = sum(by_file.values(), FileTally()), total_tally(answers)
     if tally.left_to_cpu:
         job.note(
@@ -70,20 +65,13 @@ def answer_figures(
         "scanned_per_query": tally.scanned / max(total.rows, 1),
         "files": [
             summary.file_figures(source, result, failures.get(source), by_file[source], task)
-            | ({"far_share": None} if output.far_distance is None else {})
+            | ({"far_share": None} if asked.result.far_distance is None else {})
             for source, result in results.items()
         ],
     }
-    if task == "regression":
-        return figures | summary.number_figures(tally, total)
-    if task == "search":
-        return figures | {
-            "neighbors": tally.neighbors,
-            "without_neighbors": tally.without_neighbors,
-        }
-    trained = load_vocabulary(output.vocabulary).classes.tolist()
-    _note_unknown_labels(job, tally, trained)
-    return figures | summary.class_figures(tally, trained)
+    for output in asked.result.outputs:
+        figures |= output.figures(tally, total, job.note)
+    return figures
 
 
 def earlier_results(origins: Mapping[str, Origin | None]) -> list[dict[str, str | None]]:
@@ -91,16 +79,3 @@ def earlier_results(origins: Mapping[str, Origin | None]) -> list[dict[str, str 
         {"output": result, "input": origin.input if origin else None}
         for result, origin in origins.items()
     ]
-
-
-def _note_unknown_labels(job: Job, tally: Tally, trained: Sequence[str]) -> None:
-    known = {None, *trained}
-    if unknown := [(count, true or "") for true, _, count in tally.pairs if true not in known]:
-        example, some = max(unknown)[1], trained[:_COMPARED_CLASSES]
-        by_fold = {label.casefold(): label for label in some}
-        likeness = by_fold[difflib.get_close_matches(example.casefold(), by_fold, 1, cutoff=0)[0]]
-        job.note(
-            f"{sum(count for count, _ in unknown):,} rows have a label that no training row has, "
-            f"and count as wrong. One is {shown(example)}; the training label most like it is "
-            f"{shown(likeness)}."
-        )

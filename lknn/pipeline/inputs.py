@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lknn.errors import InputError
-from lknn.formats import InputFile, Search, find_files, spill
-from lknn.formats.folder_keys import SPILL_FOLDER
-from lknn.formats.spilling import name_the_data
+from lknn.io import FileFinder, InputFile, find_files, materialize
+from lknn.io.folder_keys import MATERIALIZED_FOLDER
+from lknn.io.materializing import name_the_data
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,16 @@ def locating(
     if inputs is None:
         yield Located()
     elif isinstance(inputs, InMemory):
-        folder = f"{workspace}/{SPILL_FOLDER}/{uuid.uuid4().hex}"
+        folder = f"{workspace}/{MATERIALIZED_FOLDER}/{uuid.uuid4().hex}"
         try:
-            yield Located(find_files(spill(inputs.data, folder, inputs.columns)), in_memory=True)
+            yield Located(
+                find_files(materialize(inputs.data, folder, inputs.columns)), in_memory=True
+            )
         except InputError as error:
             error.args = (name_the_data(error.args[0], folder),)
             raise
     else:
-        search = Search(exclude, input_format)
+        search = FileFinder(exclude, input_format)
         files = search.find(inputs)
         yield Located(files, notes=passed_over_notes(search.passed_over))
 

@@ -6,15 +6,14 @@ from dataclasses import replace
 
 from lknn.config import PredictOptions, ReadOptions
 from lknn.errors import InputError
-from lknn.formats import EmptyPartError, InputFile, Schema, open_source
-from lknn.pipeline.answering import question
-from lknn.pipeline.steps import ingest_whole
+from lknn.io import EmptyPartError, InputFile, Schema, open_source
+from lknn.pipeline.resolving import resolve
+from lknn.pipeline.steps import check_and_query, ingest_whole
 from lknn.reports import summary
 from lknn.reports.tally import FileTally
 from lknn.runtime.job import Job
-from lknn.stages.check import check
-from lknn.stages.queries import FileQueries
-from lknn.stages.query import query, tallies_by_file, total_tally
+from lknn.search.queries import FileQueries
+from lknn.stages.query import tallies_by_file, total_tally
 from lknn.store.manifest import Manifest, Validation
 
 
@@ -26,13 +25,9 @@ def require_truth(location: str, schema: Schema, reading: ReadOptions) -> None:
 
 def score(job: Job, index: str, manifest: Manifest, files: Sequence[InputFile]) -> Validation:
     """As `lknn predict` would on the index's defaults."""
-    asked, ingested = (
-        question(index, manifest, PredictOptions()),
-        ingest_whole(job, manifest, files),
-    )
+    asked, ingested = resolve(index, manifest, PredictOptions()), ingest_whole(job, manifest, files)
     queries, usable = FileQueries(ingested.dataset), len(ingested.dataset) - ingested.dropped
-    plan = job.stage("check", check, job, manifest, queries, usable, asked.request)
-    answers = job.stage("query", query, job, manifest, plan, asked.output)
+    answers = check_and_query(job, asked, queries, usable)[1]
     by_file = tallies_by_file(answers)
     for location in (location for location, tally in by_file.items() if not tally.labelled):
         require_truth(location, manifest.schema, manifest.defaults.reading)

@@ -3,24 +3,32 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lknn.config import BuildOptions, Preparation, ReadOptions, Roles, Training, TuneOptions, narrow
-from lknn.formats import InputFile, Schema
-from lknn.formats.spilling import IN_MEMORY
+from lknn.config import BuildOptions, Preparation, ReadOptions, Roles, Training, TuneOptions
+from lknn.index.check import check
+from lknn.index.learning import find_labels
+from lknn.index.queries import Queries
+from lknn.index.ranges import count_rows
+from lknn.index.survey import Survey
+from lknn.index.thresholds import Plan
+from lknn.io import InputFile, Schema
+from lknn.io.materializing import IN_MEMORY
+from lknn.options import narrow
+from lknn.outputs.tables import with_shared_id_type
 from lknn.pipeline.inputs import Located
+from lknn.pipeline.resolving import ResolvedQuery
 from lknn.runtime.job import Job
-from lknn.stages.calibrate import calibrate
-from lknn.stages.columns import find_schema
-from lknn.stages.ingest import Ingested, ingest, ingest_all
-from lknn.stages.labels import label
+from lknn.search.cluster import DaskSearcher
+from lknn.search.queries import FileQueries
+from lknn.stages.ingest.columns import find_schema
+from lknn.stages.ingest.rows import Ingested, ingest, ingest_all
 from lknn.stages.partition import partition
 from lknn.stages.preprocess import allows_offsets, preprocess
-from lknn.stages.queries import FileQueries
-from lknn.stages.tables import with_shared_id_type
-from lknn.stages.train import train
+from lknn.stages.query import Answered, query
+from lknn.stages.train import calibrate, train
 from lknn.stages.trees import build_trees
 from lknn.store.dataset import Dataset
 from lknn.store.layout import Layout
-from lknn.store.manifest import Learned, Manifest, Survey
+from lknn.store.manifest import Learned, Manifest
 
 
 def ingest_training(
@@ -59,9 +67,8 @@ def lay_out(
     """From a dataset to an index that the exact engines can search."""
     prepared = job.stage("preprocess", preprocess, job, dataset, usable, schema, metric, options)
     ranges = job.stage("partition", partition, job, dataset, prepared, schema, engine, options)
-    return job.stage(
-        "trees", build_trees, job, ranges, prepared, dataset.vocabulary, engine, options
-    )
+    settings = prepared, dataset.vocabulary, schema.payload, engine, options
+    return job.stage("trees", build_trees, job, ranges, *settings)
 
 
 def learn(
@@ -74,8 +81,20 @@ def learn(
     queries: FileQueries | None = None,
 ) -> tuple[Layout, Learned]:
     """Add a calibrated router."""
-    labels = job.stage("labels", label, job, layout, survey, k, seed, queries)
+    labels = job.stage("labels", find_labels, DaskSearcher(job, layout), survey, k, seed, queries)
     trained = job.stage("train", train, job, layout, labels, options, seed)
-    calibration = job.stage("calibrate", calibrate, job, trained.router, labels)
-    learned = Learned(calibration, trained.device, labels.count)
-    return replace(layout, router=trained.router), learned
+    layout = replace(layout, router=trained.router)
+    calibration = job.stage("calibrate", calibrate, job, layout, labels)
+    return layout, Learned(calibration, trained.device, count_rows(labels.training))
+
+
+def check_and_query(
+    job: Job, asked: ResolvedQuery, queries: Queries, usable: int
+) -> tuple[Plan, list[Answered]]:
+    """Plan the search of some queries, of which `usable` can be answered, and answer them."""
+    manifest, searcher = asked.manifest, DaskSearcher(job, asked.manifest.layout)
+    known = manifest.survey.costs, manifest.load_calibration()
+    plan = job.stage("check", check, searcher, *known, queries, usable, asked.request)
+    if plan.note:
+        job.note(plan.note)
+    return plan, job.stage("query", query, searcher, queries, plan, asked.result)

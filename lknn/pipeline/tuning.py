@@ -8,22 +8,25 @@ from typing import Any
 import numpy as np
 
 from lknn import paths
-from lknn.config import Preparation, TuneOptions, Weights, narrow
-from lknn.core.folds import Folds
+from lknn.config import Preparation, TuneOptions, Weights
 from lknn.errors import InputError
-from lknn.formats import Schema
-from lknn.pipeline.describing import heading, timings
+from lknn.index.ranges import Range
+from lknn.io import Schema
+from lknn.options import narrow
+from lknn.outputs.predictions import make_prediction
+from lknn.pipeline.info import heading, timings
 from lknn.pipeline.inputs import Inputs, locating, some_locations
 from lknn.pipeline.steps import ingest_training, lay_out
+from lknn.preprocessing.folds import Folds
 from lknn.runtime.job import Hooks, Job, start_job
+from lknn.search.cluster import DaskSearcher
 from lknn.stages.folds import deal_folds, write_folds
-from lknn.stages.ingest import Ingested
+from lknn.stages.ingest.rows import Ingested
 from lknn.stages.preprocess import require_meaningful
 from lknn.stages.regions import draw_regions
 from lknn.stages.report import write_report
 from lknn.stages.validate import Losses, validate
 from lknn.store.dataset import Fold, load_vocabulary
-from lknn.store.groups import Range
 from lknn.store.layout import Layout
 from lknn.store.outputs import writing_output
 
@@ -68,7 +71,9 @@ def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[s
             tuned, dataset = cross_validate(job, ingested, schema, options), ingested.dataset
             best, largest = tuned.best, max(candidate.k for candidate in tuned.candidates)
             layout, ks = tuned.layouts[best.metric], (1, best.k, largest)
-            regions = job.stage("regions", draw_regions, job, layout, schema, ks, best.weights)
+            prediction = make_prediction(schema, layout.vocabulary, best.weights)
+            searcher = DaskSearcher(job, layout)
+            regions = job.stage("regions", draw_regions, searcher, schema, ks, prediction)
             folder.claim([folds_file])
             job.stage("write", write_folds, job, dataset, tuned.dealt, folds_file)
             if ingested.dropped or ingested.imputed:
@@ -98,6 +103,7 @@ def cross_validate(job: Job, ingested: Ingested, schema: Schema, options: TuneOp
     dataset, usable = ingested.dataset, len(ingested.dataset) - ingested.dropped
     folds, preparation = _choose_folds(options, usable), narrow(options, Preparation)
     weightings = _weightings(options)
+    predictions = [make_prediction(schema, dataset.vocabulary, weights) for weights in weightings]
     training_rows = max(int(usable * (1 - (folds.holdout or 1 / folds.count))), 1)
     dealt = job.stage("folds", deal_folds, job, dataset, folds)
     candidates, layouts, totals = [], {}, dict[str, Losses]()
@@ -106,11 +112,9 @@ def cross_validate(job: Job, ingested: Ingested, schema: Schema, options: TuneOp
         for number in range(folds.count):
             training = replace(dataset, fold=Fold(dealt, number, inside=False))
             layout = lay_out(job, training, training_rows, schema, metric, "auto", preparation)
-            held_out, k = (
-                replace(dataset, fold=Fold(dealt, number, inside=True)),
-                min(options.max_k, layout.rows),
-            )
-            losses = job.stage("validate", validate, job, layout, held_out, k, weightings)
+            held_out = replace(dataset, fold=Fold(dealt, number, inside=True))
+            searcher, k = DaskSearcher(job, layout), min(options.max_k, layout.rows)
+            losses = job.stage("validate", validate, searcher, held_out, k, predictions)
             if not losses.rows:
                 raise InputError(
                     "A fold has no rows to score. Use fewer --folds, or a larger --holdout."
@@ -137,7 +141,7 @@ def _weightings(options: TuneOptions) -> list[Weights]:
 def _best_in_detail(tuned: Tuned, options: TuneOptions, vocabulary: str) -> dict[str, Any]:
     """The score of guessing the commonest class or the mean, and the winner's recall by class."""
     losses, best = tuned.losses[tuned.best.metric], tuned.best
-    if losses.targets.count:
+    if options.target:
         return {"baseline": math.sqrt(losses.targets.squares / losses.rows), "classes": None}
     hits = losses.hits[_weightings(options).index(best.weights), best.k - 1].tolist()
     counts = zip(

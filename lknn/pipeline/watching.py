@@ -10,26 +10,21 @@ from typing import Any
 from lknn import paths
 from lknn.config import PredictOptions
 from lknn.errors import InputError
-from lknn.formats import (
+from lknn.io import (
+    FileFinder,
     InputFile,
-    Search,
     content_digest,
     has_settled,
     identity,
     is_unchanged,
     result_locations,
 )
-from lknn.pipeline.answering import (
-    Question,
-    answer_files,
-    output_root,
-    question,
-    reading_rules,
-)
+from lknn.pipeline.answering import answer_files, output_root
 from lknn.pipeline.inputs import Located, passed_over_notes
+from lknn.pipeline.resolving import ResolvedQuery, reading_rules, resolve
 from lknn.reports import history as reporting
 from lknn.runtime.job import Hooks
-from lknn.stages.ingest import NoReadableFileError
+from lknn.stages.ingest.rows import NoReadableFileError
 from lknn.stages.report import write_report
 from lknn.store.codec import fingerprint
 from lknn.store.history import Handled, History, read_history, write_history
@@ -60,7 +55,7 @@ def classify_new_files(
         )
     with writing_output(root) as output:
         input_format = _input_format(index, options)
-        search = Search([root, index], input_format)
+        search = FileFinder([root, index], input_format)
         files = {_below(folder, file): file for file in search.files_in(folder)}
         history = _history_of(output, folder, files)
         _forget_withdrawn(history, files, output)
@@ -77,7 +72,7 @@ def classify_new_files(
         digests = dict(zip(ready, _digests(ready), strict=True))
         given = Located(ready, notes=passed_over_notes(search.passed_over))
         with reading_index(index) as manifest:
-            asked = question(index, manifest, options)
+            asked = resolve(index, manifest, options)
             circumstances = _circumstances(output, history, manifest, options, results)
             figures, report = _answer(
                 asked, output, history, given, results, f"{root}/runs/{name}", hooks
@@ -158,7 +153,7 @@ def _due(
 
 
 def _answer(
-    asked: Question,
+    asked: ResolvedQuery,
     output: OutputFolder,
     history: History,
     given: Located,

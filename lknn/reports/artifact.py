@@ -6,8 +6,8 @@ from typing import Any
 
 from lknn.reports import page
 from lknn.reports.attention import problems
+from lknn.reports.formatting import clip, count, counted, number, percent
 from lknn.reports.page import Report
-from lknn.reports.showing import clip, count, counted, number, percent
 
 MAX_FILES = 100
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from lknn.reports.showing import count, counted, percent
+from lknn.reports.formatting import count, counted, percent
 
 Report = dict[str, Any]
 

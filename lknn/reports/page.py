@@ -8,7 +8,16 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lknn.reports import charts, charts_confusion, charts_regions
 from lknn.reports.attention import latest_answer, problems
-from lknn.reports.showing import UNKNOWN, clip, count, counted, duration, number, percent, up_to_one
+from lknn.reports.formatting import (
+    UNKNOWN,
+    clip,
+    count,
+    counted,
+    duration,
+    number,
+    percent,
+    up_to_one,
+)
 
 Report = dict[str, Any]
 

@@ -31,6 +31,15 @@ class Errors:
     mean: float = 0.0
     squares: float = 0.0
 
+    @classmethod
+    def of(cls, truth: np.ndarray, absolute: float = 0.0) -> "Errors":
+        if not len(truth):
+            return cls()
+        gaps = truth - truth[0]  # This way a constant's spread is exactly zero.
+        return cls(
+            len(truth), absolute, float(truth[0] + gaps.mean()), float(gaps.var() * len(truth))
+        )
+
     def __add__(self, other: "Errors") -> "Errors":
         count, gap = self.count + other.count, other.mean - self.mean
         share = other.count / max(count, 1)
@@ -104,11 +113,5 @@ def count_numbers(predicted: np.ndarray, truth: np.ndarray, seed: int) -> Tally:
         (float(keys[row]), float(predicted[row]), float(truth[row]) if given[row] else None)
         for row in np.argsort(keys)[:_SAMPLE]
     ]
-    if not given.any():
-        return Tally(sample=sample)
-    true, absolute = truth[given], float(np.abs(predicted - truth)[given].sum())
-    gaps = true - true[0]  # so that a constant's spread is exactly zero
-    errors = Errors(
-        len(true), absolute, float(true[0] + gaps.mean()), float(gaps.var() * len(true))
-    )
-    return Tally(errors=errors, sample=sample)
+    absolute = float(np.abs(predicted - truth)[given].sum())
+    return Tally(errors=Errors.of(truth[given], absolute), sample=sample)

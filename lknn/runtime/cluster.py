@@ -20,7 +20,7 @@ from distributed.utils import silence_logging_cmgr
 from lknn import credentials
 from lknn.config import RunOptions
 from lknn.errors import InputError, LknnError
-from lknn.gpu.cards import may_search, visible_gpus
+from lknn.gpu.devices import may_search, visible_gpus
 from lknn.runtime import cache
 from lknn.runtime.budget import CUDA_BASELINE, Budget, beside_cuda, parse_memory
 

@@ -33,7 +33,9 @@ _GPU_SHARE = 1 / 64  # a worker's threads share its card
 
 
 @dataclass(frozen=True)
-class Task:
+class Call:
+    """A function and its arguments, to be run on a worker."""
+
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     affinity: Hashable = None  # tasks that need the same data loaded share one
@@ -42,7 +44,7 @@ class Task:
 class Dispatch:
     """One batch of tasks, for the GPU workers or for the others."""
 
-    def __init__(self, workers: Workers, name: str, tasks: Sequence[Task], gpu: bool) -> None:
+    def __init__(self, workers: Workers, name: str, tasks: Sequence[Call], gpu: bool) -> None:
         self.name, self.tasks = name, tasks
         self._workers, self._client, self._gpu = workers, workers.client, gpu
         self._queues = collections.defaultdict[Hashable, collections.deque[int]](collections.deque)
@@ -167,7 +169,7 @@ class Dispatch:
         )
 
 
-def _attempt(task: Task, fence: Fence | None) -> Any:
+def _attempt(task: Call, fence: Fence | None) -> Any:
     """lknn's own errors are returned, not raised: Dask would log them and try again."""
     try:
         with fenced(fence):

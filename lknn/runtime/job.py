@@ -1,35 +1,34 @@
-"""A running job: its stages, and their resumable parts.
+"""A running job runs its stages in order, and their tasks on the workers.
 
-A part is a function of its arguments that writes into a fresh folder of its own, so a retry, or
-a task left over from a killed job, can never touch what another wrote. It is done only once its
-record exists, under the fingerprint of those arguments.
+A task writes into a fresh folder of its own, so a retry, or a task left over from a killed job,
+can never touch what another wrote. It is done only once its record exists, under the fingerprint
+of its function and its arguments. That is how an interrupted job resumes.
 """
 
 import contextlib
 import functools
 import time
-import typing
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec
 
 from dask.system import CPU_COUNT
 
 from lknn import paths
 from lknn.config import RunOptions
 from lknn.errors import InputError
-from lknn.gpu.cards import NO_CARD, Card, inspect_card, may_search, weakest
+from lknn.gpu.devices import NO_GPU, Device, inspect_gpu, may_search, weakest
 from lknn.runtime.backlog import Backlog
 from lknn.runtime.budget import Budget, parse_memory
 from lknn.runtime.cluster import connect
-from lknn.runtime.dispatch import Dispatch, Task
+from lknn.runtime.dispatch import Call, Dispatch
 from lknn.runtime.progress import Progress, log
 from lknn.runtime.workers import Workers
 from lknn.store.codec import fingerprint, from_json, save, to_json
+from lknn.tasks import T, Task
 from lknn.version import VERSION
 
-T = TypeVar("T")
 P = ParamSpec("P")
 
 
@@ -63,19 +62,19 @@ class Job:
         return CPU_COUNT if self.embedded else min(self.workers.threads(gpu=True).values())
 
     @functools.cached_property
-    def card(self) -> Card:
+    def gpu(self) -> Device:
         """What every GPU worker can do. They are asked only when a stage could use them."""
         if self.device == "cpu" or not self.workers.with_gpu():
-            return NO_CARD
-        one_each = [Task(inspect_card, (self.device,))] * len(self.workers.with_gpu())
-        card = weakest(Dispatch(self.workers, "look", one_each, gpu=True).run(lambda: None))
-        if card.problem:
-            self.note(f"Work stayed on CPUs, since on the GPU worker {card.problem}.")
-        return card
+            return NO_GPU
+        one_each = [Call(inspect_gpu, (self.device,))] * len(self.workers.with_gpu())
+        gpu = weakest(Dispatch(self.workers, "look", one_each, gpu=True).run(lambda: None))
+        if gpu.problem:
+            self.note(f"Work stayed on CPUs, since on the GPU worker {gpu.problem}.")
+        return gpu
 
     @property
     def searches_on_gpu(self) -> bool:
-        return may_search(self.device) and self.card.searches
+        return may_search(self.device) and self.gpu.searches
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -102,62 +101,54 @@ class Job:
         """
         return f"{self.workspace}/{self._stage}/{fingerprint(VERSION, self.workspace, *identity)}"
 
+    def record(self, task: Task[str, Any]) -> str:
+        """Give the location of the file that holds a task's result once it is done."""
+        return f"{self.folder(task.function, task.args)}.json"
+
+    def finished(self, tasks: Sequence[Task[str, T]]) -> dict[int, T]:
+        """Give, by position, the results of the tasks that an earlier run completed."""
+        names, results = set(paths.children(f"{self.workspace}/{self._stage}")), {}
+        for position, task in enumerate(tasks if names else ()):
+            if (record := self.record(task)).rsplit("/", 1)[1] in names:
+                with contextlib.suppress(ValueError):  # A record that was cut short is no record.
+                    results[position] = from_json(paths.read_json(record), task.result_type)
+        return results
+
     def run(
         self,
-        function: Callable[..., T],
-        parts: Sequence[tuple[Any, ...]],
+        tasks: Sequence[Task[str, T]],
+        on_gpu: bool = False,
         affinities: Sequence[Hashable] | None = None,
-        gpu: bool = False,
-        returns: Any = None,
-        supply: Callable[[list[int]], Sequence[tuple[Any, ...]]] | None = None,
     ) -> list[T]:
-        """Call `function(folder, *part)` on the workers, for each part that has no record yet.
+        """Run the unfinished tasks on the workers, giving each a folder, and return all results.
 
-        `supply` is given the positions of those parts, and returns further arguments for each:
-        ones that the result does not depend on.
+        Tasks that share an affinity need the same data loaded, and so go to the same worker.
         """
-        returns = returns or typing.get_type_hints(function)["return"]
-        stems = [self.folder(function, part) for part in parts]
-        names = set(paths.children(f"{self.workspace}/{self._stage}"))
-        results: dict[int, T] = {}
-        for position, stem in enumerate(stems):
-            if f"{stem.rsplit('/', 1)[1]}.json" in names:
-                with contextlib.suppress(ValueError):  # a record cut short is no record
-                    results[position] = from_json(paths.read_json(f"{stem}.json"), returns)
-        pending = [position for position in range(len(parts)) if position not in results]
-        extras = supply(pending) if supply and pending else [()] * len(pending)
-        tasks = [
-            Task(
-                _run_part,
-                (function, stems[i], parts[i] + extra),
-                affinities[i] if affinities else None,
+        results = self.finished(tasks)
+        calls = {
+            position: Call(
+                _run_task, (task, self.record(task)), affinities and affinities[position]
             )
-            for i, extra in zip(pending, extras, strict=True)
-        ]
-        results.update(zip(pending, self.dispatch(tasks, gpu), strict=True))
-        return [results[position] for position in range(len(parts))]
+            for position, task in enumerate(tasks)
+            if position not in results
+        }
+        results.update(zip(calls, self.dispatch(list(calls.values()), on_gpu), strict=True))
+        return [results[position] for position in range(len(tasks))]
 
     def keep(self, value: Any) -> str:
         """Store a value that many tasks will need, and give its location."""
-        stem = self.folder(_keep, value)
-        with contextlib.suppress(FileNotFoundError, ValueError):  # a record cut short is no record
-            return str(paths.read_json(f"{stem}.json"))
-        return _run_part(_keep, stem, (value,))
+        task = Task(save, value)
+        return self.finished([task]).get(0) or _run_task(task, self.record(task))
 
-    def dispatch(self, tasks: Sequence[Task], gpu: bool = False) -> list[Any]:
-        """Run tasks that keep no record."""
-        self.hooks.progress.expect(len(tasks))
-        return Dispatch(self.workers, self._stage, tasks, gpu).run(self.hooks.progress.advance)
+    def dispatch(self, calls: Sequence[Call], on_gpu: bool = False) -> list[Any]:
+        """Make calls that keep no record, and which a resumed job therefore makes again."""
+        self.hooks.progress.expect(len(calls))
+        return Dispatch(self.workers, self._stage, calls, on_gpu).run(self.hooks.progress.advance)
 
 
-def _keep(folder: str, value: Any) -> str:
-    save(folder, value)
-    return folder
-
-
-def _run_part(function: Callable[..., T], stem: str, part: tuple[Any, ...]) -> T:
-    result = function(f"{stem}-{uuid.uuid4().hex[:8]}", *part)
-    paths.write_json(f"{stem}.json", to_json(result), durable=False)
+def _run_task(task: Task[str, T], record: str) -> T:
+    result = task.run(f"{record.removesuffix('.json')}-{uuid.uuid4().hex[:8]}")
+    paths.write_json(record, to_json(result), durable=False)
     return result
 
 
@@ -181,9 +172,9 @@ def start_job(
                 "`dask worker --resources GPU=1`, or use auto or cpu."
             )
         job = Job(workers, workers.budget(memory), workspace, options.device, hooks, embedded)
-        if options.device == "cuda" and job.card.problem:
+        if options.device == "cuda" and job.gpu.problem:
             raise InputError(
-                f"--device cuda was given, but on the GPU worker {job.card.problem}. "
+                f"--device cuda was given, but on the GPU worker {job.gpu.problem}. "
                 "Mend that, or use auto or cpu."
             )
         yield job

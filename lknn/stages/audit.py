@@ -1,51 +1,39 @@
-"""Measure the recall that a job delivered, on queries that had no say in its threshold."""
+"""The audit measures the recall that a job delivered, on queries with no say in its threshold."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from lknn.core.votes import neighbor_weights, vote, weighted_mean
-from lknn.index.shard import Search
+from lknn.index.queries import SearchParams
+from lknn.index.ranges import ROW_IDS, Range, slice_ranges
+from lknn.index.searcher import SearchedBlock, Searcher, SearchTask
+from lknn.index.thresholds import Plan
 from lknn.learned.calibration import interval_of_shares
+from lknn.outputs.predictions import Prediction
 from lknn.reports.summary import FileRecall, Recall
-from lknn.runtime.job import Job
-from lknn.stages.errands import Errand, Matches
-from lknn.stages.queries import Queries
-from lknn.stages.searching import in_blocks, placed, run_errands
-from lknn.stages.thresholds import Plan
-from lknn.store.groups import Group, write_group
-from lknn.store.manifest import Manifest
+from lknn.tasks import Task
 
 _FILE_SAMPLE = 30  # fewer of a file's queries, unless they are all of it, say too little
 
 
-@dataclass(frozen=True)
-class _Compared:
-    shares: np.ndarray  # of each query's true neighbours that were found
-    nearest_found: np.ndarray
-    prediction_differs: np.ndarray
-
-
 def audit(
-    job: Job, manifest: Manifest, plan: Plan, target: float | None, weights: str | None
+    searcher: Searcher,
+    plan: Plan,
+    exact_engine: str,
+    target: float | None,
+    prediction: Prediction | None,
 ) -> tuple[Recall, dict[int, FileRecall]]:
     """Run the job's own search on the sample, and compare it with an exact one.
 
     Also gives the recall of each file, by its position, of which the sample holds enough.
     """
-    sample = plan.audited
+    sample, columns = plan.audit, ("targets",) if prediction else ()
     assert sample is not None
-    layout, columns = manifest.layout, ("targets",) if weights else ()
-    exact = placed(job, layout, Search(manifest.survey.costs.engine, plan.search.k))
-    blocks = in_blocks(job, layout, Errand(sample.queries, exact, columns, _keep_truth, (weights,)))
-    comparisons = [
-        Errand(block.queries, plan.search, columns, _compare, (weights, truth))
-        for block, truth in zip(blocks, run_errands(job, layout, blocks), strict=True)
-    ]
-    parts = run_errands(job, layout, comparisons)
-    shares, nearest, differs = (
-        np.concatenate([getattr(p, name) for p in parts]) for name in vars(parts[0])
-    )
+    exact = searcher.place(SearchParams(exact_engine, plan.params.k))
+    truth = searcher.search(SearchTask(sample.queries, exact, Task(_keep, prediction), columns))
+    compare = Task(_compare, prediction, truth)
+    task = SearchTask(sample.queries, plan.params, compare, columns, sample.thresholds)
+    shares, nearest, differs = map(np.concatenate, zip(*searcher.search(task), strict=True))
     counts = np.bincount(sample.files, minlength=len(sample.file_rows))
     by_file = {
         file: FileRecall(
@@ -54,40 +42,30 @@ def audit(
         for file in np.flatnonzero(counts >= np.clip(sample.file_rows, 1, _FILE_SAMPLE)).tolist()
     }
     shares, nearest, differs = (column[sample.for_job] for column in (shares, nearest, differs))
-    measured, low, high = interval_of_shares(shares)
-    recall = Recall(
-        target, measured, low, high, len(shares), float(nearest.mean()), None, plan.widened
-    )
-    return replace(recall, prediction_differs=float(differs.mean()) if weights else None), by_file
+    recall = Recall(target, *interval_of_shares(shares), len(shares), float(nearest.mean()))
+    differing = float(differs.mean()) if prediction else None
+    return replace(recall, prediction_differs=differing, widened=plan.widened), by_file
 
 
-def _outcome(matches: Matches, weights: str | None) -> tuple[np.ndarray, np.ndarray]:
-    found = matches.neighbors
-    shape = len(found.counts), -1
-    if weights is None:
-        return found.numbers.reshape(shape), np.zeros(shape[0])
-    targets = matches.columns["targets"].reshape(shape)
-    shares = neighbor_weights(found.distances.reshape(shape), weights)
-    predicted = (
-        weighted_mean(targets, shares) if targets.dtype.kind == "f" else vote(targets, shares)[0]
-    )
-    return found.numbers.reshape(shape), predicted
+def _outcome(block: SearchedBlock, prediction: Prediction | None) -> dict[str, np.ndarray]:
+    row_ids = block.table("row_ids")
+    predicted = prediction.predict(*prediction.weighed(block)) if prediction else row_ids[:, 0]
+    return {ROW_IDS: row_ids, "predicted": predicted}
 
 
-def _keep_truth(folder: str, queries: Queries, matches: Matches, weights: str | None) -> str:
-    write_group(
-        folder, dict(zip(("numbers", "predicted"), _outcome(matches, weights), strict=True))
-    )
-    return folder
+def _keep(block: SearchedBlock, prediction: Prediction | None) -> Range:
+    return block.index.write(_outcome(block, prediction))
 
 
 def _compare(
-    folder: str, queries: Queries, matches: Matches, weights: str | None, truth: str
-) -> _Compared:
-    (numbers, predicted), group = _outcome(matches, weights), Group(truth)
-    true_numbers = group.read("numbers")
-    both = np.sort(np.hstack([numbers, true_numbers]), axis=1)
-    shares = (both[:, 1:] == both[:, :-1]).sum(axis=1) / numbers.shape[1]
-    return _Compared(
-        shares, numbers[:, 0] == true_numbers[:, 0], predicted != group.read("predicted")
+    block: SearchedBlock, prediction: Prediction | None, truth: list[Range]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Give each query's recall, whether its nearest was found, and whether its answer differs."""
+    found, first = _outcome(block, prediction), block.task.first
+    true = block.index.read(
+        slice_ranges(truth, first, first + len(block.task.queries)), list(found)
     )
+    both = np.sort(np.hstack([found[ROW_IDS], true[ROW_IDS]]), axis=1)
+    shares = (both[:, 1:] == both[:, :-1]).sum(axis=1) / true[ROW_IDS].shape[1]
+    nearest_found = found[ROW_IDS][:, 0] == true[ROW_IDS][:, 0]
+    return shares, nearest_found, found["predicted"] != true["predicted"]

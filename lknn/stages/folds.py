@@ -5,19 +5,21 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from lknn.core.folds import Folds
-from lknn.formats import write_result
-from lknn.runtime.dispatch import Task
+from lknn.index.ranges import Range
+from lknn.io import write_result
+from lknn.preprocessing.folds import Folds
+from lknn.runtime.dispatch import Call
 from lknn.runtime.job import Job
 from lknn.store.dataset import DROPPED, Dataset, load_vocabulary, read_folds
-from lknn.store.groups import Range, write_group
+from lknn.store.groups import write_range
+from lknn.tasks import Task
 
 _RUN_ROWS = 1 << 20
 
 
 def deal_folds(job: Job, dataset: Dataset, folds: Folds) -> tuple[Range, ...]:
     """In one task, so that a class is spread evenly wherever its rows lie."""
-    return job.run(_deal, [(dataset, folds)])[0]
+    return job.run([Task(_deal, dataset, folds)])[0]
 
 
 def _deal(folder: str, dataset: Dataset, folds: Folds) -> tuple[Range, ...]:
@@ -29,14 +31,13 @@ def _deal(folder: str, dataset: Dataset, folds: Folds) -> tuple[Range, ...]:
     for run in dataset.runs(_RUN_ROWS):
         dealt, kept = np.full(len(run), DROPPED, np.int8), run.kept()
         dealt[kept] = folds.deal(run.classes()[kept], turns, run.start)
-        write_group(location := f"{folder}/{run.start}", {"folds": dealt})
-        ranges.append(Range(location, 0, len(run)))
+        ranges.append(write_range(f"{folder}/{run.start}", {"folds": dealt}))
     return tuple(ranges)
 
 
 def write_folds(job: Job, dataset: Dataset, dealt: tuple[Range, ...], location: str) -> None:
     """So that other tools can be scored on the same folds."""
-    job.dispatch([Task(_write_folds, (dataset, dealt, location))])
+    job.dispatch([Call(_write_folds, (dataset, dealt, location))])
 
 
 def _write_folds(dataset: Dataset, dealt: tuple[Range, ...], location: str) -> None:

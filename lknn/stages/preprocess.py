@@ -7,35 +7,35 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lknn.config import Preparation
-from lknn.core.metrics import Narrow, is_discrete, make_metric, measures_from_zero, narrowest
-from lknn.core.moments import ColumnMoments, Scatter
-from lknn.core.outliers import fences_round, is_outside
-from lknn.core.sketch import fit_sketch, sample_size
-from lknn.core.transform import Transform
 from lknn.errors import InputError
-from lknn.formats import Schema
-from lknn.formats.problems import shown
-from lknn.index.memory import sample
+from lknn.index.encoder import Encoder
+from lknn.index.partitioning import sample_rows
+from lknn.index.ranges import Range
+from lknn.io import Schema
+from lknn.io.errors import shown
+from lknn.metrics import METRICS, Narrow, make_metric, narrowest
+from lknn.preprocessing.moments import ColumnMoments, Scatter
+from lknn.preprocessing.outliers import fences_round, is_outside
+from lknn.preprocessing.projection import fit_projection
+from lknn.preprocessing.transform import Transform
 from lknn.runtime.job import Job
 from lknn.store.codec import load, save
 from lknn.store.dataset import Dataset, load_vocabulary
-from lknn.store.groups import Range, read_ranges, write_group
-from lknn.store.layout import Model
+from lknn.store.groups import read_ranges, write_range
+from lknn.tasks import Task
 
 _RUN_VALUES = 1 << 24  # fixed, so that the order of merging never depends on the cluster
-_SAMPLE_VALUES = 1 << 23
-_SAMPLE_PER_MILLION = 16_384  # enough to anchor, and cut evenly, partitions of 32,000 rows
 _SCATTER_COPIES = 6
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """The stored model, with a sample of the encoded rows from which to cut partitions."""
+    """This holds the stored encoder, and a sample of the encoded rows to cut partitions by."""
 
-    model: str
+    encoder: str
     rows: int
     sample: np.ndarray
-    sample_numbers: np.ndarray
+    row_ids: np.ndarray  # of the sample
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class _Measured:
 
 def require_meaningful(metric: str, options: Preparation) -> None:
     """Refuse a scaling that would make the metric meaningless."""
-    make_metric(metric, options.p)
-    if is_discrete(metric) and (options.pca or options.scale in ("minmax", "zscore")):
+    rescales = options.pca or options.scale in ("minmax", "zscore")
+    if make_metric(metric, options.p).takes_raw_values and rescales:
         raise InputError(
             f"The {metric} distance compares values as they are. Leave out --scale and --pca."
         )
@@ -58,14 +58,14 @@ def choose_scale(schema: Schema, metric: str, options: Preparation) -> str:
     """Resolve `auto`. Z-scores move the origin, and so would make some metrics another distance."""
     if options.scale != "auto":
         return options.scale
-    as_given = is_discrete(metric) or measures_from_zero(metric)
+    as_given = METRICS[metric].takes_raw_values or METRICS[metric].keeps_origin
     return "zscore" if schema.columns and not as_given else "none"
 
 
 def allows_offsets(schema: Schema, metric: str, options: Preparation) -> bool:
     """Whether taking a constant off a column leaves the distances as they are."""
     moved_anyway = options.pca or choose_scale(schema, metric, options) != "none"
-    return bool(moved_anyway) or not measures_from_zero(metric)
+    return bool(moved_anyway) or not METRICS[metric].keeps_origin
 
 
 def preprocess(
@@ -73,13 +73,11 @@ def preprocess(
 ) -> Prepared:
     """`usable` is about how many of the dataset's rows are kept."""
     counts = tuple(map(len, load_vocabulary(dataset.vocabulary).categories))
-    transform = Transform(category_counts=counts, one_hot=metric_name != "hamming")
+    transform = Transform(category_counts=counts, one_hot=METRICS[metric_name].one_hot)
     width = transform.width(dataset.width)
     runs = dataset.runs(max(_RUN_VALUES // width, 1))
-    partitions = usable // options.partition_rows if options.partition_rows else 0
-    wanted = max(8192, usable * _SAMPLE_PER_MILLION // 10**6, 256 * partitions)
-    wanted = min(wanted, max(_SAMPLE_VALUES // width, 512, 32 * partitions, usable >> 15))
-    measured = job.run(_measure, [(run, wanted / usable, options.seed) for run in runs])
+    rate = sample_rows(usable, width, options.partition_rows) / usable
+    measured = job.run([Task(_measure, run, rate, options.seed) for run in runs])
     rows = sum(part.rows for part in measured)
     if not rows:
         raise InputError("A fold has no training rows. Use fewer folds, or more rows.")
@@ -89,15 +87,14 @@ def preprocess(
     if (empty := np.flatnonzero(moments.count == 0)).size:
         name = _column_name(schema, int(empty[0]))
         raise InputError(f"Column {name} has no value in any row. Leave it out with --ignore.")
-    symbolic = is_discrete(metric_name)
-    scale, whiten = choose_scale(schema, metric_name, options), metric_name == "mahalanobis"
+    symbolic, whiten = METRICS[metric_name].is_discrete, METRICS[metric_name].whitens
+    scale = choose_scale(schema, metric_name, options)
     fences, usual = None, moments
     if scale != "none" or whiten or options.pca or (options.missing == "impute" and not symbolic):
         fences = _fences(job, schema, drawn["numbers"], moments, options.scale == "auto")
     if fences is not None:
-        usual = functools.reduce(
-            operator.add, job.run(_measure_within, [(r, fences) for r in runs])
-        )
+        within = job.run([Task(_measure_within, run, fences) for run in runs])
+        usual = functools.reduce(operator.add, within)
     fill = _commonest(drawn["numbers"], moments) if symbolic else usual.mean
     scalable = np.array(
         [column.kind == "number" for column in schema.numbers] or [True] * schema.width, bool
@@ -117,10 +114,9 @@ def preprocess(
     narrow = _narrowest(transform, moments, rows, options.missing, symbolic)
     metric = make_metric(metric_name, options.p, narrow)
     values = metric.encode_rows(transform.apply(drawn["numbers"], list(drawn["categories"].T)))
-    rng = np.random.default_rng(options.seed)
-    few = values[sample(rng, len(values), sample_size(values.shape[1], metric))]
-    model = Model(transform, metric_name, options.p, narrow, fit_sketch(metric, few, rng))
-    return Prepared(job.keep(model), rows, values, drawn["rows"])
+    projection = fit_projection(metric, values, options.seed)
+    encoder = Encoder(transform, metric_name, options.p, narrow, projection)
+    return Prepared(job.keep(encoder), rows, values, drawn["rows"])
 
 
 def _measure(folder: str, run: Dataset, rate: float, seed: int) -> _Measured:
@@ -130,13 +126,13 @@ def _measure(folder: str, run: Dataset, rate: float, seed: int) -> _Measured:
         count = len(records.numbers)
         rows += count
         moments.append(ColumnMoments.of(records.numbers))
-        some = np.sort(sample(rng, count, int(np.ceil(rate * count))))
+        some = np.sort(rng.choice(count, min(int(np.ceil(rate * count)), count), replace=False))
         codes = np.array([column[some] for column in records.categories], np.int32)
         codes = codes.reshape(len(records.categories), len(some)).T
         samples.append((records.numbers[some], codes, records.row_numbers[some]))
     numbers, codes, row_numbers = map(np.concatenate, zip(*samples, strict=True))
-    write_group(folder, {"numbers": numbers, "categories": codes, "rows": row_numbers})
-    return _Measured(rows, functools.reduce(operator.add, moments), Range(folder, 0, len(numbers)))
+    sample = write_range(folder, {"numbers": numbers, "categories": codes, "rows": row_numbers})
+    return _Measured(rows, functools.reduce(operator.add, moments), sample)
 
 
 def _column_name(schema: Schema, position: int) -> str:
@@ -170,10 +166,8 @@ def _measure_within(folder: str, run: Dataset, fences: np.ndarray) -> ColumnMome
 def _narrowest(
     transform: Transform, moments: ColumnMoments, rows: int, missing: str, symbolic: bool
 ) -> Narrow:
-    counts, filled_with_means = (
-        transform.category_counts,
-        (moments.count < rows).any() and not symbolic,
-    )
+    counts = transform.category_counts
+    filled_with_means = (moments.count < rows).any() and not symbolic
     if transform.shift is not None or transform.matrix is not None or filled_with_means:
         return "floats"
     low, high = moments.low.min(initial=0), moments.high.max(initial=1)
@@ -200,7 +194,7 @@ def _fit_scatter(
             "or do without --pca and mahalanobis."
         )
     stored = job.keep(transform)
-    locations = filter(None, job.run(_scatter, [(run, stored, fences) for run in runs]))
+    locations = filter(None, job.run([Task(_scatter, run, stored, fences) for run in runs]))
     return functools.reduce(operator.add, (load(location, Scatter) for location in locations))
 
 
@@ -213,7 +207,4 @@ def _scatter(folder: str, run: Dataset, stored: str, fences: np.ndarray | None) 
         if len(values):
             scatter = Scatter.of(values)
             total = scatter if total is None else total + scatter
-    if total is None:
-        return None
-    save(folder, total)
-    return folder
+    return None if total is None else save(folder, total)

@@ -8,34 +8,32 @@ import numpy as np
 import pyarrow as pa
 
 from lknn import paths
-from lknn.core.nearest import LEFT_TO_CPU, ROWS_COMPARED
-from lknn.formats import TEXT, Schema
-from lknn.reports.tally import FileTally, Tally, count_classes, count_numbers, count_rows
-from lknn.runtime.job import Job
-from lknn.stages import tables
-from lknn.stages.errands import Errand, Matches
-from lknn.stages.queries import FileQueries, Queries
-from lknn.stages.searching import in_blocks, run_errands
-from lknn.stages.thresholds import Plan
-from lknn.store.classes import as_trained
+from lknn.index.queries import Queries, RangeQueries
+from lknn.index.ranges import ROW_IDS
+from lknn.index.searcher import SearchedBlock, SearchTask
+from lknn.index.thresholds import Plan
+from lknn.io import Schema
+from lknn.kernels.topk import LEFT_TO_CPU, ROWS_COMPARED
+from lknn.outputs import tables
+from lknn.outputs.base import Output
+from lknn.reports.tally import FileTally, Tally, count_rows
+from lknn.search.cluster import DaskSearcher
+from lknn.search.queries import dataset_of
+from lknn.search.view import StoredView
 from lknn.store.codec import from_json, to_json
-from lknn.store.dataset import Dataset, Source, load_vocabulary, recode
-from lknn.store.groups import read_ranges
-from lknn.store.manifest import Manifest
+from lknn.store.dataset import Source
+from lknn.tasks import Task
 
 SELF_JOIN = "the index's own rows"
 
 
 @dataclass(frozen=True)
-class Output:
-    """What to make of the neighbours. With no `weights`, they are the result themselves."""
+class ResultSpec:
+    """This says what a job's result files hold. The first output decides their lines."""
 
+    outputs: tuple[Output, ...]
     schema: Schema
-    vocabulary: str
-    far_distance: float | None
-    k: int | None
-    weights: str | None
-    proba: bool
+    far_distance: float | None  # a query with no row this near is counted as far
     with_status: bool
 
 
@@ -66,77 +64,54 @@ def total_tally(answers: Sequence[Answered]) -> Tally:
     return sum((from_json(paths.read_json(answer.tally), Tally) for answer in answers), Tally())
 
 
-def query(job: Job, manifest: Manifest, plan: Plan, output: Output) -> list[Answered]:
-    layout, classes = manifest.layout, len(load_vocabulary(output.vocabulary).classes)
-    errand = Errand(
-        plan.queries, plan.search, ("targets" if output.weights else "ids",), _answer, (output,)
-    )
-    pairs = max(plan.neighbors_per_query, (output.k or 0) + (classes / 6 if output.proba else 0))
-    return run_errands(job, layout, in_blocks(job, layout, errand, pairs))
+def query(searcher: DaskSearcher, queries: Queries, plan: Plan, spec: ResultSpec) -> list[Answered]:
+    columns = tuple(dict.fromkeys(output.payload for output in spec.outputs))
+    values = plan.params.k or plan.neighbors_per_query
+    values += sum(output.values_per_query for output in spec.outputs)
+    task = SearchTask(queries, plan.params, Task(_answer, spec), columns, plan.thresholds, values)
+    return searcher.search(task)
 
 
-def _answer(folder: str, queries: Queries, matches: Matches, output: Output) -> Answered:
-    schema, kept, found = output.schema, queries.kept(), matches.neighbors
+def _answer(block: SearchedBlock, spec: ResultSpec) -> Answered:
+    assert isinstance(block.index, StoredView)
+    schema, kept, found = spec.schema, block.task.queries.kept(), block.result.neighbors
     nearest = np.full(len(found.counts), np.inf)
     nearest[found.counts > 0] = found.distances[found.starts[:-1][found.counts > 0]]
-    far = nearest > (np.inf if output.far_distance is None else output.far_distance)
-    losses, tally = np.full(len(far), np.nan), Tally()
-    if output.weights is None:
-        columns, lines = (
-            tables.neighbor_columns(matches, schema.id and schema.id_type),
-            found.counts,
-        )
-    else:
-        assert isinstance(queries, FileQueries) and output.k is not None
-        classes = load_vocabulary(output.vocabulary).classes
-        predicted = tables.predict_block(
-            matches, output.k, output.weights, len(classes), output.proba
-        )
-        columns = tables.prediction_columns(predicted, classes, schema.label_type)
-        tally, losses = _score(queries.dataset, kept, predicted, classes)
-        lines = np.ones(len(far), np.int64)
-    table, owners = tables.spread(columns, kept, lines, output.with_status)
+    far = nearest > (np.inf if spec.far_distance is None else spec.far_distance)
+    computed = [output.compute(block) for output in spec.outputs]
+    columns = {name: column for part in computed for name, column in part.columns.items()}
+    table, query_ids = tables.spread(columns, kept, computed[0].lines, spec.with_status)
+    folder, losses = block.index.folder, np.broadcast_to(computed[0].losses, len(far))
 
     pieces: list[Piece] = []
     before = np.r_[0, np.cumsum(kept)]
-    for source, span, rows, ids, filled in _sources(queries, schema):
-        first, last = np.searchsorted(owners, [span.start, span.stop])
-        own = owners[first:last] - span.start
+    for source, span, rows, ids, filled in _sources(block, schema):
+        first, last = np.searchsorted(query_ids, [span.start, span.stop])
+        own = query_ids[first:last] - span.start
         typed_ids = tables.typed(ids, source.id_type).take(own) if source.id_type else None
         location = f"{folder}/{len(pieces)}.arrow"
         _write(location, tables.with_row_and_id(table[first:last], rows[own], schema.id, typed_ids))
         answered = slice(before[span.start], before[span.stop])
-        pieces.append(
-            Piece(
-                source.location,
-                location,
-                count_rows(kept[span], filled, far[answered], losses[answered]),
-            )
-        )
-    scanned, left_to_cpu = matches.work[[ROWS_COMPARED, LEFT_TO_CPU]].tolist()
-    work = Tally(scanned, left_to_cpu, len(found.numbers), int((found.counts == 0).sum()))
-    paths.write_json(location := f"{folder}/tally.json", to_json(tally + work))
+        tally = count_rows(kept[span], filled, far[answered], losses[answered])
+        pieces.append(Piece(source.location, location, tally))
+    work = Tally(*block.result.work[[ROWS_COMPARED, LEFT_TO_CPU]].tolist())
+    total = sum((part.tally for part in computed), work)
+    paths.write_json(location := f"{folder}/tally.json", to_json(total))
     return Answered(pieces, location)
 
 
 def _sources(
-    queries: Queries, schema: Schema
+    block: SearchedBlock, schema: Schema
 ) -> Iterator[tuple[Source, slice, np.ndarray, np.ndarray, np.ndarray]]:
-    """Each input's span of the block, with its rows' numbers, ids and imputed mask."""
-    if not isinstance(queries, FileQueries):
-        arrays, count = read_ranges(queries.ranges, ("numbers", "ids")), len(queries)
+    """Give each input's span of the block, with its rows' numbers, ids and imputed mask."""
+    none = np.zeros(0)
+    if isinstance(queries := block.task.queries, RangeQueries):
+        arrays, count = block.index.read(queries.ranges, (ROW_IDS, "ids")), len(queries)
         source = Source(SELF_JOIN, 0, count, schema.id and schema.id_type)
-        yield (
-            source,
-            slice(0, count),
-            arrays["numbers"],
-            arrays.get("ids", np.zeros(0)),
-            np.zeros(0),
-        )
+        yield source, slice(0, count), arrays[ROW_IDS], arrays.get("ids", none), none
         return
-    dataset = queries.dataset
-    ids = dataset.column("ids", "") if schema.id else np.zeros(0)
-    filled = dataset.column("filled", False)
+    dataset = dataset_of(block)
+    ids, filled = dataset.column("ids", "") if schema.id else none, dataset.column("filled", False)
     for source in dataset.sources:
         start, stop = (
             max(source.first, dataset.start),
@@ -144,23 +119,6 @@ def _sources(
         )
         span = slice(start - dataset.start, stop - dataset.start)
         yield source, span, np.arange(start, stop) - source.first, ids[span], filled[span]
-
-
-def _score(
-    dataset: Dataset, kept: np.ndarray, predicted: tables.Predicted, classes: np.ndarray
-) -> tuple[Tally, np.ndarray]:
-    """The block's counts, and each answered row's loss: NaN where the truth is not given."""
-    if predicted.confidence is None:
-        truth = dataset.column("targets", np.nan)[kept]
-        return count_numbers(predicted.values, truth, dataset.start), (
-            predicted.values - truth
-        ) ** 2
-    codes, spelled = dataset.labels()
-    names = as_trained(spelled.tolist(), classes)
-    every = np.concatenate([classes, np.array(sorted(set(names) - set(classes.tolist())), TEXT)])
-    truth = recode(names, every)[codes[kept]]
-    losses = np.where(truth < 0, np.nan, truth != predicted.values)
-    return count_classes(predicted.values, predicted.confidence, truth, every), losses
 
 
 def _write(location: str, table: pa.Table) -> None:

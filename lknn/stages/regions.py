@@ -5,72 +5,53 @@ Otherwise a stand-in does: a sample of the rows, on their first two principal co
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from lknn.core.metrics import make_metric
-from lknn.core.moments import Scatter, principal_axes
-from lknn.core.votes import neighbor_weights, vote, weighted_mean
-from lknn.formats import Schema
-from lknn.index.memory import Index, sample
-from lknn.index.shard import Search
-from lknn.runtime.job import Job
-from lknn.stages.errands import Errand, Matches
-from lknn.stages.queries import Queries, StoredQueries
-from lknn.stages.searching import exact_search, in_blocks, run_errands
+from lknn.index.memory import Index
+from lknn.index.queries import QueryBatch, RangeQueries, SearchParams
+from lknn.index.ranges import Range
+from lknn.index.sampling import disjoint_samples
+from lknn.index.searcher import IndexView, SearchedBlock, SearchTask
+from lknn.io import Schema
+from lknn.metrics import make_metric
+from lknn.outputs.predictions import Prediction
+from lknn.preprocessing.moments import Scatter, principal_axes
+from lknn.search.cluster import DaskSearcher
 from lknn.store.dataset import load_vocabulary
-from lknn.store.groups import Range, read_ranges, write_group
-from lknn.store.layout import Layout, load_model
+from lknn.tasks import Task
 
 _POINTS = 2000
 _GRID = 96
 
 
-@dataclass(frozen=True)
-class _Voting:
-    ks: list[int]  # ascending
-    weights: str
-
-    def maps(self, targets: np.ndarray, distances: np.ndarray) -> np.ndarray:
-        """Each k's predictions, from the neighbours at the largest. A tied vote gives -1."""
-        targets, distances = (found.reshape(-1, self.ks[-1]) for found in (targets, distances))
-        maps = []
-        for k in self.ks:
-            shares = neighbor_weights(distances[:, :k], self.weights)
-            if targets.dtype.kind == "f":
-                maps.append(weighted_mean(targets[:, :k], shares))
-            else:
-                winners, _, tied = vote(targets[:, :k], shares)
-                maps.append(np.where(tied, -1, winners))
-        return np.array(maps)
-
-
 def draw_regions(
-    job: Job, layout: Layout, schema: Schema, ks: Sequence[int], weights: str
+    searcher: DaskSearcher, schema: Schema, ks: Sequence[int], prediction: Prediction
 ) -> dict[str, Any] | None:
-    """None where the rows have fewer than two dimensions."""
-    model, shift, stretch = load_model(layout.model), np.zeros(2), np.ones(2)
-    if model.sketch.width < 2:
+    """Give the report's `regions`, or None where the rows have fewer than two dimensions."""
+    encoder, layout, shift, stretch = searcher.encoder, searcher.layout, np.zeros(2), np.ones(2)
+    if encoder.projection.width < 2:
         return None
-    samples = job.run(_sample, [(layout, at) for at in range(len(layout.partitions))])
+    samples = searcher.run([Task(_sample, whole, layout.rows) for whole in layout.ranges])
     points, targets = map(np.concatenate, zip(*samples, strict=True))
-    if projected := not _has_two_features(layout):
+    if projected := not _has_two_features(searcher):
         scatter = Scatter.of(points)
         points = (points - scatter.mean) @ principal_axes(scatter.covariance)[1][:, :2]
         axes = ["first principal component", "second principal component"]
-        voting = _Voting(sorted({min(k, len(points)) for k in ks}), weights)
-        (maps,) = job.run(_ask_stand_in, [(points, targets, voting)])
+        ks = sorted({min(k, len(points)) for k in ks})
+        blocks = searcher.run([Task(_ask_stand_in, points, targets, ks, prediction)])
     else:
         axes = [column.name for column in schema.columns] or ["column 0", "column 1"]
         for at, offset in schema.offsets:
             axes[at] += f" {-offset:+}"
-        transform, voting = model.transform, _Voting(sorted(set(ks)), weights)
+        transform, ks = encoder.transform, sorted(set(ks))
         if transform.shift is not None and transform.divisor is not None:
             shift = transform.shift
             stretch = np.where(np.isinf(transform.divisor), 1, transform.divisor)
-        maps = _ask_index(job, layout, points, voting)
+        grid = RangeQueries(tuple(searcher.run([Task(_store_grid, points)])))
+        task = SearchTask(grid, searcher.exact(ks[-1]), Task(_maps, ks, prediction), ("targets",))
+        blocks = searcher.search(task)
     x, y = (points * stretch + shift).T.tolist()
     return {
         "axes": axes,
@@ -80,24 +61,23 @@ def draw_regions(
         "points": {"x": x, "y": y, "value": targets.tolist()},
         "maps": [
             {"k": k, "values": values.reshape(_GRID, _GRID).tolist()}
-            for k, values in zip(voting.ks, maps, strict=True)
+            for k, values in zip(ks, np.hstack(blocks), strict=True)
         ],
     }
 
 
-def _sample(folder: str, layout: Layout, partition: int) -> tuple[np.ndarray, np.ndarray]:
-    whole, model = layout.ranges[partition], load_model(layout.model)
-    arrays = read_ranges([whole], ("values", "targets"))
-    some = sample(np.random.default_rng(0), whole.stop, max(_POINTS * whole.stop // layout.rows, 1))
+def _sample(index: IndexView, whole: Range, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    arrays = index.read([whole], ("values", "targets"))
+    (some,) = disjoint_samples(whole.stop, [max(_POINTS * whole.stop // rows, 1)], 0)
     values = arrays["values"][some]
-    points = values if _has_two_features(layout) else model.sketch.points(model.metric, values)
+    points = values if _has_two_features(index) else index.encoder.project(values)
     return points.astype(np.float64), arrays["targets"][some]
 
 
-def _has_two_features(layout: Layout) -> bool:
-    model = load_model(layout.model)
-    untouched = model.transform.matrix is None and not model.transform.category_counts
-    return untouched and model.sketch.row_width == 2 and not model.metric.is_packed
+def _has_two_features(index: IndexView) -> bool:
+    encoder = index.encoder
+    untouched = encoder.transform.matrix is None and not encoder.transform.category_counts
+    return untouched and encoder.projection.row_width == 2 and not encoder.metric.is_packed
 
 
 def _corners(points: np.ndarray) -> np.ndarray:
@@ -112,24 +92,20 @@ def _grid(points: np.ndarray) -> np.ndarray:
 
 
 def _ask_stand_in(
-    folder: str, points: np.ndarray, targets: np.ndarray, voting: _Voting
+    _: IndexView, points: np.ndarray, targets: np.ndarray, ks: list[int], prediction: Prediction
 ) -> np.ndarray:
-    index = Index.build(points, make_metric("euclidean"), voting.ks[-1])
-    found = index.search(_grid(points), Search("scan", voting.ks[-1]))
-    return voting.maps(targets[found.numbers], found.distances)
+    searcher = Index.build(
+        points, make_metric("euclidean"), payload={"targets": targets}
+    ).searcher()
+    grid, finish = searcher.keep(QueryBatch(_grid(points))), Task(_maps, ks, prediction)
+    return searcher.search(SearchTask(grid, SearchParams("scan", ks[-1]), finish, ("targets",)))[0]
 
 
-def _ask_index(job: Job, layout: Layout, points: np.ndarray, voting: _Voting) -> np.ndarray:
-    grid = StoredQueries(tuple(job.run(_store_grid, [(layout, points)])))
-    errand = Errand(grid, exact_search(job, layout, voting.ks[-1]), ("targets",), _map, (voting,))
-    blocks = run_errands(job, layout, in_blocks(job, layout, errand))
-    return np.hstack(blocks)
+def _store_grid(index: IndexView, points: np.ndarray) -> Range:
+    return index.write({"values": index.encoder.metric.encode_queries(_grid(points))})
 
 
-def _store_grid(folder: str, layout: Layout, points: np.ndarray) -> Range:
-    write_group(folder, {"values": load_model(layout.model).metric.encode_queries(_grid(points))})
-    return Range(folder, 0, _GRID**2)
-
-
-def _map(folder: str, queries: Queries, matches: Matches, voting: _Voting) -> np.ndarray:
-    return voting.maps(matches.columns["targets"], matches.neighbors.distances)
+def _maps(block: SearchedBlock, ks: list[int], prediction: Prediction) -> np.ndarray:
+    """Give each k's predictions, from the neighbours at the largest. A tied vote gives -1."""
+    targets, weights = prediction.weighed(block)
+    return np.array([prediction.predict(targets[:, :k], weights[:, :k], tie=-1) for k in ks])

@@ -1,4 +1,4 @@
-"""Train the router, in one task: on a worker with a GPU resource if there is one."""
+"""The router is trained in one task, on a GPU worker if there is one, and then calibrated."""
 
 import contextlib
 import uuid
@@ -9,14 +9,16 @@ import numpy as np
 from lknn import paths
 from lknn.config import Training
 from lknn.errors import DamagedStoreError, InputError
-from lknn.learned.router import network_inputs
-from lknn.learned.schedule import Lesson, group_partitions, make_schedule, training_bytes
+from lknn.index import learning
+from lknn.index.learning import Labels
+from lknn.learned.schedule import make_schedule, training_bytes
 from lknn.runtime import cache
 from lknn.runtime.job import Job
-from lknn.stages.labels import Labels
+from lknn.search.view import StoredView
 from lknn.store.codec import save
-from lknn.store.groups import Group, read_ranges, write_group
-from lknn.store.layout import Layout, load_cell_summaries
+from lknn.store.groups import Group, write_group
+from lknn.store.layout import Layout
+from lknn.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,23 @@ def require_room(job: Job, rows: int, width: int, cell_rows: int) -> None:
 
 
 def train(job: Job, layout: Layout, labels: Labels, options: Training, seed: int) -> Trained:
-    part = layout, labels, options, seed
-    device = "cuda" if job.card.trains else "cpu"
-    gpu = job.card.trains or (job.device != "cpu" and bool(job.workers.with_gpu()))
-    extra = job.folder("checkpoints", part), device, job.lone_task_threads
-    trained = job.run(_train, [part], gpu=gpu, supply=lambda _: [extra])[0]
+    on_gpu = job.gpu.trains or (job.device != "cpu" and bool(job.workers.with_gpu()))
+    checkpoints = job.folder("checkpoints", layout, labels, options, seed)
+    place = checkpoints, job.gpu.training_device, job.lone_task_threads
+    (trained,) = job.run([Task(_train, layout, labels, options, seed, place=place)], on_gpu)
     job.ran_on(trained.device)
     return trained
+
+
+def calibrate(job: Job, layout: Layout, labels: Labels) -> str:
+    """Record the threshold that each recall and k needs, and give the record's location."""
+    return job.run([Task(_calibrate, layout, labels)])[0]
+
+
+def _calibrate(folder: str, layout: Layout, labels: Labels) -> str:
+    index = StoredView(layout, folder)
+    assert index.router is not None
+    return save(folder, learning.calibrate(index, index.router, labels))
 
 
 def _train(
@@ -51,21 +63,15 @@ def _train(
     labels: Labels,
     options: Training,
     seed: int,
-    checkpoints: str,
-    device: str,
-    threads: int,
+    *,
+    place: tuple[str, str, int],
 ) -> Trained:
     cache.clear()
     from lknn.learned import training
 
-    centroids, sizes = load_cell_summaries(layout.partitions)
-    inputs, at = np.empty((labels.count, centroids.shape[1] + 1), np.float32), 0
-    for part in labels.training:
-        inputs[at : at + part.stop] = network_inputs(Group(part.location).read("points"))
-        at += part.stop
-    cells = read_ranges(labels.training, ["cells"])["cells"]
-    lesson = Lesson(inputs, cells, centroids, sizes, group_partitions(layout.partition_cells))
-    schedule = make_schedule(lesson, options)
+    checkpoints, device, threads = place
+    examples = learning.training_set(StoredView(layout, folder), labels)
+    schedule = make_schedule(examples, options)
 
     def checkpoint(arrays: dict[str, np.ndarray]) -> None:
         older = paths.children(checkpoints)
@@ -74,10 +80,9 @@ def _train(
             paths.remove(f"{checkpoints}/{name}")
 
     router = training.train(
-        lesson, schedule, seed, device, threads, _latest(checkpoints), checkpoint
+        examples, schedule, seed, device, threads, _latest(checkpoints), checkpoint
     )
-    save(folder, router)
-    return Trained(folder, device)
+    return Trained(save(folder, router), device)
 
 
 def _latest(checkpoints: str) -> dict[str, np.ndarray] | None:

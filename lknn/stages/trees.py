@@ -1,17 +1,17 @@
-"""Build each partition's kd-tree and cells."""
+"""The trees stage arranges each partition's rows into cells, and into a kd-tree's order."""
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from lknn.config import Preparation
 from lknn.errors import LknnError
-from lknn.index.cells import arrange, default_cell_rows, keeps_plain_tree
+from lknn.index.cells import default_cell_rows, make_cells
+from lknn.index.ranges import ROW_IDS, Range
 from lknn.runtime import cache
 from lknn.runtime.job import Job
 from lknn.stages.preprocess import Prepared
-from lknn.store.groups import Range, read_ranges
-from lknn.store.layout import ROW_ARRAYS, Layout, Partition, load_model, write_partition
+from lknn.store.groups import read_ranges
+from lknn.store.layout import Layout, Partition, load_encoder, write_partition
+from lknn.tasks import Task
 
 
 def build_trees(
@@ -19,31 +19,31 @@ def build_trees(
     partitions: Sequence[tuple[Range, ...]],
     prepared: Prepared,
     vocabulary: str,
+    payload: tuple[str, ...],
     engine: str,
     options: Preparation,
 ) -> Layout:
-    model = load_model(prepared.model)
-    cell_rows = options.cell_rows or default_cell_rows(prepared.rows, model.sketch.width)
-    plain_tree = keeps_plain_tree(model.metric, model.sketch.row_width, engine)
-    parts = [(ranges, prepared.model, cell_rows, plain_tree, options.seed) for ranges in partitions]
-    layout = Layout(vocabulary, prepared.model, tuple(job.run(_build_tree, parts)))
+    width = load_encoder(prepared.encoder).projection.width
+    cell_rows = options.cell_rows or default_cell_rows(prepared.rows, width)
+    settings = payload, prepared.encoder, cell_rows, engine, options.seed
+    built = job.run([Task(_build_tree, ranges, *settings) for ranges in partitions])
+    layout = Layout(vocabulary, prepared.encoder, payload, tuple(built))
     if layout.rows != prepared.rows:
         raise LknnError(f"The trees hold {layout.rows:,} rows of {prepared.rows:,}. This is a bug.")
     return layout
 
 
 def _build_tree(
-    folder: str, ranges: Sequence[Range], stored: str, cell_rows: int, plain_tree: bool, seed: int
+    folder: str,
+    ranges: Sequence[Range],
+    payload: tuple[str, ...],
+    encoder: str,
+    cell_rows: int,
+    engine: str,
+    seed: int,
 ) -> Partition:
     cache.clear()
-    model, arrays = load_model(stored), read_ranges(ranges, ROW_ARRAYS)
-    cells, order = arrange(
-        arrays.pop("values"),
-        arrays.pop("numbers"),
-        model.metric,
-        model.sketch,
-        cell_rows,
-        plain_tree,
-        np.random.default_rng(seed),
+    arrays = read_ranges(ranges, ("values", ROW_IDS, *payload))
+    return write_partition(
+        folder, make_cells(arrays, load_encoder(encoder), cell_rows, engine, seed)
     )
-    return write_partition(folder, cells, {name: array[order] for name, array in arrays.items()})

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lknn.core.votes import neighbor_weights, running_winners
-from lknn.reports.tally import Errors, count_numbers
-from lknn.runtime.job import Job
-from lknn.stages.errands import Errand, Matches
-from lknn.stages.queries import FileQueries
-from lknn.stages.searching import exact_search, in_blocks, run_errands
+from lknn.index.searcher import SearchedBlock, SearchTask
+from lknn.outputs.predictions import Prediction
+from lknn.reports.tally import Errors
+from lknn.search.cluster import DaskSearcher
+from lknn.search.queries import FileQueries, dataset_of
 from lknn.store.dataset import Dataset, load_vocabulary
-from lknn.store.layout import Layout
+from lknn.tasks import Task
 
 _MOST_COUNTS = 1 << 18  # past this many pairs of a class and a k, the classes are not counted apart
 
@@ -42,32 +41,22 @@ class Losses:
         )
 
 
-def validate(job: Job, layout: Layout, fold: Dataset, k: int, weightings: Sequence[str]) -> Losses:
-    search = exact_search(job, layout, k)
-    errand = Errand(FileQueries(fold), search, ("targets",), _score, (k, tuple(weightings)))
-    parts = run_errands(job, layout, in_blocks(job, layout, errand))
-    return functools.reduce(operator.add, parts)
-
-
-def _score(
-    folder: str, queries: FileQueries, matches: Matches, k: int, weightings: Sequence[str]
+def validate(
+    searcher: DaskSearcher, fold: Dataset, k: int, predictions: Sequence[Prediction]
 ) -> Losses:
-    dataset, targets = queries.dataset, matches.columns["targets"].reshape(-1, k)
-    regression = targets.dtype.kind == "f"
-    truth = (dataset.column("targets", np.nan) if regression else dataset.classes())[dataset.kept()]
-    classes = len(load_vocabulary(dataset.vocabulary).classes)
+    task = SearchTask(FileQueries(fold), searcher.exact(k), Task(_score, predictions), ("targets",))
+    return functools.reduce(operator.add, searcher.search(task))
+
+
+def _score(block: SearchedBlock, predictions: Sequence[Prediction]) -> Losses:
+    dataset, k = dataset_of(block), block.task.params.k or 1
+    truth, classes = dataset.payload("targets"), len(load_vocabulary(dataset.vocabulary).classes)
     classes = classes if classes * k <= _MOST_COUNTS else 0
-    sums, hits = [], np.zeros((len(weightings), k, classes), np.int64)
-    for turn, weighting in enumerate(weightings):
-        weights = neighbor_weights(matches.neighbors.distances.reshape(-1, k), weighting)
-        if regression:
-            means = np.cumsum(targets * weights, axis=1) / np.cumsum(weights, axis=1)
-            sums.append(((means - truth[:, None]) ** 2).sum(axis=0))
-        else:
-            right = running_winners(targets, weights) == truth[:, None]
-            sums.append(len(truth) - right.sum(axis=0))
-            if classes:
-                hits[turn] = [np.bincount(truth[mask], minlength=classes) for mask in right.T]
+    sums, hits = [], np.zeros((len(predictions), k, classes), np.int64)
+    for turn, prediction in enumerate(predictions):
+        losses = prediction.losses_by_k(*prediction.weighed(block), truth)
+        sums.append(losses.sum(axis=0))
+        if classes:
+            hits[turn] = [np.bincount(truth[~wrong], minlength=classes) for wrong in losses.T]
     support = np.bincount(truth, minlength=classes) if classes else np.zeros(0, np.int64)
-    spread = count_numbers(truth, truth, 0).errors if regression else Errors()
-    return Losses(len(truth), np.array(sums, np.float64), support, hits, spread)
+    return Losses(len(truth), np.array(sums, np.float64), support, hits, Errors.of(truth))

@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from lknn import paths
 from lknn.errors import DamagedStoreError
-from lknn.formats import with_typed_predictions, write_result
-from lknn.runtime.dispatch import Task
+from lknn.io import with_typed_predictions, write_result
+from lknn.runtime.dispatch import Call
 from lknn.runtime.job import Job
 from lknn.stages.query import Answered
 
@@ -32,7 +32,7 @@ def write(
     step = min(-(-len(files) // job.threads()), _FILES_PER_TASK)
     batches = [files[at : at + step] for at in range(0, len(files), step)]
     if guarded := sum(
-        job.dispatch([Task(_write_files, (b, version, label_type)) for b in batches])
+        job.dispatch([Call(_write_files, (b, version, label_type)) for b in batches])
     ):
         job.note(
             f"{guarded:,} cell(s) of the CSV results got a leading ' so that no spreadsheet runs "
@@ -47,9 +47,10 @@ def _write_files(
     for result, model, pieces in files:
         # A CSV result has no types, and keeps each label as the training files spelled it.
         kind = "string" if result.endswith(".csv") else label_type
-        first = with_typed_predictions(_read(model), kind)
+        # The first table is handed over by `pop`, so that it is not held while the others are read.
+        first = [with_typed_predictions(_read(model), kind)]
         rest = (with_typed_predictions(_read(piece), kind) for piece in pieces[1:])
-        schema, tables = first.schema, itertools.chain([first] if pieces else [], rest)
+        schema, tables = first[0].schema, itertools.chain((first.pop() for _ in pieces[:1]), rest)
         guarded += write_result(result, schema.with_metadata({"index_version": version}), tables)
     return guarded
 

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import numpy as np
 
-from lknn.formats.spelling import common_spelling
+from lknn.io.readers.parsing import common_spelling
 
 
 def styles(names: Collection[str]) -> set[str]:

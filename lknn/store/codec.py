@@ -9,27 +9,32 @@ from typing import Any, TypeVar
 import numpy as np
 from pydantic import ConfigDict, TypeAdapter
 
-from lknn.formats.records import TEXT
+from lknn.io.records import TEXT
+from lknn.store.disk_format import checked_part
 from lknn.store.groups import Group, digest, write_group
 
 T = TypeVar("T")
 _ARRAY = "$array"
 
 
-def save(location: str, value: Any) -> None:
-    """As a Zarr group: each array is named by its path of fields, the rest is attributes."""
+def save(location: str, value: Any) -> str:
+    """Write a Zarr group whose arrays are named by their paths of fields, and give its location.
+
+    All that is no array becomes the group's attributes.
+    """
     arrays: dict[str, np.ndarray] = {}
 
     def refer(path: str, array: np.ndarray) -> str:
         arrays[path] = array
         return path
 
-    write_group(location, arrays, _flatten(value, "", refer))
+    write_group(location, arrays, checked_part(type(value), _flatten(value, "", refer), location))
+    return location
 
 
 def load(location: str, kind: type[T]) -> T:
     group = Group(location)
-    return _validated(_restore(group.value, group.read), kind)
+    return _validated(_restore(checked_part(kind, group.value, location), group.read), kind)
 
 
 def to_json(value: Any) -> Any:
@@ -42,7 +47,8 @@ def from_json(plain: Any, kind: type[T]) -> T:
 
 
 def fingerprint(*values: Any) -> str:
-    return digest(to_json(values))[:24]
+    """Hash some values. Dataclasses of different types differ, even if their fields are equal."""
+    return digest(_flatten(values, "", _inline, with_types=True))[:24]
 
 
 def _validated(plain: Any, kind: Any) -> Any:
@@ -55,14 +61,17 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(list[kind], config=ConfigDict(arbitrary_types_allowed=True))
 
 
-def _flatten(value: Any, path: str, on_array: Callable[[str, np.ndarray], Any]) -> Any:
+def _flatten(
+    value: Any, path: str, on_array: Callable[[str, np.ndarray], Any], with_types: bool = False
+) -> Any:
     def child(key: Any, item: Any) -> Any:
-        return _flatten(item, f"{path}.{key}" if path else str(key), on_array)
+        return _flatten(item, f"{path}.{key}" if path else str(key), on_array, with_types)
 
     if isinstance(value, np.ndarray):
         return {_ARRAY: on_array(path, value)}
     if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        value = fields | {"$type": type(value).__name__} if with_types else fields
     elif hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lknn.formats.records import TEXT
+from lknn.index.ranges import Range, slice_ranges
+from lknn.io.records import TEXT
 from lknn.store.classes import as_trained
 from lknn.store.codec import load
-from lknn.store.groups import Group, Range, read_ranges, slice_ranges
+from lknn.store.groups import Group, read_ranges
 
 _RECORD_VALUES = 1 << 21
 DROPPED = -2  # the fold of a row with a missing value
@@ -128,6 +129,12 @@ class Dataset:
                 for _, group, span in self._spans()
             ]
         )
+
+    def payload(self, name: str) -> np.ndarray:
+        """Give the kept rows' `ids`, or their `targets`, which for a classifier are its classes."""
+        is_class = name == "targets" and len(load_vocabulary(self.vocabulary).classes)
+        whole = self.classes() if is_class else self.column(name, "" if name == "ids" else np.nan)
+        return whole[self.kept()]
 
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
         """Every row's label as a code (-1 if it has none), and the names of the codes."""

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import zarr
@@ -13,8 +13,9 @@ from zarr.storage import WrapperStore
 
 from lknn import paths
 from lknn.errors import DamagedStoreError
-from lknn.formats.records import TEXT
-from lknn.formats.zarr_arrays import zarr_store
+from lknn.index.ranges import Range
+from lknn.io.readers.zarr_arrays import zarr_store
+from lknn.io.records import TEXT
 
 _CHUNK_BYTES = 2 << 20
 _CHUNKS_AT_ONCE = 8
@@ -39,7 +40,7 @@ def _describe(array: Any) -> list[Any]:
 
 
 def write_group(location: str, arrays: Mapping[str, np.ndarray], value: Any = None) -> None:
-    """Arrays are chunked along their rows. The group's own metadata is written last."""
+    """Write arrays in chunks of whole rows, and then the metadata that makes the group valid."""
     store = zarr_store(location, read_only=False)
     content = {"arrays": {name: _describe(a) for name, a in arrays.items()}, "value": value}
     for name, array in arrays.items():
@@ -130,16 +131,14 @@ def damaged(location: str, cause: Exception) -> DamagedStoreError:
     )
 
 
-class Range(NamedTuple):
-    """Some rows of a group's arrays."""
-
-    location: str
-    start: int
-    stop: int
+def write_range(location: str, arrays: Mapping[str, np.ndarray]) -> Range:
+    """Write a group whose arrays all have one length, and give the range of all its rows."""
+    write_group(location, arrays)
+    return Range(location, 0, len(next(iter(arrays.values()))))
 
 
 def read_ranges(ranges: Sequence[Range], names: Sequence[str]) -> dict[str, np.ndarray]:
-    """The ranges end to end, for each of the named arrays that the groups have."""
+    """Join the ranges end to end, for each of the named arrays that the groups have."""
     total, at = sum(stop - start for _, start, stop in ranges), 0
     arrays: dict[str, np.ndarray] = {}
     for location, start, stop in ranges:
@@ -155,14 +154,3 @@ def read_ranges(ranges: Sequence[Range], names: Sequence[str]) -> dict[str, np.n
             group.read(name, start, stop, arrays[name][at : at + stop - start])
         at += stop - start
     return arrays
-
-
-def slice_ranges(ranges: Sequence[Range], start: int, stop: int) -> tuple[Range, ...]:
-    """Rows `start:stop` of the ranges laid end to end."""
-    kept, at = [], 0
-    for location, first, last in ranges:
-        low, high = max(start - at, 0), min(stop - at, last - first)
-        if low < high:
-            kept.append(Range(location, first + low, first + high))
-        at += last - first
-    return tuple(kept)

@@ -5,8 +5,9 @@ from typing import Any
 
 from lknn import paths
 from lknn.store.codec import from_json, to_json
+from lknn.store.disk_format import FORMAT
 from lknn.store.outputs import OutputFolder
-from lknn.store.versions import FORMAT, read_document
+from lknn.store.versions import read_document
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ import posixpath
 from dataclasses import dataclass
 
 from lknn import paths
-from lknn.formats import content_digest, identity, stamped
+from lknn.io import content_digest, identity, stamped
 from lknn.store.codec import from_json, to_json
+from lknn.store.disk_format import FORMAT
 from lknn.store.migrations import ledger_from_format_1
-from lknn.store.versions import FORMAT, read_document
+from lknn.store.versions import read_document
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,16 @@
-"""The description of one index version."""
+"""A manifest describes one version of an index. `disk_format` says how it is stored."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from lknn.config import Engine, Missing, ReadOptions, Weights
-from lknn.formats.records import Schema
-from lknn.index.planner import Costs
+from lknn.index.survey import Survey
+from lknn.io.records import Schema
+from lknn.learned.calibration import Calibration
+from lknn.store.codec import from_json, load, to_json
 from lknn.store.dataset import Source
+from lknn.store.disk_format import FORMAT, checked_part
 from lknn.store.layout import Layout
 
 
@@ -21,17 +24,6 @@ class Defaults:
     recall: float
     missing: Missing
     reading: ReadOptions
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What a sample of the rows, each left out of its own search, showed."""
-
-    costs: Costs
-    far_distance: float | None  # the 99th percentile of the distance to the nearest different row
-    router_pays: bool
-    label_probes: int | None  # None where labels are exact
-    label_recall: float
 
 
 @dataclass(frozen=True)
@@ -90,15 +82,31 @@ class Manifest:
         layout = self.layout
         optional = [layout.router, self.learned.calibration if self.learned else None]
         partitions = [partition.location for partition in layout.partitions]
-        return [layout.vocabulary, layout.model, *partitions, *filter(None, optional)]
+        return [layout.vocabulary, layout.encoder, *partitions, *filter(None, optional)]
+
+    def load_calibration(self) -> Calibration | None:
+        return load(self.learned.calibration, Calibration) if self.learned else None
 
     def relocated(self, move: Callable[[str], str]) -> "Manifest":
         """Stored locations are relative to the index, so that it can be moved or copied."""
         old, learned = self.layout, self.learned
         partitions = tuple(replace(part, location=move(part.location)) for part in old.partitions)
         router = old.router and move(old.router)
-        return replace(
-            self,
-            layout=Layout(move(old.vocabulary), move(old.model), partitions, router),
-            learned=learned and replace(learned, calibration=move(learned.calibration)),
-        )
+        layout = Layout(move(old.vocabulary), move(old.encoder), old.payload, partitions, router)
+        learned = learned and replace(learned, calibration=move(learned.calibration))
+        return replace(self, layout=layout, learned=learned)
+
+    def to_stored(self, location: str) -> dict[str, Any]:
+        stored = to_json(self)
+        layout, _ = stored["layout"], stored.pop("format")
+        segment = {"sources": stored.pop("sources"), "partitions": layout.pop("partitions")}
+        layout["segments"] = [segment | {"deleted": None, "codes": None}]
+        layout |= {"learned_distance": None, "storage": "dense"}
+        return dict(checked_part(Manifest, stored, location))
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any], location: str) -> "Manifest":
+        layout = checked_part(cls, stored, location)["layout"]
+        (segment,) = layout["segments"]
+        rows = {"sources": segment["sources"], "layout": layout | segment}
+        return from_json(stored | rows | {"format": FORMAT}, cls)

@@ -1,6 +1,7 @@
 """Reading what lknn 0.1.0 stored, in format 1. Nothing is rewritten for it.
 
-The fields that format 2 adds have defaults which mean what format 1 did. The rest is here.
+The fields that format 2 adds have defaults which mean what format 1 did. Two fields of the encoder
+were renamed, which `disk_format.checked_part` sees to. The rest is here.
 """
 
 import contextlib
@@ -10,11 +11,11 @@ from typing import Any
 
 from lknn import paths
 from lknn.config import BuildOptions
-from lknn.formats import InputFile
-from lknn.formats.spilling import IN_MEMORY
-from lknn.formats.stamps import last_touched
-from lknn.formats.suffixes import split_name
-from lknn.store.codec import fingerprint
+from lknn.io import InputFile, Schema
+from lknn.io.materializing import IN_MEMORY
+from lknn.io.stamps import last_touched
+from lknn.io.suffixes import split_name
+from lknn.store.codec import fingerprint, from_json
 from lknn.store.manifest import Keys, Manifest
 
 _RELEASE = "0.1.0"
@@ -28,11 +29,14 @@ _ROUTER_OPTIONS = ("train_queries", "router_layers", "router_width", "train_step
 _LATER_OPTIONS = ("numbers", "input_format", "na_values", "allow_absent_chunks")
 
 
-def manifest_from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 did not record whether the labels came from text, but its first file shows it."""
-    schema, suffix = manifest["schema"], split_name(manifest["sources"][0]["location"])[1]
+def manifest_from_format_1(stored: dict[str, Any], location: str) -> Manifest:
+    schema, layout = stored["schema"], stored["layout"]
+    # Format 1 did not record whether the labels came from text, but its first file shows it.
+    suffix = split_name(stored["sources"][0]["location"])[1]
     untyped = bool(schema["label"] and schema["layout"]) and suffix not in _TYPED_SUFFIXES
-    return manifest | {"format": 1, "schema": schema | {"untyped_labels": untyped}}
+    layout = layout | {"encoder": layout["model"], "payload": from_json(schema, Schema).payload}
+    changed = {"format": 1, "schema": schema | {"untyped_labels": untyped}, "layout": layout}
+    return from_json(stored | changed, Manifest)
 
 
 def keys_in_format_1(
@@ -60,7 +64,8 @@ def released_keys(files: Sequence[Sequence[InputFile]], options: BuildOptions) -
     order = options.engine if options.engine in ("kdtree", "learned") else None
     tuned = (options.weights,) if options.k == "auto" else None
     parts = list(map(values, _ROW_OPTIONS))
-    rows = fingerprint(_RELEASE, training, parts, options.metric, order, tuned)
+    metrics = ["euclidean" if name == "auto" else name for name in options.metric]
+    rows = fingerprint(_RELEASE, training, parts, metrics, order, tuned)
     router = fingerprint(rows, teaching, values(_ROUTER_OPTIONS), options.k)
     rest = options.weights, options.engine, options.recall, validation, options.floor
     return Keys(rows, router, fingerprint(router, *rest))

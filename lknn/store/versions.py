@@ -9,7 +9,7 @@ from typing import Any
 
 from lknn import paths
 from lknn.errors import DamagedStoreError, InputError
-from lknn.store.codec import from_json, to_json
+from lknn.store.disk_format import FORMAT
 from lknn.store.groups import Group, damaged, digest
 from lknn.store.locks import locked, remove_lock_file
 from lknn.store.manifest import Manifest
@@ -17,7 +17,6 @@ from lknn.store.migrations import manifest_from_format_1
 from lknn.store.pins import pinned, pinned_versions
 from lknn.store.workspace import clear_workspace, has_records
 
-FORMAT = 2
 POINTER = "lknn-index.json"
 _REFUSAL = "refused.json"
 
@@ -94,9 +93,10 @@ class IndexWriter:
         # Scratch data is not flushed, so a power cut may have taken parts whose records are left.
         if self.resuming and (faults := find_damage(manifest)):
             raise DamagedStoreError(f"{faults[0]}\nIt was left by an interrupted build. Run again.")
-        relative = to_json(manifest.relocated(lambda part: part.removeprefix(f"{self.root}/")))
-        document = {"format": FORMAT, "manifest": relative, "sha256": digest(relative)}
-        paths.write_json(f"{self.root}/versions/{manifest.version}.json", document, indent=1)
+        location = f"{self.root}/versions/{manifest.version}.json"
+        stored = manifest.relocated(lambda p: p.removeprefix(f"{self.root}/")).to_stored(location)
+        document = {"format": FORMAT, "manifest": stored, "sha256": digest(stored)}
+        paths.write_json(location, document, indent=1)
         paths.flush(manifest.parts, self.root)
         _write_pointer(self.root, manifest.version, _pointer(self.root)["current"])
         paths.remove(f"{self.root}/{_REFUSAL}")
@@ -184,5 +184,5 @@ def _read_manifest(root: str, version: str) -> Manifest:
     document = read_document(location, "format", "manifest", "sha256")
     if digest(manifest := document["manifest"]) != document["sha256"]:
         raise damaged(location, ValueError("its checksum is wrong"))
-    manifest = manifest_from_format_1(manifest) if document["format"] == 1 else manifest
-    return from_json(manifest, Manifest).relocated(lambda part: f"{root}/{part}")
+    read = manifest_from_format_1 if document["format"] == 1 else Manifest.from_stored
+    return read(manifest, location).relocated(lambda part: f"{root}/{part}")

@@ -14,8 +14,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lknn.core.metrics import Rows, make_metric
-from lknn.gpu import lanes
+from lknn.gpu import streams
+from lknn.kernels.distances import Rows
+from lknn.metrics import make_metric
 
 
 def compile_only(kernel, programs, *arguments, **settings):
@@ -31,7 +32,7 @@ def launch_each_kernel(dtype, width, metric):
     values, code = np.arange(TILE * width).reshape(TILE, width), make_metric(metric).code
     rows = Rows(values.astype(dtype), np.arange(TILE), np.array([0, TILE]), code, 0, 2.0)
     section = Section(rows, range(TILE))
-    queries = make_vectors(lanes.upload(values.astype(np.promote_types(dtype, "f4"))), code)
+    queries = make_vectors(streams.upload(values.astype(np.promote_types(dtype, "f4"))), code)
     for visitors in (10, 5000):  # few and many are tiled differently
         zeros = torch.zeros(visitors, dtype=torch.int32)
         visits = Visits(zeros, zeros, zeros + TILE)
@@ -47,8 +48,8 @@ def main(capability, shared_bytes, *cases):
         get_current_target=lambda: GPUTarget("cuda", int(capability), 32),
     )
     triton.runtime.driver.set_active(driver)
-    lanes.DEVICE, lanes.launch = torch.device("cpu"), compile_only
-    lanes.shared_bytes = lambda: int(shared_bytes)
+    streams.DEVICE, streams.launch = torch.device("cpu"), compile_only
+    streams.shared_bytes = lambda: int(shared_bytes)
     for dtype, width, metric in (case.split(":") for case in cases):
         launch_each_kernel(dtype, int(width), metric)
 

@@ -4,7 +4,7 @@ import importlib.util
 
 import pytest
 
-from lknn.gpu.cards import is_interpreted
+from lknn.gpu.devices import is_interpreted
 
 
 @pytest.fixture(autouse=True)

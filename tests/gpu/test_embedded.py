@@ -10,9 +10,9 @@ from distributed import Future, get_worker
 
 import lknn
 from lknn.config import RunOptions
-from lknn.gpu.cards import is_interpreted
+from lknn.gpu.devices import is_interpreted
 from lknn.runtime.cluster import connect
-from lknn.runtime.dispatch import Dispatch, Task
+from lknn.runtime.dispatch import Call, Dispatch
 from lknn.runtime.workers import Workers
 from tests import oracle
 from tests.jobs.harness import command
@@ -32,7 +32,7 @@ def card_after_dying(deaths, folder):
 
 
 def run_on_cards(client, count, deaths, folder):
-    tasks = [Task(card_after_dying, (deaths, folder))] * count
+    tasks = [Call(card_after_dying, (deaths, folder))] * count
     return Dispatch(Workers(client), "train", tasks, gpu=True).run(lambda: None)
 
 
@@ -73,7 +73,7 @@ def test_a_result_that_dies_with_its_gpu_worker_is_made_again(two_cards, monkeyp
     monkeypatch.setattr("lknn.runtime.dispatch._FETCH_SECONDS", 2)
     monkeypatch.setattr(Future, "result", kill_then_fetch)
     with connect(RunOptions(workers=1)) as (client, _):
-        (maker,) = Dispatch(Workers(client), "train", [Task(os.getpid, ())], True).run(lambda: None)
+        (maker,) = Dispatch(Workers(client), "train", [Call(os.getpid, ())], True).run(lambda: None)
     assert [maker] != killed
     assert isinstance(maker, int)
 

@@ -8,7 +8,7 @@ import pytest
 from distributed import Client, get_worker
 
 import lknn
-from lknn.gpu.cards import Card, is_interpreted
+from lknn.gpu.devices import Device, is_interpreted
 from tests import oracle
 from tests.jobs.harness import Harness, command
 from tests.samples import clustered
@@ -46,11 +46,11 @@ def stages_run(cluster):
 
 
 def blind_card(device):
-    return Card(False, False, "torch sees no GPU")
+    return Device(False, False, "torch sees no GPU")
 
 
 def card_by_name(device):
-    return blind_card(device) if get_worker().name == "blind" else Card(True, True)
+    return blind_card(device) if get_worker().name == "blind" else Device(True, True)
 
 
 def test_searches_go_to_the_gpu_worker_and_file_work_does_not(cluster, jobs):
@@ -79,7 +79,7 @@ def test_other_distances_stay_on_cpus_and_the_report_says_so(cluster, jobs):
 
 
 def test_a_gpu_worker_whose_torch_sees_no_card(cluster, jobs, monkeypatch):
-    monkeypatch.setattr("lknn.runtime.job.inspect_card", blind_card)
+    monkeypatch.setattr("lknn.runtime.job.inspect_gpu", blind_card)
     with pytest.raises(lknn.InputError, match="on the GPU worker torch sees no GPU"):
         jobs.build(ROWS, device="cuda")
     index = jobs.build(ROWS, engine="learned", partition_rows=500)
@@ -94,7 +94,7 @@ def test_a_gpu_worker_whose_torch_sees_no_card(cluster, jobs, monkeypatch):
 
 def test_every_gpu_worker_is_inspected(cluster, jobs, monkeypatch):
     add_gpu_worker(cluster, "blind", 2)
-    monkeypatch.setattr("lknn.runtime.job.inspect_card", card_by_name)
+    monkeypatch.setattr("lknn.runtime.job.inspect_gpu", card_by_name)
     with pytest.raises(lknn.InputError, match="torch sees no GPU"):
         jobs.build(ROWS, device="cuda")
 
@@ -116,8 +116,8 @@ def test_an_index_moves_between_the_card_and_cpus(tmp_path):
         assert done.returncode == 0, done.stderr
         devices = lknn.info(tmp_path / builder)["devices"]
         assert [devices[stage] for stage in ("trees", "labels", "train")] == ["cpu", *[builder] * 2]
-        places = builder, "queries.npy", "--out", "out"
-        done = command("neighbors", *places, "--device", searcher, cwd=tmp_path)
+        positions = builder, "queries.npy", "--out", "out"
+        done = command("neighbors", *positions, "--device", searcher, cwd=tmp_path)
         assert done.returncode == 0, done.stderr
         report = lknn.Report(json.loads((tmp_path / "out/report.json").read_text()))
         assert report["devices"]["query"] == searcher

@@ -7,15 +7,16 @@ import pytest
 
 import lknn
 from lknn.config import Training
-from lknn.core.metrics import make_metric
-from lknn.core.nearest import LEFT_TO_CPU, ROWS_COMPARED
-from lknn.gpu import cards
+from lknn.gpu import devices
 from lknn.index.memory import Index
-from lknn.index.shard import Search
+from lknn.index.queries import SearchParams
+from lknn.kernels.topk import LEFT_TO_CPU, ROWS_COMPARED
 from lknn.learned import training
 from lknn.learned.calibration import calibrate
 from lknn.learned.schedule import make_schedule
+from lknn.metrics import make_metric
 from tests import oracle
+from tests.index.searching import points, search_shard, training_set
 from tests.samples import clustered
 
 ROWS, QUERIES = clustered(4000, 21, 0)[0], clustered(2000, 21, 1)[0]
@@ -27,36 +28,36 @@ def index():
 
 
 def trained(index, groups, steps, device="cpu", **resuming):
-    lesson = index.lesson(ROWS, 10)
-    starts = np.arange(groups + 1) * len(lesson.cell_sizes) // groups
-    lesson = replace(lesson, group_starts=starts)
-    schedule = make_schedule(lesson, Training(train_steps=steps))
-    return training.train(lesson, schedule, 0, device, **resuming)
+    examples = training_set(index, 10)
+    starts = np.arange(groups + 1) * len(examples.cell_sizes) // groups
+    examples = replace(examples, group_starts=starts)
+    schedule = make_schedule(examples, Training(train_steps=steps))
+    return training.train(examples, schedule, 0, device, **resuming)
 
 
 @pytest.mark.parametrize("groups", [1, 3])
 def test_the_card_takes_the_routes_of_the_cpu(index, groups):
     router, queries = trained(index, groups, 100), QUERIES[:12]
     for k, logit, left in ((5, -3.0, 0), (1, np.inf, 0), (300, 0.0, 12)):
-        search = Search("learned", k, logit=logit)
-        found, work = index.shard.search(queries, replace(search, on_gpu=True), router)
+        search = SearchParams("learned", k, logit=logit)
+        found, work = search_shard(index.shard, queries, replace(search, on_gpu=True), router)
         np.testing.assert_array_equal(
-            found.numbers, index.shard.search(queries, search, router)[0].numbers
+            found.row_ids, search_shard(index.shard, queries, search, router)[0].row_ids
         )
         assert work[LEFT_TO_CPU] == left
         if not left:
-            rows = router.count_work(index.points(queries), logit, k)[0]
+            rows = router.count_work(points(index, queries), logit, k)[0]
             assert work[ROWS_COMPARED] / 12 == pytest.approx(rows, rel=0.05)
 
 
 def test_a_card_that_fails_its_rehearsal_is_not_used_until_it_passes(monkeypatch):
-    training.rehearse("cpu" if cards.is_interpreted() else "cuda")
-    cards._rehearse_until_passed.cache_clear()
+    training.rehearse("cpu" if devices.is_interpreted() else "cuda")
+    devices._rehearse_until_passed.cache_clear()
     with monkeypatch.context() as patch:
         patch.setattr("lknn.gpu.section.launch", lambda *_, **__: 1 / 0)
-        card = cards.inspect_card("cuda")
+        card = devices.inspect_gpu("cuda")
     assert (card.searches, card.problem[:38]) == (False, "searching fails with ZeroDivisionError")
-    assert cards.inspect_card("cuda").searches
+    assert devices.inspect_gpu("cuda").searches
 
 
 def test_a_card_that_is_too_full_to_train_on_is_explained(index, monkeypatch):
@@ -68,19 +69,19 @@ def test_a_card_that_is_too_full_to_train_on_is_explained(index, monkeypatch):
         trained(index, 1, 10)
 
 
-def test_an_estimator_searches_on_the_card():
+def test_an_estimator_searches_on_the_card(monkeypatch):
     model = lknn.NearestNeighbors(n_neighbors=3, device="cuda").fit(ROWS[:300])
+    monkeypatch.setattr("lknn.index.engines.scans.scan", None)  # The CPU's scan must not be used.
     oracle.assert_nearest(*model.kneighbors(QUERIES[:5]), ROWS[:300], QUERIES[:5])
-    assert model._index.shard._scanner is not None
 
 
 @pytest.mark.card
 @pytest.mark.parametrize("groups", [1, 3])
 def test_a_router_trained_on_the_card_is_as_good_and_can_be_resumed(index, groups):
     def rows_scanned(router):
-        found = index.search(QUERIES, Search("scan", 10))
-        cells = index.shard.cell_of(found.places).reshape(-1, 10)
-        calibration = calibrate(router, index.points(QUERIES), cells)
+        found = search_shard(index.shard, QUERIES, SearchParams("scan", 10))[0]
+        cells = index.shard.cell_of(found.positions).reshape(-1, 10)
+        calibration = calibrate(router, points(index, QUERIES), cells)
         return calibration.work(calibration.threshold(0.95, 10))[0]
 
     saved = []

@@ -7,14 +7,16 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from lknn.core.metrics import make_metric, narrowest_for
-from lknn.core.nearest import LEFT_TO_CPU, ROWS_COMPARED
 from lknn.errors import LknnError
 from lknn.index.cells import Cells
 from lknn.index.memory import Index
 from lknn.index.probing import nearest_cells
-from lknn.index.shard import Search, Shard
+from lknn.index.queries import SearchParams
+from lknn.index.shard import Shard
+from lknn.kernels.topk import LEFT_TO_CPU, ROWS_COMPARED
+from lknn.metrics import make_metric, narrowest_for
 from tests import oracle
+from tests.index.searching import search_shard
 from tests.samples import KINDS, awkward, clustered, problems
 
 
@@ -24,9 +26,10 @@ def make_shard(rows, metric="euclidean"):
 
 def on_both(shard, queries, search, router=None, probes=None):
     """The GPU's neighbours and work, once they are seen to be the CPU's neighbours."""
-    queries = shard.metric.encode_queries(queries)
-    found, work = shard.search(queries, replace(search, on_gpu=True), router, probes)
-    for ours, theirs in zip(found, shard.search(queries, search, router, probes)[0], strict=True):
+    found, work = search_shard(shard, queries, replace(search, on_gpu=True), router, probes)
+    for ours, theirs in zip(
+        found, search_shard(shard, queries, search, router, probes)[0], strict=True
+    ):
         np.testing.assert_array_equal(ours, theirs)
     return found, work
 
@@ -42,25 +45,25 @@ def small_slabs(monkeypatch):
 def test_awkward_rows(problem, metric):
     _, rows, queries, k = problem
     queries, k = queries[:6], min(k, 21)
-    found, _ = on_both(make_shard(rows, metric), queries, Search("scan", k))
-    lists = found.distances.reshape(-1, k), found.numbers.reshape(-1, k)
+    found, _ = on_both(make_shard(rows, metric), queries, SearchParams("scan", k))
+    lists = found.distances.reshape(-1, k), found.row_ids.reshape(-1, k)
     oracle.assert_nearest(*lists, rows, queries, metric)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_bound_exceeds_the_true_distance(kind, small_slabs):
-    from lknn.gpu import lanes
+    from lknn.gpu import streams
     from lknn.gpu.section import TILE, Section, Visits, make_vectors
 
     rows, queries = np.split(awkward(kind, 520, 21, 0), [512])
     queries = np.vstack([queries, rows[:4], rows[:4] * 1e4])
-    rows[256:] = rows[256:] * 1e-4 + rows.max()  # a slab with a zoom of its own
+    rows[256:] = rows[256:] * 1e-4 + rows.max()  # a slab with a scale of its own
     shard = make_shard(rows)
-    section = Section(shard._rows._replace(values=rows), range(512))
-    owners, starts = (part.ravel() for part in np.mgrid[:16, :512:TILE].astype(np.int32))
-    visits = Visits(*map(lanes.upload, (owners, starts, starts + TILE)))
-    bounds = section.bound_rows(make_vectors(lanes.upload(queries), section.code), visits)
-    bounds = np.sqrt(bounds.cpu().numpy().astype(float).clip(0)).reshape(16, 512) / section.zoom
+    section = Section(shard.rows._replace(values=rows), range(512))
+    query_ids, starts = (part.ravel() for part in np.mgrid[:16, :512:TILE].astype(np.int32))
+    visits = Visits(*map(streams.upload, (query_ids, starts, starts + TILE)))
+    bounds = section.bound_rows(make_vectors(streams.upload(queries), section.code), visits)
+    bounds = np.sqrt(bounds.cpu().numpy().astype(float).clip(0)).reshape(16, 512) / section.scale
     true = oracle.distances(rows, queries)
     assert (bounds <= true).all()
     assert kind == "outliers" or np.median(bounds[true > 0] / true[true > 0]) > 0.99
@@ -69,7 +72,7 @@ def test_no_bound_exceeds_the_true_distance(kind, small_slabs):
 @pytest.mark.parametrize("offset", [0, 1e9])
 def test_ordinary_rows_need_no_cpu(offset, small_slabs):
     rows, queries = (clustered(n, 21, n)[0] + np.float64(offset) for n in (4000, 8))
-    _, work = on_both(make_shard(rows), queries, Search("scan", 2))
+    _, work = on_both(make_shard(rows), queries, SearchParams("scan", 2))
     assert (work[LEFT_TO_CPU], work[ROWS_COMPARED]) == (0, 8 * 4000)
 
 
@@ -77,14 +80,16 @@ def test_bytes():
     rows, queries = np.split(np.random.default_rng(0).integers(256, size=(305, 100)), [300])
     shard = make_shard(rows)
     assert shard.cells.values.dtype == np.uint8
-    on_both(shard, queries, Search("scan", 3))
+    on_both(shard, queries, SearchParams("scan", 3))
 
 
 @pytest.mark.parametrize(("copies", "left"), [(60, 0), (2500, 1)])
 def test_ties_get_a_longer_shortlist_and_then_the_cpu(copies, left):
     rows = np.vstack([awkward("normal", 200, 3, 0), np.full((copies, 3), 9.0)])
-    found, work = on_both(make_shard(rows), np.array([[8.0] * 3, [0.0] * 3]), Search("scan", 2))
-    assert (found.numbers[:2].tolist(), work[LEFT_TO_CPU]) == ([200, 201], left)
+    found, work = on_both(
+        make_shard(rows), np.array([[8.0] * 3, [0.0] * 3]), SearchParams("scan", 2)
+    )
+    assert (found.row_ids[:2].tolist(), work[LEFT_TO_CPU]) == ([200, 201], left)
 
 
 def test_rows_and_queries_stream_through_a_small_card(small_slabs, monkeypatch):
@@ -98,29 +103,33 @@ def test_rows_and_queries_stream_through_a_small_card(small_slabs, monkeypatch):
                 raise torch.OutOfMemoryError
             super().__init__(rows, span)
 
-        def distances(self, queries, places):
-            if len(places) > 3:
+        def distances(self, queries, positions):
+            if len(positions) > 3:
                 raise torch.OutOfMemoryError
-            return super().distances(queries, places)
+            return super().distances(queries, positions)
 
     monkeypatch.setattr(scanner, "Section", Cramped)
     shard, queries, room = make_shard(clustered(1100, 21, 0)[0]), clustered(7, 21, 1)[0], 600
-    assert on_both(shard, queries, Search("scan", 4))[1][ROWS_COMPARED] == 7 * 1100
+    assert on_both(shard, queries, SearchParams("scan", 4))[1][ROWS_COMPARED] == 7 * 1100
     room = 0
     with pytest.raises(LknnError, match="too little free memory"):
-        on_both(shard, queries, Search("scan", 4))
+        on_both(shard, queries, SearchParams("scan", 4))
 
 
 def test_probes_in_part_of_an_index():
-    whole, queries = make_shard(clustered(3000, 21, 0)[0]), clustered(8, 21, 1)[0]
+    whole, queries = make_shard(clustered(3000, 21, 0)[0]), clustered(16, 21, 1)[0]
     cells = whole.cells
     own = slice(cells.starts[5], cells.starts[15])
     part = Cells(
-        cells.values[own], cells.numbers[own], cells.starts[5:16] - own.start, cells.centroids[5:15]
+        cells.values[own],
+        cells.row_ids[own],
+        cells.starts[5:16] - own.start,
+        cells.centroids[5:15],
+        {},
     )
-    probes = nearest_cells(cells.centroids, whole.sketch.points(whole.metric, queries), 2)
-    shard = Shard(whole.metric, whole.sketch, part, [5, 15])
-    found, _ = on_both(shard, queries, Search("scan", 3), probes=probes)
+    probes = nearest_cells(cells.centroids, whole.projection.points(whole.metric, queries), 2)
+    shard = Shard(whole.metric, whole.projection, part, [5, 15])
+    found, _ = on_both(shard, queries, SearchParams("scan", 3), probes=probes)
     assert set(found.counts) == {0, 3}
 
 
@@ -129,7 +138,7 @@ def test_probes_in_part_of_an_index():
 @pytest.mark.parametrize(("width", "metric"), [(21, "euclidean"), (140, "cosine")])
 def test_many_awkward_rows(kind, width, metric):
     rows, queries = np.split(awkward(kind, 42_000, width, 0, np.float32), [40_000])
-    on_both(make_shard(rows, metric), np.vstack([queries, rows[:50]]), Search("scan", 10))
+    on_both(make_shard(rows, metric), np.vstack([queries, rows[:50]]), SearchParams("scan", 10))
 
 
 @pytest.mark.card
@@ -141,7 +150,7 @@ def test_a_card_that_really_runs_out_of_memory():
     allowed = torch.cuda.memory_reserved() + 0.5e9
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     try:
-        on_both(shard, queries, Search("scan", 10))
+        on_both(shard, queries, SearchParams("scan", 10))
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert shard.scanner.section_rows < 600_000

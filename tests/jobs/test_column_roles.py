@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import lknn
 from lknn.cli.commands import app
-from lknn.stages import file_parts
+from lknn.stages.ingest import file_parts
 from tests.forms import in_form
 from tests.jobs.harness import command, features
 

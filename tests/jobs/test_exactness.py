@@ -8,7 +8,8 @@ from sklearn.decomposition import PCA
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 import lknn
-from lknn.stages import blocks, searching
+from lknn.search import cluster
+from lknn.stages.ingest import blocks
 from tests import oracle
 from tests.jobs.harness import Harness
 from tests.samples import awkward, clustered, problems
@@ -25,7 +26,7 @@ def sharded(monkeypatch):
     def one_each(budget, layout):
         return [(at, at + 1) for at in range(len(layout.partitions))]
 
-    monkeypatch.setattr(searching, "plan_shards", one_each)
+    monkeypatch.setattr(cluster, "plan_shards", one_each)
 
 
 @settings(max_examples=20)

@@ -47,7 +47,7 @@ def test_training_files_that_spell_a_class_differently_share_it(jobs, typed, res
 
 
 def test_spellings_that_one_file_tells_apart_stay_apart(jobs, monkeypatch):
-    monkeypatch.setattr("lknn.stages.ingest.block_rows", lambda schema: 1)
+    monkeypatch.setattr("lknn.stages.ingest.rows.block_rows", lambda schema: 1)
     files = [
         jobs.file("x,c\n0,1\n10,1.0\n"),
         jobs.file("x,c\n20,1.1\n"),

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import lknn
 from lknn.config import ReadOptions, Roles, RunOptions
-from lknn.formats import find_files
+from lknn.io import find_files
 from lknn.runtime.job import Hooks, start_job
-from lknn.stages.columns import find_schema
+from lknn.stages.ingest.columns import find_schema
 from tests.forms import WRITERS, in_form
 
 

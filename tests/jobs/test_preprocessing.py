@@ -5,11 +5,12 @@ import pandas as pd
 import pytest
 
 import lknn
-from lknn.core.metrics import make_metric
-from lknn.core.nearest import TRUE_DISTANCES
 from lknn.index.memory import Index
-from lknn.index.shard import Search
+from lknn.index.queries import SearchParams
+from lknn.kernels.topk import TRUE_DISTANCES
+from lknn.metrics import make_metric
 from tests import oracle
+from tests.index.searching import search_shard
 from tests.samples import clustered
 
 RANDOM = np.random.default_rng(0)
@@ -101,8 +102,8 @@ def test_a_vast_value_costs_the_other_queries_no_work(name, odd_rows):
 
     def true_distances():
         shard = Index.build(rows, make_metric(name)).shard
-        answer, work = shard.search(queries, Search("scan", 5))
-        distances, numbers = (part.reshape(-1, 5) for part in (answer.distances, answer.numbers))
+        answer, work = search_shard(shard, queries, SearchParams("scan", 5))
+        distances, numbers = (part.reshape(-1, 5) for part in (answer.distances, answer.row_ids))
         oracle.assert_nearest(distances, numbers, rows, queries, name)
         return work[TRUE_DISTANCES]
 

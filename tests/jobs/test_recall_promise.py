@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 import lknn
-from lknn.index import planner
+from lknn.index import grouping, planner
 from lknn.learned import schedule
-from lknn.stages import grouping, searching
+from lknn.search import cluster
 from tests import oracle
 from tests.jobs.harness import Harness
 from tests.samples import clustered
@@ -72,7 +72,7 @@ def test_a_self_join_meets_its_recall(jobs, index):
 def test_gates_shards_and_wide_labels(jobs, monkeypatch):
     monkeypatch.setattr(schedule, "_GROUP_CELLS", 100)
     monkeypatch.setattr(planner.Planner, "label_probes", lambda *_, gpu: 12)
-    monkeypatch.setattr(searching, "plan_shards", lambda budget, layout: [(0, 1), (1, 3), (3, 4)])
+    monkeypatch.setattr(cluster, "plan_shards", lambda budget, layout: [(0, 1), (1, 3), (3, 4)])
     index = jobs.build(ROWS, **OPTIONS)
     assert 0.9 < lknn.info(index)["router"]["label_recall"] <= 1
     recall, report = run(jobs, index, clustered(3000, 16, 4)[0])
@@ -124,7 +124,7 @@ def test_each_file_meets_the_recall_at_little_cost_to_the_others(
     jobs, index, monkeypatch, usual_files, shards
 ):
     if shards > 1:
-        monkeypatch.setattr(searching, "plan_shards", lambda *_: [(0, 1), (1, 3), (3, 4)])
+        monkeypatch.setattr(cluster, "plan_shards", lambda *_: [(0, 1), (1, 3), (3, 4)])
     usual = dict(enumerate(np.array_split(USUAL, usual_files)))
     (recalls, report), (_, alone) = (run_files(jobs, index, usual | more) for more in (DRIFTED, {}))
     for true, reported in recalls.values():

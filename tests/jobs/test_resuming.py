@@ -12,7 +12,7 @@ import pytest
 from sklearn.metrics import r2_score
 
 import lknn
-from lknn.pipeline import answering, steps
+from lknn.pipeline import steps
 from lknn.runtime.dispatch import Dispatch
 from lknn.runtime.workers import Workers
 from tests import oracle
@@ -80,7 +80,7 @@ def test_a_change_redoes_only_what_depends_on_it_and_old_versions_go(jobs, ran):
 
 
 def test_a_job_keeps_its_version_through_any_number_of_rebuilds(jobs, monkeypatch):
-    file, index, check = jobs.file(ROWS), jobs.path(), answering.check
+    file, index, check = jobs.file(ROWS), jobs.path(), steps.check
     first = lknn.build(file, index, k=1)["version"]
 
     def rebuild_twice(*arguments):
@@ -89,7 +89,7 @@ def test_a_job_keeps_its_version_through_any_number_of_rebuilds(jobs, monkeypatc
             lknn.build(file, index, k=1)
         return check(*arguments)
 
-    monkeypatch.setattr(answering, "check", rebuild_twice)
+    monkeypatch.setattr(steps, "check", rebuild_twice)
     report = lknn.neighbors(index, ROWS[:3], jobs.path())
     assert not report.to_pandas()["distance"].any()
     written = pq.read_schema(report["files"][0]["output"]).metadata[b"index_version"]

@@ -13,22 +13,28 @@ from distributed import LocalCluster
 
 import lknn
 from benchmarks import sizing
-from lknn.core.splits import fit_splits
 from lknn.pipeline import figures
+from lknn.preprocessing.splits import fit_splits
 from lknn.runtime.budget import Budget
 from lknn.runtime.dispatch import Dispatch
-from lknn.stages import file_parts, ingest, query, searching, sharded
+from lknn.search import cluster
+from lknn.search.view import StoredView
+from lknn.stages import query
+from lknn.stages.ingest import file_parts
+from lknn.stages.ingest import rows as ingest
 from lknn.store.versions import open_index
 from tests import oracle
 from tests.samples import clustered
 
 
-def test_case_23_ten_times_the_queries_take_the_same_memory(jobs):
+def test_case_23_ten_times_the_queries_take_the_same_memory(jobs, monkeypatch):
+    # Blocks are as large as memory allows, and not cut finer for a cluster that might grow.
+    monkeypatch.setattr(cluster, "_BLOCKS_TO_GROW_BY", 1)
     index, peaks = jobs.build(clustered(200, 8, 0)[0], k=50), []
     # One thread: with two, the peak depends on whether their blocks happen to coincide.
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp://"}
-    with LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **local) as cluster:
-        options = {"scheduler": cluster.scheduler_address, "memory": "600MiB"}
+    with LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **local) as dask:
+        options = {"scheduler": dask.scheduler_address, "memory": "600MiB"}
         for count in (100, 9000, 90_000):  # the first loads the libraries
             file = jobs.file(clustered(count, 8, 1)[0])
             tracemalloc.start()
@@ -44,16 +50,16 @@ def test_case_23_ten_times_the_queries_take_the_same_memory(jobs):
 def test_a_query_is_sent_only_to_the_shards_that_it_needs(jobs, monkeypatch, engine, width):
     rows, queries = clustered(8000, width, 0)[0], clustered(2000, width, 1)[0]
     index = jobs.build(rows, k=3, partition_rows=1000, engine=engine)
-    sent, match = [], sharded.match
+    sent, match = [], StoredView.search_shard
 
-    def watched(layout, span, capacity, asked, search, columns):
-        sent.append(len(asked.values) * (search.engine == engine and columns == ("ids",)))
-        return match(layout, span, capacity, asked, search, columns)
+    def watched(view, span, capacity, batch, params, columns):
+        sent.append(len(batch) * (params.engine == engine and columns == ("ids",)))
+        return match(view, span, capacity, batch, params, columns)
 
-    monkeypatch.setattr(searching, "plan_shards", lambda *_: [(at, at + 1) for at in range(8)])
-    monkeypatch.setattr(searching, "_MOST_QUERIES", 700)
+    monkeypatch.setattr(cluster, "plan_shards", lambda *_: [(at, at + 1) for at in range(8)])
+    monkeypatch.setattr(cluster, "_MOST_QUERIES", 700)
     with monkeypatch.context() as patch:
-        patch.setattr(sharded, "match", watched)
+        patch.setattr(StoredView, "search_shard", watched)
         table = jobs.neighbors(index, queries)
     assert 1 <= sum(sent) / len(queries) < 2.5
     found, truth = table["neighbor"].to_numpy().reshape(-1, 3), oracle.nearest(rows, queries, 3)[1]
@@ -65,8 +71,8 @@ def test_a_query_is_sent_only_to_the_shards_that_it_needs(jobs, monkeypatch, eng
 def test_a_sharded_job_resumes_from_every_step(jobs, monkeypatch):
     rows, queries = clustered(1200, 5, 0)[0], clustered(300, 5, 1)[0]
     index, file = jobs.build(rows, k=3, partition_rows=400, engine="kdtree"), jobs.file(queries)
-    monkeypatch.setattr(searching, "plan_shards", lambda *_: [(at, at + 1) for at in range(3)])
-    monkeypatch.setattr(searching, "_MOST_QUERIES", 100)
+    monkeypatch.setattr(cluster, "plan_shards", lambda *_: [(at, at + 1) for at in range(3)])
+    monkeypatch.setattr(cluster, "_MOST_QUERIES", 100)
     out, run, done = jobs.path(), Dispatch.run, []
 
     def one_task_then_stop(self, on_done):
@@ -154,7 +160,7 @@ def test_the_sizing_guide_is_the_planners_and_matches_a_real_job(jobs, monkeypat
     for partition in layout.partitions:
         assert partition.bytes == pytest.approx(projected.partition_bytes, rel=0.2)
     assert projected.cells == pytest.approx(layout.partition_cells[-1], rel=0.05)
-    assert 0.5 < projected.shards / len(searching.plan_shards(budget, layout)) < 2
+    assert 0.5 < projected.shards / len(cluster.plan_shards(budget, layout)) < 2
     monkeypatch.setattr(figures, "total_tally", lambda a: blocks.extend(a) or finish(a))
     lknn.neighbors(index, rows[:2500], jobs.path(), k=sizing.K, memory=memory)
     assert len(blocks) == -(-2500 // projected.block) > 1

@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import lknn
-from lknn.formats import read_result
+from lknn.io import read_result
 from tests import oracle
 from tests.reports.browser import open_in_chromium
 from tests.samples import clustered

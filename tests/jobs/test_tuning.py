@@ -91,7 +91,7 @@ def test_regions_of_two_features_are_those_of_all_the_rows(jobs):
 
 
 def test_rare_classes_are_spread_over_the_folds_across_blocks(jobs, monkeypatch):
-    monkeypatch.setattr("lknn.stages.ingest.block_rows", lambda schema: 40)
+    monkeypatch.setattr("lknn.stages.ingest.rows.block_rows", lambda schema: 40)
     monkeypatch.setattr("lknn.stages.folds._RUN_ROWS", 70)
     labels = np.random.default_rng(0).permutation(np.arange(150) % 50)
     report = lknn.tune(labels[:, None] * 1.0, out := jobs.path(), label=labels, folds=3, max_k=1)

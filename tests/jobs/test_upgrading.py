@@ -1,33 +1,37 @@
-"""What 0.1.0 stored stays as it was. It wrote tests/stored/format-1-jobs: never make that again.
+"""What 0.1.0 stored stays as it was. It wrote all of tests/stored: never make that again.
 
-There, under /tmp/example, `index` is of train.csv by cosine with k = 3, `results` holds the
+Each folder in format-1-kinds has an index, with what 0.1.0 found in it. In format-1-jobs, under
+/tmp/example, `index` is of train.csv by cosine with k = 3, `results` holds the
 neighbours of `incoming`, and `watched` is the output of a run that watched `incoming`.
 """
 
 import json
 import os
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import lknn
-from lknn import pipeline
+from lknn import paths, pipeline
 from lknn.config import BuildOptions, PredictOptions
-from lknn.formats import find_files
+from lknn.io import find_files
+from lknn.options import option
 from lknn.runtime.job import Hooks
 from lknn.store import migrations
+from lknn.store.groups import digest
 from lknn.store.versions import open_index
-from tests.jobs.harness import features
+from tests.jobs.harness import features, snapshot
 
+STORED = Path(__file__).parents[1] / "stored"
 WRITTEN = 1_700_000_000  # the inputs' time of writing, which git does not keep
 
 
 @pytest.fixture
 def old(jobs):
-    shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1-jobs", folder := jobs.path())
+    shutil.copytree(STORED / "format-1-jobs", folder := jobs.path())
     for file in [folder / "train.csv", *(folder / "incoming").rglob("*.csv")]:
         os.utime(file, (WRITTEN, WRITTEN))
     return folder
@@ -83,3 +87,78 @@ def test_a_watched_folder_answers_only_what_has_changed(old):
     os.utime(file, (WRITTEN, WRITTEN))
     assert [run(), run()] == [["b.csv"], []]
     assert json.loads((old / "watched/report.json").read_text())["rows"] == 13
+
+
+@pytest.mark.parametrize("kind", ["bits", "hamming-bits", "bytes", "gated", "regressor"])
+def test_each_kind_of_index_gives_its_old_answers_and_is_not_written_to(jobs, kind, monkeypatch):
+    shutil.copytree(STORED / "format-1-kinds" / kind, folder := jobs.path())
+    expected, before = json.loads((folder / "expected.json").read_text()), snapshot(folder)
+    index, (queries,) = folder / "index", folder.glob("queries.*")
+    write_whole = paths.write_whole
+
+    def read_only(location, *arguments, **keywords):
+        # Root can write anywhere, so the folder's permissions would show nothing.
+        if location.startswith(str(index)):
+            raise PermissionError(location)
+        return write_whole(location, *arguments, **keywords)
+
+    monkeypatch.setattr(paths, "write_whole", read_only)
+    lknn.verify(index)
+    described = lknn.info(index)
+    assert {key: described[key] for key in expected["info"]} == expected["info"] | {
+        "path": str(index)
+    }
+    report = lknn.neighbors(index, queries, jobs.path())
+    table, earlier = report.to_pandas(), pd.DataFrame(expected["neighbors"])
+    if kind == "gated":  # The check may widen the search further than that of 0.1.0 did.
+        assert (table["distance"] <= earlier["distance"]).all()
+        assert report["engine"] == "learned" and report["scanned_per_query"] < 60
+    else:
+        pd.testing.assert_frame_equal(table, earlier, check_dtype=False)
+    if "prediction" in expected:
+        predicted = jobs.predict(index, queries)[0]["prediction"]
+        assert list(predicted) == pytest.approx(expected["prediction"])
+    assert snapshot(folder) == before
+
+
+def test_a_new_version_shares_the_rows_of_one_in_format_1(jobs, old, monkeypatch):
+    keys = open_index(str(old / "index")).keys
+    monkeypatch.setattr(migrations, "released_keys", lambda *_: replace(keys, router="", whole=""))
+    monkeypatch.setattr(migrations, "last_touched", lambda file: WRITTEN)
+    built = lknn.build(old / "train.csv", old / "index", label="y", metric="cosine", k=2)
+    assert (built["format"], "trees" in built["stages"]) == (2, False)
+    table = jobs.neighbors(old / "index", old / "incoming/b.csv", k=3)
+    pd.testing.assert_frame_equal(table, pd.read_csv(old / "results/b.csv"))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda manifest: manifest.update(tenants=["a"]), "tenants"),
+        (lambda manifest: manifest["schema"].update(weight="w"), "schema.weight"),
+        (lambda manifest: manifest["layout"].update(storage="sparse"), "layout.storage"),
+        (lambda manifest: manifest["layout"]["segments"][0].update(deleted="x"), "0.deleted"),
+        (lambda manifest: manifest["layout"]["payload"].append("year"), "layout.payload"),
+    ],
+)
+def test_an_index_with_anything_unknown_is_refused_by_name(jobs, change, named):
+    (file,) = ((index := jobs.build([1, 2, 3])) / "versions").iterdir()
+    change((document := json.loads(file.read_text()))["manifest"])
+    file.write_text(json.dumps(document | {"sha256": digest(document["manifest"])}))
+    with pytest.raises(lknn.InputError, match=f"does not understand, at '.*{named}.*Upgrade lknn"):
+        lknn.info(index)
+
+
+def test_a_later_release_with_a_new_option_rebuilds_nothing(jobs, monkeypatch):
+    @dataclass(frozen=True)
+    class Later(BuildOptions):
+        added: int = option("Index", "N", "An option that this release lacks.", default=1)
+
+    file, index = jobs.file([1, 2, 3]), jobs.path()
+    lknn.build(file, index, k=1)
+    for module in ("pipeline.building", "runtime.job"):
+        monkeypatch.setattr(f"lknn.{module}.VERSION", "9.9")
+    assert not pipeline.build([str(file)], str(index), Later(k=1), Hooks())["changed"]
+    assert (
+        "trees" in pipeline.build([str(file)], str(index), Later(k=1, added=2), Hooks())["stages"]
+    )

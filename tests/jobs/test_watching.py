@@ -13,7 +13,7 @@ from lknn import pipeline
 from lknn.config import PredictOptions
 from lknn.pipeline import answering, watching
 from lknn.runtime.job import Hooks
-from lknn.stages import ingest
+from lknn.stages.ingest import rows as ingest
 from lknn.store.versions import writing_index
 from tests.samples import clustered
 

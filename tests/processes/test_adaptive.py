@@ -8,7 +8,7 @@ import pytest
 from distributed import Client, LocalCluster, get_worker
 
 import lknn
-from lknn.stages import searching
+from lknn.search.view import StoredView
 from tests import oracle
 from tests.jobs.harness import Harness
 from tests.processes.watching import wait_until
@@ -29,7 +29,7 @@ def cluster():
 
 def test_a_cluster_grows_from_no_worker_to_three_and_back(cluster, tmp_path, monkeypatch):
     rows, queries = clustered(300, 6, 0)[0], clustered(40_000, 6, 1)[0]
-    jobs, match, searchers = Harness(tmp_path), searching.match, set()
+    jobs, match, searchers = Harness(tmp_path), StoredView.search_shard, set()
 
     def slow_match(*arguments):
         """Stands for a large index: a search takes long until three workers have shared it."""
@@ -40,7 +40,7 @@ def test_a_cluster_grows_from_no_worker_to_three_and_back(cluster, tmp_path, mon
     cluster.adapt(minimum=0, maximum=3, interval="100ms", target_duration="2s")
     index = jobs.build(rows, k=2)
     wait_until(lambda: not cluster.scheduler.workers)
-    monkeypatch.setattr(searching, "match", slow_match)
+    monkeypatch.setattr(StoredView, "search_shard", slow_match)
     found = jobs.neighbors(index, queries)["neighbor"]
     assert len(searchers) >= 3
     np.testing.assert_array_equal(found, oracle.nearest(rows, queries, 2)[1].ravel())

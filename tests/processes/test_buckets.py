@@ -12,9 +12,9 @@ import zarr
 import lknn
 from lknn import pipeline
 from lknn.config import PredictOptions
-from lknn.formats import find_files
+from lknn.io import find_files
 from lknn.runtime.job import Hooks
-from tests.formats.reading import read
+from tests.io.reading import read
 from tests.processes.s3 import put, serving_s3, using_s3
 from tests.samples import clustered
 

@@ -12,7 +12,7 @@ from distributed import Client
 import lknn
 from lknn.config import RunOptions
 from lknn.runtime.cluster import connect
-from lknn.runtime.dispatch import Dispatch, Task
+from lknn.runtime.dispatch import Call, Dispatch
 from lknn.runtime.workers import Workers
 from tests.processes.watching import free_ports
 
@@ -20,7 +20,7 @@ LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
 def run(workers, function, *arguments):
-    return Dispatch(workers, "query", [Task(function, arguments)], gpu=False).run(lambda: None)[0]
+    return Dispatch(workers, "query", [Call(function, arguments)], gpu=False).run(lambda: None)[0]
 
 
 def die_once(mark):

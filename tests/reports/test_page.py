@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from lknn.reports import charts, charts_confusion, charts_regions, page, showing
+from lknn.reports import charts, charts_confusion, charts_regions, formatting, page
 from tests.reports import samples
 from tests.reports.browser import open_in_chromium
 
@@ -122,10 +122,14 @@ def test_recall_is_a_problem_only_when_its_whole_interval_misses_the_target():
 
 
 def test_a_share_is_never_rounded_to_all_or_nothing():
-    shown = [showing.percent(share) for share in (0, 1e-6, 0.0004, 0.5, 0.9996, 0.999999, 1)]
+    shown = [formatting.percent(share) for share in (0, 1e-6, 0.0004, 0.5, 0.9996, 0.999999, 1)]
     assert shown == ["0%", "<0.01%", "0.04%", "50.0%", "99.96%", ">99.99%", "100%"]
-    assert [showing.percent(share, 2) for share in (0.98, 0.99999)] == ["98.00%", ">99.99%"]
-    assert [showing.up_to_one(r2) for r2 in (0.999998, 1, -7e29)] == [">0.9999", "1.0000", "-7e+29"]
+    assert [formatting.percent(share, 2) for share in (0.98, 0.99999)] == ["98.00%", ">99.99%"]
+    assert [formatting.up_to_one(r2) for r2 in (0.999998, 1, -7e29)] == [
+        ">0.9999",
+        "1.0000",
+        "-7e+29",
+    ]
 
 
 def test_printing_shows_the_whole_matrix_and_the_folded_rows(tmp_path):

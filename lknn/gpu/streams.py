@@ -1,0 +1,59 @@
+"""The threads that feed the card. Each has a stream, so one's copies overlap another's kernels.
+
+They are shared by the whole process, which bounds the card's working memory however many tasks
+search at once.
+"""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from lknn.gpu.devices import is_interpreted
+
+DEVICE = torch.device("cpu" if is_interpreted() else "cuda")
+SEARCHING_STREAMS = 3
+_INTERPRETED_BYTES = 1 << 30
+_launching = threading.Lock()  # a first launch compiles, and the interpreter patches globals
+
+
+def _take_stream() -> None:
+    if DEVICE.type == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())
+
+
+searching = ThreadPoolExecutor(SEARCHING_STREAMS, "lknn-gpu", _take_stream)
+loading = ThreadPoolExecutor(1, "lknn-gpu-rows", _take_stream)
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, **settings: Any) -> None:
+    with _launching, np.errstate(all="ignore"):  # the interpreter computes masked lanes too
+        kernel[(programs,)](*arguments, **settings)
+
+
+def upload(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(DEVICE)
+
+
+def finish() -> None:
+    """Wait for this thread's stream, before another reads what it wrote."""
+    if DEVICE.type == "cuda":
+        torch.cuda.current_stream().synchronize()
+
+
+def free_bytes() -> int:
+    """Counting what torch holds and does not use."""
+    if DEVICE.type != "cuda":
+        return _INTERPRETED_BYTES
+    idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return int(torch.cuda.mem_get_info()[0] + idle)
+
+
+def shared_bytes() -> int:
+    """The fast memory that one program of a kernel may have."""
+    if DEVICE.type != "cuda":
+        return 0
+    properties: Any = torch.cuda.get_device_properties(DEVICE)
+    return int(properties.shared_memory_per_block_optin)

@@ -1,0 +1,89 @@
+"""The check chooses the engine for one job's queries, and plans their search."""
+
+from dataclasses import dataclass, replace
+
+from lknn.errors import InputError
+from lknn.index.choosing import Chooser
+from lknn.index.engines import ENGINES
+from lknn.index.planner import TRIAL_QUERIES, Costs
+from lknn.index.queries import Queries, SearchParams
+from lknn.index.sampling import disjoint_samples, draw
+from lknn.index.searcher import SearchedBlock, Searcher, SearchTask
+from lknn.index.thresholds import Plan, audit_sample, checked_plan
+from lknn.learned.calibration import Calibration
+from lknn.learned.router import to_logit
+from lknn.metrics import Metric
+from lknn.tasks import Task
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a job asks of an index, with the index's defaults filled in."""
+
+    k: int | None
+    radius: float | None = None
+    engine: str = "auto"
+    recall: float | None = 1.0  # None where a threshold stands in its place
+    threshold: float | None = None
+    votes: bool = False  # whether the neighbours will vote on a class
+
+
+def require_engine(engine: str, metric: Metric) -> None:
+    if engine != "auto":
+        ENGINES[engine].require_suits(metric)
+
+
+def require_possible(request: Request, metric: Metric) -> None:
+    require_engine(request.engine, metric)
+    if request.engine == "learned" and request.radius is not None:
+        raise InputError("--radius is always exact. Use --engine auto, scan or kdtree.")
+    if request.threshold is not None and request.engine != "learned":
+        raise InputError("--threshold is the learned engine's. Leave out --engine and --radius.")
+
+
+def check(
+    searcher: Searcher,
+    costs: Costs,
+    calibration: Calibration | None,
+    queries: Queries,
+    usable: int,
+    request: Request,
+) -> Plan:
+    """Plan a search. `usable` counts the queries that can be answered."""
+    k, recall, router = request.k, request.recall, searcher.router
+    exact_engine = costs.engine_for(usable, request.engine)
+    if k is None:
+        assert request.radius is not None
+        within = searcher.place(SearchParams(exact_engine, radius=request.radius))
+        return Plan(within, neighbors_per_query=_estimate_neighbors(searcher, queries, within))
+    exact = searcher.place(SearchParams(exact_engine, k))
+    if request.engine == exact_engine or not (usable and router and calibration):
+        return Plan(exact)
+    learned = searcher.place(SearchParams("learned", k))
+    if recall == 1:
+        return Plan(exact if request.engine == "auto" else learned)
+    if recall is None:
+        assert request.threshold is not None
+        params = replace(learned, logit=to_logit(request.threshold))
+        return Plan(params, audit=audit_sample(searcher, queries))
+
+    chooser = Chooser(searcher.planner, costs, router, calibration, request.engine, k, recall)
+    if not chooser.router_pays(usable, exact.on_gpu):
+        return Plan(exact)
+    plan = checked_plan(searcher, chooser, queries, usable, exact, request.votes)
+    if plan is None or not chooser.keeps_router(plan.params.logit):
+        return Plan(
+            exact, note="These queries need so wide a search that an exact one was quicker."
+        )
+    return plan
+
+
+def _estimate_neighbors(searcher: Searcher, queries: Queries, params: SearchParams) -> float:
+    """Blocks must be cut to the size of their results, which for a radius only a trial can tell."""
+    (trial,) = draw(searcher, queries, disjoint_samples(len(queries), [TRIAL_QUERIES], 3))
+    task = SearchTask(trial, params, Task(_count), values_per_query=min(len(searcher.rows), 10**5))
+    return 2 * sum(searcher.search(task)) / max(len(trial), 1)
+
+
+def _count(block: SearchedBlock) -> int:
+    return len(block.result.neighbors.row_ids)

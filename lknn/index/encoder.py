@@ -1,0 +1,29 @@
+"""The encoder holds all that turns a file's row into a stored row or a query."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from lknn.metrics import Metric, Narrow, make_metric
+from lknn.preprocessing.projection import Projection
+from lknn.preprocessing.transform import Transform
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A row passes through `transform` and is then encoded by the metric, which is what is stored.
+    The `projection` of that decides only where a search looks."""
+
+    transform: Transform
+    metric_name: str
+    p: float
+    narrow: Narrow
+    projection: Projection
+
+    @functools.cached_property
+    def metric(self) -> Metric:
+        return make_metric(self.metric_name, self.p, self.narrow)
+
+    def project(self, encoded: np.ndarray) -> np.ndarray:
+        return self.projection.points(self.metric, encoded)

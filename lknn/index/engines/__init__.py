@@ -1,0 +1,7 @@
+"""The table of engines. An engine is a way to choose the rows that a query is compared with."""
+
+from lknn.index.engines.base import Engine
+from lknn.index.engines.kdtree import KdTree
+from lknn.index.engines.scans import Learned, Scan
+
+ENGINES: dict[str, Engine] = {"scan": Scan(), "kdtree": KdTree(), "learned": Learned()}

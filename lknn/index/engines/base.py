@@ -1,0 +1,75 @@
+"""What the rest of lknn asks of an engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from lknn.index.queries import QueryBatch, SearchParams
+from lknn.kernels.topk import Neighbors, TopK
+from lknn.learned.router import Router
+from lknn.metrics import Metric
+
+if TYPE_CHECKING:
+    from lknn.index.searcher import IndexView
+    from lknn.index.shard import Shard
+
+LARGEST_BATCH_BYTES = 48 << 20  # of the queries that are searched at once, with their heaps
+
+
+class ShardMap(NamedTuple):
+    """Where the shards of an index lie."""
+
+    cell_edges: np.ndarray  # each shard's first cell, and then the number of cells
+    # This reads a shard's lowest and highest values, in the shape (partitions, 2, width).
+    boxes: Callable[[int], np.ndarray]
+
+
+class Engine(ABC):
+    runs_on_gpu = False
+    rounds = 1  # of sending queries to shards; a second one knows the distances from the first
+
+    def require_suits(self, metric: Metric) -> None:  # noqa: B027
+        """Raise `InputError` if this engine cannot search by that distance."""
+
+    @abstractmethod
+    def extra_memory(self, metric: Metric, width: int) -> float:
+        """Estimate what it prepares from a shard's rows, as a multiple of their bytes."""
+
+    @abstractmethod
+    def queries_at_once(self, query_bytes: int, cells: int) -> int: ...
+
+    @abstractmethod
+    def search(
+        self,
+        shard: "Shard",
+        batch: QueryBatch,
+        params: SearchParams,
+        router: Router | None,
+        best: TopK,
+        work: np.ndarray,
+    ) -> None:
+        """Push each query's candidates to `best`, and add to the counts in `work`."""
+
+    def located(self, shard: "Shard", found: Neighbors) -> Neighbors:
+        """Give the neighbours their positions in the shard, if the engine has its own order."""
+        return found
+
+    def is_full(self, params: SearchParams) -> bool:
+        """Say whether such a search visits every cell, so that its queries need no routing."""
+        return False
+
+    @abstractmethod
+    def route(
+        self,
+        index: "IndexView",
+        shards: ShardMap,
+        batch: QueryBatch,
+        params: SearchParams,
+        cutoffs: np.ndarray | None,
+    ) -> Iterable[np.ndarray]:
+        """Give for each shard a mask of the queries that must visit it.
+
+        In a second round, `cutoffs` holds the distance to each query's k-th neighbour so far.
+        """

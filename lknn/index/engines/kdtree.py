@@ -1,0 +1,102 @@
+"""The kd-tree engine is exact, and skips the boxes that lie beyond a query's k-th neighbour."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from lknn.errors import InputError
+from lknn.index.cells import has_own_tree_order
+from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, ShardMap
+from lknn.index.queries import QueryBatch, SearchParams
+from lknn.kernels.distances import Rows
+from lknn.kernels.kdtree import Tree, leaf_rows, make_tree, search_tree
+from lknn.kernels.ordering import order_within_cells
+from lknn.kernels.topk import Neighbors, TopK
+from lknn.learned.router import Router
+from lknn.metrics import Metric
+
+if TYPE_CHECKING:
+    from lknn.index.searcher import IndexView
+    from lknn.index.shard import Shard
+
+
+class _OrderedTree(NamedTuple):
+    rows: Rows
+    tree: Tree
+    positions: np.ndarray | None  # of those rows among the shard's, if they are a copy
+
+
+class KdTree(Engine):
+    rounds = 2
+
+    def require_suits(self, metric: Metric) -> None:
+        if not metric.has_tree:
+            raise InputError(
+                f"The kd-tree cannot bound the {metric.name} distance. "
+                "Use the engine scan, learned or auto."
+            )
+
+    def extra_memory(self, metric: Metric, width: int) -> float:
+        return metric.has_tree and has_own_tree_order(width)
+
+    def queries_at_once(self, query_bytes: int, cells: int) -> int:
+        return max(LARGEST_BATCH_BYTES // query_bytes, 1)
+
+    def search(
+        self,
+        shard: "Shard",
+        batch: QueryBatch,
+        params: SearchParams,
+        router: Router | None,
+        best: TopK,
+        work: np.ndarray,
+    ) -> None:
+        rows, tree, _ = shard.prepared(_prepare)
+        search_tree(rows, tree, batch.values, best, work)
+
+    def located(self, shard: "Shard", found: Neighbors) -> Neighbors:
+        order = shard.prepared(_prepare).positions
+        return found if order is None else found._replace(positions=order[found.positions])
+
+    def route(
+        self,
+        index: "IndexView",
+        shards: ShardMap,
+        batch: QueryBatch,
+        params: SearchParams,
+        cutoffs: np.ndarray | None,
+    ) -> Iterator[np.ndarray]:
+        """Send a query to its nearest shard, and then to the others that could hold nearer rows."""
+        columns = np.ascontiguousarray(batch.values.T, np.float64)
+
+        def gaps(boxes: np.ndarray) -> np.ndarray:
+            """Measure along the worst column, since no Minkowski distance can be under that."""
+            nearest = np.full(len(batch), np.inf)
+            for low, high in boxes[..., None]:
+                gap = np.maximum(low - columns, columns - high).max(axis=0)
+                np.minimum(nearest, gap, out=nearest)
+            return nearest
+
+        homes, least = np.full(len(batch), -1), np.full(len(batch), np.inf)
+        every = [shards.boxes(shard) for shard in range(len(shards.cell_edges) - 1)]
+        for shard, boxes in enumerate(every if params.k else ()):
+            homes[(own := gaps(boxes)) < least] = shard
+            np.minimum(least, own, out=least)
+        limit = index.encoder.metric.kernel_radius(params.radius) if cutoffs is None else cutoffs
+        for shard, boxes in enumerate(every):
+            if params.k and cutoffs is None:
+                yield homes == shard
+            else:
+                # The small terms cover rounding and underflow in a distance.
+                yield (gaps(boxes) <= limit * (1 + 1e-9) + 1e-150) & (homes != shard)
+
+
+def _prepare(shard: "Shard") -> _OrderedTree:
+    rows, (count, width) = shard.rows, shard.rows.values.shape
+    if not has_own_tree_order(width):
+        return _OrderedTree(rows, make_tree(rows, shard.partition_cells - shard.span.start), None)
+    order, whole = np.arange(count), np.array([0, count])
+    order_within_cells(rows.values, order, whole, leaf_rows(width))
+    rows = rows._replace(values=rows.values[order], row_ids=rows.row_ids[order], cell_starts=whole)
+    return _OrderedTree(rows, make_tree(rows, np.array([0, 1])), order)

@@ -1,0 +1,132 @@
+"""The engines that scan cells. One takes them all, and the other those that the router picks."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, ShardMap
+from lknn.index.queries import QueryBatch, SearchParams
+from lknn.kernels.blocks import QuantizedBlocks, prepare_queries, quantize_rows
+from lknn.kernels.dense import all_visits, nearest_centroid, visits_of
+from lknn.kernels.scan import Route, scan
+from lknn.kernels.topk import TopK
+from lknn.learned.router import Choice, Router
+from lknn.metrics import Metric
+
+if TYPE_CHECKING:
+    from lknn.index.searcher import IndexView
+    from lknn.index.shard import Shard
+
+_BATCH_BYTES = 16 << 20  # of queries and their heaps, which every cell reads at random
+_ROUTED_AT_ONCE = 1 << 15
+
+
+class Scan(Engine):
+    """Scan every cell, which is exact; or, for queries that bring probes, just those cells."""
+
+    runs_on_gpu = True
+
+    def extra_memory(self, metric: Metric, width: int) -> float:
+        return 1.1 if metric.is_discrete else 0.35
+
+    def queries_at_once(self, query_bytes: int, cells: int) -> int:
+        # Wide queries must still come in numbers that fill the tiles of their cells.
+        wanted = max(_BATCH_BYTES // query_bytes, 24 * cells)
+        return max(min(wanted, LARGEST_BATCH_BYTES // (query_bytes + cells // 4)), 1)
+
+    def search(
+        self,
+        shard: "Shard",
+        batch: QueryBatch,
+        params: SearchParams,
+        router: Router | None,
+        best: TopK,
+        work: np.ndarray,
+    ) -> None:
+        blocks, choices = shard.prepared(quantize), self._choose(shard, batch, params, router)
+        passes = [_best_cell_first(shard.span, choice) for choice in choices]
+        queries = prepare_queries(batch.values, shard.projection.row_width, shard.metric, blocks)
+        for routes in zip(*passes, strict=True):
+            for route in routes:
+                scan(shard.rows, blocks, queries, route, best, work)
+
+    def _choose(
+        self, shard: "Shard", batch: QueryBatch, params: SearchParams, router: Router | None
+    ) -> Iterable[Choice]:
+        span, probes = shard.span, batch.probes
+        if probes is None:
+            route = Route(span.start, np.arange(len(batch)), all_visits(len(span), len(batch)))
+            points = shard.projection.points(shard.metric, batch.values)
+            return [Choice(route, nearest_centroid(points, shard.cells.centroids))]
+        query_ids, ranks = np.nonzero((probes >= span.start) & (probes < span.stop))
+        which, firsts, visitors = np.unique(query_ids, return_index=True, return_inverse=True)
+        cells = probes[query_ids, ranks] - span.start
+        visits = visits_of(len(span), len(which), visitors, cells)
+        return [Choice(Route(span.start, which, visits), cells[firsts])]
+
+    def is_full(self, params: SearchParams) -> bool:
+        return params.logit == -math.inf
+
+    def route(
+        self,
+        index: "IndexView",
+        shards: ShardMap,
+        batch: QueryBatch,
+        params: SearchParams,
+        cutoffs: np.ndarray | None,
+    ) -> Iterable[np.ndarray]:
+        probes = batch.probes
+        assert probes is not None
+        spans = itertools.pairwise(shards.cell_edges)
+        return (((probes >= first) & (probes < last)).any(axis=1) for first, last in spans)
+
+
+class Learned(Scan):
+    """Scan the cells to which the router gives a score that reaches the query's threshold."""
+
+    def extra_memory(self, metric: Metric, width: int) -> float:
+        return 0  # it shares the full scan's blocks
+
+    def _choose(
+        self, shard: "Shard", batch: QueryBatch, params: SearchParams, router: Router | None
+    ) -> Iterable[Choice]:
+        assert router and params.k and batch.logits is not None
+        points = shard.projection.points(shard.metric, batch.values)
+        return router.route(points, batch.logits, params.k, shard.span)
+
+    def route(
+        self,
+        index: "IndexView",
+        shards: ShardMap,
+        batch: QueryBatch,
+        params: SearchParams,
+        cutoffs: np.ndarray | None,
+    ) -> Iterable[np.ndarray]:
+        assert index.router and params.k
+        at_least, packed = params.k + (batch.row_ids is not None), []
+        for start in range(0, max(len(batch), 1), _ROUTED_AT_ONCE):
+            some = batch[start : start + _ROUTED_AT_ONCE]
+            logits = params.logit if some.logits is None else some.logits
+            points = index.encoder.project(some.values)
+            masks = index.router.visitors(points, logits, at_least, shards.cell_edges)
+            packed.append(np.packbits(masks, axis=1))
+        return (np.unpackbits(bits, count=len(batch)) for bits in np.hstack(packed))
+
+
+def quantize(shard: "Shard") -> QuantizedBlocks:
+    return quantize_rows(shard.rows, shard.metric)
+
+
+def _best_cell_first(span: range, choice: Choice) -> tuple[Route, Route]:
+    """Split a route in two, so that a query's other cells meet the cut-off from its best one."""
+    (first_cell, which, visits), best = choice
+    firsts = visits_of(len(visits), len(which), np.arange(len(which)), best)
+    firsts &= visits
+    visits ^= firsts
+    start = max(first_cell, span.start)
+    ours = slice(start - first_cell, span.stop - first_cell)
+    start -= span.start
+    return Route(start, which, firsts[ours]), Route(start, which, visits[ours])

@@ -1,0 +1,77 @@
+"""The steps that give an index its router: find the labels, train on them, and calibrate."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lknn.errors import InputError
+from lknn.index.queries import Queries, SearchParams
+from lknn.index.ranges import Range, count_rows
+from lknn.index.sampling import disjoint_samples, draw
+from lknn.index.searcher import IndexView, SearchedBlock, Searcher, SearchTask
+from lknn.index.survey import Survey
+from lknn.learned import calibration
+from lknn.learned.router import Router, network_inputs
+from lknn.learned.schedule import TrainingSet, group_partitions, label_neighbors, training_queries
+from lknn.tasks import Task
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Ranges of the arrays `points`, which are projected queries, and their neighbours' `cells`."""
+
+    training: tuple[Range, ...]
+    held_out: tuple[Range, ...]
+
+
+def wants_router(engine: str, survey: Survey, rows: int) -> bool:
+    return rows > 1 and (engine == "learned" or (engine == "auto" and survey.router_pays))
+
+
+def find_labels(
+    searcher: Searcher, survey: Survey, k: int, seed: int, given: Queries | None = None
+) -> Labels:
+    """Search for the router's training queries, which are the `given` ones or some of the rows."""
+    planner, source = searcher.planner, given or searcher.rows
+    neighbors = label_neighbors(k, planner.rows, planner.cells)
+    # They must all fit the worker that trains, beside the network.
+    fitting = searcher.memory // 2 // (4 * planner.projected_width + 8 * neighbors + 32)
+    wanted = min(len(source) if given else training_queries(planner.cells), fitting)
+    sizes = [calibration.held_out_count(len(source)), wanted]
+    samples = disjoint_samples(len(source), sizes, seed, 2)
+    held_out, training = draw(searcher, source, samples, (None, survey.label_probes))
+    if not (len(held_out) and len(training)):
+        raise InputError("--train-queries has too few usable rows to both train and calibrate on.")
+
+    def task(queries: Queries, engine: str, k: int, probes: int | None) -> SearchTask[Range]:
+        params, values = searcher.place(SearchParams(engine, k)), k + (probes or 0) / 8
+        return SearchTask(queries, params, Task(_keep_labels), ("cells",), None, values)
+
+    exact, probes = survey.costs.engine, survey.label_probes
+    tasks = [
+        # A real query beside a row has it for a neighbour, so in training a row keeps itself.
+        task(replace(training, own_rows=False), "scan" if probes else exact, neighbors, probes),
+        task(held_out, exact, calibration.calibration_neighbors(k, planner.rows), None),
+    ]
+    return Labels(*map(tuple, searcher.search_all(tasks)))
+
+
+def _keep_labels(block: SearchedBlock) -> Range:
+    cells = block.table("cells")
+    whole = cells[:, -1] >= 0  # a query's probes can hold too few rows
+    return block.index.write({"points": block.points()[whole], "cells": cells[whole]})
+
+
+def training_set(index: IndexView, labels: Labels) -> TrainingSet:
+    centroids, sizes = index.cell_summaries()
+    inputs, at = np.empty((count_rows(labels.training), centroids.shape[1] + 1), np.float32), 0
+    for part in (part for part in labels.training if part.stop):
+        inputs[at : at + part.stop] = network_inputs(index.read([part], ["points"])["points"])
+        at += part.stop
+    cells = index.read(labels.training, ["cells"])["cells"]
+    return TrainingSet(inputs, cells, centroids, sizes, group_partitions(index.partition_cells))
+
+
+def calibrate(index: IndexView, router: Router, labels: Labels) -> calibration.Calibration:
+    known = index.read(labels.held_out, ("points", "cells"))
+    return calibration.calibrate(router, known["points"], known["cells"])

@@ -1,0 +1,145 @@
+"""What is searched for: queries, their parameters, and any thresholds of their own."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Protocol, Self
+
+import numpy as np
+
+from lknn.index.ranges import ROW_IDS, Range, count_rows, slice_ranges
+
+if TYPE_CHECKING:
+    from lknn.index.searcher import IndexView
+
+
+@dataclass(frozen=True)
+class SearchParams:
+    """What to find, and by which engine: the k nearest rows, or all those within a radius."""
+
+    engine: str
+    k: int | None = None
+    radius: float = math.inf
+    logit: float = -math.inf  # the learned engine's threshold
+    on_gpu: bool = False
+
+
+@dataclass(frozen=True)
+class QueryBatch:
+    """Encoded queries in memory. Each optional array has an entry for every query."""
+
+    values: np.ndarray
+    row_ids: np.ndarray | None = None  # for rows of the index, which must not find themselves
+    probes: np.ndarray | None = None  # the cells to scan, nearest first, in place of any others
+    logits: np.ndarray | None = None  # thresholds, in place of that of the search
+    query_ids: np.ndarray | None = None  # where one shard's queries stood in their block
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, which: np.ndarray | slice) -> "QueryBatch":
+        return QueryBatch(**{name: a[which] for name, a in vars(self).items() if a is not None})
+
+    @classmethod
+    def joined(cls, batches: Sequence["QueryBatch"]) -> "QueryBatch":
+        given = [name for name, array in vars(batches[0]).items() if array is not None]
+        return cls(**{name: np.concatenate([vars(b)[name] for b in batches]) for name in given})
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Name the arrays as they are stored, for `RangeQueries` to read."""
+        return {n: a for n, a in zip(_STORED, vars(self).values(), strict=True) if a is not None}
+
+
+_STORED = "values", ROW_IDS, "probes", "logits", "query_ids"
+
+
+class Queries(Protocol):
+    """A source of queries, which a task loads. Its length counts any that cannot be answered."""
+
+    def __len__(self) -> int: ...
+
+    def slice(self, start: int, stop: int) -> Self: ...
+
+    def kept(self) -> np.ndarray:
+        """Give a mask of the queries that can be answered."""
+
+    def load(self, index: "IndexView") -> QueryBatch:
+        """Read and encode the queries that can be answered."""
+
+    @property
+    def file_starts(self) -> np.ndarray:
+        """Give the position of each file's first query."""
+
+
+@dataclass(frozen=True)
+class RangeQueries:
+    """Queries that are encoded already: an index's own rows, a sample, or a caller's array."""
+
+    ranges: tuple[Range, ...]
+    own_rows: bool = False  # they are rows of the index, and each is left out of its own answer
+    probed: bool = False  # they bring the cells to scan
+
+    def __len__(self) -> int:
+        return count_rows(self.ranges)
+
+    def slice(self, start: int, stop: int) -> "RangeQueries":
+        return replace(self, ranges=slice_ranges(self.ranges, start, stop))
+
+    def kept(self) -> np.ndarray:
+        return np.ones(len(self), bool)
+
+    def load(self, index: "IndexView") -> QueryBatch:
+        arrays = index.read(self.ranges, [n for n in _STORED if n != ROW_IDS or self.own_rows])
+        return QueryBatch(arrays["values"], *map(arrays.get, _STORED[1:]))
+
+    @property
+    def file_starts(self) -> np.ndarray:
+        return np.zeros(1, np.int64)
+
+
+def are_own_rows(queries: Queries) -> bool:
+    return isinstance(queries, RangeQueries) and queries.own_rows
+
+
+def slices(queries: Queries, size: int) -> Iterator[tuple[int, Queries]]:
+    """Cut queries into consecutive slices, and give each with its first position."""
+    return ((at, queries.slice(at, at + size)) for at in range(0, len(queries), size))
+
+
+@dataclass(frozen=True)
+class Strata:
+    """Each query's stratum (see `learned.drift`) follows from its stored novelty."""
+
+    novelty: tuple[Range, ...]
+    edges: tuple[float, ...]
+
+    def slice(self, start: int, stop: int) -> "Strata":
+        return replace(self, novelty=slice_ranges(self.novelty, start, stop))
+
+    def read(self, index: "IndexView") -> np.ndarray:
+        """A query that was not measured has NaN, and is in the first stratum."""
+        novelty = index.read(self.novelty, ["novelty"])["novelty"]
+        return np.sum([novelty > edge for edge in self.edges], axis=0)
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """The queries from `starts[i]` on have the threshold `logits[i, their stratum]`."""
+
+    starts: np.ndarray
+    logits: np.ndarray
+    strata: Strata | None = None
+
+    @classmethod
+    def one_each(cls, logits: np.ndarray) -> "Thresholds":
+        return cls(np.arange(len(logits)), logits[:, None])
+
+    def slice(self, start: int, stop: int) -> "Thresholds":
+        own = slice(self.starts.searchsorted(start, "right") - 1, self.starts.searchsorted(stop))
+        strata = self.strata and self.strata.slice(start, stop)
+        return Thresholds(self.starts[own] - start, self.logits[own], strata)
+
+    def read(self, index: "IndexView", count: int) -> np.ndarray:
+        runs = self.starts.searchsorted(np.arange(count), "right") - 1
+        return self.logits[runs, self.strata.read(index) if self.strata else 0]

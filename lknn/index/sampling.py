@@ -1,0 +1,61 @@
+"""Drawing samples of queries, and keeping them for later tasks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lknn.index.probing import nearest_cells
+from lknn.index.queries import Queries, RangeQueries, are_own_rows, slices
+from lknn.index.ranges import Range
+from lknn.index.searcher import IndexView, Searcher
+from lknn.tasks import Task
+
+_SLICE_VALUES = 1 << 23
+
+
+def disjoint_samples(population: int, sizes: Sequence[int], *seed: int) -> list[np.ndarray]:
+    """Choose sorted positions. Earlier samples are filled first if there are too few for all."""
+    drawn = np.random.default_rng(seed).choice(population, min(sum(sizes), population), False)
+    return [np.sort(sample) for sample in np.split(drawn, np.cumsum(sizes)[:-1])]
+
+
+def slice_size(index: IndexView) -> int:
+    """Say how many queries a task takes if it only reads them."""
+    return max(_SLICE_VALUES // len(index.encoder.projection.origin), 1)
+
+
+def draw(
+    searcher: Searcher,
+    queries: Queries,
+    samples: Sequence[np.ndarray],
+    probes: Sequence[int | None] = (),
+) -> list[RangeQueries]:
+    """Keep the queries at each sample's sorted positions, in one pass over them.
+
+    A sample with a count of `probes` also gets that many of its queries' nearest cells.
+    """
+    size, probes, tasks = slice_size(searcher), probes or [None] * len(samples), []
+    for start, some in slices(queries, size):
+        inside = [s[slice(*np.searchsorted(s, [start, start + size]))] - start for s in samples]
+        if any(map(len, inside)):
+            tasks.append(Task(_draw_from_slice, some, inside, probes))
+    drawn, own = searcher.run(tasks), are_own_rows(queries)
+    return [
+        RangeQueries(tuple(part[at] for part in drawn if part[at].stop), own, bool(count))
+        for at, count in enumerate(probes)
+    ]
+
+
+def _draw_from_slice(
+    index: IndexView, queries: Queries, samples: Sequence[np.ndarray], probes: Sequence[int | None]
+) -> list[Range]:
+    batch, kept, ranges = queries.load(index), queries.kept(), []
+    among_kept = np.cumsum(kept) - 1
+    for positions, count in zip(samples, probes, strict=True):
+        chosen = batch[among_kept[positions[kept[positions]]]]
+        if count and len(chosen):
+            centroids, points = index.cell_summaries()[0], index.encoder.project(chosen.values)
+            chosen = replace(chosen, probes=nearest_cells(centroids, points, count))
+        ranges.append(index.write(chosen.arrays))
+    return ranges

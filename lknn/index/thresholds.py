@@ -1,0 +1,150 @@
+"""Keep the recall promise for each file, by thresholds found on samples of the job's queries."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lknn.index.choosing import Chooser
+from lknn.index.grouping import Grouping, Picked, Sizes, count_groups, group_queries, pick
+from lknn.index.queries import Queries, RangeQueries, SearchParams, Thresholds
+from lknn.index.sampling import draw
+from lknn.index.searcher import SearchedBlock, Searcher, SearchTask
+from lknn.learned.calibration import (
+    CHECK_MARGIN,
+    GROUP_MARGIN,
+    check_size,
+    checked_threshold,
+    file_threshold,
+)
+from lknn.learned.drift import STRATA
+from lknn.tasks import Task
+
+AUDIT_QUERIES = 1000
+_AUDITED_IN_POOL = 200
+_CHECKED_IN_FILE = (2, 24)  # the fewest and the most
+_GROUPS_SHARE = 0.1  # of a large job's work, which the samples of its further groups may add
+_RANKS_CHECKED = 128  # of a larger k, evenly spaced
+
+
+@dataclass(frozen=True)
+class AuditSample:
+    """These queries are kept for the audit, which measures the recall that a job delivered."""
+
+    queries: RangeQueries
+    files: np.ndarray  # each query's file
+    for_job: np.ndarray  # a mask of those that stand for the job; others measure unusual files
+    file_rows: np.ndarray  # how many queries of each file can be answered
+    thresholds: Thresholds | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A plan says how one job's queries are to be searched."""
+
+    params: SearchParams
+    thresholds: Thresholds | None = None
+    audit: AuditSample | None = None  # None where the search is exact
+    widened: bool = False  # whether the check lowered the stored threshold
+    neighbors_per_query: float = 0  # for a radius, as a sample suggests
+    note: str | None = None  # for the user
+
+
+def audit_sample(searcher: Searcher, queries: Queries) -> AuditSample:
+    """Draw the sample for a job that was given its threshold, and so needs no check."""
+    grouping = Grouping.whole(queries)
+    counts = count_groups(searcher, queries, grouping)
+    none = Sizes(0 * counts.groups, 0 * counts.files)
+    _, picked, for_job = pick(searcher, queries, grouping, counts, none, np.array([AUDIT_QUERIES]))
+    (drawn,) = draw(searcher, queries, [picked.positions])
+    return AuditSample(drawn, picked.files, for_job, counts.files)
+
+
+def checked_plan(
+    searcher: Searcher,
+    chooser: Chooser,
+    queries: Queries,
+    usable: int,
+    exact: SearchParams,
+    votes: bool,
+) -> Plan | None:
+    """Search a sample of each group exactly, and lower its threshold as far as that calls for.
+
+    Gives None if the samples would cost more than the router saves.
+    """
+    size, stored = check_size(chooser.recall), chooser.stored_logit
+    # With too few for two samples, every query is checked and audited, with no sampling error.
+    whole_job = usable <= size + AUDIT_QUERIES
+    grouping = Grouping.whole(queries) if whole_job else group_queries(searcher, queries)
+    counts = count_groups(searcher, queries, grouping)
+    spare = max(2 * size, _GROUPS_SHARE * usable * chooser.cost(stored) / chooser.costs.exact)
+    sizes = counts if whole_job else _sample_sizes(counts, grouping, size, spare)
+    audit_sizes = np.full(grouping.count // STRATA, _AUDITED_IN_POOL)
+    audit_sizes[0] = usable if whole_job else AUDIT_QUERIES
+    checked, audited, for_job = pick(searcher, queries, grouping, counts, sizes, audit_sizes)
+    if not chooser.router_pays(usable - max(len(checked.positions) - size, 0), exact.on_gpu):
+        return None
+    to_check, to_audit = draw(searcher, queries, [checked.positions, audited.positions])
+
+    columns = ("cells", "targets") if votes else ("cells",)
+    blocks = searcher.search(SearchTask(to_check, exact, Task(_needed), columns))
+    needed, contested = map(np.concatenate, zip(*blocks, strict=True))
+    by_group, largest = np.full(grouping.count, stored), counts.groups.argmax()
+    for group in np.flatnonzero(counts.groups):
+        own, margin = checked.groups == group, CHECK_MARGIN if group == largest else GROUP_MARGIN
+        whole = own.sum() == counts.groups[group]
+        by_group[group] = checked_threshold(
+            stored, needed[own], chooser.recall, whole, contested[own], margin
+        )
+    logits = by_group.reshape(-1, STRATA)[grouping.pools]
+    _widen_short_files(logits, checked, needed, grouping, counts, chooser.recall)
+
+    usual = float(by_group[largest])
+    widened = usual < stored or bool((logits[grouping.pools > 0] < stored).any())
+    own = Thresholds.one_each(logits[audited.files, audited.groups % STRATA])
+    return Plan(
+        searcher.place(SearchParams("learned", exact.k, logit=usual)),
+        Thresholds(grouping.firsts[:-1], logits, grouping.strata),
+        AuditSample(to_audit, audited.files, for_job, counts.files, own),
+        widened,
+    )
+
+
+def _sample_sizes(counts: Sizes, grouping: Grouping, size: int, spare: float) -> Sizes:
+    """The largest group gets a sample of the full size, and the others share what is `spare`.
+
+    A file whose queries all lie in one place can miss where its pool does not, so each file that
+    is unlike the job has a few of its queries checked.
+    """
+    groups, unlike = counts.groups, grouping.pools > 0
+    each = int(np.clip(spare / max((groups > size // 4).sum() - 1, 1), size // 4, size))
+    wanted = np.where(np.arange(len(groups)) == groups.argmax(), size, each)
+    few = int(np.clip(spare / max(unlike.sum(), 1), *_CHECKED_IN_FILE))
+    return Sizes(np.minimum(groups, wanted), np.minimum(counts.files, few * unlike))
+
+
+def _widen_short_files(
+    logits: np.ndarray,
+    checked: Picked,
+    needed: np.ndarray,
+    grouping: Grouping,
+    counts: Sizes,
+    recall: float,
+) -> None:
+    """A group's threshold serves its files on average. Lower that of one that is seen to miss."""
+    own_logits = logits[checked.files, checked.groups % STRATA]
+    for file in np.unique(checked.files[(needed < own_logits[:, None]).any(axis=1)]):
+        own = slice(*np.searchsorted(checked.files, [file, file + 1]))
+        whole, unlike = own.stop - own.start == counts.files[file], grouping.pools[file] > 0
+        lowered = file_threshold(needed[own], own_logits[own], recall, whole, unlike)
+        logits[file] = np.minimum(logits[file], lowered)
+
+
+def _needed(block: SearchedBlock) -> tuple[np.ndarray, np.ndarray]:
+    """Give the thresholds that find each query's neighbours, and whether they differ in class."""
+    assert block.index.router is not None
+    cells = block.table("cells")
+    classes = block.table("targets") if "targets" in block.task.columns else cells[:, :1]
+    # Ranks are counted from the farthest, which are the hardest to find.
+    some = cells[:, :: -math.ceil(cells.shape[1] / _RANKS_CHECKED)]
+    return block.index.router.needed(block.points(), some), (classes != classes[:, :1]).any(axis=1)

@@ -1,0 +1,134 @@
+"""Python objects as NumPy arrays and Arrow data."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lknn.errors import InputError
+from lknn.io.errors import shown
+from lknn.io.readers.vectors import is_vector_type
+from lknn.io.records import TEXT
+
+# Dask's tasks for the shuffles that give rows in the order in which they happen to arrive.
+_UNORDERED_TASKS = ("zpartd", "shuffle-transfer", "hash-join-transfer")
+
+
+def is_lazy(data: Any) -> bool:
+    return hasattr(data, "__dask_graph__")
+
+
+def is_frame(data: Any) -> bool:
+    """Whether it is a pandas or a Dask frame."""
+    return hasattr(data, "columns") and hasattr(data, "iloc")
+
+
+def as_stream(data: Any) -> pa.RecordBatchReader | None:
+    """Any library's table, through the Arrow stream interface. None if it is not a table."""
+    if is_frame(data):
+        return _from_pandas(data).to_reader()
+    if hasattr(data, "__arrow_c_stream__") and getattr(data, "ndim", 2) != 1:
+        with contextlib.suppress(pa.ArrowInvalid):  # a lone column is a stream too
+            return pa.RecordBatchReader.from_stream(data)
+    return None
+
+
+def as_array(data: Any) -> Any:
+    """A NumPy array, or a Dask array whose chunk sizes are known."""
+    if not is_lazy(data):
+        return _unmasked(data)
+    import dask
+    import dask.array
+
+    if isinstance(data, dask.array.Array):
+        if np.ma.isMaskedArray(data._meta):
+            data = data.map_blocks(_unmasked, meta=_unmasked(data._meta))
+        return data.copy().compute_chunk_sizes() if math.isnan(data.size) else data
+    dtype = np.asarray(data._meta).dtype
+    return dask.array.concatenate(
+        [
+            dask.array.from_delayed(dask.delayed(np.asarray)(part), (length,), dtype)
+            for part, length in zip(data.to_delayed(), partition_lengths(data), strict=True)
+        ]
+    )
+
+
+def as_column(name: str, values: Any, data: Any, rows: int | None) -> Any:
+    """Values to be matched by position to the `rows` of `data`, if those are counted yet."""
+    if unordered_steps(data) or unordered_steps(values):
+        raise InputError(
+            f"{shown(name)} cannot be matched to rows by position: a Dask merge or shuffle orders "
+            "them afresh each time. Pass one frame that has the column, or persist() them together."
+        )
+    array = as_array(values)
+    require_one_each(name, array.shape, array.size if rows is None else rows)
+    return array.reshape(-1)
+
+
+def require_one_each(name: str, shape: tuple[int, ...], rows: int) -> None:
+    if shape not in ((rows,), (rows, 1)):
+        raise InputError(
+            f"{shown(name)} has shape {shape}. It must hold one value for each of the "
+            f"{rows:,} rows."
+        )
+
+
+def as_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
+    """Mixed Python objects, intervals and the like are read as a CSV of them would be."""
+    if values.dtype == TEXT:
+        values = values.astype(object)
+    with contextlib.suppress(pa.ArrowException, OverflowError):
+        array = pa.array(values, from_pandas=True)
+        kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+        if is_vector_type(kind) or not isinstance(kind, pa.ExtensionType | pa.StructType):
+            return array
+    import pandas
+
+    return pa.array(pandas.array(np.asarray(values, object), "string"))
+
+
+def partition_lengths(partitioned: Any) -> list[int]:
+    return list(partitioned.map_partitions(len).compute())
+
+
+def unordered_steps(data: Any) -> int:
+    keys = data.__dask_graph__() if is_lazy(data) else ()
+    names = {str(key[0] if isinstance(key, tuple) else key) for key in keys}
+    return sum(name.startswith(_UNORDERED_TASKS) for name in names)
+
+
+def _unmasked(data: Any) -> np.ndarray:
+    """A masked value is a missing one."""
+    if not np.ma.isMaskedArray(data):
+        array = np.asarray(data)
+        if array.ndim == 1 and array.dtype.kind == "f" and _is_column(data):
+            column = pa.chunked_array(data)
+            if pa.types.is_integer(column.type):  # whose nulls made NumPy round the others
+                return np.array(column.to_pylist(), object)
+        return array
+    if data.ndim == 1 and data.dtype.kind != "f":  # labels and ids, which must not be rounded
+        return np.where(np.ma.getmaskarray(data), np.array(None), data.data.astype(object))
+    return np.ma.filled(data.astype(np.promote_types(data.dtype, np.float32)), np.nan)
+
+
+def _is_column(data: Any) -> bool:
+    return hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__")
+
+
+def _from_pandas(frame: Any) -> pa.Table:
+    """pandas' own stream fails on a column of mixed objects, even one that a job would ignore."""
+    own = list(map(str, frame.columns))
+    indexes = dict(_named_levels(frame.index, own))
+    columns = [*(frame.iloc[:, at] for at in range(len(own))), *indexes.values()]
+    notes = {"pandas": json.dumps({"index_columns": list(indexes)})}
+    return pa.Table.from_arrays(list(map(as_arrow, columns)), [*own, *indexes], metadata=notes)
+
+
+def _named_levels(index: Any, taken: list[str]) -> Iterator[tuple[str, Any]]:
+    for level, name in enumerate(index.names):
+        if name is not None and str(name) not in taken:
+            yield str(name), index.get_level_values(level)

@@ -1,0 +1,1 @@
+"""Each reader turns one kind of file into batches of rows."""

@@ -1,0 +1,104 @@
+"""Weka's ARFF files: declared attributes, then dense or sparse rows.
+
+SciPy's reader is not used: it loads a whole file, and refuses text attributes and sparse rows.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+
+import pyarrow as pa
+
+from lknn.config import ReadOptions
+from lknn.errors import InputError
+from lknn.io.readers.tables import Chunk, Table, counted
+from lknn.io.readers.text import BLOCK_CHARACTERS, find_encoding, open_lines
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\S.*)", re.IGNORECASE)
+_VALUE = re.compile(rf"((?:\d+\s+)?(?:{_QUOTED})|[^,]*?)\s*,\s*")
+_COMMENT = re.compile(rf"({_QUOTED})|\s%.*")
+_MOST_CELLS = 1 << 20  # in a chunk; a block of sparse rows can stand for far more than it holds
+Row = list[str | None]
+
+
+class ArffTable(Table):
+    encoding: str
+
+    def __init__(self, location: str, options: ReadOptions) -> None:
+        super().__init__(location, options)
+        self.encoding = find_encoding(location, options.encoding)
+        self.decimal.mark, self.missing_words = ".", ()  # only a bare ? is missing
+        self.names = []
+        self._unlisted: Row = []  # what each attribute is in a sparse row that leaves it out
+        with open_lines(location, self.encoding) as lines:
+            while not (text := lines.read().decode()).strip().lower().startswith("@data"):
+                if not text:
+                    raise InputError(f"{location} has no @data line, as an ARFF file must.")
+                if attribute := _ATTRIBUTE.fullmatch(text.strip()):
+                    self._declare(*attribute.groups())
+            self._first_data_line = lines.line
+
+    def _declare(self, name: str, kind: str) -> None:
+        if nominal := kind.startswith("{"):
+            self.categories.add(len(self.names))
+        self._unlisted.append(_value(_split(kind[1 : kind.rfind("}")])[0]) if nominal else "0")
+        self.names.append(_value(name) or name)
+
+    def _chunks(
+        self, start: int, positions: Sequence[int], numbers: Collection[int]
+    ) -> Iterator[tuple[int, Chunk]]:
+        return counted(self._chunk(lines, positions) for lines in self._runs_of_lines())
+
+    def _runs_of_lines(self) -> Iterator[list[tuple[int, str]]]:
+        step = max(_MOST_CELLS // max(len(self._unlisted), 1), 1)
+        with open_lines(self.location, self.encoding, self.section) as lines:
+            for _ in range(1, 0 if self.section and self.section[0] else self._first_data_line):
+                lines.read()
+            while True:
+                first, block = lines.line, lines.read(BLOCK_CHARACTERS)
+                if not block:
+                    return
+                numbered = enumerate(map(str.strip, block.decode().split("\n")), first)
+                data = [(line, text) for line, text in numbered if text and text[0] != "%"]
+                yield from (data[at : at + step] for at in range(0, len(data), step))
+
+    def _chunk(self, lines: list[tuple[int, str]], positions: Sequence[int]) -> Chunk:
+        rows = [self._row(line, text) for line, text in lines]
+        columns = {at: pa.array([row[at] for row in rows], pa.string()) for at in positions}
+        return Chunk(len(rows), columns, partial(_place, lines))
+
+    def _row(self, line: int, text: str) -> Row:
+        width = len(self._unlisted)
+        if "%" in text:
+            text = _COMMENT.sub(lambda match: match[1] or "", text).strip()
+        if text[0] != "{":
+            if len(cells := _split(text)) == width:
+                return list(map(_value, cells))
+        elif text[-1] == "}":
+            pairs = [cell.split(maxsplit=1) for cell in _split(text[1:-1]) if cell]
+            if all(len(p) == 2 and p[0].isdecimal() and int(p[0]) < width for p in pairs):
+                row = self._unlisted.copy()
+                for position, value in pairs:
+                    row[int(position)] = _value(value)
+                return row
+        raise InputError(
+            f"{self.location}, line {line}: this row does not fit the {width} attributes that the "
+            "file declares. Correct or remove it."
+        )
+
+
+def _split(text: str) -> list[str]:
+    if "'" in text or '"' in text:
+        return _VALUE.findall(text.strip() + ",")
+    return [cell.strip() for cell in text.split(",")]
+
+
+def _value(cell: str) -> str | None:
+    if len(cell) > 1 and cell[0] == cell[-1] and cell[0] in "'\"":
+        return re.sub(r"\\(.)", r"\1", cell[1:-1])
+    return None if cell in ("?", "") else cell
+
+
+def _place(lines: list[tuple[int, str]], row: int) -> str:
+    return f"line {lines[row][0]}"

@@ -1,0 +1,193 @@
+"""Files of arrays: one bare array, or several under names."""
+
+import math
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from lknn import paths
+from lknn.config import ReadOptions
+from lknn.errors import InputError
+from lknn.io.errors import check_width, no_rows, shown
+from lknn.io.folder_keys import folder_keys
+from lknn.io.readers import cells, hdf5, zarr_arrays
+from lknn.io.readers.names import Names
+from lknn.io.readers.npy import NpyArray, NpzMember, VecsArray
+from lknn.io.records import ValueType
+from lknn.io.suffixes import format_of, suffix_of
+
+FEATURES = "X"
+Array = Any  # has `shape` and `dtype`, and gives a NumPy array when sliced
+IsStored = Callable[[Array, int], bool]  # whether any of that row of the array was written
+
+
+class Arrays:
+    """The arrays of an open file. A bare array goes by the name X."""
+
+    def __init__(
+        self, location: str, members: dict[str, Array], is_stored: IsStored | None
+    ) -> None:
+        self._location = location
+        self._is_stored = is_stored
+        self._keys = folder_keys(location)
+        self.members = members
+        self._listed = list(members)
+        self._names = Names(location, self._listed, "array")
+
+    def features(self, wanted: str | None, training: bool, required: bool = False) -> str:
+        """The name of the array that holds the rows."""
+        if wanted is not None and required:
+            return self._listed[self._names.require(wanted, "--features")]
+        candidates = [wanted or FEATURES, FEATURES]
+        if wanted in (None, FEATURES, "train"):  # the layout of ann-benchmarks
+            candidates.insert(0 if wanted == "train" else 1, "train" if training else "test")
+        for candidate in candidates:
+            if (position := self._names.find(candidate)) is not None:
+                return self._listed[position]
+        # Links can give one HDF5 dataset, which has an `id`, several names.
+        matrices = {getattr(a, "id", n): n for n, a in self.members.items() if len(a.shape) > 1}
+        if len(matrices) == 1:
+            return matrices.popitem()[1]
+        purpose = "the features; --features names another array"
+        return self._listed[self._names.require(wanted or FEATURES, purpose)]
+
+    def shape(self, name: str) -> tuple[int, int]:
+        """Rows and width. An array of more dimensions, such as images, is flattened by row."""
+        array = self.members[name]
+        if array.dtype.kind not in "biuf":
+            raise InputError(
+                f"{self._location}: array {shown(name)} holds {array.dtype} values, not real "
+                "numbers (pickled objects are never loaded). Save it again after .astype(float)."
+            )
+        if not array.shape or array.shape[0] == 0:
+            raise no_rows(self._location)
+        width = math.prod(array.shape[1:])
+        check_width(self._location, width)
+        return array.shape[0], width
+
+    def role(self, wanted: str | None, option: str, required: bool, rows: int) -> str | None:
+        """The name of the label, target or id array, checked to hold one value a row."""
+        if wanted in self._keys and self._names.find(wanted) is None:
+            return wanted
+        position = self._names.find_role(wanted, option, required)
+        if position is None:
+            return None
+        name = self._listed[position]
+        shape = tuple(self.members[name].shape)
+        if shape not in ((rows,), (rows, 1)):
+            raise InputError(
+                f"{self._location}: array {shown(name)} ({option}) has shape {shape}. "
+                f"It must hold one value for each of the {rows:,} rows."
+            )
+        self._require_finished(name, rows)
+        return name
+
+    def vectors(self, name: str, start: int, stop: int) -> np.ndarray:
+        values = np.asarray(self.members[name][start:stop]).reshape(stop - start, -1)
+        self._require_stored(name, start, values)
+        dtype = values.dtype.newbyteorder("=")
+        if dtype.kind == "b":
+            dtype = np.dtype(np.uint8)
+        elif dtype.kind == "f":
+            dtype = np.dtype(np.float32 if dtype.itemsize <= 4 else np.float64)
+        return np.require(values, dtype, ["C", "W", "A"])
+
+    def _require_stored(self, name: str, start: int, values: np.ndarray) -> None:
+        """Rows that a writer never reached read as the fill value. Only such rows are looked up."""
+        if self._is_stored is None:
+            return
+        array, step = self.members[name], self.chunk_rows(name)
+        fill = _fill_value(array)
+        is_fill = np.isnan if fill != fill else partial(np.equal, fill)
+        suspects = np.flatnonzero(is_fill(values[:, 0]))
+        blank = start + suspects[is_fill(values[suspects]).all(axis=1)]
+        for row in blank[np.unique(blank // step, return_index=True)[1]].tolist():
+            if not self._is_stored(array, row):
+                raise self._absent(name, row)
+
+    def _require_finished(self, name: str, rows: int) -> None:
+        """Labels often have chunks of nothing but class 0, which Zarr does not store. But those
+        at the end were never written, if the last stored chunk shows no such class."""
+        array, step = self.members[name], self.chunk_rows(name)
+        if self._is_stored is None or array.dtype.kind not in "iuf" or not array.chunks:
+            return
+        starts = range((rows - 1) // step * step, -1, -step)
+        last = next((start for start in starts if self._is_stored(array, start)), starts[0])
+        if last < starts[0] and not (array[last : last + step] == _fill_value(array)).any():
+            raise self._absent(name, last + step)
+
+    def _absent(self, name: str, row: int) -> InputError:
+        fill = _fill_value(self.members[name])
+        return InputError(
+            f"{self._location}: array {shown(name)} has no stored chunk for row {row}, so it would "
+            f"read as {fill}. Its writer may have stopped early.\nWrite it again; or, if such "
+            f"rows of {fill} are meant, give --allow-absent-chunks."
+        )
+
+    def column(self, name: str, start: int, stop: int) -> pa.Array:
+        if name not in self.members:
+            return pa.repeat(pa.scalar(self._keys[name], pa.string()), stop - start)
+        values = np.asarray(self.members[name][start:stop]).reshape(-1)
+        if values.dtype.kind in "OSTU":
+            return cells.decoded(pa.array(values.tolist()))
+        return pa.array(values.astype(values.dtype.newbyteorder("=")))
+
+    def value_type(self, name: str | None) -> ValueType:
+        return cells.value_type(self.column(name, 0, 1).type) if name else "string"
+
+    def chunk_rows(self, name: str) -> int:
+        """The rows that are decompressed together."""
+        chunks = getattr(self.members[name], "chunks", None)
+        return chunks[0] if chunks else 1
+
+
+def _fill_value(array: Array) -> Any:
+    return getattr(array, "fillvalue", None) or getattr(array, "fill_value", None) or 0
+
+
+@contextmanager
+def open_arrays(location: str, options: ReadOptions) -> Iterator[Arrays]:
+    kind = format_of(location, options.input_format)
+    if kind != "zarr" and paths.filesystem(location).size(location) == 0:
+        raise no_rows(location)
+    with ExitStack() as cleanup:
+        is_stored: IsStored | None = None
+        if kind == "zarr":
+            members = zarr_arrays.open_members(location, FEATURES)
+            is_stored = partial(zarr_arrays.has_stored_row, location)
+        elif kind == "hdf5":
+            members, is_stored = hdf5.open_datasets(location, cleanup), hdf5.has_stored_row
+        else:
+            members = _plain_members(location, suffix_of(location, options.input_format), cleanup)
+        yield Arrays(location, members, None if options.allow_absent_chunks else is_stored)
+
+
+def _plain_members(location: str, suffix: str, cleanup: ExitStack) -> dict[str, Array]:
+    fs = paths.filesystem(location)
+    stream = cleanup.enter_context(fs.open(location, "rb", block_size=1 << 20))
+    if suffix == ".npy":
+        return {FEATURES: NpyArray(location, stream, fs.size(location))}
+    if suffix != ".npz":
+        return {FEATURES: VecsArray(location, stream, fs.size(location), suffix)}
+    members: dict[str, Array] = {}
+    archive = cleanup.enter_context(_open_archive(stream))
+    for entry in archive.infolist():
+        if (name := entry.filename.removesuffix(".npy")) != entry.filename:
+            member = cleanup.enter_context(archive.open(entry))
+            where = f"{location}: array {shown(name)}"
+            members[name] = NpzMember(where, member, entry.file_size, cleanup)
+    return members
+
+
+def _open_archive(stream: IO[bytes]) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(stream)
+    except zipfile.BadZipFile as error:
+        if isinstance(error.__context__, OSError):  # zipfile blames the file for a failed read
+            raise error.__context__ from None
+        raise

@@ -1,0 +1,180 @@
+"""Parquet and Arrow IPC (Feather) files, which hold their columns' types."""
+
+import json
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lknn import paths
+from lknn.config import ReadOptions
+from lknn.errors import InputError
+from lknn.io.errors import shown
+from lknn.io.readers import cells
+from lknn.io.readers.tables import Chunk, Table
+from lknn.io.readers.text import Section
+from lknn.io.readers.vectors import holds_long_integers, is_vector_type
+
+CHUNK_VALUES = 1 << 20
+MIN_CHUNK_ROWS = 64
+COPIES = b"lknn.copies"  # a note in the schema of a table from memory; see `Table.copies`
+_IPC_FILE_MAGIC = b"ARROW1"
+
+
+class _ColumnarTable(Table):
+    typed = True
+    trimmed = False
+
+    def _describe(self, schema: pa.Schema) -> None:
+        """Take the names, and what the schema and pandas' notes in it say of the columns."""
+        self.names, notes = list(schema.names), schema.pandas_metadata or {}
+        indexes = notes.get("index_columns", ())
+        # Parquet keeps a dictionary's type only for text, but pandas notes each categorical.
+        unordered = {
+            column.get("field_name")
+            for column in notes.get("columns", ())
+            if column["pandas_type"] == "categorical" and not column["metadata"]["ordered"]
+        }
+        for at, field in enumerate(schema):
+            if field.name in indexes:
+                self.indexes.add(at)
+            if field.name in unordered or getattr(field.type, "ordered", None) is False:
+                self.categories.add(at)
+            if is_vector_type(field.type) and not holds_long_integers(field.type):
+                self.float_vectors.add(at)
+        self.copies = set(
+            map(self.names.index, json.loads((schema.metadata or {}).get(COPIES, "[]")))
+        )
+        for index in indexes:
+            if isinstance(index, dict) and index["name"] not in (None, *self.names):
+                values = range(index["start"], index["stop"], index["step"])
+                # Each file of a partitioned frame describes the whole frame's index, not its own.
+                if len(values) == self._count_rows():
+                    self.indexes.add(len(self.names))
+                    self.ranges[len(self.names)] = values
+                    self.names.append(str(index["name"]))
+
+    def _count_rows(self) -> int | None:
+        return self.rows
+
+    def _as_chunks(
+        self, batches: Iterable[pa.RecordBatch], row: int, positions: Sequence[int]
+    ) -> Iterator[tuple[int, Chunk]]:
+        for batch in batches:
+            columns = {at: self._decoded(batch, self.names[at]) for at in positions}
+            yield row, Chunk(batch.num_rows, columns, partial(_place, row))
+            row += batch.num_rows
+
+    def _decoded(self, batch: pa.RecordBatch, name: str) -> pa.Array:
+        try:
+            return cells.decoded(batch[name])
+        except pa.ArrowInvalid:
+            raise InputError(
+                f"{self.location}: column {shown(name)} holds bytes that are not UTF-8 text. "
+                "Save it as text, or build with it in --ignore."
+            ) from None
+
+
+class ParquetTable(_ColumnarTable):
+    """Read a few megabytes at a time, however large its row groups are."""
+
+    groups: list[int]
+
+    def __init__(self, location: str, options: ReadOptions) -> None:
+        super().__init__(location, options)
+        with self._open() as file:
+            schema = file.schema_arrow
+            groups = [file.metadata.row_group(at) for at in range(file.num_row_groups)]
+        self.groups = [group.num_rows for group in groups]
+        self.rows = sum(self.groups)
+        self._describe(schema)
+        self._values_in_row = next(
+            (
+                sum(group.column(at).num_values for at in range(group.num_columns)) / group.num_rows
+                for group in groups
+                if group.num_rows
+            ),
+            1,
+        )
+
+    @contextmanager
+    def _open(self) -> Iterator[pq.ParquetFile]:
+        with paths.filesystem(self.location).open(self.location, "rb", cache_type="none") as stream:
+            yield pq.ParquetFile(
+                stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            )
+
+    def _chunks(
+        self, start: int, positions: Sequence[int], numbers: Collection[int]
+    ) -> Iterator[tuple[int, Chunk]]:
+        size = max(MIN_CHUNK_ROWS, int(CHUNK_VALUES / max(self._values_in_row, 1)))
+        starts, names = [0, *accumulate(self.groups)], [self.names[at] for at in positions]
+        with self._open() as file:
+            for group in range(bisect_right(starts, start) - 1, len(self.groups)):
+                batches = file.iter_batches(size, [group], names, use_threads=False)
+                yield from self._as_chunks(batches, starts[group], positions)
+
+
+class ArrowTable(_ColumnarTable):
+    """Arrow's file format, whose sections are runs of record batches, or its stream format."""
+
+    def __init__(self, location: str, options: ReadOptions) -> None:
+        super().__init__(location, options)
+        with self._open() as (reader, _):
+            schema, self._batch_count = reader.schema, getattr(reader, "num_record_batches", 0)
+        self._describe(schema)
+        if not any(self._batches()):
+            self.rows = 0
+
+    def sections(self, size: int) -> list[Section]:
+        if self.ranges:  # their values follow from the row's number in the whole file
+            return []
+        parts = min(-(-paths.filesystem(self.location).size(self.location) // size), 1 << 30)
+        step = max(self._batch_count // parts, 1)
+        return list(pairwise([*range(0, self._batch_count, step), self._batch_count]))
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[Any, IO[bytes]]]:
+        """Arrow's reader, and the bytes under it."""
+        with paths.filesystem(self.location).open(self.location, "rb") as stream:
+            is_file = stream.read(len(_IPC_FILE_MAGIC)) == _IPC_FILE_MAGIC
+            stream.seek(0)
+            options = pa.ipc.IpcReadOptions(use_threads=False)
+            yield (
+                (pa.ipc.open_file if is_file else pa.ipc.open_stream)(stream, options=options),
+                stream,
+            )
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        with self._open() as (reader, stream):
+            if isinstance(reader, pa.RecordBatchStreamReader):
+                yield from reader
+                if stream.read(1):
+                    raise InputError(
+                        f"{self.location} goes on past the end of its Arrow stream. "
+                        "Save each stream as a file of its own."
+                    )
+            else:
+                yield from map(reader.get_batch, range(*self.section or [self._batch_count]))
+
+    def _count_rows(self) -> int:
+        return sum(map(len, self._batches()))
+
+    def _chunks(
+        self, start: int, positions: Sequence[int], numbers: Collection[int]
+    ) -> Iterator[tuple[int, Chunk]]:
+        def slices() -> Iterator[pa.RecordBatch]:
+            for batch in self._batches():
+                size = max(MIN_CHUNK_ROWS, 8 * CHUNK_VALUES * len(batch) // max(batch.nbytes, 1))
+                yield from (batch.slice(row, size) for row in range(0, len(batch), size))
+
+        return self._as_chunks(slices(), 0, positions)
+
+
+def _place(first_row: int, row: int) -> str:
+    return f"row {first_row + row}"

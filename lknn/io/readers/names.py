@@ -1,0 +1,83 @@
+"""Matching the names that users type to the columns and arrays of a file."""
+
+import difflib
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+
+from lknn.errors import InputError
+from lknn.io.errors import shown
+
+# What pandas and Dask call an index that had no name.
+UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__")
+SUGGESTIONS = 5
+# The words of a name, parted at punctuation, at digits and at the capitals of CamelCase.
+_WORDS = re.compile(r"[A-Z]+(?![^\W\dA-Z_])|[A-Z]?[^\W\dA-Z_]+|[#№]")
+_ID_WORDS = {"id", "uid", "uuid", "guid", "identifier"}
+_ROW_NUMBER = re.compile(r"#|index|idx|level_\d|row[ _.]?(id|n[or]|num|number|index|names?)?")
+_JOINED_ID = re.compile(r"(?!.*(paid|acid|quid|fluid|valid|grid|brid|lipid|solid|humid|bid)$).+id")
+_NUMBERING_WORDS = {"no", "nr", "num", "number", "key", "pk", "serial", "idx", "#", "№"}
+
+
+def fold(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def is_unnamed(name: str) -> bool:
+    return UNNAMED.fullmatch(name) is not None
+
+
+def names_an_id(name: str) -> bool:
+    """Such as Id, PassengerId, store_id or id_client; but not acid or humid."""
+    words = [word.lower() for word in _WORDS.findall(name)]
+    return bool(words) and (words[0] in _ID_WORDS or words[-1] in _ID_WORDS)
+
+
+def names_the_rows(name: str) -> bool:
+    """What pandas, R and databases call a row's number when they write it as a column."""
+    return _ROW_NUMBER.fullmatch(fold(name)) is not None
+
+
+def may_name_an_id(name: str) -> bool:
+    """Such as customerid or Serial No., which the column's values must bear out."""
+    words = [word.lower() for word in _WORDS.findall(name)]
+    return bool(words) and (words[-1] in _NUMBERING_WORDS or bool(_JOINED_ID.fullmatch(words[-1])))
+
+
+class Names:
+    """A file's names. An exact match wins; else letter case and spaces are forgiven."""
+
+    def __init__(self, location: str, names: Sequence[str], noun: str = "column") -> None:
+        self._location = location
+        self._names = names
+        self._noun = noun
+        self._by_fold: dict[str, list[int]] = defaultdict(list)
+        for position, name in enumerate(names):
+            self._by_fold[fold(name)].append(position)
+
+    def find(self, wanted: str) -> int | None:
+        close = self._by_fold.get(fold(wanted), [])
+        matches = [position for position in close if self._names[position] == wanted] or close
+        if len(matches) > 1:
+            raise InputError(
+                f"{self._location}: {self._noun}s {matches[0] + 1} and {matches[1] + 1} of the "
+                f"header are both named {shown(wanted)}. Rename one of them."
+            )
+        return matches[0] if matches else None
+
+    def require(self, wanted: str, purpose: str) -> int:
+        position = self.find(wanted)
+        if position is not None:
+            return position
+        closest = difflib.get_close_matches(fold(wanted), self._by_fold, SUGGESTIONS, cutoff=0)
+        listed = ", ".join(shown(self._names[self._by_fold[name][0]]) for name in closest)
+        raise InputError(
+            f"{self._location} has no {self._noun} named {shown(wanted)} ({purpose}).\n"
+            f"The closest names in it: {listed or 'none'}."
+        )
+
+    def find_role(self, wanted: str | None, option: str, required: bool) -> int | None:
+        if wanted is None:
+            return None
+        return self.require(wanted, option) if required else self.find(wanted)

@@ -1,0 +1,47 @@
+"""Choosing the reader for a table file."""
+
+from collections.abc import Collection
+
+from lknn import paths
+from lknn.config import ReadOptions
+from lknn.errors import InputError
+from lknn.io.errors import EmptyPartError, no_rows
+from lknn.io.folder_keys import folder_keys
+from lknn.io.readers.arff import ArffTable
+from lknn.io.readers.columnar import ArrowTable, ParquetTable
+from lknn.io.readers.delimited import DelimitedTable
+from lknn.io.readers.jsonl import JsonLinesTable
+from lknn.io.readers.tables import Table
+from lknn.io.readers.xlsx import XlsxTable
+from lknn.io.suffixes import TABLE_FORMATS, format_of
+
+
+def is_table(location: str, options: ReadOptions) -> bool:
+    return format_of(location, options.input_format) in TABLE_FORMATS
+
+
+def open_table(
+    location: str, options: ReadOptions, known: Collection[str], features: Collection[str] = ()
+) -> Table:
+    """`known` are the names that the file may have, and `features` those that it must. They help
+    to find its header and its sheet."""
+    if paths.filesystem(location).size(location) == 0:
+        raise no_rows(location)
+    table: Table
+    match format_of(location, options.input_format):
+        case "delimited":
+            table = DelimitedTable(location, options, known)
+        case "jsonl":
+            table = JsonLinesTable(location, options)
+        case "arff":
+            table = ArffTable(location, options)
+        case "xlsx":
+            table = XlsxTable(location, options, known, features)
+        case "arrow":
+            table = ArrowTable(location, options)
+        case _:
+            table = ParquetTable(location, options)
+    if table.rows == 0:
+        raise no_rows(location, EmptyPartError if table.typed else InputError)
+    table.add_folder_keys(folder_keys(location))
+    return table

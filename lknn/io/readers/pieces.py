@@ -1,0 +1,55 @@
+"""Converted rows, regrouped from the sizes that suit a reader into the batches asked for."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from lknn.io.readers import cells
+from lknn.io.records import Batch
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`columns` holds any of labels, targets and ids, and each category under its number."""
+
+    numbers: np.ndarray
+    columns: dict[str | int, pa.Array]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: slice) -> "Piece":
+        return Piece(self.numbers[rows], {key: c[rows] for key, c in self.columns.items()})
+
+
+def regroup(pieces: Iterable[Piece], rows: int) -> Iterator[Batch]:
+    held: list[Piece] = []
+    room = rows
+    for piece in pieces:
+        while len(piece) >= room:
+            yield as_batch([*held, piece[:room]])
+            piece, held, room = piece[room:], [], rows
+        if len(piece):
+            held.append(piece)
+            room -= len(piece)
+    if held:
+        yield as_batch(held)
+
+
+def as_batch(pieces: list[Piece]) -> Batch:
+    matrices = [piece.numbers for piece in pieces]
+    numbers = np.concatenate(matrices) if len(pieces) > 1 else matrices[0]
+    columns = {
+        key: pa.concat_arrays([piece.columns[key] for piece in pieces]) for key in pieces[0].columns
+    }
+    labels, targets = columns.get("labels"), columns.get("targets")
+    return Batch(
+        # Numba would compile its kernels a second time for read-only arrays.
+        numbers=np.require(numbers, requirements=["C", "W"]),
+        categories=tuple(cells.coded(c) for key, c in columns.items() if isinstance(key, int)),
+        labels=None if labels is None else cells.coded(labels),
+        targets=None if targets is None else targets.to_numpy(zero_copy_only=False, writable=True),
+        ids=columns.get("ids"),
+    )

@@ -1,0 +1,256 @@
+"""Any user's file as a stream of batches in the training schema."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from lknn.config import ReadOptions
+from lknn.errors import InputError
+from lknn.io.errors import BadCellError, reading, shown, wrong_width
+from lknn.io.readers import cells
+from lknn.io.readers.arrays import Arrays, open_arrays
+from lknn.io.readers.binding import bind
+from lknn.io.readers.names import Names
+from lknn.io.readers.opening import is_table, open_table
+from lknn.io.readers.pieces import Piece, regroup
+from lknn.io.readers.tables import Chunk
+from lknn.io.readers.text import Section
+from lknn.io.readers.vectors import as_vectors, prepared
+from lknn.io.records import Batch, Schema, ValueType
+from lknn.io.suffixes import format_of
+
+Converted = TypeVar("Converted")
+MAX_ALIGNED_BYTES = 256 << 20  # larger chunks are decompressed again rather than held
+
+
+class Source(ABC):
+    """One file, checked against the schema. It holds nothing open between calls."""
+
+    location: str
+    rows: int | None  # None unless known without reading the file
+    splittable: bool  # whether a range of rows can be read without those before it
+    id_types: set[ValueType]  # of the ids in the rows read so far
+    _options: ReadOptions
+
+    def batches(self, rows: int, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
+        """Data rows `start` to `stop`. Every batch but the last has exactly `rows` rows."""
+        with reading(self.location):
+            yield from regroup(self._pieces(rows, start, stop), rows)
+
+    def sections(self, size: int) -> list[Section]:
+        """For a file that can be read from its middle, but not from a given row."""
+        return []
+
+    @property
+    def decimal_mark(self) -> str | None:
+        """As far as the rows read so far have shown it."""
+        return None
+
+    @property
+    def skipped_inner_row(self) -> bool:
+        """Whether a row of empty cells, among those read so far, was taken for no row."""
+        return False
+
+    @abstractmethod
+    def split(self, rows: int) -> list[tuple[int, int]]:
+        """Ranges of about that many rows that cover a splittable file."""
+
+    @abstractmethod
+    def _pieces(self, rows: int, start: int, stop: int | None) -> Iterator[Piece]: ...
+
+
+def open_source(
+    location: str,
+    schema: Schema,
+    options: ReadOptions,
+    *,
+    training: bool,
+    section: Section | None = None,
+) -> Source:
+    """Training files must hold the label, target and id columns; query files may."""
+    with reading(location):
+        if is_table(location, options):
+            return TableSource(location, schema, options, training, section)
+        return ArraySource(location, schema, options, training)
+
+
+def _as_targets(column: pa.Array, mark: str | None) -> pa.Array:
+    return cells.as_numbers(column, mark).cast(pa.float64(), safe=False)
+
+
+class TableSource(Source):
+    def __init__(
+        self,
+        location: str,
+        schema: Schema,
+        options: ReadOptions,
+        training: bool,
+        section: Section | None,
+    ) -> None:
+        known = [name for name in (*schema.layout, schema.label, schema.target, schema.id) if name]
+        table = open_table(location, options, known, [c.name for c in schema.columns])
+        if options.decimal is None and table.delimiter == schema.delimiter:
+            table.decimal.mark = schema.decimal or table.decimal.mark
+        self._binding = binding = bind(table, schema, training)
+        self._table, self._options, self._training = table, options, training
+        # In a file whose format has a null of its own, a word such as NA is always a label.
+        self._schema = replace(schema, numbered_labels=False) if table.typed else schema
+        self._offsets = {binding.numbers[at]: n for at, n in schema.offsets if binding.numbers}
+        self._missing_words = [
+            {
+                word
+                for word in table.missing_words_of(at)
+                if (name, word) not in schema.literal_words
+            }
+            for name, at in zip(
+                (c.name for c in schema.categories), binding.categories, strict=True
+            )
+        ]
+        self.location, self.rows, self.id_types = location, table.rows, set()
+        self.splittable = table.groups is not None
+        table.section = section
+
+    def sections(self, size: int) -> list[Section]:
+        return self._table.sections(size)
+
+    @property
+    def decimal_mark(self) -> str | None:
+        return self._table.decimal.mark
+
+    @property
+    def skipped_inner_row(self) -> bool:
+        return self._table.skipped_inner_row
+
+    def split(self, rows: int) -> list[tuple[int, int]]:
+        return self._table.split(rows)
+
+    def _pieces(self, rows: int, start: int, stop: int | None) -> Iterator[Piece]:
+        binding = self._binding
+        as_floats = binding.parsed - self._offsets.keys()
+        for row, chunk in self._table.read(binding.positions, as_floats, start):
+            if row + chunk.rows > start:
+                yield self._piece(chunk)[max(start - row, 0) : None if stop is None else stop - row]
+            if stop is not None and row + chunk.rows >= stop:
+                return
+        self._require_keys()
+
+    def _require_keys(self) -> None:
+        """A query file's key that no line turned out to have is a mistake, not a missing value."""
+        if unseen := set() if self._training else self._table.unseen:
+            names = Names(self.location, [name for name in self._table.names if name not in unseen])
+            for column in self._schema.columns:
+                names.require(column.name, "a feature of the training files")
+
+    def _piece(self, chunk: Chunk) -> Piece:
+        table, binding, schema = self._table, self._binding, self._schema
+
+        def convert(at: int, conversion: Callable[..., Converted], *settings: Any) -> Converted:
+            try:
+                return conversion(chunk.columns[at], *settings)
+            except BadCellError as error:
+                where = f"{chunk.place(error.row)}, column {shown(table.names[at])}"
+                raise InputError(f"{self.location}, {where}: {error}") from None
+
+        def feature(at: int) -> pa.Array:
+            if at in binding.flags:
+                return convert(at, cells.as_flags)
+            if at in self._offsets:
+                return convert(at, cells.as_numbers_less, self._offsets[at], mark)
+            # A folder's name is written by a program, whatever mark the files below it use.
+            return convert(at, cells.as_numbers, "." if at in table.folder_keys else mark)
+
+        own = sorted(binding.parsed - table.folder_keys.keys())
+        spelled = [at for at in own if isinstance(chunk.columns[at], pa.StringArray)]
+        table.decimal.settle({table.names[at]: chunk.columns[at] for at in spelled})
+        mark, trim = table.decimal.mark, table.trimmed
+        if binding.vectors is not None:
+            numbers = convert(
+                binding.vectors,
+                as_vectors,
+                schema.width,
+                schema.offsets,
+                self._options.na_values or (),
+            )
+        else:
+            numbers = cells.as_matrix(list(map(feature, binding.numbers)), chunk.rows)
+        columns: dict[str | int, pa.Array] = {
+            order: convert(at, cells.as_categories, self._missing_words[order])
+            for order, at in enumerate(binding.categories)
+        }
+        if binding.label is not None:
+            columns["labels"] = convert(binding.label, cells.as_labels, schema, trim)
+        if binding.target is not None:
+            columns["targets"] = convert(binding.target, _as_targets, mark)
+        if binding.id is not None:
+            columns["ids"] = convert(binding.id, cells.as_text, trim)
+            self._note_id_type(chunk.columns[binding.id].type, columns["ids"])
+        return Piece(numbers, columns)
+
+    def _note_id_type(self, kind: pa.DataType, ids: pa.Array) -> None:
+        if self._table.typed and kind != pa.null():
+            self.id_types.add(cells.value_type(kind))
+        elif not self._table.typed:
+            self.id_types.add("int64" if cells.are_plain_integers(ids) else "string")
+
+
+class ArraySource(Source):
+    rows: int
+
+    def __init__(self, location: str, schema: Schema, options: ReadOptions, training: bool) -> None:
+        if schema.categories:
+            raise InputError(
+                f"{location} holds an array, but the training files have category columns, such "
+                f"as {shown(schema.categories[0].name)}. Give a table with the same columns."
+            )
+        self.location, self._schema, self._options = location, schema, options
+        self.splittable = format_of(location, options.input_format) != "npz"
+        with open_arrays(location, options) as arrays:
+            self._vectors = arrays.features(schema.vectors, training)
+            self.rows, width = arrays.shape(self._vectors)
+            if width != schema.width:
+                raise wrong_width(location, width, schema.width)
+            self._label = arrays.role(schema.label, "--label", training, self.rows)
+            self._target = arrays.role(schema.target, "--target", training, self.rows)
+            self._id = arrays.role(schema.id, "--id", training, self.rows)
+            self.id_types = {arrays.value_type(self._id)} if self._id else set()
+            chunk_rows = arrays.chunk_rows(self._vectors)
+            chunk_bytes = chunk_rows * width * arrays.members[self._vectors].dtype.itemsize
+        self._aligned_rows = chunk_rows if chunk_bytes <= MAX_ALIGNED_BYTES else 1
+
+    def _aligned(self, rows: int) -> int:
+        return max(1, round(rows / self._aligned_rows)) * self._aligned_rows
+
+    def split(self, rows: int) -> list[tuple[int, int]]:
+        return list(pairwise([*range(0, self.rows, self._aligned(rows)), self.rows]))
+
+    def _pieces(self, rows: int, start: int, stop: int | None) -> Iterator[Piece]:
+        stop = self.rows if stop is None else min(stop, self.rows)
+        step = self._aligned(rows)
+        with open_arrays(self.location, self._options) as arrays:
+            for first in range(start, stop, step):
+                yield self._piece(arrays, first, min(first + step, stop))
+
+    def _piece(self, arrays: Arrays, start: int, stop: int) -> Piece:
+        def convert(name: str, conversion: Callable[..., pa.Array], *settings: Any) -> pa.Array:
+            column, codes = arrays.column(name, start, stop), self._options.na_values
+            try:
+                return conversion(cells.without(column, codes) if codes else column, *settings)
+            except BadCellError as error:
+                where = f"row {start + error.row}, array {shown(name)}"
+                raise InputError(f"{self.location}, {where}: {error}") from None
+
+        columns: dict[str | int, pa.Array] = {}
+        if self._label:
+            columns["labels"] = convert(self._label, cells.as_labels, self._schema, False)
+        if self._target:
+            columns["targets"] = convert(self._target, _as_targets, ".")
+        if self._id:
+            columns["ids"] = convert(self._id, cells.as_text, False)
+        vectors = arrays.vectors(self._vectors, start, stop)
+        return Piece(
+            prepared(vectors, self._schema.offsets, self._options.na_values or ()), columns
+        )

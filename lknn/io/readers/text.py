@@ -1,0 +1,124 @@
+"""A text file as whole lines, whatever its compression, encoding and line ends."""
+
+import codecs
+import io
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import IO
+
+import charset_normalizer
+import pyarrow as pa
+
+from lknn import limits, paths
+from lknn.errors import InputError
+from lknn.io.errors import shown
+from lknn.io.suffixes import split_name
+
+ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb18030"]
+ENCODING_SAMPLE_BYTES = 1 << 20
+BLOCK_CHARACTERS = 2 << 20
+_SEEKABLE_ENCODINGS = {"utf-8", "ascii", "cp1252", "iso8859-1", "gb18030", "gbk"}
+_LINE_SEARCH_BYTES = 1 << 20
+
+Section = tuple[int, int]  # a range of bytes
+
+
+@contextmanager
+def _open_bytes(location: str) -> Iterator[IO[bytes]]:
+    with paths.filesystem(location).open(location, "rb", block_size=8 << 20) as file:
+        compression = split_name(location)[2]
+        yield io.BufferedReader(pa.input_stream(file, compression)) if compression else file
+
+
+def find_encoding(location: str, given: str | None) -> str:
+    if given is not None:
+        try:
+            return codecs.lookup(given).name
+        except LookupError:
+            raise InputError(f"--encoding {shown(given)} is unknown. Try utf-8.") from None
+    with _open_bytes(location) as stream:
+        sample = stream.read(ENCODING_SAMPLE_BYTES)
+    if len(sample) == ENCODING_SAMPLE_BYTES and (end := sample.rfind(b"\n")) > 0:
+        sample = sample[: end + end % 2]  # whole characters, in UTF-16 too
+    readings = charset_normalizer.from_bytes(sample, cp_isolation=ENCODINGS, threshold=math.inf)
+    # They are ranked by how much they look like prose, which a table never does. But bytes
+    # are almost never valid UTF-8 by accident.
+    match = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
+    if match is None:
+        raise InputError(
+            f"{location} is not UTF-8, UTF-16, Windows-1252 or GBK text. "
+            "If it is text, name its encoding with --encoding."
+        )
+    return match.encoding
+
+
+class Lines:
+    """Hands out whole lines, each ended by a line feed. `line` numbers the next one, from 1."""
+
+    def __init__(self, location: str, stream: IO[str], encoding: str) -> None:
+        self.line = 1
+        self._location = location
+        self._stream = stream
+        self._encoding = encoding
+
+    def read(self, characters: int = 0) -> bytes:
+        """That many characters and the rest of their line, as UTF-8. Empty at the end."""
+        text = self._stream.read(characters)
+        rest = self._stream.readline(limits.MAX_LINE_BYTES + 1)
+        text += rest
+        if len(rest) > limits.MAX_LINE_BYTES - characters and (
+            len(text) - text.rfind("\n", 0, -1) > limits.MAX_LINE_BYTES
+        ):
+            raise InputError(
+                f"{self._place(text, len(text) - 1)} is longer than "
+                f"{limits.MAX_LINE_BYTES >> 20} MiB. Put each row on a line of its own."
+            )
+        if self.line == 1:
+            text = text.removeprefix("\ufeff")
+        if text and not text.endswith("\n"):
+            text += "\n"
+        try:
+            block = text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"{self._place(text, error.start)} is not {self._encoding} text. "
+                "Name the file's encoding with --encoding, for example --encoding cp1252."
+            ) from error
+        if (nul := text.find("\0")) >= 0:
+            raise InputError(
+                f"{self._place(text, nul)} holds a zero byte: the file is damaged, or is UTF-16 "
+                "without a byte-order mark. Save it again, or try --encoding utf-16-le."
+            )
+        self.line += block.count(b"\n")
+        return block
+
+    def _place(self, text: str, offset: int) -> str:
+        line = self.line + text.count("\n", 0, offset)
+        return f"{self._location}, line {line}"
+
+
+def line_sections(location: str, encoding: str, size: int) -> list[Section]:
+    """Runs of whole lines, of about `size` bytes; none if the file can only be read in order."""
+    if split_name(location)[2] or codecs.lookup(encoding).name not in _SEEKABLE_ENCODINGS:
+        return []
+    edges, end = [0], paths.filesystem(location).size(location)
+    with paths.filesystem(location).open(location, "rb", block_size=1 << 16) as file:
+        for offset in range(size, end - size // 2, size):
+            file.seek(offset)
+            # Lines may be ended by carriage returns alone, so the search must be bounded.
+            if (found := file.read(_LINE_SEARCH_BYTES).find(b"\n")) >= 0:
+                edges.append(offset + found + 1)
+    return list(pairwise(sorted({*edges, end})))
+
+
+@contextmanager
+def open_lines(location: str, encoding: str, section: Section | None = None) -> Iterator[Lines]:
+    """A section's lines are numbered from its own start."""
+    with _open_bytes(location) as stream:
+        if section:
+            stream.seek(section[0])
+            stream = io.BytesIO(stream.read(section[1] - section[0]))
+        # Bad bytes are escaped here and refused by Lines, which knows their line.
+        yield Lines(location, io.TextIOWrapper(stream, encoding, "surrogateescape"), encoding)

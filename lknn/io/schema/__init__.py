@@ -1,0 +1,1 @@
+"""The schema is inferred from a profile of all the training rows."""

@@ -1,0 +1,242 @@
+"""Deciding, from a profile of all the training rows, how every file of a job is read."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from lknn.config import ReadOptions, Roles
+from lknn.errors import InputError
+from lknn.io.errors import check_width, reading, shown
+from lknn.io.readers import parsing
+from lknn.io.readers.arrays import open_arrays
+from lknn.io.readers.names import Names, fold, is_unnamed, names_an_id
+from lknn.io.readers.opening import is_table
+from lknn.io.records import Column, Schema
+from lknn.io.schema.column_kinds import Doubt, Kind, column_kind, missing_numbers
+from lknn.io.schema.column_problems import Gaps, columns_error, refuse_repeated_header
+from lknn.io.schema.profiles import ColumnProfile, Profile
+from lknn.io.schema.profiling import open_training_table
+from lknn.preprocessing.offsets import Offsets, choose_offsets
+
+_TELLING_ROWS = 20  # in fewer, a feature may equal the labels by chance
+
+
+def outline(location: str, roles: Roles, options: ReadOptions) -> Schema:
+    """What one training file shows by its header alone. A misspelt name fails here, at once."""
+    with reading(location):
+        if not is_table(location, options):
+            return _array_schema(location, roles, options)
+        table = open_training_table(location, roles, options)
+    if not table.ragged:
+        _find_roles(names := Names(location, table.names), roles)
+        for name in roles.features or table.names:
+            if not is_unnamed(name) and name not in roles.ignore:
+                names.find(name)  # which refuses two columns of one name
+    layout = tuple(table.own_names)
+    return Schema(0, layout=layout, delimiter=table.delimiter, decimal=options.decimal)
+
+
+def infer_schema(
+    location: str,
+    outlined: Schema,
+    profile: Profile,
+    roles: Roles,
+    options: ReadOptions,
+    allow_gaps: bool,
+) -> Schema:
+    """`outlined` is the outline of the file at `location`. One error lists every problem."""
+    if not outlined.layout:
+        return replace(outlined, offsets=_vector_offsets(profile.arrays))
+    columns = profile.columns
+    names = Names(location, [column.name for column in columns])
+    label, target, ids = (None if at is None else columns[at] for at in _find_roles(names, roles))
+    features = _candidates(location, profile, names, roles)
+    refuse_repeated_header(
+        [*features, *filter(None, (label, target))], roles, options, outlined.layout
+    )
+    copies = [] if roles.features else _copies(features, roles)
+    features = [column for column in features if column.name not in copies]
+    kinds = _kinds(profile, features, names, roles)
+    found_ids = [column for column in features if kinds[column.name] == "id"]
+    # Where several columns name the rows, one called id is the likeliest to be wanted in results.
+    found_ids.sort(key=lambda column: (fold(column.name) != "id", not names_an_id(column.name)))
+    ids = ids or (found_ids.pop(0) if found_ids else None)
+    features = [column for column in features if kinds[column.name] != "id"]
+    check_width(location, len(features))
+
+    numbered = label is not None and options.na_values is None and _has_numbered_classes(label)
+    doubts = [(c, kind) for c in features if isinstance(kind := kinds[c.name], Doubt)]
+    gaps = [] if allow_gaps else _gaps(profile, features, kinds, label, target, numbered)
+    if doubts or gaps:
+        raise columns_error(
+            location, doubts, gaps, roles, ids.name if ids else None, options, outlined.layout
+        )
+
+    label_type: Any = min(label.types) if label and len(label.types) == 1 else "text"
+    schema = replace(
+        outlined,
+        label=label.name if label else None,
+        target=target.name if target else None,
+        id=ids.name if ids else None,
+        label_type="string" if label_type == "text" else label_type,
+        untyped_labels=label is not None and label_type == "text" and "string" not in label.types,
+        numbered_labels=numbered,
+        layout=_layout(outlined, profile),
+        left_out=(*copies, *(column.name for column in found_ids)),
+    )
+    if kinds[features[0].name] == "vectors":
+        return _with_vectors(location, schema, features[0], profile)
+    return _with_columns(schema, features, kinds, profile)
+
+
+def _array_schema(location: str, roles: Roles, options: ReadOptions) -> Schema:
+    if len(roles.features) > 1 or roles.ignore or roles.categories or roles.numbers:
+        raise InputError(
+            f"{location} holds arrays, whose columns have no names. "
+            "--features may name one array; --ignore, --categories and --numbers need a table."
+        )
+    with open_arrays(location, options) as arrays:
+        wanted = roles.features[0] if roles.features else None
+        vectors = arrays.features(wanted, training=True, required=True)
+        rows, width = arrays.shape(vectors)
+        label = arrays.role(roles.label, "--label", True, rows)
+        return Schema(
+            width,
+            vectors=vectors,
+            label=label,
+            target=arrays.role(roles.target, "--target", True, rows),
+            id=arrays.role(roles.id, "--id", True, rows),
+            label_type=arrays.value_type(label),
+            decimal=options.decimal,
+        )
+
+
+def _find_roles(names: Names, roles: Roles) -> list[int | None]:
+    """The label's, the target's and the id's positions."""
+    given = {"--label": roles.label, "--target": roles.target, "--id": roles.id}
+    return [names.find_role(name, option, True) for option, name in given.items()]
+
+
+def _candidates(location: str, profile: Profile, names: Names, roles: Roles) -> list[ColumnProfile]:
+    """The columns that are features unless their values say otherwise."""
+    columns, taken = profile.columns, set(_find_roles(names, roles))
+    ignored = {names.require(name, "--ignore") for name in roles.ignore}
+    if roles.features:
+        chosen = list(dict.fromkeys(names.require(name, "--features") for name in roles.features))
+        for at in taken.intersection(chosen) - {None}:
+            raise InputError(
+                f"{location}: column {shown(columns[at or 0].name)} is the label, target or id, "
+                "so it cannot be a feature too. Take it out of --features."
+            )
+        return [columns[at] for at in chosen]
+    # A key that every row shares may be that of any folder above the data, such as run=7.
+    constant = {c.name for c in columns if c.name in profile.folder_keys and _is_constant(c)}
+    aside = (profile.indexes | constant) - {*roles.numbers, *roles.categories}
+    named = [c.name for c in columns if not is_unnamed(c.name) and c.name not in aside]
+    # Looking each name up refuses two columns of one name.
+    found = [names.require(name, "a feature") for name in named if name not in roles.ignore]
+    return [columns[at] for at in found if at not in taken and at not in ignored]
+
+
+def _copies(features: Sequence[ColumnProfile], roles: Roles) -> list[str]:
+    """The columns from which labels, targets or ids that were given as arrays were taken."""
+    same = [c for c in features if c.copied_rows == c.rows >= _TELLING_ROWS and not _is_constant(c)]
+    names = [c.name for c in same if c.name not in (*roles.numbers, *roles.categories)]
+    return names if len(names) < len(features) else []
+
+
+def _is_constant(column: ColumnProfile) -> bool:
+    return len(column.lowest) + len(column.lowest_words) + bool(column.missing) <= 1
+
+
+def _kinds(
+    profile: Profile, features: Sequence[ColumnProfile], names: Names, roles: Roles
+) -> dict[str, Kind | Doubt]:
+    def named(option: str, listed: Sequence[str]) -> set[str]:
+        return {profile.columns[names.require(name, option)].name for name in listed}
+
+    categories, numbers = named("--categories", roles.categories), named("--numbers", roles.numbers)
+    headers = [(file, set(map(fold, header))) for file, header in profile.headers]
+    kinds: dict[str, Kind | Doubt] = {}
+    for column in features:
+        name = column.name
+        if lacking := next((file for file, header in headers if fold(name) not in header), None):
+            kinds[name] = Doubt(f"is in other training files, but not in {lacking}", "use --ignore")
+        elif name in categories:
+            kinds[name] = "category"
+        else:
+            chosen = bool(roles.features) and not column.declared_category
+            kinds[name] = column_kind(column, chosen or name in numbers, len(features) == 1)
+    lists = [name for name, kind in kinds.items() if kind == "vectors"]
+    for name in [name for name in kinds if lists and name != lists[0] and kinds[name] != "id"]:
+        reason = f"cannot be a feature beside the vectors in {shown(lists[0])}"
+        names_rows = isinstance(doubt := kinds[name], Doubt) and doubt.fix == "id"
+        remedy = f"use --ignore, --features {shown(lists[0])}, or --categories if that holds ranges"
+        kinds[name] = Doubt(reason, remedy, "id" if names_rows else "ignore")
+    return kinds
+
+
+def _has_numbered_classes(label: ColumnProfile) -> bool:
+    only_gaps = all(word.lower() in parsing.MISSING_CATEGORY for word, _ in label.lowest_words)
+    is_text = label.zero_padded or "string" in label.types
+    return only_gaps and len(label.lowest) > 1 and not is_text
+
+
+def _gaps(
+    profile: Profile,
+    features: Sequence[ColumnProfile],
+    kinds: dict[str, Kind | Doubt],
+    label: ColumnProfile | None,
+    target: ColumnProfile | None,
+    numbered: bool,
+) -> list[Gaps]:
+    """A JSON Lines key that a line lacks is a gap too."""
+    found = []
+    for column in [*features, *filter(None, (label, target))]:
+        role = "the label" if column is label else "the target" if column is target else "column"
+        numeric = numbered if column is label else kinds.get(column.name) != "category"
+        absent = profile.rows - column.rows if kinds.get(column.name) else 0
+        count = column.missing + absent + numeric * missing_numbers(column)
+        if count and not isinstance(kinds.get(column.name), Doubt):
+            found.append(Gaps(column, role, count, numeric))
+    return found
+
+
+def _layout(outlined: Schema, profile: Profile) -> tuple[str, ...]:
+    """The first file's header. JSON Lines files have none, so it is then all of their keys."""
+    every = tuple(
+        column.name for column in profile.columns if column.name not in profile.folder_keys
+    )
+    return outlined.layout if profile.headers else every
+
+
+def _with_vectors(location: str, schema: Schema, column: ColumnProfile, profile: Profile) -> Schema:
+    width = max(column.lengths, key=lambda length: length[1], default=(1, 0))[0]
+    check_width(location, width)
+    column.add_vectors([], profile.arrays.vector_range)
+    return replace(schema, width=width, vectors=column.name, offsets=_vector_offsets(column))
+
+
+def _vector_offsets(column: ColumnProfile) -> Offsets:
+    return choose_offsets(*column.vector_range) if column.vector_range else ()
+
+
+def _with_columns(
+    schema: Schema, features: Sequence[ColumnProfile], kinds: dict[str, Any], profile: Profile
+) -> Schema:
+    numbers = [column for column in features if kinds[column.name] != "category"]
+    # A float that large has been rounded already, and taking off an offset would gain nothing.
+    exact = [isinstance(c.low, int) or isinstance(c.high, int) for c in numbers]
+    ends = [(c.low or 0, c.high or 0) if e else (0, 0) for c, e in zip(numbers, exact, strict=True)]
+    return replace(
+        schema,
+        width=len(numbers),
+        columns=tuple(Column(column.name, kinds[column.name]) for column in features),
+        offsets=choose_offsets((low for low, _ in ends), (high for _, high in ends)),
+        literal_words=tuple(
+            (column.name, word.lower())
+            for column in features
+            for word, _ in column.lowest_words
+            if kinds[column.name] == "category" and word.lower() in parsing.MISSING_CATEGORY[1:]
+        ),
+    )

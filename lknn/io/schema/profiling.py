@@ -1,0 +1,217 @@
+"""Reading a training file through, to count what its columns hold."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lknn import limits
+from lknn.config import ReadOptions, Roles
+from lknn.io.errors import check_width, reading
+from lknn.io.readers import parsing
+from lknn.io.readers.arrays import open_arrays
+from lknn.io.readers.names import Names, is_unnamed, names_an_id
+from lknn.io.readers.opening import is_table, open_table
+from lknn.io.readers.tables import Chunk, Table
+from lknn.io.readers.text import Section
+from lknn.io.schema.profiles import ColumnProfile, Profile
+from lknn.io.schema.value_counts import ValueCounter, integer_range
+from lknn.preprocessing.offsets import EXACT, may_need_offsets
+
+_GATHERED_VALUES = 1 << 21
+_TRIED_ROWS = 64
+
+
+def profile_file(
+    location: str,
+    roles: Roles,
+    options: ReadOptions,
+    layout: Sequence[str] = (),
+    rows: tuple[int, int | None] = (0, None),
+    section: Section | None = None,
+) -> Profile:
+    """`layout` is the first training file's header. `rows` must begin and end with its groups."""
+    with reading(location):
+        if not is_table(location, options):
+            return _profile_arrays(location, roles, options)
+        table = open_training_table(location, roles, options, layout)
+        table.section = section
+        return _Profiler(table, roles).run(*rows)
+
+
+def open_training_table(
+    location: str, roles: Roles, options: ReadOptions, layout: Sequence[str] = ()
+) -> Table:
+    """A file with no header takes the names in `layout`, if it has as many columns."""
+    named = (roles.label, roles.target, roles.id, *roles.features, *roles.ignore)
+    known = [name for name in (*named, *roles.categories, *roles.numbers, *layout) if name]
+    table = open_table(location, options, known)
+    for names in ([name for name in layout if not is_unnamed(name)], layout):
+        if not table.has_header and len(names) == sum(map(bool, table.own_names)):
+            table.names[: len(names)] = names
+    return table
+
+
+def _profile_arrays(location: str, roles: Roles, options: ReadOptions) -> Profile:
+    profile = Profile()
+    with open_arrays(location, options) as arrays:
+        name = arrays.features(roles.features[0] if roles.features else None, training=True)
+        rows, width = arrays.shape(name)
+        if may_need_offsets(arrays.members[name].dtype):
+            step = max(_GATHERED_VALUES // width, arrays.chunk_rows(name))
+            for start in range(0, rows, step):
+                values = arrays.vectors(name, start, min(start + step, rows))
+                profile.arrays.add_vectors([], integer_range(values))
+            profile.arrays.vectors = rows
+    return profile
+
+
+class _Profiler:
+    """Counts one table. Its plain number columns are gathered and counted as matrices, since a
+    call for each column of each chunk would take a wide table longer than reading it does."""
+
+    def __init__(self, table: Table, roles: Roles) -> None:
+        self._table, self._roles = table, roles
+        self._counter = ValueCounter(table.location, table.decimal.presume_point)
+        self._columns: dict[int, ColumnProfile] = {}
+        self._gathered: dict[tuple[int, ...], list[np.ndarray]] = {}
+        self._gathered_values = 0
+        self._wordy: set[int] = set()  # the columns that are counted one by one
+        self._find = functools.lru_cache(maxsize=1)(self._positions)
+
+    def run(self, start: int, stop: int | None) -> Profile:
+        table, rows = self._table, 0
+        # A column of vectors is most of its file, and its first rows tell all that is needed.
+        lists = set(filter(self._is_wanted, table.float_vectors))
+        for at in lists:
+            for _, chunk in table.read([at], start=start):
+                self._add_column(at, chunk.columns[at])
+                if self._columns[at].vectors:
+                    break
+        for row, chunk in table.read_wanted(
+            lambda at: at not in lists and self._is_wanted(at), start
+        ):
+            if len(chunk.columns) > limits.MAX_COLUMNS + 3:  # the label, target and id
+                check_width(table.location, len(chunk.columns))
+            self._add_chunk(chunk)
+            rows += chunk.rows
+            if stop is not None and row + chunk.rows >= stop:
+                break
+        self._count_gathered()
+        columns = [self._column(at) for at in range(len(table.names))]
+        for at in lists:
+            columns[at].rows = rows
+        for at in table.copies:
+            columns[at].copied_rows = rows
+        return Profile(
+            rows,
+            columns,
+            [] if table.ragged else [(table.location, table.names)],
+            {table.names[at] for at in table.indexes},
+            {table.names[at] for at in table.folder_keys},
+        )
+
+    def _positions(self, count: int) -> dict[str, set[int | None]]:
+        """The columns that each option names, among the `count` that have been met so far."""
+        names = Names(self._table.location, self._table.names)
+        given = {
+            role: (n,) if isinstance(n, str) else n or () for role, n in vars(self._roles).items()
+        }
+        return {role: set(map(names.find, listed)) for role, listed in given.items()}
+
+    def _has_role(self, at: int, *roles: str) -> bool:
+        return any(at in self._find(len(self._table.names))[role] for role in roles)
+
+    def _is_wanted(self, at: int) -> bool:
+        if self._has_role(at, "label", "target", "features"):
+            return True
+        aside = is_unnamed(self._table.names[at]) or at in self._table.indexes
+        if self._roles.features or self._has_role(at, "id", "ignore"):
+            return False
+        return not aside or self._has_role(at, "numbers", "categories")
+
+    def _column(self, at: int) -> ColumnProfile:
+        if at not in self._columns:
+            name, declared = self._table.names[at], at in self._table.categories
+            self._columns[at] = ColumnProfile(name, declared_category=declared)
+            if names_an_id(name) or self._has_role(at, "label"):
+                self._wordy.add(at)
+        return self._columns[at]
+
+    def _add_chunk(self, chunk: Chunk) -> None:
+        text, stored = [], []
+        for at, column in chunk.columns.items():
+            self._column(at)
+            if at not in self._wordy and column.type == pa.string():
+                text.append(at)
+            elif at not in self._wordy and _is_plain(column.type):
+                stored.append(at)
+            else:
+                self._add_column(at, column)
+        if stored:
+            matrix = np.array([chunk.columns[at].to_numpy(False) for at in stored], np.float64)
+            self._gather(stored, matrix, chunk)
+        self._add_text(text, chunk)
+
+    def _add_text(self, positions: list[int], chunk: Chunk) -> None:
+        """As plain numbers, if they all are. Halving finds the columns that are not."""
+        if not positions:
+            return
+        try:
+            # A cast spends long on each value that fails, so a few rows are tried first.
+            for rows in (_TRIED_ROWS, chunk.rows)[chunk.rows <= _TRIED_ROWS :]:
+                text = pa.concat_arrays([chunk.columns[at][:rows] for at in positions])
+                numbers = _plain_numbers(text, self._table.missing_words)
+        except pa.ArrowInvalid:
+            if len(positions) > 1:
+                self._add_text(positions[: len(positions) // 2], chunk)
+                self._add_text(positions[len(positions) // 2 :], chunk)
+            else:
+                self._wordy.add(positions[0])
+                self._add_column(positions[0], chunk.columns[positions[0]])
+            return
+        self._gather(positions, numbers.reshape(len(positions), -1), chunk)
+
+    def _gather(self, positions: list[int], matrix: np.ndarray, chunk: Chunk) -> None:
+        """`matrix` has a row for each of the columns at `positions`."""
+        if (huge := (np.abs(matrix) >= EXACT).any(axis=1)).any():
+            for at in np.compress(huge, positions).tolist():
+                self._add_column(at, chunk.columns[at])
+            positions, matrix = np.compress(~huge, positions).tolist(), matrix[~huge]
+        self._gathered.setdefault(tuple(positions), []).append(matrix)
+        self._gathered_values += matrix.size
+        if self._gathered_values >= _GATHERED_VALUES:
+            self._count_gathered()
+
+    def _count_gathered(self) -> None:
+        for positions, matrices in self._gathered.items():
+            for at, values in zip(positions, np.hstack(matrices), strict=True):
+                self._columns[at].rows += len(values)
+                self._counter.add_numbers(self._columns[at], values)
+        self._gathered, self._gathered_values = {}, 0
+
+    def _add_column(self, at: int, column: pa.Array) -> None:
+        words = ("",) if self._has_role(at, "label") else self._table.missing_words_of(at)
+        typed = self._table.typed and at not in self._table.folder_keys
+        self._counter.add_column(self._column(at), column, words, typed)
+
+
+def _is_plain(kind: pa.DataType) -> bool:
+    return pa.types.is_floating(kind) or pa.types.is_integer(kind)
+
+
+def _plain_numbers(text: pa.Array, missing: Sequence[str]) -> np.ndarray:
+    """Raises unless each value is missing or a number that needs no closer look."""
+    try:
+        numbers = text.cast(pa.float64())
+    except pa.ArrowInvalid:
+        text = pc.ascii_trim_whitespace(text)
+        gaps = pc.is_in(pc.ascii_lower(text), pa.array(missing, pa.string()))
+        numbers = parsing.null_where(gaps, text).cast(pa.float64())
+    if pc.any(pc.and_(pc.starts_with(text, "0"), pc.greater_equal(numbers, 1.0))).as_py():
+        raise pa.ArrowInvalid("zero-padded")
+    if np.isinf(values := numbers.to_numpy(zero_copy_only=False)).any():
+        raise pa.ArrowInvalid("it may be the word INF")
+    return values

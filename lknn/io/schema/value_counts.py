@@ -1,0 +1,136 @@
+"""Adding the values of one column to its profile."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lknn.io.errors import BadCellError
+from lknn.io.readers import cells, parsing, vectors
+from lknn.io.schema.profiles import KEPT_NUMBERS, KEPT_WORDS, ColumnProfile
+from lknn.preprocessing.offsets import EXACT, may_need_offsets
+
+_GROUPED = r"^[+-]?[1-9]\d{0,2}([%s ']\d{3})+$"
+
+
+@dataclass(frozen=True)
+class ValueCounter:
+    """For the columns of one file."""
+
+    location: str
+    presume_point: bool  # see `parsing.DecimalMark`
+
+    def add_column(
+        self, profile: ColumnProfile, column: pa.Array, missing: Sequence[str], typed: bool
+    ) -> None:
+        """`missing` are the words that stand for a missing value, and `typed` is as for a table."""
+        profile.rows += len(column)
+        self._add_missing(profile, column.null_count)
+        if not len(column := column.drop_null() if column.null_count else column):
+            return
+        profile.types.add(cells.value_type(column.type) if typed else "text")
+        if vectors.is_vector_type(column.type):
+            _add_vectors(profile, column)
+        elif pa.types.is_floating(column.type):
+            self.add_numbers(profile, column.to_numpy().astype(np.float64))
+        elif pa.types.is_integer(column.type):
+            self.add_numbers(profile, column.to_numpy())
+        elif column.type in (pa.string(), pa.bool_()) or cells.is_numeric(column.type):
+            self._add_spelled(profile, pc.utf8_trim_whitespace(column.cast(pa.string())), missing)
+        else:
+            profile.other_type = "dates or times" if pa.types.is_temporal(column.type) else None
+            profile.other_type = profile.other_type or f"{column.type} values"
+
+    def _add_spelled(self, profile: ColumnProfile, text: pa.Array, missing: Sequence[str]) -> None:
+        counted = pc.value_counts(text)
+        values, counts = counted.field("values"), counted.field("counts").to_numpy()
+        plain = parsing.plain(values)
+        is_missing, is_number, is_vector = (
+            mask.fill_null(False).to_numpy(zero_copy_only=False)
+            for mask in (
+                pc.is_in(pc.utf8_lower(values), pa.array(missing, pa.string())),
+                pc.match_substring_regex(plain, parsing.ANY_NUMBER),
+                vectors.spells_vector(values),
+            )
+        )
+        self._add_missing(profile, int(counts[is_missing].sum()))
+        # INF is a category among words and a missing value among numbers, just as None is.
+        plain = parsing.null_where(pc.match_substring_regex(plain, parsing.INFINITE), plain)
+        is_number = is_number & plain.is_valid().to_numpy(zero_copy_only=False)
+        if is_number.any():
+            self._add_spelled_numbers(profile, plain.filter(is_number), counts[is_number])
+        if is_vector.any():
+            _add_vectors(profile, values.filter(is_vector), counts[is_vector])
+        if (is_word := ~(is_missing | is_number | is_vector)).any():
+            words, counts = values.filter(is_word), counts[is_word]
+            stray = pc.min(words.filter(plain.filter(is_word).is_valid())).as_py()
+            lowest = pc.bottom_k_unstable(words, KEPT_WORDS).to_numpy()
+            profile.words += int(counts.sum())
+            profile.add_words(
+                list(zip(words.take(lowest).to_pylist(), counts[lowest].tolist(), strict=True)),
+                stray and (stray, self.location),
+            )
+
+    def _add_spelled_numbers(
+        self, profile: ColumnProfile, text: pa.Array, counts: np.ndarray
+    ) -> None:
+        """The decimal mark is not settled yet, so 1,234 counts as whole. It could be an id."""
+        marks = "," if self.presume_point else ",."
+        grouped = pc.match_substring_regex(text, _GROUPED % marks)
+        text = pc.if_else(grouped, pc.replace_substring_regex(text, "[., ']", ""), text)
+        text = pc.replace_substring_regex(text, r"^([+-]?\d+)[.,]0*$", r"\1")
+        padded = pc.binary_length(text.filter(pc.match_substring_regex(text, r"^0\d+$")))
+        profile.zero_padded = max(profile.zero_padded, pc.max(padded).as_py() or 0)
+        is_integer = cells.spells_integer(text)
+        if is_integer.any():
+            integers = cells.exact_integers(text.filter(is_integer))
+            self.add_numbers(profile, np.repeat(integers, counts[is_integer]))
+        # Of the marks that are left in a number, the last is the decimal one.
+        rest = pc.replace_substring_regex(text.filter(~is_integer), r"[.,](\d*(e.*)?)$", r"_\1")
+        rest = pc.replace_substring(pc.replace_substring_regex(rest, "[., ']", ""), "_", ".")
+        self.add_numbers(profile, np.repeat(rest.cast(pa.float64()), counts[~is_integer]))
+
+    def add_numbers(self, profile: ColumnProfile, values: np.ndarray) -> None:
+        """`values` are float64, or integers of any size."""
+        if is_float := values.dtype.kind == "f":
+            finite = np.isfinite(values)
+            self._add_missing(profile, len(values) - int(finite.sum()))
+            values = values if finite.all() else values[finite]
+        if not len(values):
+            return
+        profile.numbers += len(values)
+        profile.whole += int((values == np.rint(values)).sum()) if is_float else len(values)
+        kind = float if is_float else int
+        profile.add_range(kind(values.min()), kind(values.max()))
+        if profile.is_settled:
+            return
+        if not is_float and max(-int(values.min()), int(values.max())) > EXACT:
+            values = values % EXACT  # which keeps them apart, as rounding would not
+        lowest, counts = np.unique(values.astype(np.float64), return_counts=True)
+        profile.add_lowest(lowest[:KEPT_NUMBERS], counts[:KEPT_NUMBERS])
+
+    def _add_missing(self, profile: ColumnProfile, count: int) -> None:
+        profile.missing += count
+        profile.first_gap = profile.first_gap or (self.location if count else None)
+
+
+def _add_vectors(
+    profile: ColumnProfile, column: pa.Array, counts: np.ndarray | None = None
+) -> None:
+    profile.vectors += len(column) if counts is None else int(counts.sum())
+    # A cell that is not a whole vector gets its message, with its line, when the rows are read.
+    with contextlib.suppress(BadCellError):
+        lengths, ends = pc.value_counts(vectors.vector_lengths(column).drop_null()), None
+        if len(lengths) == 1 and vectors.holds_long_integers(column.type):
+            ends = integer_range(vectors.as_vectors(column, lengths[0]["values"].as_py()))
+        profile.add_vectors([(n["values"], n["counts"]) for n in lengths.to_pylist()], ends)
+
+
+def integer_range(rows: np.ndarray) -> tuple[list[int], list[int]] | None:
+    """Each column's lowest and highest value, if they are integers that may need an offset."""
+    if not may_need_offsets(rows.dtype):
+        return None
+    return rows.min(axis=0).tolist(), rows.max(axis=0).tolist()

@@ -1,0 +1,111 @@
+"""Telling whether a file has changed, and whether its writer has finished."""
+
+import hashlib
+import math
+import os
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from lknn import paths
+from lknn.io.errors import reading
+from lknn.io.readers.hdf5 import linked_files
+from lknn.io.records import InputFile
+
+Entry = dict[str, Any]  # what fsspec says of one path
+TABLE_LOG = "the log of a table"
+DANGLING = "a link to nothing"
+
+
+def identity(location: str) -> str:
+    """The same string for every path that leads to one file."""
+    return location if paths.is_remote(location) else os.path.realpath(location)
+
+
+def is_folder(location: str, entry: Entry) -> bool:
+    return os.path.isdir(location) if entry.get("islink") else entry["type"] == "directory"
+
+
+def stamped(location: str, entry: Entry | None = None) -> InputFile:
+    """A file or a Zarr folder as it is now. `entry` saves a request where a listing has it."""
+    fs = paths.filesystem(location)
+    entry = entry or fs.info(location)
+    if is_folder(location, entry):
+        entries = fs.find(identity(location), detail=True)
+        stamps = (f"{name} {_stamp(chunk)}" for name, chunk in sorted(entries.items()))
+        size = sum(chunk["size"] for chunk in entries.values())
+        return InputFile(location, size, _hashed(stamps), _touched(location, sorted(entries)))
+    if entry.get("islink"):
+        if not os.path.exists(location):
+            return InputFile(location, 0, DANGLING)  # a bad file, not a bad folder
+        with reading(location):
+            entry = fs.info(identity(location))
+    touched = _touched(location, [location, *linked_files(location)])
+    return InputFile(location, entry["size"], _stamp(entry), touched)
+
+
+def is_unchanged(file: InputFile) -> bool:
+    if file.stamp == TABLE_LOG:
+        return True
+    if file.stamp == DANGLING:
+        return os.path.islink(file.location) and not os.path.exists(file.location)
+    try:
+        return file == stamped(file.location)
+    except FileNotFoundError:
+        return False
+
+
+def content_digest(location: str) -> str:
+    """A hash of all that a file or a folder holds. On S3 the ETags stand for the content."""
+    if paths.is_remote(location):
+        entries = paths.filesystem(location).find(location, detail=True)
+        return _hashed(_stamp(entry) for _, entry in sorted(entries.items()))
+    digests = []
+    for name in _local_files(location):
+        with open(name, "rb") as stream:
+            digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
+    return _hashed(digests)
+
+
+def has_settled(file: InputFile, seconds: float) -> bool:
+    """Whether writers have left it alone for so long."""
+    return time.time() - _last_written(file) >= seconds
+
+
+def last_touched(file: InputFile) -> float:
+    """The latest time of change among a local input's files."""
+    return max((os.stat(name).st_ctime for name in _local_files(file.location)), default=0.0)
+
+
+def _last_written(file: InputFile) -> float:
+    """When a writer last touched it; long ago for an S3 object, which appears only when whole."""
+    fs = paths.filesystem(file.location)
+    if paths.is_remote(file.location):
+        chunks = [] if fs.isfile(file.location) else fs.find(file.location, detail=True).values()
+        return float(max((chunk["LastModified"].timestamp() for chunk in chunks), default=0))
+    try:
+        # A copy can bring along a time of writing from the future, but not a time of change.
+        stats = map(os.stat, _local_files(file.location))
+        return max((min(stat.st_mtime, stat.st_ctime) for stat in stats), default=0.0)
+    except FileNotFoundError:
+        return math.inf
+
+
+def _local_files(location: str) -> list[str]:
+    own = sorted(paths.filesystem(location).find(identity(location)))
+    return [*own, *linked_files(location)]
+
+
+def _stamp(entry: Entry) -> str:
+    return f"{entry['size']}-{entry.get('ETag') or entry.get('mtime')}"
+
+
+def _touched(location: str, names: Iterable[str]) -> str:
+    """`cp -p` keeps a file's time of writing, but no program can set its time of change."""
+    if paths.is_remote(location):
+        return ""
+    return _hashed(str(os.stat(name).st_ctime_ns) for name in names if os.path.exists(name))
+
+
+def _hashed(lines: Iterable[str]) -> str:
+    return hashlib.sha256(os.fsencode("\n".join(lines))).hexdigest()[:32]

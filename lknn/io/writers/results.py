@@ -1,0 +1,135 @@
+"""Writing a job's result as CSV, Parquet or Zarr, and reading one back."""
+
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from lknn import paths
+from lknn.config import RESULT_FORMATS
+from lknn.errors import InputError
+from lknn.io.readers import cells
+from lknn.io.writers.zarr_results import read_zarr, write_zarr
+
+# Text that already has apostrophes before a formula gets one more, so that it can be told apart.
+FORMULA = r"^'*(\s*[=+\-@]|[\t\r])"
+HARMLESS = r"^'*([+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?%?|[+\-/]+|[=@])$"
+GATHERED_ROWS = 1 << 16  # small tables would make small row groups and rewrite Zarr chunks
+GATHERED_BYTES = 32 << 20
+
+
+def write_result(location: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> int:
+    """Write the tables as one result, which appears whole or not at all.
+
+    Returns the number of cells that got an apostrophe to keep a spreadsheet from running them.
+    """
+    suffix = _suffix(location)
+    gathered = _gathered(schema, tables)
+    if suffix == "zarr":
+        write_zarr(location, schema, gathered)
+        return 0
+    with paths.write_whole(location) as stream:
+        if suffix == "csv":
+            return _write_csv(stream, schema, gathered)
+        with pq.ParquetWriter(stream, schema, write_page_checksum=True) as writer:
+            for table in gathered:
+                writer.write_table(table)
+    return 0
+
+
+def read_result(location: str, schema: pa.Schema | None = None) -> pa.Table:
+    """A whole result. A CSV column that `schema` does not name has its type guessed."""
+    suffix = _suffix(location)
+    if suffix == "zarr":
+        return read_zarr(location)
+    content = pa.BufferReader(paths.filesystem(location).cat_file(location))
+    if suffix == "parquet":
+        return pq.ParquetFile(content).read()
+    return pyarrow.csv.read_csv(
+        content,
+        parse_options=pyarrow.csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False),
+        convert_options=pyarrow.csv.ConvertOptions(
+            column_types=schema and _as_written(schema),
+            null_values=[""],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
+        ),
+    )
+
+
+def with_typed_predictions(table: pa.Table, kind: str | None) -> pa.Table:
+    """With any predictions that are text as the numbers or flags for which they stand."""
+    at = table.schema.get_field_index("prediction")
+    if kind in (None, "string") or at < 0 or table.field(at).type != pa.string():
+        return table
+    labels = pc.utf8_ltrim(table.column(at), "+").cast(pa.type_for_alias(kind))
+    return table.set_column(at, "prediction", labels)
+
+
+def _suffix(location: str) -> str:
+    suffix = location.rpartition(".")[2].lower()
+    if suffix not in RESULT_FORMATS:
+        raise InputError(f"{location}: a result's name must end in .csv, .parquet or .zarr.")
+    return suffix
+
+
+def _gathered(schema: pa.Schema, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    held, rows, size = [], 0, 0
+    for table in tables:
+        held.append(table if table.schema == schema else table.cast(schema))
+        rows += table.num_rows
+        size += table.get_total_buffer_size()
+        if rows >= GATHERED_ROWS or size >= GATHERED_BYTES:
+            yield pa.concat_tables(held)
+            held, rows, size = [], 0, 0
+    if held:
+        yield pa.concat_tables(held)
+
+
+def _as_written(schema: pa.Schema) -> pa.Schema:
+    """A CSV result's: with inert names, and one type for all text."""
+
+    def plain(kind: pa.DataType) -> pa.DataType:
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        return pa.string() if cells.is_text(kind) else kind
+
+    names = _inert(pa.array(schema.names, pa.string())).to_pylist()
+    return pa.schema(zip(names, map(plain, schema.types), strict=True))
+
+
+def _inert(text: pa.Array) -> pa.Array:
+    """An apostrophe before whatever a spreadsheet would run as a formula."""
+    formula = pc.match_substring_regex(text, FORMULA)
+    if not pc.any(formula).as_py():
+        return text
+    formula = pc.and_not(formula, pc.match_substring_regex(text, HARMLESS))
+    return pc.if_else(formula, pc.binary_join_element_wise("'", text, ""), text)
+
+
+def as_spelled(table: pa.Table) -> pa.Table:
+    """A result read from CSV, without the apostrophes that made its text inert."""
+
+    def restored(text: pa.ChunkedArray) -> pa.ChunkedArray:
+        rest = pc.utf8_slice_codeunits(text, 1)
+        guarded = pc.and_(pc.starts_with(text, "'"), pc.equal(_inert(rest), text))
+        return pc.if_else(guarded, rest, text)
+
+    columns = [restored(c) if c.type == pa.string() else c for c in table.columns]
+    return pa.table(columns, restored(pa.chunked_array([table.column_names])).to_pylist())
+
+
+def _write_csv(stream: IO[bytes], schema: pa.Schema, tables: Iterable[pa.Table]) -> int:
+    written, guarded = _as_written(schema), 0
+    with pyarrow.csv.CSVWriter(stream, written) as writer:
+        for table in tables:
+            columns = list(map(cells.decoded, table.columns))
+            inert = [_inert(c) if c.type == pa.string() else c for c in columns]
+            writer.write_table(pa.Table.from_arrays(inert, schema=written))
+            changed = (
+                pc.not_equal(a, b) for a, b in zip(columns, inert, strict=True) if a is not b
+            )
+            guarded += sum(mask.true_count for mask in changed)
+    return guarded

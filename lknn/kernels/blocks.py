@@ -1,0 +1,256 @@
+"""The scan's compact copy of the rows, and the queries in the same coordinates.
+
+Each row is kept as signed bytes, around its cell's centre and with a step of its own. How far
+that moves it is measured, so the scan can prove a row too far without reading the real one.
+Panels depend on the CPU, so they are made when an index is loaded and never stored.
+"""
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numba import types
+
+from lknn.kernels.distances import Rows
+from lknn.kernels.jit import aligned_zeros, inlined, kernel
+from lknn.kernels.simd import F32, LANES, Array, Code, Value, Variable, vectorized
+from lknn.kernels.tiles import (
+    DOT,
+    EQUAL_WORDS,
+    QUERY_ZERO,
+    ROW_LEVELS,
+    SHARED_BITS,
+    SIZE,
+    STEP,
+    SUM,
+)
+
+if TYPE_CHECKING:
+    from lknn.metrics import Metric
+
+POINT_LANES = 16  # points are padded with zeros to a multiple of this
+DIRECT_ROWS = 4  # a cell this small gets no block: its true distances cost less
+# The farthest row is scaled to 2**40, unless that leaves a typical one under 2**5. Rows and queries
+# are then clamped to one box, which moves no two apart and keeps their float32 squares finite.
+_FARTHEST_EXPONENT, _TYPICAL_EXPONENT, _CLAMP = 40, 5, 2.0**50
+_STRAY = 4096  # a row so many times farther out than a typical one has no say in its cell's centre
+UNDERFLOW = 1e-15
+_CROWDED_ROWS = 8192  # only a pile of copies, which no centroid can part, makes a cell so large
+
+
+class QuantizedBlocks(NamedTuple):
+    words: np.ndarray  # see tiles.py
+    terms: np.ndarray
+    starts: np.ndarray  # each cell's first block
+    copies: np.ndarray  # every row of the block has this many lower-numbered copies in its cell
+    centres: np.ndarray  # (cells, padded width) float32
+    radii: np.ndarray  # no row of the cell is farther from its centre
+    errors: np.ndarray  # no row of the cell moved by more than this many of its steps
+    origin: np.ndarray
+    scale: float
+    margin: float  # the share of a float32 sum that rounding can change
+
+
+class PreparedQueries(NamedTuple):
+    values: np.ndarray
+    points: np.ndarray  # as the tiles read them
+    moved: np.ndarray  # how far rounding moved each point
+    sizes: np.ndarray
+
+
+def quantize_rows(stored: Rows, metric: "Metric") -> QuantizedBlocks:
+    rows, cell_starts = stored.values, stored.cell_starts
+    sizes, width = np.diff(cell_starts), rows.shape[1]
+    starts = np.r_[0, np.cumsum(np.where(sizes > DIRECT_ROWS, -(-sizes // LANES), 0))]
+    counted = metric.tile_kind in (SHARED_BITS, EQUAL_WORDS)
+    words = aligned_zeros((starts[-1], (width if counted else -(-width // 4)) + 1, LANES), np.int32)
+    terms = aligned_zeros((starts[-1], 2, LANES), np.float32)
+    centres = aligned_zeros((len(sizes), 0 if counted else padded(width)), np.float32)
+    empty = np.zeros(len(sizes))
+    margin = 1e-5 + width * 1.2e-7
+    copies = _count_copies(stored, starts)
+    blocks = QuantizedBlocks(
+        words, terms, starts, copies, centres, empty, empty.copy(), empty[:0], 1.0, margin
+    )
+    if counted:
+        _interleave(_as_words(rows), metric.sizes(rows, width), cell_starts, blocks)
+        return blocks
+    vectors, factors = metric.vectors(rows, width)
+    some = slice(None, None, max(1, len(rows) // 256))
+    origin, extents = np.median(vectors[some] * factors[some, None], axis=0), np.empty(len(rows))
+    _extents(vectors, factors, origin, extents)
+    away = extents[some][extents[some] > 0]
+    typical = np.quantile(away, 0.5, method="lower") if len(away) else extents.max()
+    farthest, usual = math.frexp(extents.max())[1], math.frexp(typical)[1]
+    scale = math.ldexp(1, min(max(_FARTHEST_EXPONENT - farthest, _TYPICAL_EXPONENT - usual), 900))
+    blocks, stray = blocks._replace(origin=origin, scale=scale), extents > _STRAY * typical
+    scratch = np.zeros((2, width))
+    _quantize(vectors, factors, stray, cell_starts, metric.tile_kind, metric.p, blocks, scratch)
+    return blocks
+
+
+def prepare_queries(
+    values: np.ndarray, width: int, metric: "Metric", blocks: QuantizedBlocks
+) -> PreparedQueries:
+    moved, sizes = np.zeros(len(values)), metric.sizes(values, width)
+    if metric.tile_kind in (SHARED_BITS, EQUAL_WORDS):
+        return PreparedQueries(values, _as_words(values).view(np.float32), moved, sizes)
+    points = aligned_zeros((len(values), padded(width)), np.float32)
+    shift_and_scale(*metric.vectors(values, width), blocks.origin, blocks.scale, _CLAMP, points)
+    _rounding(points, moved)
+    return PreparedQueries(values, points, moved, sizes)
+
+
+def padded(width: int, multiple: int = POINT_LANES) -> int:
+    return -(-width // multiple) * multiple
+
+
+def _count_copies(rows: Rows, starts: np.ndarray) -> np.ndarray:
+    """A row with k lower-numbered copies is never among the k nearest, though it ties with them."""
+    copies = np.zeros(starts[-1], np.int64)
+    for cell in np.flatnonzero(np.diff(rows.cell_starts) > _CROWDED_ROWS):
+        span = slice(*rows.cell_starts[cell : cell + 2])
+        values = rows.values[span].view(f"V{rows.values[0].nbytes}").ravel()
+        kinds = np.unique(values, return_inverse=True)[1]
+        order, lower = np.lexsort((rows.row_ids[span], kinds)), np.empty(len(kinds), np.int64)
+        lower[order] = np.arange(len(kinds)) - np.searchsorted(kinds[order], kinds[order])
+        block_starts = np.arange(0, len(kinds), LANES)
+        copies[starts[cell] : starts[cell + 1]] = np.minimum.reduceat(lower, block_starts)
+    return copies
+
+
+def _as_words(encoded: np.ndarray) -> np.ndarray:
+    if encoded.dtype == np.uint32:
+        return encoded.view(np.int32)
+    # Equal values stay equal in float32; adding zero makes -0.0 and 0.0 one word.
+    with np.errstate(over="ignore"):
+        return (encoded.astype(np.float32) + np.float32(0)).view(np.int32)
+
+
+@kernel
+def shift_and_scale(
+    vectors: np.ndarray,
+    factors: np.ndarray,
+    origin: np.ndarray,
+    scale: float,
+    clamp: float,
+    points: np.ndarray,
+) -> None:
+    """Move vectors in float64, so that a huge offset costs no float32 precision."""
+    for row in range(len(vectors)):
+        factor = factors[row]
+        for column in range(len(origin)):
+            moved = (vectors[row, column] * factor - origin[column]) * scale
+            points[row, column] = min(max(moved, -clamp), clamp)
+
+
+@kernel
+def _rounding(points: np.ndarray, moved: np.ndarray) -> None:
+    for query in range(len(points)):
+        moved[query] = _summed_size(points, query) * 2.0**-22 + UNDERFLOW
+
+
+@kernel
+def _extents(vectors: np.ndarray, factors: np.ndarray, origin: np.ndarray, out: np.ndarray) -> None:
+    """How far each row lies from the origin, along its worst column."""
+    for row in range(len(vectors)):
+        largest = 0.0
+        for column in range(len(origin)):
+            largest = max(largest, abs(vectors[row, column] * factors[row] - origin[column]))
+        out[row] = largest
+
+
+@inlined
+def _clamped(value: float, column: int, blocks: QuantizedBlocks) -> float:
+    return min(max((value - blocks.origin[column]) * blocks.scale, -_CLAMP), _CLAMP)
+
+
+@kernel
+def _interleave(
+    rows: np.ndarray, sizes: np.ndarray, cell_starts: np.ndarray, out: QuantizedBlocks
+) -> None:
+    for cell in range(len(cell_starts) - 1):
+        if out.starts[cell] == out.starts[cell + 1]:
+            continue
+        for offset in range(cell_starts[cell + 1] - cell_starts[cell]):
+            row, block = cell_starts[cell] + offset, out.starts[cell] + offset // LANES
+            out.terms[block, SIZE, offset % LANES] = sizes[row]
+            for word in range(rows.shape[1]):
+                out.words[block, word, offset % LANES] = rows[row, word]
+
+
+@kernel
+def _quantize(
+    vectors: np.ndarray,
+    factors: np.ndarray,
+    stray: np.ndarray,
+    cell_starts: np.ndarray,
+    tile_kind: int,
+    p: float,
+    out: QuantizedBlocks,
+    scratch: np.ndarray,
+) -> None:
+    width, mean, residual = vectors.shape[1], scratch[0], scratch[1]
+    for cell in range(len(cell_starts) - 1):
+        start, stop = cell_starts[cell], cell_starts[cell + 1]
+        if out.starts[cell] == out.starts[cell + 1]:
+            continue
+        mean[:], usual = 0, 0
+        for row in range(start, stop):
+            usual += not stray[row]
+        for row in range(start, stop):
+            for column in range(0 if usual and stray[row] else width):
+                mean[column] += _clamped(vectors[row, column] * factors[row], column, out)
+        for column in range(width):
+            out.centres[cell, column] = mean[column] / (usual or stop - start)
+        # Lanes past the cell's end are never near, in the tile that looks at sizes.
+        out.terms[out.starts[cell + 1] - 1, SIZE, :] = np.inf
+        for row in range(start, stop):
+            for column in range(width):
+                point = _clamped(vectors[row, column] * factors[row], column, out)
+                residual[column] = point - out.centres[cell, column]
+            block, lane = out.starts[cell] + (row - start) // LANES, (row - start) % LANES
+            _quantize_row(residual, tile_kind, p, out, cell, block, lane)
+        # The second term covers float32 rounding in `query - centre` and in decoding.
+        rounding = ROW_LEVELS * width ** (1 / p) * 2.0**-21
+        out.errors[cell] = out.errors[cell] * (1 + out.margin) + rounding
+
+
+@inlined
+def _quantize_row(
+    residual: np.ndarray,
+    tile_kind: int,
+    p: float,
+    out: QuantizedBlocks,
+    cell: int,
+    block: int,
+    lane: int,
+) -> None:
+    largest = summed = squared = 0.0
+    for value in residual:
+        largest, summed, squared = max(largest, abs(value)), summed + abs(value), squared + value**2
+    radius = math.sqrt(squared) if tile_kind == DOT else summed if tile_kind == SUM else largest
+    out.radii[cell] = max(out.radii[cell], radius * (1 + out.margin))
+
+    step = np.float64(np.float32(max(largest, 1e-20) / ROW_LEVELS))
+    inverse, total, size, summed_error, squared_error = 1 / step, 0, 0, 0.0, 0.0
+    for column in range(len(residual)):
+        level = int(np.rint(residual[column] * inverse))
+        error = abs(residual[column] * inverse - level)
+        summed_error, squared_error = summed_error + error, squared_error + error**2
+        total, size = total + level, size + level**2
+        out.words[block, column // 4, lane] |= (level & 255) << 8 * (column % 4)
+    out.words[block, -1, lane] = -QUERY_ZERO * total  # cancels the queries' unsigned offset
+    out.terms[block, STEP, lane] = step
+    # No error exceeds sqrt(width) steps, so this takes off its square; see `set_bound`.
+    out.terms[block, SIZE, lane] = step**2 * (size * (1 - out.margin) - len(residual))
+    error = math.sqrt(squared_error) if tile_kind == DOT else 0.5 * (2 * summed_error) ** (1 / p)
+    out.errors[cell] = max(out.errors[cell], error)
+
+
+@vectorized(types.float32)
+def _summed_size(code: Code, points: Array, query: Value) -> Value:
+    total = Variable(code.constant(0, F32, POINT_LANES))
+    with code.loop(0, points.shape[1], POINT_LANES) as column:
+        total.value = total.value + abs(points.load((query, column), POINT_LANES))
+    return total.value.total()

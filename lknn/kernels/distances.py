@@ -1,0 +1,109 @@
+"""The distances' arithmetic, and the bounds by which the scan's tiles may rule rows out.
+
+A distance with a kernel of its own has a code, a branch in `distance`, and one in `reach` or in
+`count_bound`. `lknn.metrics` says all else about it.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from lknn.kernels.jit import inlined, kernel
+from lknn.kernels.pairwise import (
+    gap_and_product,
+    largest_gap,
+    popcount,
+    products,
+    squared_gap,
+    summed_gap,
+    unequal_count,
+)
+
+EUCLIDEAN, MANHATTAN, CHEBYSHEV, MINKOWSKI, COSINE, TANIMOTO = range(6)
+HAMMING, HAMMING_BITS, JACCARD = range(6, 9)
+
+
+class Rows(NamedTuple):
+    """Rows in cell order, with their metric as kernels read it."""
+
+    values: np.ndarray
+    row_ids: np.ndarray
+    cell_starts: np.ndarray
+    code: int
+    tile_kind: int
+    p: float
+
+
+@inlined
+def distance(
+    code: int, p: float, rows: np.ndarray, row: int, queries: np.ndarray, query: int
+) -> float:
+    """The distance that decides, whichever engine proposed the row."""
+    if code == EUCLIDEAN:
+        return math.sqrt(squared_gap(rows, row, queries, query))
+    if code == MANHATTAN:
+        return summed_gap(rows, row, queries, query)
+    if code == COSINE:
+        xy, xx, yy = products(rows, row, queries, query)
+        if xx == 0 or yy == 0:
+            return 1.0
+        # In this order nothing overflows, and equal vectors give exactly 0.
+        return min(max(1 - xy / xx * (math.sqrt(xx) / math.sqrt(yy)), 0.0), 2.0)
+    if code == TANIMOTO:
+        gap, xy = gap_and_product(rows, row, queries, query)
+        return gap / (gap + xy) if gap > 0 else 0.0
+    if code == HAMMING:
+        return unequal_count(rows, row, queries, query)
+    width = rows.shape[1]
+    if code in (HAMMING_BITS, JACCARD):
+        differing = either = 0
+        for word in range(width):
+            x, y = np.int64(rows[row, word]), np.int64(queries[query, word])
+            foreign = np.int64(queries[query, width + word]) if queries.shape[1] > width else 0
+            differing += popcount((x ^ y) | foreign)
+            either += popcount(x | y)
+        return differing / max(either, 1) if code == JACCARD else float(differing)
+    largest = largest_gap(rows, row, queries, query)
+    if code == CHEBYSHEV or largest == 0:
+        return largest
+    # Dividing by a power of two is exact, so ties stay ties; only a huge p needs the gap itself.
+    unit = 2.0 ** math.ceil(math.log2(largest)) if p <= 512 else largest
+    total = 0.0
+    for column in range(width):
+        total += (abs(np.float64(rows[row, column]) - queries[query, column]) / unit) ** p
+    return unit * total ** (1 / p)
+
+
+@inlined
+def reach(code: int, cutoff: float, size: float) -> float:
+    """How far from the query's vector that of a row within `cutoff` can lie, in the tile's norm.
+
+    The small terms cover rounding and underflow in `distance`.
+    """
+    if code == COSINE:
+        return math.sqrt(2 * cutoff + 1e-10)
+    if code == TANIMOTO:
+        # From x.y <= |y| (|y| + |x - y|).
+        t = cutoff + 1e-10
+        if t >= 1:
+            return math.inf
+        return (size + 1e-158) * (t + math.sqrt(t * (4 - 3 * t))) / (2 - 2 * t) + 1e-158
+    return cutoff + 1e-158
+
+
+@inlined
+def count_bound(code: int, cutoff: float, size: float) -> tuple[float, float, float]:
+    """(a, b, c) such that a row within `cutoff` has a * count + b * (its size) <= c."""
+    if code == JACCARD:
+        t = min(cutoff, 1.0) + 1e-6
+        return t - 2, 1 - t, (t - 1) * size + 0.05
+    if code == HAMMING_BITS:
+        return -2.0, 1.0, cutoff - size + 0.5
+    return -1.0, 0.0, cutoff - size + 0.5
+
+
+@kernel
+def measure_lengths(rows: np.ndarray, lengths: np.ndarray) -> None:
+    for row in range(len(rows)):
+        lengths[row] = math.sqrt(products(rows, row, rows, row)[0])

@@ -1,0 +1,148 @@
+"""Putting rows in kd-tree order, and refining that order's cells into compact ones."""
+
+import numpy as np
+
+from lknn.kernels.dense import nearest_centroid
+from lknn.kernels.jit import inlined, kernel, plain
+from lknn.kernels.kdtree import MAX_DEPTH
+
+_AXIS_SAMPLE = 48
+_LLOYD_STEPS = 10
+_ROWS_PER_CENTROID = 96  # early Lloyd steps look at no more
+
+
+def split_into_cells(points: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
+    """An order of the points, and the starts of `cells` equal kd-tree subtrees in it."""
+    order, starts = np.arange(len(points)), np.arange(cells + 1) * len(points) // cells
+    _split(points, order, starts, np.array([[0, cells]]), 1, *_scratch(points))
+    return order, starts
+
+
+def order_within_cells(
+    points: np.ndarray, order: np.ndarray, cell_starts: np.ndarray, leaf: int
+) -> None:
+    """Continue the tree inside each cell, down to leaves."""
+    spans = plain(np.column_stack([cell_starts[:-1], cell_starts[1:]]))
+    _split(points, order, np.arange(len(points) + 1), spans, leaf, *_scratch(points))
+
+
+def refine_cells(
+    points: np.ndarray, order: np.ndarray, cell_starts: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Move rows to the cell with the nearest centroid, by Lloyd's steps. Emptied cells vanish."""
+    cells = len(cell_starts) - 1
+    centroids = cell_centroids(points, order, cell_starts)
+    sample = min(len(points), cells * _ROWS_PER_CENTROID)
+    for step in range(_LLOYD_STEPS):
+        some = points
+        if step < _LLOYD_STEPS - 2 and sample < len(points):
+            some = points[np.sort(rng.choice(len(points), sample, replace=False))]
+        members, starts = _group(nearest_centroid(some, centroids), cells)
+        held = np.diff(starts) > 0
+        centroids[held] = cell_centroids(some, members, starts)[held]
+    order, starts = _group(nearest_centroid(points, centroids), cells)
+    return order, np.unique(starts)
+
+
+def cell_centroids(points: np.ndarray, order: np.ndarray, cell_starts: np.ndarray) -> np.ndarray:
+    sums = np.zeros((len(cell_starts) - 1, points.shape[1]))
+    _sum_cells(points, order, cell_starts, sums)
+    return (sums / np.maximum(np.diff(cell_starts), 1)[:, None]).astype(np.float32)
+
+
+def _group(cell_of: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
+    # NumPy sorts 16-bit keys in linear time.
+    order = np.argsort(cell_of.astype(np.min_scalar_type(cells)), kind="stable")
+    return order, np.r_[0, np.cumsum(np.bincount(cell_of, minlength=cells))]
+
+
+def _scratch(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    moments = np.empty((2, points.shape[1]))
+    return np.empty(len(points)), moments, np.empty((MAX_DEPTH, 2), np.int64)
+
+
+@kernel
+def _sum_cells(points: np.ndarray, order: np.ndarray, starts: np.ndarray, sums: np.ndarray) -> None:
+    for cell in range(len(sums)):
+        for row in order[starts[cell] : starts[cell + 1]]:
+            for column in range(points.shape[1]):
+                sums[cell, column] += points[row, column]
+
+
+@kernel
+def _split(
+    points: np.ndarray,
+    order: np.ndarray,
+    starts: np.ndarray,
+    spans: np.ndarray,
+    smallest: int,
+    keys: np.ndarray,
+    moments: np.ndarray,
+    stack: np.ndarray,
+) -> None:
+    """Halve each span of `starts` until none has more than `smallest` parts."""
+    for span in range(len(spans)):
+        stack[0, 0], stack[0, 1], depth = spans[span, 0], spans[span, 1], 1
+        while depth:
+            depth -= 1
+            first, last = stack[depth, 0], stack[depth, 1]
+            if last - first <= smallest:
+                continue
+            middle, start, stop = (first + last) // 2, starts[first], starts[last]
+            axis = _widest_axis(points, order, start, stop, moments)
+            for at in range(start, stop):
+                keys[at] = points[order[at], axis]
+            _select(keys, order, start, stop, starts[middle])
+            stack[depth, 1], stack[depth + 1, 0], stack[depth + 1, 1] = middle, middle, last
+            depth += 2
+
+
+@inlined
+def _widest_axis(
+    points: np.ndarray, order: np.ndarray, start: int, stop: int, moments: np.ndarray
+) -> int:
+    """The axis of largest variance in a sample; in all the rows, if the sample has none."""
+    axis, stride = 0, max(1, (stop - start) // _AXIS_SAMPLE)
+    while True:
+        moments[:] = 0
+        count, base = 0, order[start]
+        for at in range(start, stop, stride):
+            count += 1
+            for column in range(points.shape[1]):
+                gap = np.float64(points[order[at], column]) - points[base, column]
+                moments[0, column] += gap
+                moments[1, column] += gap * gap
+        widest = 0.0
+        for column in range(points.shape[1]):
+            spread = moments[1, column] - moments[0, column] * (moments[0, column] / count)
+            if spread > widest:
+                axis, widest = column, spread
+        if widest > 0 or stride == 1:
+            return axis
+        stride = 1
+
+
+@inlined
+def _select(keys: np.ndarray, order: np.ndarray, start: int, stop: int, wanted: int) -> None:
+    """Hoare's selection. Both scans stop at equal keys, so a run of copies is halved too."""
+    low, high, state = start, stop - 1, np.uint64(stop)
+    while low < high:
+        # A pseudo-random pivot: no order that files come in can make this quadratic.
+        state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
+        pivot = keys[low + np.int64(state >> np.uint64(33)) % (high - low + 1)]
+        left, right = low, high
+        while left <= right:
+            while keys[left] < pivot:
+                left += 1
+            while keys[right] > pivot:
+                right -= 1
+            if left <= right:
+                keys[left], keys[right] = keys[right], keys[left]
+                order[left], order[right] = order[right], order[left]
+                left, right = left + 1, right - 1
+        if wanted <= right:
+            high = right
+        elif wanted >= left:
+            low = left
+        else:
+            return

@@ -1,0 +1,210 @@
+"""Seating queries in a tile for one cell, and the bound under which the tile rules rows out."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from lknn.kernels.blocks import POINT_LANES, PreparedQueries, QuantizedBlocks
+from lknn.kernels.distances import Rows, count_bound, reach
+from lknn.kernels.jit import aligned_zeros, inlined
+from lknn.kernels.simd import DEPTH, F32, I8, I32, LANES, Array, Code, Value, Variable, vectorized
+from lknn.kernels.tiles import (
+    DOT,
+    FACTOR,
+    OFFSET,
+    QUERY_LEVELS,
+    QUERY_ZERO,
+    SHARED_BITS,
+    SLACK,
+    SUM,
+)
+from lknn.kernels.topk import TopK
+
+WAITING = 24  # their points stay in the first-level cache until they are loaded
+
+
+class QueryTile(NamedTuple):
+    """The queries in the tile's slots, and those waiting for one."""
+
+    queries: np.ndarray
+    probes: np.ndarray  # see tiles.py
+    bounds: np.ndarray
+    squares: np.ndarray  # the squared length of each quantized query
+    moved: np.ndarray  # how far quantizing moved it
+    waiting: np.ndarray
+    waiting_largest: np.ndarray  # of query - centre
+
+
+def make_query_tile(queries: PreparedQueries) -> QueryTile:
+    return QueryTile(
+        np.zeros(DEPTH, np.int64),
+        aligned_zeros((DEPTH, queries.points.shape[1]), np.int32),
+        np.zeros((DEPTH, 3), np.float32),
+        np.zeros(DEPTH),
+        np.zeros(DEPTH),
+        np.zeros(WAITING + LANES, np.int64),
+        np.zeros(WAITING + LANES, np.float32),
+    )
+
+
+@inlined
+def drop_distant(
+    rows: Rows,
+    blocks: QuantizedBlocks,
+    queries: PreparedQueries,
+    cell: int,
+    waiting: int,
+    best: TopK,
+    tile: QueryTile,
+) -> int:
+    """Keep the waiting queries whose cut-off reaches the ball round the cell. No branch is
+    taken on the outcome, so their cache misses overlap."""
+    if rows.tile_kind >= SHARED_BITS:
+        return waiting
+    kept = 0
+    for turn in range(waiting):
+        query = tile.waiting[turn]
+        if rows.tile_kind == DOT:
+            largest, squared = _largest_and_squared(queries.points, query, blocks.centres, cell)
+            away = math.sqrt(squared)
+        else:
+            largest, summed = _largest_and_summed(queries.points, query, blocks.centres, cell)
+            away = summed if rows.tile_kind == SUM else largest
+        allowed = _reach(rows, blocks, queries, query, best) + queries.moved[query]
+        tile.waiting[kept], tile.waiting_largest[kept] = query, largest
+        kept += away * (1 - blocks.margin) <= allowed + blocks.radii[cell]
+    return kept
+
+
+@inlined
+def load_query(
+    rows: Rows,
+    blocks: QuantizedBlocks,
+    queries: PreparedQueries,
+    cell: int,
+    turn: int,
+    slot: int,
+    tile: QueryTile,
+) -> None:
+    query = tile.waiting[turn]
+    tile.queries[slot], tile.moved[slot] = query, queries.moved[query]
+    if rows.tile_kind == DOT:
+        largest = tile.waiting_largest[turn]
+        step, size, error = _quantize(
+            queries.points, query, blocks.centres, cell, largest, tile.probes, slot
+        )
+        tile.bounds[slot, FACTOR] = -2 * step
+        tile.squares[slot] = np.float64(step) * step * size * (1 - blocks.margin)
+        tile.moved[slot] += np.float64(step) * error
+    elif rows.tile_kind < SHARED_BITS:
+        _centre(queries.points, query, blocks.centres, cell, tile.probes, slot)
+        tile.bounds[slot, FACTOR] = min(rows.p, 1e30)
+    else:
+        for word in range(rows.values.shape[1]):
+            tile.probes[slot, word] = np.float32(queries.points[query, word]).view(np.int32)
+
+
+@inlined
+def mask_unused(tile: QueryTile, filled: int) -> None:
+    """The slots past `filled` keep no row."""
+    for slot in range(filled, DEPTH):
+        tile.bounds[slot, SLACK], tile.bounds[slot, OFFSET] = 0, np.inf
+
+
+@inlined
+def set_bound(
+    rows: Rows,
+    blocks: QuantizedBlocks,
+    queries: PreparedQueries,
+    cell: int,
+    slot: int,
+    best: TopK,
+    tile: QueryTile,
+) -> None:
+    """Turn a query's cut-off into the tile's limit.
+
+    By the triangle inequality, a row within the cut-off has its quantized copy within
+    allowed + error * step of the quantized query. The dot tile tests the square of that; the
+    term (error * step) ** 2 is already taken off each row's size.
+    """
+    query = tile.queries[slot]
+    if rows.tile_kind >= SHARED_BITS:
+        cutoff = best.distances[query, 0]
+        factor, slack, limit = count_bound(rows.code, cutoff, queries.sizes[query])
+        tile.bounds[slot, FACTOR] = factor
+    else:
+        allowed = _reach(rows, blocks, queries, query, best) + tile.moved[slot]
+        # No two points lie farther apart than this, and a finite limit cannot give NaN.
+        allowed = min(allowed * (1 + blocks.margin), 2.0**60 if rows.tile_kind == DOT else 2.0**70)
+        if rows.tile_kind == DOT:
+            slack, limit = -2 * allowed * blocks.errors[cell], allowed**2 - tile.squares[slot]
+        else:
+            slack, limit = -blocks.errors[cell], allowed
+    tile.bounds[slot, SLACK], tile.bounds[slot, OFFSET] = slack, -limit
+
+
+@inlined
+def _reach(
+    rows: Rows, blocks: QuantizedBlocks, queries: PreparedQueries, query: int, best: TopK
+) -> float:
+    return reach(rows.code, best.distances[query, 0], queries.sizes[query]) * blocks.scale
+
+
+def _residual(points: Array, query: Value, centres: Array, cell: Value, column: Value) -> Value:
+    return points.load((query, column), POINT_LANES) - centres.load((cell, column), POINT_LANES)
+
+
+def _measuring(squared: bool) -> Any:
+    """The largest part of query - centre, and the sum of its parts' sizes or squares."""
+
+    def measure(code: Code, points: Array, query: Value, centres: Array, cell: Value) -> Any:
+        largest, total = (Variable(code.constant(0, F32, POINT_LANES)) for _ in range(2))
+        with code.loop(0, points.shape[1], POINT_LANES) as column:
+            size = abs(_residual(points, query, centres, cell, column))
+            largest.value = largest.value.maximum(size)
+            total.value = total.value + (size * size if squared else size)
+        return largest.value.fold(Value.maximum), total.value.total()
+
+    return vectorized(types.UniTuple(types.float32, 2))(measure)
+
+
+_largest_and_squared, _largest_and_summed = _measuring(True), _measuring(False)
+
+
+@vectorized()
+def _centre(
+    code: Code, points: Array, query: Value, centres: Array, cell: Value, probes: Array, slot: Value
+) -> None:
+    with code.loop(0, points.shape[1], POINT_LANES) as column:
+        probes[slot, column] = _residual(points, query, centres, cell, column)
+
+
+@vectorized(types.UniTuple(types.float32, 3))
+def _quantize(
+    code: Code,
+    points: Array,
+    query: Value,
+    centres: Array,
+    cell: Value,
+    largest: Value,
+    probes: Array,
+    slot: Value,
+) -> Any:
+    """Write query - centre to the slot as unsigned bytes.
+
+    Returns the step and, in steps, the bytes' squared length and how far rounding moved them.
+    """
+    step = largest.maximum(1e-20) * (1 / QUERY_LEVELS)
+    inverse = step.like(1) / step
+    size, error = (Variable(code.constant(0, F32, POINT_LANES)) for _ in range(2))
+    with code.loop(0, points.shape[1], POINT_LANES) as column:
+        exact = _residual(points, query, centres, cell, column) * inverse
+        # Adding 1.5 * 2**23 rounds to an integer and leaves that integer in the low byte.
+        shifted = exact + (3 << 22 | QUERY_ZERO)
+        level = shifted - (3 << 22 | QUERY_ZERO)
+        probes[slot, column >> 2] = shifted.view(I32).to(I8)
+        size.value = level.times_plus(level, size.value)
+        error.value = (exact - level).times_plus(exact - level, error.value)
+    return step, size.value.total(), error.value.total().call("llvm.sqrt")

@@ -1,0 +1,290 @@
+"""The cell-major scan: each cell is read once, for all the queries routed to it.
+
+Tiles rule rows out in low precision, under a bound that holds whatever the rounding. Every
+other row gets its true float64 distance, so the answer is that of comparing with them all.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lknn.kernels.blocks import PreparedQueries, QuantizedBlocks
+from lknn.kernels.distances import Rows, distance
+from lknn.kernels.jit import inlined, kernel
+from lknn.kernels.query_tile import (
+    WAITING,
+    QueryTile,
+    drop_distant,
+    load_query,
+    make_query_tile,
+    mask_unused,
+    set_bound,
+)
+from lknn.kernels.simd import DEPTH, LANES, lowest_bit, prefetch, prefetch_row
+from lknn.kernels.tiles import (
+    DOT,
+    EQUAL_WORDS,
+    LARGEST,
+    POWER,
+    SHORTLIST_BITS,
+    SUM,
+    dot_tile,
+    equal_words_tile,
+    largest_tile,
+    lowest_lanes,
+    power_tile,
+    shared_bits_tile,
+    shortlist_tile,
+    sum_tile,
+)
+from lknn.kernels.topk import CELLS_TRIED, ROWS_COMPARED, TRUE_DISTANCES, TopK, cap, push
+
+_STRIDE = 32  # blocks between looks at the candidates
+_BATCH = 64  # candidates decided together, so that their cache misses overlap
+
+
+class Route(NamedTuple):
+    """Which queries visit which cells.
+
+    Bit b of `visits[c, w]` sends query `queries[w * LANES + b]` to cell `first_cell + c`.
+    """
+
+    first_cell: int
+    queries: np.ndarray
+    visits: np.ndarray
+
+
+class _Candidates(NamedTuple):
+    """Pairs that wait for their true distance."""
+
+    held: np.ndarray  # one number: how many
+    queries: np.ndarray
+    positions: np.ndarray
+    distances: np.ndarray
+    hits: np.ndarray  # see tiles.py
+    shortlist: np.ndarray
+    picks: np.ndarray
+    farthest: np.ndarray
+
+
+def scan(
+    rows: Rows,
+    blocks: QuantizedBlocks,
+    queries: PreparedQueries,
+    route: Route,
+    best: TopK,
+    work: np.ndarray,
+) -> None:
+    """Offer `best` every row of the route's cells that can be among a query's nearest."""
+    room = _BATCH + _STRIDE * DEPTH * LANES
+    candidates = _Candidates(
+        np.zeros(1, np.int64),
+        np.empty(room, np.uint32),
+        np.empty(room, np.uint32),
+        np.empty(room),
+        np.empty((_STRIDE, DEPTH + 1), np.uint32),
+        np.empty((DEPTH, LANES), np.float32),
+        np.empty(LANES, np.int64),
+        np.empty(DEPTH),
+    )
+    _scan(rows, blocks, queries, route, best, make_query_tile(queries), candidates, work)
+
+
+@kernel
+def _scan(
+    rows: Rows,
+    blocks: QuantizedBlocks,
+    queries: PreparedQueries,
+    route: Route,
+    best: TopK,
+    tile: QueryTile,
+    candidates: _Candidates,
+    work: np.ndarray,
+) -> None:
+    cells, words = route.visits.shape
+    for offset in range(cells):
+        cell, word, filled = route.first_cell + offset, 0, np.int64(0)
+        start, stop = rows.cell_starts[cell], rows.cell_starts[cell + 1]
+        while word < words:
+            waiting = int(np.int64(0))  # not a literal, for which Numba would compile again
+            while word < words and waiting < WAITING:
+                visitors = np.int64(route.visits[offset, word])
+                while visitors:
+                    query = route.queries[word * LANES + lowest_bit(visitors)]
+                    prefetch(best.distances, query)
+                    prefetch_row(queries.points, query)
+                    tile.waiting[waiting], waiting = query, waiting + 1
+                    visitors &= visitors - 1
+                word += 1
+            work[CELLS_TRIED] += waiting
+            if blocks.starts[cell] == blocks.starts[cell + 1]:
+                work[ROWS_COMPARED] += waiting * (stop - start)
+                for position in range(start, stop):
+                    for turn in range(waiting):
+                        _add(rows, candidates, tile.waiting[turn], position)
+                _rerank(rows, queries, best, candidates, work)
+                continue
+            waiting = drop_distant(rows, blocks, queries, cell, waiting, best, tile)
+            work[ROWS_COMPARED] += waiting * (stop - start)
+            turn = int(np.int64(0))
+            while True:
+                while turn < waiting and filled < DEPTH:
+                    load_query(rows, blocks, queries, cell, turn, filled, tile)
+                    turn, filled = turn + 1, filled + 1
+                if filled < DEPTH and (word < words or filled == 0):
+                    break
+                _sweep(rows, blocks, queries, cell, filled, best, tile, candidates, work)
+                filled = np.int64(0)
+        _rerank(rows, queries, best, candidates, work)
+
+
+@inlined
+def _sweep(
+    rows: Rows,
+    blocks: QuantizedBlocks,
+    queries: PreparedQueries,
+    cell: int,
+    filled: int,
+    best: TopK,
+    tile: QueryTile,
+    candidates: _Candidates,
+    work: np.ndarray,
+) -> None:
+    """Pass the loaded queries over the cell."""
+    mask_unused(tile, filled)
+    stride = _STRIDE
+    for slot in range(filled):
+        if best.distances[tile.queries[slot], 0] == np.inf:
+            stride = 1  # nothing can be ruled out yet: get a cut-off after a few rows
+    if stride == 1 and _shortlist(rows, blocks, queries, cell, filled, best, tile, candidates):
+        stride = _STRIDE
+    block, last, stale = blocks.starts[cell], blocks.starts[cell + 1], True
+    while block < last:
+        for slot in range(filled if stale else 0):
+            set_bound(rows, blocks, queries, cell, slot, best, tile)
+        stop = min(block + stride, last)
+        for hit in range(_run_tile(rows.tile_kind, blocks, tile, candidates.hits, block, stop)):
+            outnumbered = blocks.copies[candidates.hits[hit, DEPTH]] >= best.distances.shape[1]
+            if outnumbered and not len(best.listed):
+                continue
+            base = (
+                rows.cell_starts[cell] + (candidates.hits[hit, DEPTH] - blocks.starts[cell]) * LANES
+            )
+            real, slots = (1 << min(rows.cell_starts[cell + 1] - base, LANES)) - 1, 0
+            for slot in range(DEPTH):
+                slots |= (candidates.hits[hit, slot] & real != 0) << slot
+            while slots:
+                slot, slots = lowest_bit(slots), slots & (slots - 1)
+                lanes = candidates.hits[hit, slot] & real
+                while lanes:
+                    _add(rows, candidates, tile.queries[slot], base + lowest_bit(lanes))
+                    lanes &= lanes - 1
+        stale = stride < _STRIDE or candidates.held[0] >= _BATCH
+        if stale:
+            _rerank(rows, queries, best, candidates, work)
+        block, stride = stop, min(2 * stride, _STRIDE)
+
+
+@inlined
+def _run_tile(
+    tile_kind: int,
+    blocks: QuantizedBlocks,
+    tile: QueryTile,
+    hits: np.ndarray,
+    first: int,
+    stop: int,
+) -> int:
+    words, terms, probes, bounds = blocks.words, blocks.terms, tile.probes, tile.bounds
+    if tile_kind == DOT:
+        return dot_tile(words, terms, probes, bounds, hits, first, stop)
+    if tile_kind == SUM:
+        return sum_tile(words, terms, probes, bounds, hits, first, stop)
+    if tile_kind == LARGEST:
+        return largest_tile(words, terms, probes, bounds, hits, first, stop)
+    if tile_kind == POWER:
+        return power_tile(words, terms, probes, bounds, hits, first, stop)
+    if tile_kind == EQUAL_WORDS:
+        return equal_words_tile(words, terms, probes, bounds, hits, first, stop)
+    return shared_bits_tile(words, terms, probes, bounds, hits, first, stop)
+
+
+@inlined
+def _shortlist(
+    rows: Rows,
+    blocks: QuantizedBlocks,
+    queries: PreparedQueries,
+    cell: int,
+    filled: int,
+    best: TopK,
+    tile: QueryTile,
+    candidates: _Candidates,
+) -> bool:
+    """Give new queries a cut-off: the true distance to the farthest of k rows that look near.
+
+    That takes k true distances, where taking rows as they come takes several times as many.
+    """
+    k, start = best.distances.shape[1], rows.cell_starts[cell]
+    whole = (rows.cell_starts[cell + 1] - start) // LANES
+    turns = -(-k // (LANES * 5 // 8))
+    if rows.tile_kind != DOT or whole < turns or len(best.listed):
+        return False
+    size, found = min(whole // turns, (1 << SHORTLIST_BITS) // LANES), candidates.shortlist
+    candidates.farthest[:] = 0
+    for turn in range(turns):
+        first = blocks.starts[cell] + turn * size
+        # A last, partly filled block can come along: its empty lanes never score lowest.
+        stop = blocks.starts[cell + 1] if size == whole else first + size
+        stop = min(stop, first + (1 << SHORTLIST_BITS) // LANES)
+        shortlist_tile(blocks.words, blocks.terms, tile.probes, tile.bounds, found, first, stop)
+        for slot in range(filled):
+            lanes, query, picked = lowest_lanes(found, slot, -(-k // turns)), tile.queries[slot], 0
+            prefetch_row(queries.values, query)
+            while lanes:
+                marked = np.float32(found[slot, lowest_bit(lanes)]).view(np.int32)
+                position = start + turn * size * LANES + (marked & (1 << SHORTLIST_BITS) - 1)
+                prefetch_row(rows.values, position)
+                candidates.picks[picked], picked, lanes = position, picked + 1, lanes & (lanes - 1)
+            for position in candidates.picks[:picked]:
+                true = distance(rows.code, rows.p, rows.values, position, queries.values, query)
+                candidates.farthest[slot] = max(candidates.farthest[slot], true)
+    for slot in range(filled):
+        cap(best, tile.queries[slot], candidates.farthest[slot])
+    return True
+
+
+@inlined
+def _add(rows: Rows, candidates: _Candidates, query: int, position: int) -> None:
+    prefetch_row(rows.values, position)
+    at = np.uint64(candidates.held[0])
+    candidates.queries[at], candidates.positions[at] = query, position
+    candidates.held[0] += 1
+
+
+@inlined
+def _rerank(
+    rows: Rows, queries: PreparedQueries, best: TopK, candidates: _Candidates, work: np.ndarray
+) -> None:
+    """All the distances first, with no branch on any; then the heaps."""
+    kept = np.uint64(0)
+    for at in range(candidates.held[0]):
+        query, position = candidates.queries[at], candidates.positions[at]
+        prefetch(rows.row_ids, position)
+        prefetch(best.row_ids, query)
+        prefetch(best.positions, query)
+        true = distance(
+            rows.code, rows.p, rows.values, np.int64(position), queries.values, np.int64(query)
+        )
+        candidates.queries[kept], candidates.positions[kept] = query, position
+        candidates.distances[kept] = true
+        kept += np.uint64(true <= best.distances[query, 0])
+    for at in range(kept):
+        position = candidates.positions[at]
+        push(
+            best,
+            candidates.queries[at],
+            candidates.distances[at],
+            rows.row_ids[position],
+            np.int64(position),
+        )
+    work[TRUE_DISTANCES] += candidates.held[0]
+    candidates.held[0] = 0

@@ -1,0 +1,288 @@
+"""Vector code for Numba kernels, written as arithmetic instead of as LLVM calls.
+
+A function under `@vectorized` runs once, at compile time: its operations emit instructions.
+LLVM lowers them to AVX-512, AVX2 or NEON.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from lknn.kernels.cache import CPU_FEATURES
+
+_FEATURES = set(CPU_FEATURES.split(","))
+HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_VNNI = "+avx512vnni" in _FEATURES
+HAS_AVX2 = "+avx2" in _FEATURES
+
+# A tile holds DEPTH vectors of LANES 32-bit sums in registers: 16 of 32, or 8 of 16.
+LANES = 32 if HAS_AVX512 else 16
+DEPTH = 8 if HAS_AVX512 else 4
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
+
+
+def _bits(element: ir.Type) -> int:
+    return {F32: 32, F64: 64}.get(element) or element.width
+
+
+class Value:
+    """A scalar or a vector. Python numbers and scalars broadcast against vectors."""
+
+    def __init__(self, builder: ir.IRBuilder, raw: ir.Value) -> None:
+        self.builder, self.raw = builder, raw
+        self.lanes: int = getattr(raw.type, "count", 0)
+        self.element: ir.Type = raw.type.element if self.lanes else raw.type
+        self.is_float = self.element in (F32, F64)
+
+    def _wrap(self, raw: ir.Value) -> "Value":
+        return Value(self.builder, raw)
+
+    def _shaped(self, element: ir.Type) -> ir.Type:
+        return ir.VectorType(element, self.lanes) if self.lanes else element
+
+    def like(self, other: "Value | float") -> "Value":
+        """`other` with this value's number of lanes."""
+        if not isinstance(other, Value):
+            other = self._wrap(self.element(other))
+        return other.splat(self.lanes) if self.lanes and not other.lanes else other
+
+    def _apply(self, on_floats: str, on_integers: str, other: "Value | float") -> "Value":
+        emit = getattr(self.builder, on_floats if self.is_float else on_integers)
+        return self._wrap(emit(self.raw, self.like(other).raw))
+
+    def __add__(self, other: "Value | float") -> "Value":
+        return self._apply("fadd", "add", other)
+
+    def __sub__(self, other: "Value | float") -> "Value":
+        return self._apply("fsub", "sub", other)
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        return self._apply("fmul", "mul", other)
+
+    def __truediv__(self, other: "Value | float") -> "Value":
+        return self._apply("fdiv", "sdiv", other)
+
+    def __and__(self, other: "Value | int") -> "Value":
+        return self._apply("", "and_", other)
+
+    def __or__(self, other: "Value | int") -> "Value":
+        return self._apply("", "or_", other)
+
+    def __lshift__(self, bits: int) -> "Value":
+        return self._apply("", "shl", bits)
+
+    def __rshift__(self, bits: int) -> "Value":
+        return self._apply("", "ashr", bits)
+
+    def __abs__(self) -> "Value":
+        return self.call("llvm.fabs")
+
+    def __neg__(self) -> "Value":
+        return self._wrap(self.builder.fneg(self.raw))
+
+    def compare(self, operator: str, other: "Value | float") -> "Value":
+        emit = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+        return self._wrap(emit(operator, self.raw, self.like(other).raw))
+
+    def where(self, condition: "Value", otherwise: "Value | float") -> "Value":
+        return self._wrap(self.builder.select(condition.raw, self.raw, self.like(otherwise).raw))
+
+    def maximum(self, other: "Value | float") -> "Value":
+        return self.where(self.compare(">", other), other)
+
+    def minimum(self, other: "Value | float") -> "Value":
+        return self.where(self.compare("<", other), other)
+
+    def times_plus(self, factor: "Value | float", addend: "Value | float") -> "Value":
+        """Fused where the CPU can, so the last bit may differ between machines."""
+        return self.call("llvm.fmuladd", factor, addend)
+
+    def call(self, name: str, *others: "Value | float") -> "Value":
+        """An LLVM intrinsic whose arguments and result all have this value's type."""
+        suffix = f"{'f' if self.is_float else 'i'}{_bits(self.element)}"
+        name = f"{name}.v{self.lanes}{suffix}" if self.lanes else f"{name}.{suffix}"
+        return instruction(name, self.raw.type, self, *map(self.like, others))
+
+    def to(self, element: ir.Type) -> "Value":
+        """Convert each lane. Floats are truncated to integers; only bytes are unsigned."""
+        if element == self.element:
+            return self
+        wider = _bits(element) > _bits(self.element)
+        if self.is_float:
+            name = ("fpext" if wider else "fptrunc") if element in (F32, F64) else "fptosi"
+        elif element in (F32, F64):
+            name = "uitofp" if self.element == I8 else "sitofp"
+        else:
+            name = ("zext" if self.element == I1 else "sext") if wider else "trunc"
+        return self._wrap(getattr(self.builder, name)(self.raw, self._shaped(element)))
+
+    def view(self, element: ir.Type) -> "Value":
+        """The same bits, read as another type."""
+        lanes = max(self.lanes, 1) * _bits(self.element) // _bits(element)
+        kind = ir.VectorType(element, lanes) if lanes > 1 else element
+        return self._wrap(self.builder.bitcast(self.raw, kind))
+
+    def mask(self) -> "Value":
+        """A vector of comparisons as the low bits of a 32-bit word."""
+        word = self.view(ir.IntType(self.lanes))
+        return word if self.lanes == 32 else self._wrap(self.builder.zext(word.raw, I32))
+
+    def splat(self, lanes: int) -> "Value":
+        one = self.builder.insert_element(ir.VectorType(self.element, 1)(None), self.raw, I32(0))
+        return self._wrap(one).pick([0] * lanes)
+
+    def pick(self, lanes: Sequence[int], then: "Value | None" = None) -> "Value":
+        order = ir.VectorType(I32, len(lanes))(list(lanes))
+        return self._wrap(self.builder.shuffle_vector(self.raw, (then or self).raw, order))
+
+    def halves(self) -> tuple["Value", "Value"]:
+        half = self.lanes // 2
+        return self.pick(range(half)), self.pick(range(half, self.lanes))
+
+    def joined(self, other: "Value") -> "Value":
+        return self.pick(range(2 * self.lanes), other)
+
+    def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """Combine the lanes pairwise, in an order that is the same on every CPU."""
+        if self.lanes == 1:
+            return self._wrap(self.builder.extract_element(self.raw, I32(0)))
+        return combine(*self.halves()).fold(combine)
+
+    def total(self) -> "Value":
+        return self.fold(Value.__add__)
+
+
+def instruction(name: str, result: ir.Type, *arguments: Value) -> Value:
+    builder = arguments[0].builder
+    signature = ir.FunctionType(result, [argument.raw.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return Value(builder, builder.call(function, [argument.raw for argument in arguments]))
+
+
+class Array:
+    """A C-ordered array. Indexing gives a scalar, or with `load` a vector that starts there."""
+
+    def __init__(self, builder: ir.IRBuilder, struct: Any, dimensions: int) -> None:
+        self.builder, self.data = builder, struct.data
+        self.element: ir.Type = struct.data.type.pointee
+        sizes = cgutils.unpack_tuple(builder, struct.shape, dimensions)
+        self.shape = [Value(builder, size) for size in sizes]
+
+    def address(self, index: Any, kind: ir.Type) -> ir.Value:
+        offset = Value(self.builder, I64(0))
+        for size, at in zip(self.shape, index if type(index) is tuple else (index,), strict=True):
+            offset = offset * size + offset.like(at).to(I64)
+        return self.builder.bitcast(self.builder.gep(self.data, [offset.raw]), kind.as_pointer())
+
+    def load(self, index: Any, lanes: int, element: ir.Type | None = None) -> Value:
+        element = element or self.element
+        kind = ir.VectorType(element, lanes) if lanes else element
+        return Value(self.builder, self.builder.load(self.address(index, kind), align=1))
+
+    def __getitem__(self, index: Any) -> Value:
+        return self.load(index, 0)
+
+    def __setitem__(self, index: Any, value: Value) -> None:
+        self.builder.store(value.raw, self.address(index, value.raw.type), align=1)
+
+
+class Variable:
+    """A value that changes inside a loop. LLVM keeps it in a register."""
+
+    def __init__(self, start: Value) -> None:
+        self._builder = start.builder
+        self._slot = cgutils.alloca_once_value(start.builder, start.raw)
+
+    @property
+    def value(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._builder.store(new.raw, self._slot)
+
+
+class Code:
+    """Constants and control flow."""
+
+    def __init__(self, builder: ir.IRBuilder) -> None:
+        self.builder = builder
+
+    def constant(self, row_id: float, element: ir.Type, lanes: int = 0) -> Value:
+        scalar = Value(self.builder, element(row_id))
+        return scalar.splat(lanes) if lanes else scalar
+
+    @contextmanager
+    def loop(self, start: Value | int, stop: Value, step: int = 1) -> Iterator[Value]:
+        first = stop.like(start).raw
+        with cgutils.for_range_slice(self.builder, first, stop.raw, I64(step)) as (index, _):
+            yield Value(self.builder, index)
+
+    def reload(self) -> None:
+        """Stop LLVM hoisting later loads out of the loop, only to spill them as whole vectors."""
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+    def rarely(self, condition: Value) -> Any:
+        return self.builder.if_then(condition.raw, likely=False)
+
+
+def vectorized(returns: Any = types.none) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(code, *arguments)` callable from kernels as `emit(*arguments)`."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, raws: Any) -> Any:
+            def wrap(kind: Any, raw: ir.Value) -> Array | Value:
+                if not isinstance(kind, types.Array):
+                    return Value(builder, raw)
+                return Array(builder, context.make_array(kind)(context, builder, raw), kind.ndim)
+
+            result = emit(Code(builder), *map(wrap, signature.args, raws))
+            if isinstance(result, tuple):
+                return context.make_tuple(builder, returns, [part.raw for part in result])
+            return context.get_dummy_value() if result is None else result.raw
+
+        def typed(typing_context: Any, *kinds: Any) -> Any:
+            if any(isinstance(kind, types.Array) and kind.layout != "C" for kind in kinds):
+                return None
+            return returns(*map(types.unliteral, kinds)), generate
+
+        # Numba reads the number of arguments from the signature.
+        typed.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+        typed.__name__ = emit.__name__
+        return intrinsic(typed)
+
+    return decorate
+
+
+@vectorized(types.int64)
+def lowest_bit(code: Code, word: Value) -> Value:
+    """The position of the lowest set bit."""
+    bits = word.to(I64)
+    return instruction("llvm.cttz.i64", I64, bits, code.constant(1, I1))
+
+
+@vectorized()
+def prefetch(code: Code, array: Array, row: Value) -> None:
+    """Start loading the beginning of a row."""
+    _prefetch(code, array.address((row, *[0] * (len(array.shape) - 1)), I8))
+
+
+@vectorized()
+def prefetch_row(code: Code, array: Array, row: Value) -> None:
+    """Start loading a row, or as much of one as the CPU can have on the way."""
+    line = 512 // _bits(array.element)
+    with code.loop(0, (array.shape[1] + line - 1).minimum(16 * line), line) as column:
+        _prefetch(code, array.address((row, column), I8))
+
+
+def _prefetch(code: Code, address: ir.Value) -> None:
+    hints = (code.constant(hint, I32) for hint in (0, 3, 1))  # to read, to keep, as data
+    instruction("llvm.prefetch.p0", ir.VoidType(), Value(code.builder, address), *hints)

@@ -1,0 +1,222 @@
+"""Keeping each query's nearest rows. Order is by distance, then by row number."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lknn.kernels.jit import inlined, kernel, plain
+
+# The work that a search counts. The kd-tree counts nodes as its cells.
+ROWS_COMPARED, CELLS_TRIED, TRUE_DISTANCES, LEFT_TO_CPU = range(4)
+
+NO_ROW = np.iinfo(np.int64).max
+_SORTED_UP_TO = 32  # beyond this k a heap moves fewer entries than a sorted list
+
+
+def no_work() -> np.ndarray:
+    return np.zeros(LEFT_TO_CPU + 1, np.int64)
+
+
+class Neighbors(NamedTuple):
+    """Query i's neighbours, nearest first, are at `starts[i]:starts[i + 1]`."""
+
+    starts: np.ndarray
+    distances: np.ndarray
+    row_ids: np.ndarray  # among all the training rows, as given
+    positions: np.ndarray  # where the searched rows hold them
+
+    @property
+    def counts(self) -> np.ndarray:
+        return np.diff(self.starts)
+
+    @property
+    def query_ids(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.starts) - 1), self.counts)
+
+    @property
+    def ranks(self) -> np.ndarray:
+        return np.arange(len(self.row_ids)) - np.repeat(self.starts[:-1], self.counts)
+
+    def padded(self, values: np.ndarray, k: int, filler: float) -> np.ndarray:
+        """Lay out a value for each neighbour as (queries, k), with `filler` after short lists."""
+        if len(values) == k * len(self.counts):
+            return values.reshape(-1, k)
+        table = np.full((len(self.counts), k), filler, values.dtype)
+        table[self.query_ids, self.ranks] = values
+        return table
+
+    def keep(self, wanted: np.ndarray) -> "Neighbors":
+        starts = np.r_[0, np.cumsum(wanted)][self.starts]
+        return Neighbors(
+            starts, self.distances[wanted], self.row_ids[wanted], self.positions[wanted]
+        )
+
+    def without(self, own_ids: np.ndarray, k: int | None) -> "Neighbors":
+        """Leave each query's own row out by its number, and keep at most k of the others."""
+        others = self.keep(self.row_ids != np.repeat(own_ids, self.counts))
+        return others if k is None else others.keep(others.ranks < k)
+
+
+def concatenate(blocks: Sequence[Neighbors]) -> Neighbors:
+    if len(blocks) == 1:
+        return blocks[0]
+    starts = np.r_[0, np.cumsum(np.concatenate([block.counts for block in blocks]))]
+    return Neighbors(starts, *(np.concatenate([block[i] for block in blocks]) for i in (1, 2, 3)))
+
+
+class TopK(NamedTuple):
+    """Where a search puts its rows: a max-heap for each query, whose root is the cut-off.
+
+    A radius search has heaps of one entry that never changes, and lists its rows instead.
+    """
+
+    distances: np.ndarray
+    row_ids: np.ndarray
+    positions: np.ndarray
+    listed: np.ndarray  # (room, 3): query, number, place
+    listed_distances: np.ndarray
+    listed_count: np.ndarray  # counts on when the room runs out
+
+    @property
+    def overflowed(self) -> bool:
+        return bool(self.listed_count[0] > len(self.listed))
+
+
+def make_top_k(queries: int, k: int = 1, radius: float = np.inf, room: int = 0) -> TopK:
+    shape = (queries, k)
+    return TopK(
+        np.full(shape, radius, np.float64),
+        np.full(shape, NO_ROW),
+        np.zeros(shape, np.int64),
+        np.empty((room, 3), np.int64),
+        np.empty(room),
+        np.zeros(1, np.int64),
+    )
+
+
+def collected(best: TopK) -> Neighbors:
+    if len(best.listed):
+        queries, count = len(best.distances), best.listed_count[0]
+        query_ids, row_ids, positions = best.listed[:count].T
+        return _sort_pairs(queries, query_ids, best.listed_distances[:count], row_ids, positions)
+    _sort_heaps(best)
+    return from_lists(best.distances, best.row_ids, best.positions)
+
+
+def from_lists(distances: np.ndarray, row_ids: np.ndarray, positions: np.ndarray) -> Neighbors:
+    """From (queries, k) arrays in order, whose numbers end in NO_ROW where rows were too few."""
+    starts = np.arange(len(row_ids) + 1) * row_ids.shape[1]
+    found = Neighbors(starts, distances.ravel(), row_ids.ravel(), positions.ravel())
+    return found.keep(found.row_ids != NO_ROW) if (row_ids[:, -1] == NO_ROW).any() else found
+
+
+def merge(
+    queries: int, query_ids: np.ndarray, distances: np.ndarray, row_ids: np.ndarray, k: int | None
+) -> Neighbors:
+    """The k nearest (or all) of some pairs in any order. Places are positions among the pairs."""
+    if k is None:
+        return _sort_pairs(queries, query_ids, distances, row_ids, np.arange(len(query_ids)))
+    best = make_top_k(queries, k)
+    _push_all(best, plain(query_ids, np.int64), plain(distances), plain(row_ids))
+    return collected(best)
+
+
+def _sort_pairs(
+    queries: int,
+    query_ids: np.ndarray,
+    distances: np.ndarray,
+    row_ids: np.ndarray,
+    positions: np.ndarray,
+) -> Neighbors:
+    order = np.lexsort((row_ids, distances, query_ids))
+    starts = np.r_[0, np.cumsum(np.bincount(query_ids, minlength=queries))]
+    return Neighbors(starts, distances[order], row_ids[order], positions[order])
+
+
+@inlined
+def _is_farther(best: TopK, query: int, slot: int, distance: float, row_id: int) -> bool:
+    held = best.distances[query, slot]
+    return held > distance or (held == distance and best.row_ids[query, slot] > row_id)
+
+
+@inlined
+def _entry(best: TopK, query: int, slot: int) -> tuple[float, int, int]:
+    return best.distances[query, slot], best.row_ids[query, slot], best.positions[query, slot]
+
+
+@inlined
+def _put(best: TopK, query: int, slot: int, entry: tuple[float, int, int]) -> None:
+    best.distances[query, slot], best.row_ids[query, slot], best.positions[query, slot] = entry
+
+
+@inlined
+def _sift(best: TopK, query: int, size: int, entry: tuple[float, int, int]) -> None:
+    slot = 0
+    while 2 * slot + 1 < size:
+        child = 2 * slot + 1
+        left = _entry(best, query, child)
+        if child + 1 < size and _is_farther(best, query, child + 1, left[0], left[1]):
+            child += 1
+        if not _is_farther(best, query, child, entry[0], entry[1]):
+            break
+        _put(best, query, slot, _entry(best, query, child))
+        slot = child
+    _put(best, query, slot, entry)
+
+
+@inlined
+def push(best: TopK, query: int, distance: float, row_id: int, position: int) -> bool:
+    """Keep the row if it is among the nearest so far. Says whether the cut-off may have moved."""
+    if not _is_farther(best, query, 0, distance, row_id):
+        return False
+    if len(best.listed):
+        at = best.listed_count[0]
+        best.listed_count[0] = at + 1
+        if at < len(best.listed):
+            best.listed[at, 0], best.listed[at, 1], best.listed[at, 2] = query, row_id, position
+            best.listed_distances[at] = distance
+        return False
+    k = best.distances.shape[1]
+    if k > _SORTED_UP_TO:
+        _sift(best, query, k, (distance, row_id, position))
+        return True
+    # Unsigned positions spare each access a test for a negative index.
+    slot, last, one = np.uint64(0), np.uint64(k - 1), np.uint64(1)
+    while slot < last and _is_farther(best, query, slot + one, distance, row_id):
+        _put(best, query, slot, _entry(best, query, slot + one))
+        slot += one
+    _put(best, query, slot, (distance, row_id, position))
+    return True
+
+
+@inlined
+def cap(best: TopK, query: int, distance: float) -> None:
+    """Given a distance within which k rows are about to be offered, forget any row past it."""
+    for slot in range(best.distances.shape[1]):
+        if best.distances[query, slot] > distance:
+            best.distances[query, slot], best.row_ids[query, slot] = distance, NO_ROW
+
+
+@kernel
+def _push_all(
+    best: TopK, query_ids: np.ndarray, distances: np.ndarray, row_ids: np.ndarray
+) -> None:
+    for pair in range(len(query_ids)):
+        push(best, query_ids[pair], distances[pair], row_ids[pair], pair)
+
+
+@kernel
+def _sort_heaps(best: TopK) -> None:
+    queries, k = best.distances.shape
+    for query in range(queries):
+        if k <= _SORTED_UP_TO:
+            for slot in range(k // 2):
+                farther = _entry(best, query, slot)
+                _put(best, query, slot, _entry(best, query, k - 1 - slot))
+                _put(best, query, k - 1 - slot, farther)
+            continue
+        for size in range(k - 1, 0, -1):
+            last = _entry(best, query, size)
+            _put(best, query, size, _entry(best, query, 0))
+            _sift(best, query, size, last)

@@ -1,0 +1,161 @@
+"""The table of distances. An entry says what its distance can do, and how rows are kept for it.
+
+A distance that is a transform of another needs only an entry here, with `prepare` and `finish`
+hooks. One with arithmetic of its own also needs a kernel in `kernels/distances.py`.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from lknn.errors import InputError
+from lknn.kernels import distances, tiles
+from lknn.kernels.jit import plain
+
+Narrow = Literal["bits", "bytes", "floats"]
+
+_SIGNS_PER_COLUMN = 4
+_BYTE_COLUMNS = 96  # narrower rows save too little to repay compiling the kernels for bytes
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A distance. `code` selects its kernel, and `tile_kind` the scan's way of ruling rows out."""
+
+    code: int
+    tile_kind: int
+    p: float = 2.0
+    has_tree: bool = False  # the distance to a box bounds the distance to the rows in it
+    runs_on_gpu: bool = False
+    is_discrete: bool = False  # it compares values as symbols, which are equal or not
+    keeps_origin: bool = False  # it changes if the origin is moved, as z-scores would do
+    whitens: bool = False  # the transform must whiten the rows for it
+    one_hot: bool = True  # a category becomes a column for each value, and not one of codes
+    name: str = ""
+    narrow: Narrow = "floats"  # what the training rows can be kept as
+
+    @property
+    def is_packed(self) -> bool:
+        return self.tile_kind == tiles.SHARED_BITS
+
+    @property
+    def takes_raw_values(self) -> bool:
+        """Say whether scaling or PCA would destroy the meaning of the distance."""
+        return self.is_discrete
+
+    def prepare(self, values: np.ndarray) -> np.ndarray:
+        """Turn transformed rows into what the kernel compares, in a type that loses nothing."""
+        if self.is_packed:
+            return _pack(values != 0)
+        return plain(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64)
+
+    def finish(self, kernel_distances: np.ndarray) -> np.ndarray:
+        """Turn the kernel's distances into those that users see, keeping their order."""
+        return kernel_distances
+
+    def kernel_radius(self, radius: float) -> float:
+        """Undo `finish` for a radius. Erring wide is safe, since the results are filtered."""
+        return radius
+
+    def encode_rows(self, values: np.ndarray) -> np.ndarray:
+        as_bytes = self.narrow == "bytes" and not self.is_packed
+        return plain(values, np.uint8) if as_bytes else self.prepare(values)
+
+    def encode_queries(self, values: np.ndarray) -> np.ndarray:
+        return self.prepare(values)
+
+    def sizes(self, encoded: np.ndarray, width: int) -> np.ndarray:
+        """Give the one number of each row or query that the scan's bounds need.
+
+        That is its count of ones if it is packed, and its length for a distance from the origin.
+        `width` is the width of the encoded rows, which encoded queries may exceed.
+        """
+        if self.is_packed:
+            return np.bitwise_count(encoded[:, :width]).sum(axis=1, dtype=np.float64)
+        sizes = np.full(len(encoded), float(width))
+        if self.keeps_origin:
+            distances.measure_lengths(encoded, sizes)
+        return sizes
+
+    def vectors(self, encoded: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """Give vectors, and a factor for each, whose products lie close when the rows do."""
+        if self.is_packed:
+            encoded = np.unpackbits(plain(encoded[:, :width]).view(np.uint8), axis=1)
+        return encoded, np.ones(len(encoded))
+
+
+class _Angular(Metric):
+    """Near rows point the same way, so their vectors are brought to length one."""
+
+    def vectors(self, encoded: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+        lengths = self.sizes(encoded, width) ** (0.5 if self.is_packed else 1)
+        factors = np.divide(1, lengths, out=np.zeros_like(lengths), where=lengths > 0)
+        return super().vectors(encoded, width)[0], factors
+
+
+class _Hamming(Metric):
+    def vectors(self, encoded: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """Hash each value to a few bits, in half of which two unequal values differ on average."""
+        mixed = (encoded.astype(np.float64) + 0.0).view(np.uint64)
+        mixed = mixed + np.arange(1, encoded.shape[1] + 1, dtype=np.uint64)
+        for _ in range(2):
+            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+        top = (mixed >> np.uint64(56)).astype(np.uint8)
+        signs = np.hstack([(top >> bit) & 1 for bit in range(_SIGNS_PER_COLUMN)])
+        return signs, np.ones(len(encoded))
+
+
+class _HammingOnBits(Metric):
+    def encode_queries(self, values: np.ndarray) -> np.ndarray:
+        # A value that is no bit differs from every row: a second set of words marks those.
+        return np.hstack([_pack(values == 1), _pack((values != 0) & (values != 1))])
+
+
+_EUCLIDEAN = Metric(distances.EUCLIDEAN, tiles.DOT, has_tree=True, runs_on_gpu=True)
+METRICS = {
+    "euclidean": _EUCLIDEAN,
+    "manhattan": Metric(distances.MANHATTAN, tiles.SUM, p=1.0, has_tree=True),
+    "chebyshev": Metric(distances.CHEBYSHEV, tiles.LARGEST, p=math.inf, has_tree=True),
+    "minkowski": Metric(distances.MINKOWSKI, tiles.POWER, has_tree=True),
+    "mahalanobis": replace(_EUCLIDEAN, whitens=True),
+    "cosine": _Angular(distances.COSINE, tiles.DOT, runs_on_gpu=True, keeps_origin=True),
+    "tanimoto": Metric(distances.TANIMOTO, tiles.DOT, keeps_origin=True),
+    "hamming": _Hamming(distances.HAMMING, tiles.EQUAL_WORDS, is_discrete=True, one_hot=False),
+    "jaccard": _Angular(distances.JACCARD, tiles.SHARED_BITS, is_discrete=True, keeps_origin=True),
+}
+_ON_BITS = _HammingOnBits(
+    distances.HAMMING_BITS, tiles.SHARED_BITS, is_discrete=True, one_hot=False
+)
+MINKOWSKI_POWERS = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}
+
+
+def make_metric(name: str, p: float = 2.0, narrow: Narrow = "floats") -> Metric:
+    """Look a distance up, and take a quicker kernel where its power or its rows allow one."""
+    if name not in METRICS:
+        raise InputError(f"Unknown metric {name!r}. Choose one of: {', '.join(METRICS)}.")
+    metric = _ON_BITS if (name, narrow) == ("hamming", "bits") else METRICS[name]
+    if name == "minkowski":
+        if not p >= 1:
+            raise InputError(f"Minkowski's p must be at least 1, not {p}.")
+        metric = replace(METRICS[MINKOWSKI_POWERS.get(p, name)], p=float(p))
+    return replace(metric, name=name, narrow=narrow)
+
+
+def narrowest(low: float, high: float, whole: bool, width: int) -> Narrow:
+    """Say what training values from `low` to `high` can be kept as, with no loss."""
+    if not whole or low < 0 or high > 255:
+        return "floats"
+    return "bits" if high <= 1 else "bytes" if width >= _BYTE_COLUMNS else "floats"
+
+
+def narrowest_for(rows: np.ndarray) -> Narrow:
+    low, high = float(rows.min()), float(rows.max())
+    whole = low >= 0 and high <= 255 and bool((rows.astype(np.uint8) == rows).all())
+    return narrowest(low, high, whole, rows.shape[1])
+
+
+def _pack(bits: np.ndarray) -> np.ndarray:
+    packed = np.packbits(bits, axis=1)
+    return plain(np.pad(packed, ((0, 0), (0, -packed.shape[1] % 4)))).view(np.uint32)

@@ -1,0 +1,67 @@
+"""The outputs' columns are joined into a result table, which docs/reference.md describes."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lknn.io import Schema
+from lknn.store.dataset import Dataset
+
+UNANSWERED = "missing value"
+RESERVED = (
+    "row",
+    "prediction",
+    "confidence",
+    "rank",
+    "neighbor",
+    "neighbor_id",
+    "distance",
+    "status",
+)
+
+
+def spread(
+    columns: dict[str, pa.Array], kept: np.ndarray, lines: np.ndarray | int, with_status: bool
+) -> tuple[pa.Table, np.ndarray]:
+    """Give each row that could not be answered one empty line, in its place.
+
+    `lines` counts the lines of each answered row. Also returns the row of every line.
+    """
+    counts = np.ones(len(kept), np.int64)
+    counts[kept] = lines
+    query_ids, table = np.repeat(np.arange(len(kept)), counts), pa.table(columns)
+    answered = kept[query_ids]
+    if not answered.all():
+        table = table.take(pa.array(np.cumsum(answered) - 1, mask=~answered))
+    if with_status:
+        table = table.append_column(
+            "status", pa.array([UNANSWERED, "ok"]).take(answered.view(np.int8))
+        )
+    return table, query_ids
+
+
+def with_row_and_id(
+    table: pa.Table, rows: np.ndarray, id_name: str | None, ids: pa.Array | None
+) -> pa.Table:
+    table = table.add_column(0, "row", pa.array(rows))
+    if ids is None or id_name is None:
+        return table
+    return table.add_column(1, id_column(id_name), ids)
+
+
+def id_column(name: str) -> str:
+    return f"input_{name}" if name in RESERVED else name
+
+
+def typed(text: np.ndarray, value_type: str) -> pa.Array:
+    """Labels and ids are stored as text, and leave in the type that they came in."""
+    values = pa.array(text.astype(object), pa.string(), mask=text == "")
+    return values.cast(pa.type_for_alias(value_type))
+
+
+def with_shared_id_type(schema: Schema, dataset: Dataset) -> Schema:
+    """Where the training files' ids differ in type, only text holds them all."""
+    id_type: Any = dataset.as_one_input("").sources[0].id_type
+    return replace(schema, id_type=id_type or "string")

@@ -1,0 +1,119 @@
+"""`lknn info`, `lknn verify`, and what every report says of its job and its index."""
+
+import datetime
+import time
+from dataclasses import asdict
+from typing import Any
+
+from lknn import paths
+from lknn.errors import DamagedStoreError
+from lknn.learned.router import to_threshold
+from lknn.runtime.job import Job
+from lknn.store.dataset import load_vocabulary
+from lknn.store.layout import load_encoder
+from lknn.store.manifest import Manifest
+from lknn.store.versions import find_damage, open_index
+from lknn.version import VERSION
+
+_FAULTS_SHOWN = 10
+
+
+def describe(index: str, manifest: Manifest | None = None) -> dict[str, Any]:
+    root = paths.absolute(index)
+    manifest = manifest or open_index(root)
+    schema, layout, defaults = manifest.schema, manifest.layout, manifest.defaults
+    router = None
+    if (learned := manifest.learned) and (calibration := manifest.load_calibration()):
+        logit = calibration.threshold(defaults.recall, defaults.k)
+        router = {
+            "threshold": to_threshold(logit),
+            "scanned_per_query": calibration.work(logit)[0] if to_threshold(logit) else layout.rows,
+            "training_queries": learned.training_queries,
+            "label_recall": manifest.survey.label_recall,
+            "device": learned.device,
+        }
+    exact = manifest.survey.costs.engine
+    automatic = "learned" if router and defaults.recall < 1 else exact
+    return index_figures(root, manifest, defaults.k) | {
+        "format": manifest.format,
+        "created": manifest.created,
+        "lknn": manifest.lknn,
+        "task": manifest.task,
+        "label": schema.label,
+        "target": schema.target,
+        "id": schema.id,
+        "features": [asdict(column) for column in schema.columns],
+        "classes": len(load_vocabulary(layout.vocabulary).classes),
+        "dropped": manifest.dropped,
+        "imputed": manifest.imputed,
+        "bytes": sum(partition.bytes for partition in layout.partitions),
+        **metric_figures(manifest),
+        "scale": manifest.scale,
+        "k": defaults.k,
+        "weights": defaults.weights,
+        "recall": defaults.recall,
+        "missing": defaults.missing,
+        "engine": automatic if defaults.engine == "auto" else defaults.engine,
+        "exact_engine": exact,
+        "router": router,
+        "validation": manifest.validation and asdict(manifest.validation),
+        "files": [
+            {"input": s.location, "first_row": s.first, "rows": s.rows} for s in manifest.sources
+        ],
+        "stages": manifest.stages,
+        "devices": manifest.devices,
+    }
+
+
+def verify(index: str) -> int:
+    """Read every chunk of the current version. Gives the number of parts checked."""
+    manifest = open_index(paths.absolute(index))
+    if faults := find_damage(manifest):
+        more = [f"And {len(faults) - _FAULTS_SHOWN} more."] if len(faults) > _FAULTS_SHOWN else []
+        remedy = "Restore the index from a copy, or run its `lknn build` again."
+        raise DamagedStoreError("\n".join([*faults[:_FAULTS_SHOWN], *more, remedy]))
+    return len(manifest.parts)
+
+
+def metric_figures(manifest: Manifest) -> dict[str, Any]:
+    encoder = load_encoder(manifest.layout.encoder)
+    return {
+        "metric": encoder.metric_name,
+        "p": encoder.p if encoder.metric_name == "minkowski" else None,
+    }
+
+
+def index_figures(root: str, manifest: Manifest, k: int | None) -> dict[str, Any]:
+    layout, schema, curve = manifest.layout, manifest.schema, None
+    shares = load_encoder(layout.encoder).transform.variance_shares
+    if k and (calibration := manifest.load_calibration()):
+        curve = {
+            "threshold": [to_threshold(logit) for logit in calibration.logits],
+            "recall": calibration.recalls(k).tolist(),
+            "scanned": calibration.rows.tolist(),
+        }
+    return {
+        "path": root,
+        "version": manifest.version,
+        "rows": layout.rows,
+        "columns": len(schema.columns) or schema.width,
+        "partitions": len(layout.partitions),
+        "cells": int(layout.partition_cells[-1]),
+        "pca_variance": None if shares is None else shares.tolist(),
+        "curve": curve,
+    }
+
+
+def heading(name: str, task: str) -> dict[str, Any]:
+    created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    return {"job": name, "task": task, "lknn": VERSION, "created": created, "notes": []}
+
+
+def timings(job: Job, started: float) -> dict[str, Any]:
+    """With the job's notes."""
+    return {
+        "seconds": round(time.perf_counter() - started, 3),
+        "stages": dict(job.stages),
+        "devices": dict(job.devices),
+        "notes": job.notes,
+    }

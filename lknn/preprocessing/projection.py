@@ -1,0 +1,78 @@
+"""A short float32 picture of each row, in which cells are formed and queries are routed.
+
+It decides where a search looks first, never which row is nearer.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lknn.kernels.blocks import padded, shift_and_scale
+from lknn.kernels.dense import multiply
+from lknn.metrics import Metric
+
+_UNROTATED = 16  # so few columns keep their own axes, on which the kd-tree's boxes lie
+_WHOLE = 128  # up to this many columns, none is dropped
+_WIDEST = 256
+_VARIANCE_KEPT = 0.87
+CLAMP = 1e6
+_CHUNK_VALUES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Projection:
+    row_width: int  # of the encoded rows
+    origin: np.ndarray
+    scale: float
+    axes: np.ndarray | None
+
+    @property
+    def width(self) -> int:
+        return len(self.origin) if self.axes is None else self.axes.shape[1]
+
+    def points(self, metric: Metric, encoded: np.ndarray) -> np.ndarray:
+        points = np.empty((len(encoded), self.width), np.float32)
+        step = max(64, _CHUNK_VALUES // len(self.origin))
+        for start in range(0, len(encoded), step):
+            vectors, factors = metric.vectors(encoded[start : start + step], self.row_width)
+            placed = np.empty(vectors.shape, np.float32)
+            shift_and_scale(vectors, factors, self.origin, self.scale, CLAMP, placed)
+            points[start : start + step] = (
+                placed if self.axes is None else multiply(placed, self.axes)
+            )
+        return points
+
+
+def fit_projection(metric: Metric, rows: np.ndarray, seed: int) -> Projection:
+    """Centre and scale by a sample's medians, so that outliers cannot squeeze the rest together."""
+    rng, columns = np.random.default_rng(seed), rows.shape[1] * (32 if metric.is_packed else 1)
+    size = min(int(np.clip((1 << 22) // columns, 512, 8192)), len(rows))
+    sample = rows[rng.choice(len(rows), size, replace=False)]
+    vectors, factors = metric.vectors(sample, sample.shape[1])
+    spread = vectors * factors[:, None]
+    spread -= (origin := np.median(spread, axis=0))
+    unit = np.abs(spread).max(axis=1)
+    unit = np.median(unit[unit > 0]) if unit.any() else 1.0
+    spread = np.clip(spread / max(unit, 1e-300), -CLAMP, CLAMP)
+    typical = max(float(np.median(np.linalg.norm(spread, axis=1))), 1.0)
+    axes = _leading_axes(spread, typical, rng) if len(origin) > _UNROTATED else None
+    width = len(origin) if axes is None else axes.shape[1]
+    return Projection(sample.shape[1], origin, width**0.5 / typical / max(unit, 1e-300), axes)
+
+
+def _leading_axes(spread: np.ndarray, typical: float, rng: np.random.Generator) -> np.ndarray:
+    """Principal axes by subspace iteration, which never forms a wide covariance matrix."""
+    lengths = np.linalg.norm(spread, axis=1, keepdims=True)
+    spread = (spread / np.maximum(lengths / (4 * typical), 1)).astype(np.float32)
+    spread -= spread.mean(axis=0)
+    width = spread.shape[1]
+    basis = rng.standard_normal((width, min(width, _WIDEST)), np.float32)
+    for _ in range(3):
+        basis = np.linalg.qr(spread.T @ (spread @ basis))[0]
+    projected = spread @ basis
+    variances, turn = np.linalg.eigh(projected.T @ projected)
+    axes = basis @ turn[:, ::-1]
+    if width <= _WHOLE:
+        return axes
+    enough = np.searchsorted(np.cumsum(variances[::-1]), _VARIANCE_KEPT * (spread**2).sum()) + 1
+    return axes[:, : max(64, padded(int(enough), 32))].copy()

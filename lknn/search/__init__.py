@@ -1,0 +1,1 @@
+"""A stored index is searched on a cluster's workers."""

@@ -1,0 +1,123 @@
+"""`DaskSearcher` runs tasks on a stored index. Every stage that needs neighbours goes through it.
+
+If the index fits a worker, one task searches a block of queries and finishes it. If not, the
+index is cut into shards that do: see `sharded`.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+from dask.utils import format_bytes
+
+from lknn.errors import InputError
+from lknn.index.cells import suits_tree
+from lknn.index.queries import RangeQueries, SearchParams
+from lknn.index.searcher import IndexView, Searcher, SearchTask
+from lknn.runtime.budget import Budget
+from lknn.runtime.job import Job
+from lknn.search.sharded import ShardedSearch
+from lknn.search.view import Span, StoredView, loaded_bytes
+from lknn.store.layout import Layout, load_encoder
+from lknn.tasks import T, Task
+
+_SHARD_SHARE = 0.6  # of a worker's memory for data; its queries have the rest
+_PAIR_BYTES = 160  # a neighbour, in all the copies between the heap and a result table
+_MOST_QUERIES = 1 << 18
+_FEWEST_QUERIES = 512
+_BLOCKS_TO_GROW_BY = 16
+
+
+class DaskSearcher(StoredView, Searcher):
+    def __init__(self, job: Job, layout: Layout) -> None:
+        super().__init__(layout, job.folder(layout))
+        self.job, self.rows = job, RangeQueries(layout.ranges, own_rows=True)
+        self.memory, self.threads = job.budget.worker, job.threads()
+
+    @property
+    def searches_on_gpu(self) -> bool:
+        return self.job.searches_on_gpu
+
+    def place(self, params: SearchParams) -> SearchParams:
+        params, metric = super().place(params), self.encoder.metric
+        if self.searches_on_gpu and not params.on_gpu:
+            what = "the kd-tree" if params.engine == "kdtree" else "a radius"
+            what = what if metric.runs_on_gpu else f"the {metric.name} distance"
+            self.job.note(f"Searching ran on CPUs: there is no GPU kernel for {what}.")
+        return params
+
+    def exact(self, k: int) -> SearchParams:
+        """Guess the quicker exact search, for an index that has had no survey."""
+        tree = suits_tree(self.encoder.metric, self.planner.width, "auto")
+        return self.place(SearchParams("kdtree" if tree else "scan", k))
+
+    def run(self, tasks: Sequence[Task[IndexView, T]]) -> list[T]:
+        return self.job.run([Task(_run_in_view, self.layout, task) for task in tasks])
+
+    def search_all(self, tasks: Sequence[SearchTask[T]]) -> list[list[T]]:
+        job, layout, cut = self.job, self.layout, [self._in_blocks(task) for task in tasks]
+        blocks = list(itertools.chain(*cut))
+        shards, capacity = plan_shards(job.budget, layout), int(_SHARD_SHARE * job.budget.worker)
+        if on_gpu := any(block.params.on_gpu for block in blocks):
+            job.ran_on(job.gpu.name)
+        if len(shards) > 1:
+            results = ShardedSearch(job, layout, shards, capacity, on_gpu).run(blocks)
+        else:
+            whole = [Task(_search_block, layout, block, capacity=capacity) for block in blocks]
+            results = job.run(whole, on_gpu)
+        in_order = iter(results)
+        return [list(itertools.islice(in_order, len(own))) for own in cut]
+
+    def _in_blocks(self, task: SearchTask[T]) -> list[SearchTask[T]]:
+        """Cut a task into blocks that fit memory and occupy every thread."""
+        job, count = self.job, len(task.queries)
+        values = max(task.params.k or 1, task.values_per_query)
+        blocks = -(-count // fitting_queries(job.budget, self.layout, values))
+        if _fits_whole(job.budget, self.layout):
+            threads = job.threads(task.params.on_gpu)
+            blocks = max(blocks, min(-(-blocks // threads) * threads, count // _FEWEST_QUERIES))
+        if job.workers.may_grow:  # An adaptive cluster adds workers only for tasks that wait.
+            blocks = max(blocks, min(_BLOCKS_TO_GROW_BY, count // (4 * _FEWEST_QUERIES)))
+        size = max(-(-count // max(blocks, 1)), 1)
+        return [task.block(start, start + size) for start in range(0, count, size)]
+
+
+def fitting_queries(budget: Budget, layout: Layout, pairs: float) -> int:
+    """Say how many queries a block can have, if each yields that many neighbours."""
+    query_bytes = 12 * load_encoder(layout.encoder).projection.row_width + 256 + _PAIR_BYTES * pairs
+    return max(min(int(0.8 * (1 - _SHARD_SHARE) * budget.task / query_bytes), _MOST_QUERIES), 1)
+
+
+def _fits_whole(budget: Budget, layout: Layout) -> bool:
+    size = loaded_bytes(layout, 0, len(layout.partitions))
+    return size <= _SHARD_SHARE * budget.worker and layout.rows < 1 << 31
+
+
+def plan_shards(budget: Budget, layout: Layout) -> tuple[Span, ...]:
+    count = len(layout.partitions)
+    if _fits_whole(budget, layout):
+        return ((0, count),)
+    sizes = [loaded_bytes(layout, at, at + 1) for at in range(count)]
+    if max(sizes) > 0.9 * budget.worker:
+        raise InputError(
+            f"This index has a partition of {format_bytes(max(sizes))}, and a worker has room for "
+            f"{format_bytes(int(0.9 * budget.worker))}. Raise --memory, or build the index "
+            "with a smaller --partition-rows."
+        )
+    # Each of a worker's threads may hold a different shard.
+    limit = min(_SHARD_SHARE * budget.task, 1 << 35)
+    edges, held = [0], 0
+    for at, size in enumerate(sizes):
+        if held and held + size > limit:
+            edges, held = [*edges, at], 0
+        held += size
+    return tuple(itertools.pairwise([*edges, count]))
+
+
+def _run_in_view(folder: str, layout: Layout, task: Task[IndexView, T]) -> T:
+    return task.run(StoredView(layout, folder))
+
+
+def _search_block(folder: str, layout: Layout, task: SearchTask[T], *, capacity: int) -> T:
+    index, whole = StoredView(layout, folder), (0, len(layout.partitions))
+    result = index.search_shard(whole, capacity, task.load(index), task.params, task.columns)
+    return task.complete(index, result)

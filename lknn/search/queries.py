@@ -1,0 +1,52 @@
+"""The rows of users' files become queries, or rows of an index, by passing through its encoder."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lknn.index.encoder import Encoder
+from lknn.index.queries import QueryBatch
+from lknn.index.searcher import IndexView, SearchedBlock
+from lknn.store.dataset import Dataset
+
+
+@dataclass(frozen=True)
+class FileQueries:
+    """These are `index.queries.Queries` that are read from an ingested dataset."""
+
+    dataset: Dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def slice(self, start: int, stop: int) -> "FileQueries":
+        return FileQueries(self.dataset.slice(start, stop))
+
+    def kept(self) -> np.ndarray:
+        return self.dataset.kept()
+
+    def load(self, index: IndexView) -> QueryBatch:
+        return QueryBatch(encode_dataset(self.dataset, index.encoder))
+
+    @property
+    def file_starts(self) -> np.ndarray:
+        return np.maximum([source.first - self.dataset.start for source in self.dataset.sources], 0)
+
+
+def dataset_of(block: SearchedBlock) -> Dataset:
+    """Give the rows of a block whose queries came from files."""
+    assert isinstance(block.task.queries, FileQueries)
+    return block.task.queries.dataset
+
+
+def encode_dataset(dataset: Dataset, encoder: Encoder, as_rows: bool = False) -> np.ndarray:
+    """Encode a dataset's kept rows as queries, or as an index's own rows."""
+    transform, metric, blocks = encoder.transform, encoder.metric, []
+    for records in dataset.records(dataset.width + sum(transform.category_counts)):
+        categories = records.categories
+        if as_rows and not transform.one_hot:
+            # A missing category matches none, so each gets a code of its own.
+            categories = tuple(np.where(c < 0, -2 - records.row_numbers, c) for c in categories)
+        values = transform.apply(records.numbers, categories)
+        blocks.append(metric.encode_rows(values) if as_rows else metric.encode_queries(values))
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)

@@ -1,0 +1,57 @@
+"""A task on a worker sees a stored index through a `StoredView`, which loads parts on demand."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from lknn.index.engines import ENGINES
+from lknn.index.queries import QueryBatch, SearchParams
+from lknn.index.ranges import Range
+from lknn.index.searcher import IndexView
+from lknn.index.shard import SearchResult
+from lknn.runtime import cache
+from lknn.store.groups import read_ranges, write_range
+from lknn.store.layout import Layout, load_cell_summaries, load_encoder, load_router, load_shard
+
+Span = tuple[int, int]  # a shard's first partition, and the one after its last
+
+
+class StoredView(IndexView):
+    def __init__(self, layout: Layout, folder: str) -> None:
+        """`folder` is the task's own, and whatever it writes goes there."""
+        self.layout, self.folder, self._written = layout, folder, itertools.count()
+        self.encoder, self.partition_cells = load_encoder(layout.encoder), layout.partition_cells
+        self.router = load_router(layout.router) if layout.router else None
+
+    def cell_summaries(self) -> tuple[np.ndarray, np.ndarray]:
+        return load_cell_summaries(self.layout.partitions)
+
+    def read(self, ranges: Sequence[Range], names: Sequence[str]) -> dict[str, np.ndarray]:
+        return read_ranges(ranges, names)
+
+    def write(self, arrays: Mapping[str, np.ndarray]) -> Range:
+        # These are beside the folder and not in it, so that each can be removed when it is spent.
+        return write_range(f"{self.folder}-{next(self._written)}", arrays)
+
+    def search_shard(
+        self,
+        span: Span,
+        capacity: int,
+        batch: QueryBatch,
+        params: SearchParams,
+        columns: Sequence[str],
+    ) -> SearchResult:
+        """Search one shard. The worker keeps it loaded, within `capacity` bytes for all shards."""
+        layout = self.layout
+        key, size = (layout.encoder, layout.partitions[slice(*span)]), loaded_bytes(layout, *span)
+        with cache.cached(key, size, capacity, lambda: load_shard(layout, *span)) as shard:
+            return shard.search(batch, params, self.router, columns)
+
+
+def loaded_bytes(layout: Layout, first: int, last: int) -> int:
+    """Estimate the memory of some partitions, with all that the engines prepare from them."""
+    encoder = load_encoder(layout.encoder)
+    metric, width = encoder.metric, encoder.projection.row_width
+    factor = 1 + sum(engine.extra_memory(metric, width) for engine in ENGINES.values())
+    return sum(int(factor * p.bytes) + 24 * p.rows for p in layout.partitions[first:last])

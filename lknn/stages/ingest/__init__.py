@@ -1,0 +1,1 @@
+"""The ingest stage reads users' files: once to find their columns, and once to store their rows."""

@@ -1,0 +1,137 @@
+"""Checking a file's batches, and writing them as a dataset's blocks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lknn.errors import InputError
+from lknn.io import TEXT, Batch, Coded, Schema
+from lknn.limits import MAX_MAGNITUDE
+from lknn.store.groups import write_group
+
+_BLOCK_VALUES = 1 << 21
+
+
+def block_rows(schema: Schema) -> int:
+    """From the width alone, so that fitted statistics never depend on the cluster."""
+    return int(np.clip(_BLOCK_VALUES // (schema.width + len(schema.categories)), 16, 1 << 17))
+
+
+@dataclass(frozen=True)
+class Checked:
+    location: str
+    batch: Batch
+    kept: np.ndarray
+    filled: np.ndarray
+
+
+def check_batch(
+    batch: Batch,
+    location: str,
+    first_row: int,
+    schema: Schema,
+    missing: str,
+    training: bool,
+    limits: np.ndarray,
+) -> Checked:
+    """Apply `--missing`. An infinite value counts as a missing one.
+
+    `limits` holds the largest magnitude that each number column may have.
+    """
+    numbers, rows = batch.numbers, len(batch.numbers)
+
+    def refuse(row: int, column: str, problem: str, remedy: str) -> InputError:
+        where = f"{location}: data row {first_row + row} (counting from 0), {column}"
+        return InputError(f"{where} {problem}.\n{remedy}")
+
+    def number_column(position: int) -> str:
+        return (
+            f"column {schema.numbers[position].name!r}" if schema.columns else f"column {position}"
+        )
+
+    gaps: list[tuple[str, np.ndarray, str]] = []
+    # NaN fails the comparison too, so clean data costs two passes and no mask.
+    if numbers.size and not max(-float(numbers.min()), float(numbers.max())) <= limits.min():
+        absent = ~np.isfinite(numbers)
+        if (huge := ~absent & (np.abs(numbers) > limits)).any():
+            row, column = np.argwhere(huge)[0]
+            value = float(numbers[row, column])
+            how = "" if abs(value) > MAX_MAGNITUDE else "which scaling could take "
+            problem = f"is {value:g}, {how}past the limit of {MAX_MAGNITUDE:g}"
+            raise refuse(row, number_column(column), problem, "Correct it, or rescale that column.")
+        row, column = np.unravel_index(absent.argmax(), absent.shape)
+        problem = "is infinite" if np.isinf(numbers[row, column]) else "is empty or NaN"
+        gaps.append((number_column(int(column)), absent.any(axis=1), problem))
+        numbers = np.where(absent, np.nan, numbers)
+    for category, coded in zip(schema.categories, batch.categories, strict=True):
+        gaps.append((f"column {category.name!r}", coded.codes < 0, "is empty or NA"))
+    incomplete = np.any([np.zeros(rows, bool), *(mask for _, mask, _ in gaps)], axis=0)
+
+    unlabelled, targets = np.zeros(rows, bool), batch.targets
+    if targets is not None:
+        targets = np.where(np.abs(targets) <= MAX_MAGNITUDE, targets, np.nan)
+    if training and batch.labels is not None:
+        unlabelled = batch.labels.codes < 0
+        gaps.append((f"the label {schema.label!r}", unlabelled, "is empty"))
+    if training and targets is not None:
+        unlabelled = np.isnan(targets)
+        problem = f"is empty, NaN, infinite or past {MAX_MAGNITUDE:g}"
+        gaps.append((f"the target {schema.target!r}", unlabelled, problem))
+
+    if missing == "error" and (found := [gap for gap in gaps if gap[1].any()]):
+        name, mask, problem = min(found, key=lambda gap: gap[1].argmax())
+        leave = "leave such rows out" if training else "leave such rows unanswered"
+        remedy = f"Use --missing impute to fill the gaps, or --missing drop to {leave}."
+        if unlabelled[mask.argmax()]:
+            remedy = f"Use --missing drop to {leave}."
+        raise refuse(int(mask.argmax()), name, problem, remedy)
+    kept = ~unlabelled & ~(incomplete & (missing == "drop"))
+    cleaned = Batch(numbers, batch.categories, batch.labels, targets, batch.ids)
+    return Checked(location, cleaned, kept, incomplete & kept)
+
+
+def write_block(location: str, checked: Sequence[Checked]) -> dict[str, np.ndarray]:
+    """Returns the arrays written; see `store.dataset.Block`."""
+    batches = [item.batch for item in checked]
+    sizes = [len(batch.numbers) for batch in batches]
+    kept, filled = (np.concatenate([getattr(c, n) for c in checked]) for n in ("kept", "filled"))
+    arrays = {"numbers": _joined([batch.numbers for batch in batches], sizes, 0)}
+    if not kept.all():
+        arrays["kept"] = kept
+    if filled.any():
+        arrays["filled"] = filled
+    if any(batch.targets is not None for batch in batches):
+        arrays["targets"] = _joined([batch.targets for batch in batches], sizes, np.nan)
+    if any(batch.ids is not None for batch in batches):
+        ids = [None if b.ids is None else np.asarray(b.ids.fill_null("")) for b in batches]
+        arrays["ids"] = _joined(ids, sizes, "").astype(TEXT)
+    coded = {
+        f"categories.{i}": [b.categories[i] for b in batches]
+        for i in range(len(batches[0].categories))
+    }
+    if any(batch.labels is not None for batch in batches):
+        coded["labels"] = [b.labels or Coded(np.full(len(b.numbers), -1), ()) for b in batches]
+    for name, columns in coded.items():
+        arrays[name], arrays[f"{name}.names"] = _joined_codes(columns, kept)
+    write_group(location, arrays)
+    return arrays
+
+
+def _joined(columns: Sequence[np.ndarray | None], sizes: list[int], absent: object) -> np.ndarray:
+    whole = [np.full(n, absent) if c is None else c for c, n in zip(columns, sizes, strict=True)]
+    return whole[0] if len(whole) == 1 else np.concatenate(whole)
+
+
+def _joined_codes(columns: Sequence[Coded], kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Codes into the sorted names that kept rows use."""
+    offsets = np.cumsum([0, *(len(column.names) for column in columns)])
+    codes = np.concatenate(
+        [np.where(c.codes < 0, -1, c.codes + at) for c, at in zip(columns, offsets, strict=False)]
+    )
+    every = np.array([name for column in columns for name in column.names], TEXT)
+    used = np.flatnonzero(np.bincount(codes[kept] + 1, minlength=len(every) + 1)[1:])
+    names, positions = np.unique(every[used], return_inverse=True)
+    recoded = np.full(len(every) + 1, -1, np.int32)
+    recoded[used] = positions
+    return recoded[codes], names

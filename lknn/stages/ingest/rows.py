@@ -1,0 +1,224 @@
+"""Stream users' files into a dataset of Zarr blocks."""
+
+import collections
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from lknn.config import ReadOptions
+from lknn.errors import InputError
+from lknn.io import EmptyPartError, InputFile, Schema, is_unchanged, open_source
+from lknn.preprocessing.transform import Transform
+from lknn.runtime.job import Job
+from lknn.stages.ingest import file_parts
+from lknn.stages.ingest.blocks import Checked, block_rows, check_batch, write_block
+from lknn.stages.ingest.file_parts import FileSpan, PartRecord, in_sections, read_in_parts
+from lknn.stages.ingest.vocabulary import Seen, make_vocabulary, note_unknown_categories
+from lknn.store.dataset import Block, Dataset, Source
+from lknn.store.layout import Layout, load_encoder
+
+_PART_BLOCKS = 8
+
+
+class NoReadableFileError(InputError):
+    """`failures` says why of each file. Those that are `empty` would pass beside a good one."""
+
+    def __init__(
+        self, message: str, failures: dict[str, str] | None = None, empty: Collection[str] = ()
+    ) -> None:
+        super().__init__(message)
+        self.failures, self.empty = failures or {}, empty
+
+
+@dataclass(frozen=True)
+class Ingested:
+    dataset: Dataset
+    dropped: int
+    imputed: int
+    failures: dict[str, str]  # why each bad query file was left out
+
+
+@dataclass(frozen=True)
+class _Rules:
+    schema: Schema
+    reading: ReadOptions
+    missing: str
+    vocabulary: str | None = None
+    encoder: str | None = None
+
+    @property
+    def training(self) -> bool:
+        return self.vocabulary is None
+
+
+@dataclass(frozen=True)
+class _Written:
+    location: str
+    file_rows: list[tuple[str, int]]
+    dropped: int
+    imputed: int
+
+
+@dataclass
+class _Record(PartRecord):
+    blocks: list[_Written] = field(default_factory=list)
+    seen: Seen = field(default_factory=Seen)
+    id_types: dict[str, set[str]] = field(default_factory=dict)
+    empty: dict[str, str] = field(default_factory=dict)  # failures, if no other file has rows
+    with_empty_rows: list[str] = field(default_factory=list)
+
+
+def ingest(
+    job: Job,
+    files: Sequence[InputFile],
+    schema: Schema,
+    reading: ReadOptions,
+    missing: str,
+    index: Layout | None = None,
+) -> Ingested:
+    """With no `index` to ask, these are training files: none may be bad."""
+    rules = _Rules(schema, reading, missing)
+    if index:
+        rules = replace(rules, vocabulary=index.vocabulary, encoder=index.encoder)
+    records = read_in_parts(job, _ingest_part, files, partial(_cut, rules), rules)
+    failures = {file: why for record in records[::-1] for file, why in record.failures.items()}
+    empty = {file: why for record in records for file, why in record.empty.items()}
+    if len(unread := failures | empty) == len(files):
+        reasons = failures or empty
+        first = next(reasons[file.location] for file in files if file.location in reasons)
+        others = f"\nThe other {len(reasons) - 1} files failed too." if len(reasons) > 1 else ""
+        raise NoReadableFileError(first + others, unread, list(empty))
+    # A block holds several files only when each was read whole, so a bad file takes no others.
+    written = [b for record in records for b in record.blocks if b.file_rows[0][0] not in failures]
+    blocks, file_rows, total = [], collections.Counter[str](), 0
+    for block in written:
+        blocks.append(Block(block.location, total, sum(rows for _, rows in block.file_rows)))
+        file_rows.update(dict(block.file_rows))
+        total += blocks[-1].rows
+    id_types = _id_types(records)
+    firsts = np.cumsum([0, *file_rows.values()]).tolist()
+    sources = [
+        Source(f, at, n, id_types.get(f))
+        for (f, n), at in zip(file_rows.items(), firsts, strict=False)
+    ]
+
+    if skipping := next((file for record in records for file in record.with_empty_rows), None):
+        job.note(
+            f"{skipping} has rows of empty cells among its others. They are not counted as rows, "
+            "though pandas counts them. Write NA in them to keep their places."
+        )
+    dropped, seen = sum(block.dropped for block in written), [record.seen for record in records]
+    if index is None:
+        if dropped == total:
+            raise InputError(
+                f"Every row of {files[0].location} has a missing value or label, so none is left. "
+                "Use --missing impute, or --ignore the empty column."
+            )
+        vocabulary = job.keep(make_vocabulary(job, seen, schema))
+    else:
+        vocabulary = index.vocabulary
+        note_unknown_categories(job, seen, schema)
+    dataset = Dataset(tuple(blocks), tuple(sources), vocabulary, schema.width, 0, total)
+    return Ingested(dataset, dropped, sum(block.imputed for block in written), failures)
+
+
+def ingest_all(
+    job: Job,
+    files: Sequence[InputFile],
+    schema: Schema,
+    reading: ReadOptions,
+    missing: str,
+    index: Layout,
+) -> Ingested:
+    """Query files of which none may be bad."""
+    try:
+        ingested = ingest(job, files, schema, reading, missing, index)
+        failures = ingested.failures
+    except NoReadableFileError as error:
+        failures = {file: why for file, why in error.failures.items() if file not in error.empty}
+        failures = failures or error.failures
+    if failures:
+        raise InputError(next(failures[f.location] for f in files if f.location in failures))
+    return ingested
+
+
+def _cut(rules: _Rules, file: InputFile) -> list[FileSpan]:
+    source = open_source(file.location, rules.schema, rules.reading, training=rules.training)
+    if not source.splittable:
+        return in_sections(file, source.sections(file_parts.PART_BYTES))
+    return [FileSpan(file, *span) for span in source.split(_PART_BLOCKS * block_rows(rules.schema))]
+
+
+def _id_types(records: Sequence[_Record]) -> dict[str, str]:
+    """Each file's. Where its parts disagree, only text holds them all."""
+    seen = collections.defaultdict[str, set[str]](set)
+    for record in records:
+        for file, kinds in record.id_types.items():
+            seen[file] |= kinds
+    return {file: min(kinds) if len(kinds) == 1 else "string" for file, kinds in seen.items()}
+
+
+def _ingest_part(folder: str, spans: Sequence[FileSpan], rules: _Rules) -> _Record:
+    record, size = _Record(), block_rows(rules.schema)
+    transform = load_encoder(rules.encoder).transform if rules.encoder else Transform()
+    limits = transform.largest_values(rules.schema.width)
+    waiting: list[Checked] = []
+
+    def flush() -> None:
+        if waiting:
+            _write(f"{folder}/{len(record.blocks)}", waiting, record, rules)
+            waiting.clear()
+
+    for span in spans:
+        batches = _read(span, rules, limits, record)
+        try:
+            for count, checked in enumerate(batches):
+                rows = len(checked.kept)
+                whole_file = count == 0 and rows < size and span.is_whole
+                if whole_file:
+                    collections.deque(batches, 0)  # a fault at its very end must surface first
+                if not whole_file or sum(len(c.kept) for c in waiting) + rows > size:
+                    flush()
+                waiting.append(checked)
+                if not whole_file:
+                    flush()
+        except EmptyPartError as error:
+            record.empty[span.file.location] = str(error)
+        except InputError as error:
+            if rules.training and not span.section:
+                raise
+            record.failures[span.file.location] = str(error)
+    flush()
+    return record
+
+
+def _read(span: FileSpan, rules: _Rules, limits: np.ndarray, record: _Record) -> Iterator[Checked]:
+    location, row = span.file.location, span.start
+    source = open_source(
+        location, rules.schema, rules.reading, training=rules.training, section=span.section
+    )
+    for batch in source.batches(block_rows(rules.schema), span.start, span.stop):
+        yield check_batch(batch, location, row, rules.schema, rules.missing, rules.training, limits)
+        row += len(batch.numbers)
+    record.decimal_mark = source.decimal_mark
+    if source.skipped_inner_row:
+        record.with_empty_rows.append(location)
+    if source.id_types:
+        record.id_types[location] = set(source.id_types)
+    # Listing a Zarr folder can take long, so only the last of a file's spans looks again.
+    if span.stop in (None, source.rows) and not is_unchanged(span.file):
+        raise InputError(f"{location} changed while it was being read. Run the job again.")
+
+
+def _write(location: str, checked: Sequence[Checked], record: _Record, rules: _Rules) -> None:
+    arrays = write_block(location, checked)
+    file_rows = [(item.location, len(item.kept)) for item in checked]
+    dropped = sum(int((~item.kept).sum()) for item in checked)
+    imputed = sum(int(item.filled.sum()) for item in checked)
+    record.blocks.append(_Written(location, file_rows, dropped, imputed))
+    if rules.vocabulary is None:
+        record.seen.add_training(arrays, checked, rules.schema)
+    else:
+        record.seen.add_queries(arrays, rules.vocabulary)

@@ -1,0 +1,173 @@
+"""Format 2 of an index, field by field. Whatever is written or read must match it exactly.
+
+These models are the promise to users, so they name nothing from the code that uses them. Renaming
+a field of a dataclass then fails at the first write, and cannot change the format by accident. An
+index with a field or a value that is not listed here is refused, since ignoring it could give
+wrong answers. A field whose only value is None reserves the place of a feature.
+"""
+
+import functools
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
+
+from lknn.errors import InputError
+
+FORMAT = 2
+
+_Array = dict[Literal["$array"], str]  # It names an array of the same Zarr group.
+_ValueType = Literal["string", "int64", "uint64", "float64", "bool"]
+_Layer = dict[Literal["weights", "biases"], _Array]
+
+
+class _Column(TypedDict):
+    name: str
+    kind: Literal["number", "flag", "category"]
+
+
+class _Schema(TypedDict):
+    width: int
+    columns: list[_Column]
+    vectors: str | None
+    label: str | None
+    target: str | None
+    id: str | None
+    label_type: _ValueType
+    id_type: _ValueType
+    layout: list[str]
+    delimiter: str | None
+    decimal: str | None
+    untyped_labels: bool
+    numbered_labels: bool
+    offsets: list[tuple[int, int]]
+    literal_words: list[tuple[str, str]]
+    left_out: list[str]
+
+
+class _Reading(TypedDict):
+    encoding: str | None
+    delimiter: str | None
+    header: bool | None
+    decimal: str | None
+    input_format: str | None
+    na_values: list[str] | None
+    allow_absent_chunks: bool | None
+
+
+class _Defaults(TypedDict):
+    k: int
+    weights: Literal["uniform", "distance"]
+    engine: Literal["auto", "kdtree", "scan", "learned"]
+    recall: float
+    missing: Literal["error", "drop", "impute"]
+    reading: _Reading
+
+
+class _Segment(TypedDict):
+    """A segment holds the rows that one build added."""
+
+    sources: list[dict[Literal["location", "first", "rows", "id_type"], str | int | None]]
+    partitions: list[dict[Literal["location", "rows", "cells", "bytes"], str | int]]
+    deleted: None  # a mask of the rows that later builds removed
+    codes: None  # the rows' quantised codes, which are otherwise made at each load
+
+
+class _Layout(TypedDict):
+    vocabulary: str
+    encoder: str
+    router: str | None
+    learned_distance: None
+    storage: Literal["dense"]
+    payload: list[Literal["targets", "ids"]]
+    segments: Annotated[list[_Segment], Field(min_length=1, max_length=1)]
+
+
+class _Survey(TypedDict):
+    costs: dict[Literal["scan", "kdtree"], float | None]
+    far_distance: float | None
+    router_pays: bool
+    label_probes: int | None
+    label_recall: float
+
+
+class _Manifest(TypedDict):
+    version: str
+    created: str
+    lknn: str
+    keys: dict[Literal["rows", "router", "whole"], str]
+    schema: _Schema
+    dropped: int
+    imputed: int
+    scale: Literal["none", "minmax", "zscore"]
+    defaults: _Defaults
+    layout: _Layout
+    survey: _Survey
+    learned: dict[Literal["calibration", "device", "training_queries"], str | int] | None
+    validation: dict[Literal["scoring", "score", "rows"], str | float] | None
+    stages: dict[str, float]
+    devices: dict[str, str]
+
+
+class _Transform(TypedDict):
+    fill: _Array | None
+    shift: _Array | None
+    divisor: _Array | None
+    category_counts: list[int]
+    one_hot: bool
+    centre: _Array | None
+    matrix: _Array | None
+    variance_shares: _Array | None
+
+
+class _Encoder(TypedDict):
+    transform: _Transform
+    metric_name: str
+    p: float
+    narrow: Literal["bits", "bytes", "floats"]
+    projection: dict[Literal["row_width", "origin", "scale", "axes"], _Array | float | None]
+
+
+class _Router(TypedDict):
+    hidden: list[_Layer]
+    code: _Layer
+    gates: _Layer | None
+    cell_weights: _Array
+    cell_biases: _Array
+    cell_sizes: _Array
+    group_starts: _Array
+
+
+_MODELS: dict[str, Any] = {
+    "Manifest": _Manifest,
+    "Encoder": _Encoder,
+    "Router": _Router,
+    "Calibration": dict[Literal["needed", "logits", "rows", "cells"], _Array],
+    "Vocabulary": dict[Literal["classes", "categories"], _Array | list[_Array]],
+}
+
+
+def checked_part(kind: type, stored: Any, location: str) -> Any:
+    """Give back the JSON form of a value, once it is seen to match the model of its type.
+
+    Types with no model here are scratch data, which no later release reads.
+    """
+    if kind.__name__ == "Encoder" and "sketch" in stored:
+        # A version in format 2 may share its parts with an earlier one in format 1.
+        projection = {"scale" if n == "zoom" else n: v for n, v in stored["sketch"].items()}
+        stored = {n: v for n, v in stored.items() if n != "sketch"} | {"projection": projection}
+    try:
+        _adapter(kind.__name__).validate_python([stored])
+    except ValidationError as error:
+        where = ".".join(map(str, error.errors()[0]["loc"][1:]))
+        raise InputError(
+            f"{location} has something that this lknn does not understand, at {where!r}: "
+            f"{error.errors()[0]['msg']}. Upgrade lknn."
+        ) from None
+    return stored
+
+
+@functools.cache
+def _adapter(name: str) -> TypeAdapter[Any]:
+    model: Any = _MODELS.get(name, Any)
+    return TypeAdapter(list[model], config=ConfigDict(extra="forbid"))
