@@ -198,7 +198,7 @@ class PredictOptions(QueryOptions):
 @dataclass(frozen=True)
 class NeighborsOptions(QueryOptions):
     radius: float | None = _method(
-        "R", "Find all the rows within this distance.", rule=_NOT_NEGATIVE, excludes="k"
+        "R", "Find all the rows within this distance.", rule=(math.isfinite, "finite"), excludes="k"
     )
 
 

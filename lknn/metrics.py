@@ -31,6 +31,7 @@ class Metric:
     runs_on_gpu: bool = False
     is_discrete: bool = False  # it compares values as symbols, which are equal or not
     keeps_origin: bool = False  # it changes if the origin is moved, as z-scores would do
+    is_signed: bool = False  # it can be negative, so that zero says nothing of nearness
     whitens: bool = False  # the transform must whiten the rows for it
     one_hot: bool = True  # a category becomes a column for each value, and not one of codes
     name: str = ""
@@ -58,6 +59,17 @@ class Metric:
     def kernel_radius(self, radius: float) -> float:
         """Undo `finish` for a radius. Erring wide is safe, since the results are filtered."""
         return radius
+
+    def require_weights(self, weights: str | None) -> None:
+        if weights == "distance" and self.is_signed:
+            raise InputError(
+                f"Distance weights are 1 / distance, and the {self.name} distance can be zero or "
+                "negative for any row. Use uniform weights, or the cosine distance."
+            )
+
+    def require_radius(self, radius: float) -> None:
+        if radius < 0 and not self.is_signed:
+            raise InputError(f"The radius is {radius:g}, but must be finite and not negative.")
 
     def encode_rows(self, values: np.ndarray) -> np.ndarray:
         as_bytes = self.narrow == "bytes" and not self.is_packed
@@ -121,6 +133,9 @@ METRICS = {
     "minkowski": Metric(distances.MINKOWSKI, tiles.POWER, has_tree=True),
     "mahalanobis": replace(_EUCLIDEAN, whitens=True),
     "cosine": _Angular(distances.COSINE, tiles.DOT, runs_on_gpu=True, keeps_origin=True),
+    "inner_product": _Angular(
+        distances.INNER_PRODUCT, tiles.DOT, keeps_origin=True, is_signed=True
+    ),
     "tanimoto": Metric(distances.TANIMOTO, tiles.DOT, keeps_origin=True),
     "hamming": _Hamming(distances.HAMMING, tiles.EQUAL_WORDS, is_discrete=True, one_hot=False),
     "jaccard": _Angular(distances.JACCARD, tiles.SHARED_BITS, is_discrete=True, keeps_origin=True),

@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy.spatial.distance import cdist
+from sklearn.metrics.pairwise import haversine_distances
 
 METRICS = [
     ("euclidean", 2),
@@ -25,6 +26,10 @@ def distances(rows, queries, metric="euclidean", p=2):
         return cdist(queries != 0, rows != 0, "jaccard")
     if metric == "cosine":
         return np.nan_to_num(cdist(queries, rows, "cosine"), nan=1.0)
+    if metric == "inner_product":
+        return -(queries @ rows.T)
+    if metric == "haversine":  # from degrees to kilometres
+        return 6371.0088 * haversine_distances(np.radians(queries), np.radians(rows))
     if metric == "tanimoto":
         products = queries @ rows.T
         below = (queries**2).sum(1)[:, None] + (rows**2).sum(1) - products

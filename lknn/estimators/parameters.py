@@ -39,8 +39,8 @@ def require_count(value: Any) -> int:
 
 
 def require_radius(value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not float(value) >= 0:
-        raise InputError(f"radius must be a number that is not negative, not {value!r}.")
+    if not isinstance(value, numbers.Real) or np.isnan(float(value)):
+        raise InputError(f"radius must be a number, not {value!r}.")
     return float(value)
 
 

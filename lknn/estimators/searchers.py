@@ -64,6 +64,7 @@ class NearestNeighbors(NeighborsBase):
 
     def _within(self, X: Any, radius: float | None) -> Neighbors:
         queries, reach = self._encode(X), require_radius(self.radius if radius is None else radius)
+        self._index.shard.metric.require_radius(reach)
         return self._search(queries, Request(None, reach, self._engine))
 
 

@@ -13,6 +13,7 @@ from lknn.errors import InputError
 from lknn.estimators.base import NeighborsBase
 from lknn.estimators.parameters import LEAF_SIZE, require_choice
 from lknn.kernels.votes import class_shares, neighbor_weights, vote, weighted_mean
+from lknn.metrics import METRICS, make_metric
 
 
 class _Supervised(MultiOutputMixin, NeighborsBase):
@@ -44,6 +45,8 @@ class _Supervised(MultiOutputMixin, NeighborsBase):
     def _check_weights(self) -> None:
         if self.weights is not None and not callable(self.weights):
             require_choice("weights", self.weights, ("uniform", "distance"))
+            if isinstance(self.metric, str) and self.metric in METRICS:
+                make_metric(self.metric).require_weights(self.weights)
 
     def _weighted_neighbors(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         self._check_weights()  # they may have been set since the fit

@@ -35,6 +35,7 @@ def require_engine(engine: str, metric: Metric) -> None:
 
 def require_possible(request: Request, metric: Metric) -> None:
     require_engine(request.engine, metric)
+    metric.require_radius(request.radius or 0)
     if request.engine == "learned" and request.radius is not None:
         raise InputError("--radius is always exact. Use --engine auto, scan or kdtree.")
     if request.threshold is not None and request.engine != "learned":

@@ -44,8 +44,8 @@ def survey(
     nearest, ranks = map(np.concatenate, zip(*blocks, strict=True))
     probes = planner.label_probes(costs, ranks, gpu=searcher.searches_on_gpu)
     label_recall = float((ranks <= probes).mean()) if probes else 1.0
-    far, pays = float(np.quantile(nearest, 0.99)), planner.router_pays(costs, ranks, recall, k)
-    return Survey(costs, far, pays, probes, label_recall)
+    far = None if planner.metric.is_signed else float(np.quantile(nearest, 0.99))
+    return Survey(costs, far, planner.router_pays(costs, ranks, recall, k), probes, label_recall)
 
 
 def _count_work(block: SearchedBlock) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numba import types
 
-from lknn.kernels.distances import Rows
+from lknn.kernels.distances import INNER_PRODUCT, Rows
 from lknn.kernels.jit import aligned_zeros, inlined, kernel
 from lknn.kernels.simd import F32, LANES, Array, Code, Value, Variable, vectorized
 from lknn.kernels.tiles import (
@@ -33,6 +33,8 @@ DIRECT_ROWS = 4  # a cell this small gets no block: its true distances cost less
 # The farthest row is scaled to 2**40, unless that leaves a typical one under 2**5. Rows and queries
 # are then clamped to one box, which moves no two apart and keeps their float32 squares finite.
 _FARTHEST_EXPONENT, _TYPICAL_EXPONENT, _CLAMP = 40, 5, 2.0**50
+# An inner product allows no clamping, but it takes no squares either, so it can use more range.
+_FARTHEST_FOR_PRODUCTS = 100
 _STRAY = 4096  # a row so many times farther out than a typical one has no say in its cell's centre
 UNDERFLOW = 1e-15
 _CROWDED_ROWS = 8192  # only a pile of copies, which no centroid can part, makes a cell so large
@@ -43,11 +45,12 @@ class QuantizedBlocks(NamedTuple):
     terms: np.ndarray
     starts: np.ndarray  # each cell's first block
     copies: np.ndarray  # every row of the block has this many lower-numbered copies in its cell
-    centres: np.ndarray  # (cells, padded width) float32
+    centres: np.ndarray  # float32, of the padded width: each cell's, and then a row of zeros
     radii: np.ndarray  # no row of the cell is farther from its centre
     errors: np.ndarray  # no row of the cell moved by more than this many of its steps
     origin: np.ndarray
     scale: float
+    clamp: float
     margin: float  # the share of a float32 sum that rounding can change
 
 
@@ -65,12 +68,12 @@ def quantize_rows(stored: Rows, metric: "Metric") -> QuantizedBlocks:
     counted = metric.tile_kind in (SHARED_BITS, EQUAL_WORDS)
     words = aligned_zeros((starts[-1], (width if counted else -(-width // 4)) + 1, LANES), np.int32)
     terms = aligned_zeros((starts[-1], 2, LANES), np.float32)
-    centres = aligned_zeros((len(sizes), 0 if counted else padded(width)), np.float32)
+    centres = aligned_zeros((len(sizes) + 1, 0 if counted else padded(width)), np.float32)
     empty = np.zeros(len(sizes))
     margin = 1e-5 + width * 1.2e-7
     copies = _count_copies(stored, starts)
     blocks = QuantizedBlocks(
-        words, terms, starts, copies, centres, empty, empty.copy(), empty[:0], 1.0, margin
+        words, terms, starts, copies, centres, empty, empty.copy(), empty[:0], 1.0, _CLAMP, margin
     )
     if counted:
         _interleave(_as_words(rows), metric.sizes(rows, width), cell_starts, blocks)
@@ -78,14 +81,21 @@ def quantize_rows(stored: Rows, metric: "Metric") -> QuantizedBlocks:
     vectors, factors = metric.vectors(rows, width)
     some = slice(None, None, max(1, len(rows) // 256))
     origin, extents = np.median(vectors[some] * factors[some, None], axis=0), np.empty(len(rows))
+    if by_product := metric.code == INNER_PRODUCT:  # It needs the rows' own origin and lengths.
+        origin[:], factors[:] = 0, 1
     _extents(vectors, factors, origin, extents)
     away = extents[some][extents[some] > 0]
     typical = np.quantile(away, 0.5, method="lower") if len(away) else extents.max()
     farthest, usual = math.frexp(extents.max())[1], math.frexp(typical)[1]
     scale = math.ldexp(1, min(max(_FARTHEST_EXPONENT - farthest, _TYPICAL_EXPONENT - usual), 900))
     blocks, stray = blocks._replace(origin=origin, scale=scale), extents > _STRAY * typical
+    if by_product:
+        scale = math.ldexp(1, min(_FARTHEST_FOR_PRODUCTS - farthest, 900))
+        blocks = blocks._replace(scale=scale, clamp=math.inf)
     scratch = np.zeros((2, width))
     _quantize(vectors, factors, stray, cell_starts, metric.tile_kind, metric.p, blocks, scratch)
+    if by_product:  # A row's squared length has no part in it, and empty lanes are never near.
+        terms[:, SIZE] = np.where(terms[:, STEP] > 0, 0, np.inf)
     return blocks
 
 
@@ -96,7 +106,8 @@ def prepare_queries(
     if metric.tile_kind in (SHARED_BITS, EQUAL_WORDS):
         return PreparedQueries(values, _as_words(values).view(np.float32), moved, sizes)
     points = aligned_zeros((len(values), padded(width)), np.float32)
-    shift_and_scale(*metric.vectors(values, width), blocks.origin, blocks.scale, _CLAMP, points)
+    scale = 1.0 if metric.code == INNER_PRODUCT else blocks.scale  # Only its direction counts.
+    shift_and_scale(*metric.vectors(values, width), blocks.origin, scale, _CLAMP, points)
     _rounding(points, moved)
     return PreparedQueries(values, points, moved, sizes)
 
@@ -162,7 +173,7 @@ def _extents(vectors: np.ndarray, factors: np.ndarray, origin: np.ndarray, out: 
 
 @inlined
 def _clamped(value: float, column: int, blocks: QuantizedBlocks) -> float:
-    return min(max((value - blocks.origin[column]) * blocks.scale, -_CLAMP), _CLAMP)
+    return min(max((value - blocks.origin[column]) * blocks.scale, -blocks.clamp), blocks.clamp)
 
 
 @kernel

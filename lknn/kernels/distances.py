@@ -1,7 +1,8 @@
 """The distances' arithmetic, and the bounds by which the scan's tiles may rule rows out.
 
 A distance with a kernel of its own has a code, a branch in `distance`, and one in `reach` or in
-`count_bound`. `lknn.metrics` says all else about it.
+`count_bound`. The inner product is not bounded by any ball round the query, so its bound is in
+`query_tile`. `lknn.metrics` says all else about a distance.
 """
 
 import math
@@ -21,7 +22,7 @@ from lknn.kernels.pairwise import (
 )
 
 EUCLIDEAN, MANHATTAN, CHEBYSHEV, MINKOWSKI, COSINE, TANIMOTO = range(6)
-HAMMING, HAMMING_BITS, JACCARD = range(6, 9)
+HAMMING, HAMMING_BITS, JACCARD, INNER_PRODUCT = range(6, 10)
 
 
 class Rows(NamedTuple):
@@ -50,6 +51,8 @@ def distance(
             return 1.0
         # In this order nothing overflows, and equal vectors give exactly 0.
         return min(max(1 - xy / xx * (math.sqrt(xx) / math.sqrt(yy)), 0.0), 2.0)
+    if code == INNER_PRODUCT:
+        return 0.0 - products(rows, row, queries, query)[0]
     if code == TANIMOTO:
         gap, xy = gap_and_product(rows, row, queries, query)
         return gap / (gap + xy) if gap > 0 else 0.0

@@ -7,8 +7,9 @@ import numpy as np
 from numba import types
 
 from lknn.kernels.blocks import POINT_LANES, PreparedQueries, QuantizedBlocks
-from lknn.kernels.distances import Rows, count_bound, reach
+from lknn.kernels.distances import INNER_PRODUCT, Rows, count_bound, reach
 from lknn.kernels.jit import aligned_zeros, inlined
+from lknn.kernels.pairwise import products
 from lknn.kernels.simd import DEPTH, F32, I8, I32, LANES, Array, Code, Value, Variable, vectorized
 from lknn.kernels.tiles import (
     DOT,
@@ -22,6 +23,7 @@ from lknn.kernels.tiles import (
 )
 from lknn.kernels.topk import TopK
 
+_SHORTEST = 1e-150  # a shorter query's length may have underflowed, so nothing is ruled out for it
 WAITING = 24  # their points stay in the first-level cache until they are loaded
 
 
@@ -31,7 +33,7 @@ class QueryTile(NamedTuple):
     queries: np.ndarray
     probes: np.ndarray  # see tiles.py
     bounds: np.ndarray
-    squares: np.ndarray  # the squared length of each quantized query
+    squares: np.ndarray  # each quantized query's squared length, or else its `_centre_product`
     moved: np.ndarray  # how far quantizing moved it
     waiting: np.ndarray
     waiting_largest: np.ndarray  # of query - centre
@@ -66,6 +68,12 @@ def drop_distant(
     kept = 0
     for turn in range(waiting):
         query = tile.waiting[turn]
+        if rows.code == INNER_PRODUCT:
+            best_product = _centre_product(blocks, queries, query, cell)
+            best_product += blocks.radii[cell] * (1 + blocks.margin)
+            tile.waiting[kept] = query
+            kept += best_product >= _least_product(blocks, queries, query, best)
+            continue
         if rows.tile_kind == DOT:
             largest, squared = _largest_and_squared(queries.points, query, blocks.centres, cell)
             away = math.sqrt(squared)
@@ -91,13 +99,19 @@ def load_query(
     query = tile.waiting[turn]
     tile.queries[slot], tile.moved[slot] = query, queries.moved[query]
     if rows.tile_kind == DOT:
-        largest = tile.waiting_largest[turn]
+        largest, centre = tile.waiting_largest[turn], cell
+        if rows.code == INNER_PRODUCT:  # The query is quantized as it is, round the row of zeros.
+            centre = len(blocks.centres) - 1
+            largest = _largest_and_squared(queries.points, query, blocks.centres, centre)[0]
         step, size, error = _quantize(
-            queries.points, query, blocks.centres, cell, largest, tile.probes, slot
+            queries.points, query, blocks.centres, centre, largest, tile.probes, slot
         )
         tile.bounds[slot, FACTOR] = -2 * step
         tile.squares[slot] = np.float64(step) * step * size * (1 - blocks.margin)
         tile.moved[slot] += np.float64(step) * error
+        if rows.code == INNER_PRODUCT:
+            tile.bounds[slot, FACTOR] = -step
+            tile.squares[slot] = _centre_product(blocks, queries, query, cell)
     elif rows.tile_kind < SHARED_BITS:
         _centre(queries.points, query, blocks.centres, cell, tile.probes, slot)
         tile.bounds[slot, FACTOR] = min(rows.p, 1e30)
@@ -128,12 +142,21 @@ def set_bound(
     By the triangle inequality, a row within the cut-off has its quantized copy within
     allowed + error * step of the quantized query. The dot tile tests the square of that; the
     term (error * step) ** 2 is already taken off each row's size.
+
+    For an inner product, a row is its cell's centre, plus its quantized copy, plus an error. Its
+    product with the unit query is then at most the centre's, plus that of the two quantized
+    copies, plus what quantizing moved the row, plus what it moved the query times the radius.
     """
     query = tile.queries[slot]
     if rows.tile_kind >= SHARED_BITS:
         cutoff = best.distances[query, 0]
         factor, slack, limit = count_bound(rows.code, cutoff, queries.sizes[query])
         tile.bounds[slot, FACTOR] = factor
+    elif rows.code == INNER_PRODUCT:
+        moved = tile.moved[slot] + blocks.margin
+        limit = tile.squares[slot] + moved * blocks.radii[cell] * (1 + blocks.margin)
+        limit -= _least_product(blocks, queries, query, best)
+        slack, limit = -(1 + moved) * blocks.errors[cell], min(max(limit, -(2.0**120)), 2.0**120)
     else:
         allowed = _reach(rows, blocks, queries, query, best) + tile.moved[slot]
         # No two points lie farther apart than this, and a finite limit cannot give NaN.
@@ -150,6 +173,26 @@ def _reach(
     rows: Rows, blocks: QuantizedBlocks, queries: PreparedQueries, query: int, best: TopK
 ) -> float:
     return reach(rows.code, best.distances[query, 0], queries.sizes[query]) * blocks.scale
+
+
+@inlined
+def _least_product(
+    blocks: QuantizedBlocks, queries: PreparedQueries, query: int, best: TopK
+) -> float:
+    """Give the product with the unit query that a scaled row needs to be within the cut-off."""
+    if queries.sizes[query] < _SHORTEST:
+        return -math.inf
+    # The small term covers underflow in the true product.
+    return -(best.distances[query, 0] + 1e-300) / queries.sizes[query] * blocks.scale
+
+
+@inlined
+def _centre_product(
+    blocks: QuantizedBlocks, queries: PreparedQueries, query: int, cell: int
+) -> float:
+    """Give the product of the unit query and a cell's centre, raised to cover any rounding."""
+    product, _, centre_squared = products(queries.values, query, blocks.centres, cell)
+    return product / max(queries.sizes[query], _SHORTEST) + 1e-10 * math.sqrt(centre_squared)
 
 
 def _residual(points: Array, query: Value, centres: Array, cell: Value, column: Value) -> Value:

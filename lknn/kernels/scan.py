@@ -229,7 +229,7 @@ def _shortlist(
     if rows.tile_kind != DOT or whole < turns or len(best.listed):
         return False
     size, found = min(whole // turns, (1 << SHORTLIST_BITS) // LANES), candidates.shortlist
-    candidates.farthest[:] = 0
+    candidates.farthest[:] = -np.inf
     for turn in range(turns):
         first = blocks.starts[cell] + turn * size
         # A last, partly filled block can come along: its empty lanes never score lowest.

@@ -119,7 +119,7 @@ def _under_floor(scored: Validation | None, floor: float | None) -> str | None:
 
 def _require_sense(options: BuildOptions) -> None:
     for metric in options.metric:
-        require_meaningful(metric, narrow(options, Preparation))
+        require_meaningful(metric, options)
         require_engine(options.engine, make_metric(metric, options.p))
     if len(options.metric) != 1 and options.k != "auto":
         raise InputError("Give --metric one name, or several with -k auto to choose among them.")

@@ -85,6 +85,7 @@ def _outputs(index: str, manifest: Manifest, options: Options) -> tuple[Output, 
             "Use `lknn neighbors`, or build it again with one."
         )
     weights = options.weights or manifest.defaults.weights
+    load_encoder(manifest.layout.encoder).metric.require_weights(weights)
     prediction = make_prediction(schema, manifest.layout.vocabulary, weights)
     if not options.proba:
         return (prediction,)

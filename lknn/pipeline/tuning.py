@@ -12,6 +12,7 @@ from lknn.config import Preparation, TuneOptions, Weights
 from lknn.errors import InputError
 from lknn.index.ranges import Range
 from lknn.io import Schema
+from lknn.metrics import METRICS
 from lknn.options import narrow
 from lknn.outputs.predictions import make_prediction
 from lknn.pipeline.info import heading, timings
@@ -60,7 +61,7 @@ def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[s
     if options.label is None and options.target is None:
         raise InputError("Tuning needs --label or --target to score each k by.")
     for metric in options.metric:
-        require_meaningful(metric, narrow(options, Preparation))
+        require_meaningful(metric, options)
     with (
         writing_output(root) as folder,
         locating(inputs, folder.workspace, [root], options.input_format) as given,
@@ -102,13 +103,12 @@ def cross_validate(job: Job, ingested: Ingested, schema: Schema, options: TuneOp
     """Each fold gets an index of its own, so scaling and PCA never see its held-out rows."""
     dataset, usable = ingested.dataset, len(ingested.dataset) - ingested.dropped
     folds, preparation = _choose_folds(options, usable), narrow(options, Preparation)
-    weightings = _weightings(options)
-    predictions = [make_prediction(schema, dataset.vocabulary, weights) for weights in weightings]
     training_rows = max(int(usable * (1 - (folds.holdout or 1 / folds.count))), 1)
     dealt = job.stage("folds", deal_folds, job, dataset, folds)
     candidates, layouts, totals = [], {}, dict[str, Losses]()
     for metric in dict.fromkeys(options.metric):
-        scores = []
+        scores, weightings = [], _weightings(options, metric)
+        predictions = [make_prediction(schema, dataset.vocabulary, each) for each in weightings]
         for number in range(folds.count):
             training = replace(dataset, fold=Fold(dealt, number, inside=False))
             layout = lay_out(job, training, training_rows, schema, metric, "auto", preparation)
@@ -134,8 +134,9 @@ def cross_validate(job: Job, ingested: Ingested, schema: Schema, options: TuneOp
     return Tuned(folds, dealt, candidates, best, layouts, totals)
 
 
-def _weightings(options: TuneOptions) -> list[Weights]:
-    return [options.weights] if options.weights else ["uniform", "distance"]
+def _weightings(options: TuneOptions, metric: str) -> list[Weights]:
+    only = options.weights or ("uniform" if METRICS[metric].is_signed else None)
+    return [only] if only else ["uniform", "distance"]
 
 
 def _best_in_detail(tuned: Tuned, options: TuneOptions, vocabulary: str) -> dict[str, Any]:
@@ -143,7 +144,7 @@ def _best_in_detail(tuned: Tuned, options: TuneOptions, vocabulary: str) -> dict
     losses, best = tuned.losses[tuned.best.metric], tuned.best
     if options.target:
         return {"baseline": math.sqrt(losses.targets.squares / losses.rows), "classes": None}
-    hits = losses.hits[_weightings(options).index(best.weights), best.k - 1].tolist()
+    hits = losses.hits[_weightings(options, best.metric).index(best.weights), best.k - 1].tolist()
     counts = zip(
         load_vocabulary(vocabulary).classes.tolist(), losses.support.tolist(), hits, strict=False
     )

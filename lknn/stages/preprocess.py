@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lknn.config import Preparation
+from lknn.config import BuildOptions, Preparation, TuneOptions
 from lknn.errors import InputError
 from lknn.index.encoder import Encoder
 from lknn.index.partitioning import sample_rows
@@ -45,10 +45,11 @@ class _Measured:
     sample: Range
 
 
-def require_meaningful(metric: str, options: Preparation) -> None:
-    """Refuse a scaling that would make the metric meaningless."""
+def require_meaningful(metric: str, options: BuildOptions | TuneOptions) -> None:
+    """Refuse a scaling, or weights, that would have no meaning under the metric."""
+    make_metric(metric, options.p).require_weights(options.weights)
     rescales = options.pca or options.scale in ("minmax", "zscore")
-    if make_metric(metric, options.p).takes_raw_values and rescales:
+    if METRICS[metric].takes_raw_values and rescales:
         raise InputError(
             f"The {metric} distance compares values as they are. Leave out --scale and --pca."
         )
