@@ -23,6 +23,7 @@ lint: .venv/installed
 bench: .venv/installed
 	$(INSTALL) --editable '.[bench]'
 	$(BIN)/python -m benchmarks.search $(SETS)
+	$(BIN)/python -m benchmarks.distances
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.jobs
 

@@ -87,7 +87,10 @@ class Preparation:
     """The stored rows, and their order, depend on these."""
 
     metric: tuple[str, ...] = _method(
-        LIST, "The distance: {metrics}. Tuning can choose among several.", default=("euclidean",)
+        LIST,
+        "The distance: {metrics}. auto is haversine for coordinates, and otherwise euclidean. "
+        "Tuning can choose among several.",
+        default=("auto",),
     )
     p: float = _method(
         "P",
@@ -113,6 +116,10 @@ class Preparation:
         default=0,
         rule=(lambda seed: 0 <= seed < 1 << 63, "not negative"),
     )
+
+    @property
+    def rescales(self) -> bool:
+        return bool(self.pca) or self.scale in ("minmax", "zscore")
 
 
 @dataclass(frozen=True)

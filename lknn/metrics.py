@@ -16,6 +16,7 @@ from lknn.kernels.jit import plain
 
 Narrow = Literal["bits", "bytes", "floats"]
 
+EARTH_RADIUS = 6371.0088  # the mean one, in kilometres
 _SIGNS_PER_COLUMN = 4
 _BYTE_COLUMNS = 96  # narrower rows save too little to repay compiling the kernels for bytes
 
@@ -33,6 +34,8 @@ class Metric:
     keeps_origin: bool = False  # it changes if the origin is moved, as z-scores would do
     is_signed: bool = False  # it can be negative, so that zero says nothing of nearness
     whitens: bool = False  # the transform must whiten the rows for it
+    # If it takes columns with fixed meanings, this has the largest magnitude that each may have.
+    limits: tuple[float, ...] = ()
     one_hot: bool = True  # a category becomes a column for each value, and not one of codes
     name: str = ""
     narrow: Narrow = "floats"  # what the training rows can be kept as
@@ -44,7 +47,7 @@ class Metric:
     @property
     def takes_raw_values(self) -> bool:
         """Say whether scaling or PCA would destroy the meaning of the distance."""
-        return self.is_discrete
+        return self.is_discrete or bool(self.limits)
 
     def prepare(self, values: np.ndarray) -> np.ndarray:
         """Turn transformed rows into what the kernel compares, in a type that loses nothing."""
@@ -72,7 +75,7 @@ class Metric:
             raise InputError(f"The radius is {radius:g}, but must be finite and not negative.")
 
     def encode_rows(self, values: np.ndarray) -> np.ndarray:
-        as_bytes = self.narrow == "bytes" and not self.is_packed
+        as_bytes = self.narrow == "bytes" and not (self.is_packed or self.limits)
         return plain(values, np.uint8) if as_bytes else self.prepare(values)
 
     def encode_queries(self, values: np.ndarray) -> np.ndarray:
@@ -125,6 +128,29 @@ class _HammingOnBits(Metric):
         return np.hstack([_pack(values == 1), _pack((values != 0) & (values != 1))])
 
 
+class _Haversine(Metric):
+    """Places become points on the unit sphere, where the straight distance has the same order."""
+
+    def prepare(self, values: np.ndarray) -> np.ndarray:
+        # These work in degrees, so that a pole, or the date line, is exactly one place.
+        from scipy.special import cosdg, sindg
+
+        if values.shape[1] != 2:
+            raise InputError(
+                "The haversine distance takes two columns, latitude and longitude, and these rows "
+                f"have {values.shape[1]}."
+            )
+        latitude, longitude = values.T.astype(np.float64)
+        ring = cosdg(latitude)
+        return np.column_stack([ring * cosdg(longitude), ring * sindg(longitude), sindg(latitude)])
+
+    def finish(self, kernel_distances: np.ndarray) -> np.ndarray:
+        return 2 * EARTH_RADIUS * np.arcsin(np.minimum(kernel_distances / 2, 1))
+
+    def kernel_radius(self, radius: float) -> float:
+        return 2 * math.sin(min(radius / EARTH_RADIUS, math.pi) / 2) * (1 + 1e-12)
+
+
 _EUCLIDEAN = Metric(distances.EUCLIDEAN, tiles.DOT, has_tree=True, runs_on_gpu=True)
 METRICS = {
     "euclidean": _EUCLIDEAN,
@@ -132,6 +158,7 @@ METRICS = {
     "chebyshev": Metric(distances.CHEBYSHEV, tiles.LARGEST, p=math.inf, has_tree=True),
     "minkowski": Metric(distances.MINKOWSKI, tiles.POWER, has_tree=True),
     "mahalanobis": replace(_EUCLIDEAN, whitens=True),
+    "haversine": replace(_Haversine(**vars(_EUCLIDEAN)), keeps_origin=True, limits=(90, 360)),
     "cosine": _Angular(distances.COSINE, tiles.DOT, runs_on_gpu=True, keeps_origin=True),
     "inner_product": _Angular(
         distances.INNER_PRODUCT, tiles.DOT, keeps_origin=True, is_signed=True

@@ -17,7 +17,7 @@ from lknn.index.memory import Index
 from lknn.index.queries import QueryBatch
 from lknn.kernels.topk import Neighbors
 from lknn.limits import MAX_COLUMNS, MAX_MAGNITUDE
-from lknn.metrics import MINKOWSKI_POWERS
+from lknn.metrics import EARTH_RADIUS, MINKOWSKI_POWERS
 from lknn.preprocessing.offsets import take_off
 
 
@@ -104,11 +104,12 @@ class NeighborsBase(BaseEstimator):
         return QueryBatch(shard.metric.encode_queries(values))
 
     def _search(self, queries: QueryBatch, request: Request) -> Neighbors:
-        # scikit-learn's Hamming distance is a share of the columns, and lknn's a count.
-        unit = self.n_features_in_ if self.effective_metric_ == "hamming" else 1
+        # scikit-learn gives a share of the columns and radians, for lknn's count and kilometres.
+        units = {"hamming": self.n_features_in_, "haversine": EARTH_RADIUS}
+        unit = units.get(self.effective_metric_, 1)
         radius, threads = request.radius, parameters.thread_count(self)
         if unit > 1 and radius is not None:
-            request = replace(request, radius=radius * unit + 0.5)
+            request = replace(request, radius=radius * unit * (1 + 1e-12))
         plan = self._index.plan(queries, request, threads, self.device)
         found = self._index.search(queries, plan, threads).neighbors
         if unit == 1:

@@ -77,6 +77,8 @@ def choose_metric(estimator: Any, rows: np.ndarray) -> tuple[Metric, Transform]:
     p = given.get("p", estimator.p) if name == "minkowski" else 2
     if not isinstance(p, numbers.Real):
         raise InputError(f"p must be a number of at least 1, not {p!r}.")
+    if name == "haversine":  # scikit-learn takes radians, and lknn degrees.
+        return make_metric(name), Transform(shift=np.zeros(1), divisor=np.radians(np.ones(1)))
     if name != "mahalanobis":
         return make_metric(name, float(p), narrowest_for(rows)), Transform()
     if "VI" in given:

@@ -25,5 +25,11 @@ class Encoder:
     def metric(self) -> Metric:
         return make_metric(self.metric_name, self.p, self.narrow)
 
+    def largest_values(self, numbers: int) -> np.ndarray:
+        """Give, for each of a query's number columns, the magnitude up to which it can be used."""
+        if self.metric.limits and self.transform.matrix is not None:
+            return self.transform.matrix @ self.metric.limits
+        return self.transform.largest_values(numbers)
+
     def project(self, encoded: np.ndarray) -> np.ndarray:
         return self.projection.points(self.metric, encoded)

@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 from lknn import paths
 from lknn.config import BuildOptions, Preparation, ReadOptions, Training, TuneOptions, Weights
 from lknn.errors import BelowFloorError, InputError
-from lknn.index.check import require_engine
 from lknn.index.learning import wants_router
 from lknn.index.planner import require_k
 from lknn.index.survey import survey
 from lknn.io import InputFile, find_files, identity
-from lknn.metrics import make_metric
 from lknn.options import changed_values, narrow
 from lknn.pipeline.info import describe
 from lknn.pipeline.inputs import Inputs, Located, locating, some_locations
@@ -118,9 +116,7 @@ def _under_floor(scored: Validation | None, floor: float | None) -> str | None:
 
 
 def _require_sense(options: BuildOptions) -> None:
-    for metric in options.metric:
-        require_meaningful(metric, options)
-        require_engine(options.engine, make_metric(metric, options.p))
+    require_meaningful(options, options.engine)
     if len(options.metric) != 1 and options.k != "auto":
         raise InputError("Give --metric one name, or several with -k auto to choose among them.")
     if options.k == "auto" and options.label is None and options.target is None:
@@ -163,7 +159,7 @@ def _store_rows(
     job: Job, training: Located, validation: Sequence[InputFile], keys: Keys, options: BuildOptions
 ) -> Manifest:
     preparation = narrow(options, Preparation)
-    schema, ingested = job.stage("ingest", ingest_training, job, training, options)
+    schema, ingested, metrics = job.stage("ingest", ingest_training, job, training, options)
     # So that a missing label is found before the build, not after.
     for file in validation[:1]:
         require_truth(file.location, schema, narrow(options, ReadOptions))
@@ -171,11 +167,11 @@ def _store_rows(
     if options.cell_rows and options.engine in ("auto", "learned"):
         require_room(job, usable, schema.width, options.cell_rows)
     if options.k == "auto":
-        tuning = TuneOptions(**vars(preparation), weights=options.weights)
+        tuning = TuneOptions(**vars(replace(preparation, metric=metrics)), weights=options.weights)
         best = cross_validate(job, ingested, schema, tuning).best
         defaults, metric = _defaults(options, best.k, best.weights), best.metric
     else:
-        defaults, metric = _defaults(options, options.k, options.weights), options.metric[0]
+        defaults, metric = _defaults(options, options.k, options.weights), metrics[0]
     require_k(defaults.k, usable)
     layout = lay_out(job, dataset, usable, schema, metric, options.engine, preparation)
     searcher = DaskSearcher(job, layout)

@@ -12,6 +12,7 @@ from lknn.index.survey import Survey
 from lknn.index.thresholds import Plan
 from lknn.io import InputFile, Schema
 from lknn.io.materializing import IN_MEMORY
+from lknn.io.schema.coordinates import default_metric
 from lknn.options import narrow
 from lknn.outputs.tables import with_shared_id_type
 from lknn.pipeline.inputs import Located
@@ -33,18 +34,27 @@ from lknn.store.manifest import Learned, Manifest
 
 def ingest_training(
     job: Job, given: Located, options: BuildOptions | TuneOptions
-) -> tuple[Schema, Ingested]:
-    """Two passes over the files: one to learn what their columns are, and one to store them."""
+) -> tuple[Schema, Ingested, tuple[str, ...]]:
+    """Pass over the files twice: once to learn what their columns are, and once to store them.
+
+    Also gives the options' metrics, with `auto` resolved.
+    """
     reading, preparation = narrow(options, ReadOptions), narrow(options, Preparation)
     for note in given.notes:
         job.note(note)
-    schema = find_schema(job, given.files, narrow(options, Roles), reading, options.missing)
-    if not all(allows_offsets(schema, metric, preparation) for metric in options.metric):
+    schema, profile = find_schema(
+        job, given.files, narrow(options, Roles), reading, options.missing
+    )
+    automatic = "euclidean"
+    if "auto" in options.metric and not preparation.rescales:
+        automatic = default_metric(schema, profile, job.note)
+    metrics = tuple(automatic if name == "auto" else name for name in options.metric)
+    if not all(allows_offsets(schema, metric, preparation) for metric in metrics):
         schema = replace(schema, offsets=())
     ingested = ingest(job, given.files, schema, reading, options.missing)
     if given.in_memory:
         ingested = replace(ingested, dataset=ingested.dataset.as_one_input(IN_MEMORY))
-    return with_shared_id_type(schema, ingested.dataset), ingested
+    return with_shared_id_type(schema, ingested.dataset), ingested, metrics
 
 
 def ingest_whole(job: Job, manifest: Manifest, files: Sequence[InputFile]) -> Ingested:

@@ -60,15 +60,15 @@ def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[s
     root, started = paths.absolute(out), time.perf_counter()
     if options.label is None and options.target is None:
         raise InputError("Tuning needs --label or --target to score each k by.")
-    for metric in options.metric:
-        require_meaningful(metric, options)
+    require_meaningful(options)
     with (
         writing_output(root) as folder,
         locating(inputs, folder.workspace, [root], options.input_format) as given,
     ):
         folder.check([folds_file := f"{root}/folds.parquet"])
         with start_job(options, folder.workspace, some_locations(given.files), hooks) as job:
-            schema, ingested = job.stage("ingest", ingest_training, job, given, options)
+            schema, ingested, metrics = job.stage("ingest", ingest_training, job, given, options)
+            options = replace(options, metric=metrics)
             tuned, dataset = cross_validate(job, ingested, schema, options), ingested.dataset
             best, largest = tuned.best, max(candidate.k for candidate in tuned.candidates)
             layout, ks = tuned.layouts[best.metric], (1, best.k, largest)

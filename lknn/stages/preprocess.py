@@ -8,11 +8,13 @@ import numpy as np
 
 from lknn.config import BuildOptions, Preparation, TuneOptions
 from lknn.errors import InputError
+from lknn.index.check import require_engine
 from lknn.index.encoder import Encoder
 from lknn.index.partitioning import sample_rows
 from lknn.index.ranges import Range
 from lknn.io import Schema
 from lknn.io.errors import shown
+from lknn.io.schema.coordinates import longitude_is_first
 from lknn.metrics import METRICS, Narrow, make_metric, narrowest
 from lknn.preprocessing.moments import ColumnMoments, Scatter
 from lknn.preprocessing.outliers import fences_round, is_outside
@@ -45,14 +47,17 @@ class _Measured:
     sample: Range
 
 
-def require_meaningful(metric: str, options: BuildOptions | TuneOptions) -> None:
-    """Refuse a scaling, or weights, that would have no meaning under the metric."""
-    make_metric(metric, options.p).require_weights(options.weights)
-    rescales = options.pca or options.scale in ("minmax", "zscore")
-    if METRICS[metric].takes_raw_values and rescales:
-        raise InputError(
-            f"The {metric} distance compares values as they are. Leave out --scale and --pca."
-        )
+def require_meaningful(options: BuildOptions | TuneOptions, engine: str = "auto") -> None:
+    """Refuse a scaling, weights or an engine that cannot go with one of the metrics."""
+    # Either of the metrics that `auto` can stand for suits whatever options it is chosen with.
+    for metric in (make_metric(name, options.p) for name in options.metric if name != "auto"):
+        metric.require_weights(options.weights)
+        require_engine(engine, metric)
+        if metric.takes_raw_values and options.rescales:
+            raise InputError(
+                f"The {metric.name} distance compares values as they are. "
+                "Leave out --scale and --pca."
+            )
 
 
 def choose_scale(schema: Schema, metric: str, options: Preparation) -> str:
@@ -112,6 +117,8 @@ def preprocess(
         scatter = _fit_scatter(job, runs, transform, width, fences)
         transform = transform.projected(scatter, options.pca, whiten)
 
+    if limits := METRICS[metric_name].limits:
+        transform = _latitude_first(transform, schema, moments, limits)
     narrow = _narrowest(transform, moments, rows, options.missing, symbolic)
     metric = make_metric(metric_name, options.p, narrow)
     values = metric.encode_rows(transform.apply(drawn["numbers"], list(drawn["categories"].T)))
@@ -156,6 +163,25 @@ def _fences(
         "for missing values, name them in --na-values."
     )
     return fences if may_exclude else None
+
+
+def _latitude_first(
+    transform: Transform, schema: Schema, moments: ColumnMoments, limits: tuple[float, ...]
+) -> Transform:
+    """Check that the rows are places, and swap their columns if the longitude is the first."""
+    if schema.width != 2 or schema.categories:
+        raise InputError(
+            "The haversine distance takes two columns of numbers, latitude and longitude, and "
+            f"these rows have {len(schema.columns) or schema.width}. Choose them with --features."
+        )
+    order = [1, 0] if longitude_is_first(schema) else [0, 1]
+    for at, meaning, limit in zip(order, ("latitude", "longitude"), limits, strict=True):
+        if abs(value := max(moments.low[at], moments.high[at], key=abs)) > limit:
+            raise InputError(
+                f"Column {_column_name(schema, at)} is the {meaning}, but has the value {value:g}, "
+                f"which is past {limit:g} degrees. The latitude must come first, or be named so."
+            )
+    return replace(transform, centre=np.zeros(2), matrix=np.eye(2)[order])
 
 
 def _measure_within(folder: str, run: Dataset, fences: np.ndarray) -> ColumnMoments:

@@ -59,7 +59,7 @@ COLUMNS = {
 def outcome(job, paths, missing):
     """The schema's columns and id; or each problem, without the places that it names."""
     try:
-        schema = find_schema(
+        schema, _ = find_schema(
             job, find_files(list(map(str, paths))), Roles(label="y"), ReadOptions(), missing
         )
     except lknn.InputError as error:

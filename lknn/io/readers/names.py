@@ -28,9 +28,13 @@ def is_unnamed(name: str) -> bool:
     return UNNAMED.fullmatch(name) is not None
 
 
+def words_of(name: str) -> list[str]:
+    return [word.lower() for word in _WORDS.findall(name)]
+
+
 def names_an_id(name: str) -> bool:
     """Such as Id, PassengerId, store_id or id_client; but not acid or humid."""
-    words = [word.lower() for word in _WORDS.findall(name)]
+    words = words_of(name)
     return bool(words) and (words[0] in _ID_WORDS or words[-1] in _ID_WORDS)
 
 
@@ -41,7 +45,7 @@ def names_the_rows(name: str) -> bool:
 
 def may_name_an_id(name: str) -> bool:
     """Such as customerid or Serial No., which the column's values must bear out."""
-    words = [word.lower() for word in _WORDS.findall(name)]
+    words = words_of(name)
     return bool(words) and (words[-1] in _NUMBERING_WORDS or bool(_JOINED_ID.fullmatch(words[-1])))
 
 

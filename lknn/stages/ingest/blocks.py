@@ -8,6 +8,7 @@ import numpy as np
 from lknn.errors import InputError
 from lknn.io import TEXT, Batch, Coded, Schema
 from lknn.limits import MAX_MAGNITUDE
+from lknn.metrics import METRICS
 from lknn.store.groups import write_group
 
 _BLOCK_VALUES = 1 << 21
@@ -59,6 +60,8 @@ def check_batch(
             value = float(numbers[row, column])
             how = "" if abs(value) > MAX_MAGNITUDE else "which scaling could take "
             problem = f"is {value:g}, {how}past the limit of {MAX_MAGNITUDE:g}"
+            if limits[column] in METRICS["haversine"].limits:
+                problem = f"is {value:g}, which is past {limits[column]:g} degrees"
             raise refuse(row, number_column(column), problem, "Correct it, or rescale that column.")
         row, column = np.unravel_index(absent.argmax(), absent.shape)
         problem = "is infinite" if np.isinf(numbers[row, column]) else "is empty or NaN"

@@ -26,7 +26,7 @@ class _Record(PartRecord):
 
 def find_schema(
     job: Job, files: Sequence[InputFile], roles: Roles, options: ReadOptions, missing: str
-) -> Schema:
+) -> tuple[Schema, Profile]:
     _refuse_rows_given_twice(files)
     location, outlined = _first_outline(files, roles, options)
 
@@ -48,7 +48,7 @@ def find_schema(
         job.note(f"Column {shown(schema.id)} names the rows, so it is the id and not a feature.")
     for name in schema.left_out:
         job.note(f"Column {shown(name)} is an id or a copy of the answers, so it is not a feature.")
-    return schema
+    return schema, profile
 
 
 def _first_outline(

@@ -162,8 +162,9 @@ def _id_types(records: Sequence[_Record]) -> dict[str, str]:
 
 def _ingest_part(folder: str, spans: Sequence[FileSpan], rules: _Rules) -> _Record:
     record, size = _Record(), block_rows(rules.schema)
-    transform = load_encoder(rules.encoder).transform if rules.encoder else Transform()
-    limits = transform.largest_values(rules.schema.width)
+    limits = (load_encoder(rules.encoder) if rules.encoder else Transform()).largest_values(
+        rules.schema.width
+    )
     waiting: list[Checked] = []
 
     def flush() -> None:
