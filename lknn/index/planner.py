@@ -94,7 +94,9 @@ class Planner:
         """Whether a router, which beats centroids by a little, would beat exact search."""
         probes = probes_for(ranks[:, :k], recall)
         if math.isinf(probes):
-            probes = self.cells / 4 if self.cells > 4 * MOST_PROBES else self.cells
+            # Centroids are blind to the rows' lengths, which decide products. A router learns them.
+            hopeful = self.cells > 4 * MOST_PROBES or self.metric.is_signed
+            probes = self.cells / 4 if hopeful else self.cells
         cheap = _CHEAP if self.rows < _MANY_ROWS else _CHEAP_FOR_MANY
         return recall < 1 and costs.exact > max(cheap, 1.3 * self._probing(0.8 * probes, k))
 
