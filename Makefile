@@ -3,7 +3,7 @@ BIN := .venv/bin
 FLOORS := $(CURDIR)/.venv-floors
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo test test-installed test-floors lint bench chaos
+.PHONY: demo test test-installed test-floors lint docs bench chaos
 
 demo: .venv/lknn
 	$(BIN)/lknn demo
@@ -19,6 +19,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/python docs/options.py
 
 bench: .venv/installed
 	$(INSTALL) --editable '.[bench]'

@@ -108,7 +108,12 @@ class Preparation:
         ),
     )
     missing: Missing = _column(None, "What to do about a missing value.", default="error")
-    partition_rows: int | None = _index("N", "Rows in each partition.", "from --memory", _COUNT)
+    partition_rows: int | None = _index(
+        "N",
+        "Rows in each partition.",
+        "what --memory allows, up to a million or 1/256 of the rows",
+        _COUNT,
+    )
     cell_rows: int | None = _index("N", "Rows in each cell.", _BY_DATA, _COUNT)
     seed: int = _index(
         "N",

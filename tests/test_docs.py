@@ -1,9 +1,8 @@
 import re
+import runpy
 from pathlib import Path
 
 from lknn import limits
-from lknn.config import JOB_OPTIONS
-from lknn.options import flag
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -17,8 +16,7 @@ def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
 
 def test_the_reference_lists_every_option_and_limit():
     reference = (DOCS / "reference.md").read_text()
-    options = {flag(name) for kind in JOB_OPTIONS.values() for name in vars(kind())}
-    assert {option for option in options if option not in reference} == set()
+    assert reference == runpy.run_path(DOCS / "options.py")["updated"](), "Run `make docs`."
     counts = [
         getattr(limits, n)
         for n in dir(limits)
