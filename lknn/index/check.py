@@ -5,15 +5,13 @@ from dataclasses import dataclass, replace
 from lknn.errors import InputError
 from lknn.index.choosing import Chooser
 from lknn.index.engines import ENGINES
-from lknn.index.planner import TRIAL_QUERIES, Costs
+from lknn.index.planner import Costs
 from lknn.index.queries import Queries, SearchParams
-from lknn.index.sampling import disjoint_samples, draw
-from lknn.index.searcher import SearchedBlock, Searcher, SearchTask
+from lknn.index.searcher import Searcher
 from lknn.index.thresholds import Plan, audit_sample, checked_plan
 from lknn.learned.calibration import Calibration
 from lknn.learned.router import to_logit
 from lknn.metrics import Metric
-from lknn.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -51,14 +49,13 @@ def check(
     request: Request,
 ) -> Plan:
     """Plan a search. `usable` counts the queries that can be answered."""
-    k, recall, router = request.k, request.recall, searcher.router
+    k, recall = request.k, request.recall
     exact_engine = costs.engine_for(usable, request.engine)
     if k is None:
         assert request.radius is not None
-        within = searcher.place(SearchParams(exact_engine, radius=request.radius))
-        return Plan(within, neighbors_per_query=_estimate_neighbors(searcher, queries, within))
+        return Plan(searcher.place(SearchParams(exact_engine, radius=request.radius)))
     exact = searcher.place(SearchParams(exact_engine, k))
-    if request.engine == exact_engine or not (usable and router and calibration):
+    if request.engine == exact_engine or not (usable and calibration):
         return Plan(exact)
     learned = searcher.place(SearchParams("learned", k))
     if recall == 1:
@@ -68,6 +65,8 @@ def check(
         params = replace(learned, logit=to_logit(request.threshold))
         return Plan(params, audit=audit_sample(searcher, queries))
 
+    router = searcher.router
+    assert router is not None
     chooser = Chooser(searcher.planner, costs, router, calibration, request.engine, k, recall)
     if not chooser.router_pays(usable, exact.on_gpu):
         return Plan(exact)
@@ -77,14 +76,3 @@ def check(
             exact, note="These queries need so wide a search that an exact one was quicker."
         )
     return plan
-
-
-def _estimate_neighbors(searcher: Searcher, queries: Queries, params: SearchParams) -> float:
-    """Blocks must be cut to the size of their results, which for a radius only a trial can tell."""
-    (trial,) = draw(searcher, queries, disjoint_samples(len(queries), [TRIAL_QUERIES], 3))
-    task = SearchTask(trial, params, Task(_count), values_per_query=min(len(searcher.rows), 10**5))
-    return 2 * sum(searcher.search(task)) / max(len(trial), 1)
-
-
-def _count(block: SearchedBlock) -> int:
-    return len(block.result.neighbors.row_ids)

@@ -62,11 +62,7 @@ class LocalSearcher(Searcher):
 
     @functools.cached_property
     def gpu(self) -> Device:
-        if self._device == "cpu" or (self._device == "auto" and not visible_gpus()):
-            return NO_GPU
-        if (found := inspect_gpu(self._device)).problem and self._device == "cuda":
-            raise InputError(f"The device is cuda, but {found.problem}. Use auto or cpu.")
-        return found
+        return _usable_gpu(self._device)
 
     @property
     def searches_on_gpu(self) -> bool:
@@ -107,6 +103,8 @@ class Index:
     ) -> "Index":
         """Index rows that have been transformed, with any `payload` columns of theirs."""
         require_engine(engine, metric)
+        if device == "cuda":
+            _usable_gpu(device)  # A GPU that cannot be used is refused before any work is done.
         values, k = metric.encode_rows(rows), min(k, len(rows))
         projection = fit_projection(metric, values, seed)
         encoder = Encoder(Transform(), metric.name, metric.p, metric.narrow, projection)
@@ -119,8 +117,6 @@ class Index:
         edges = np.cumsum([0, *(len(part.centroids) for part in parts)]).tolist()
         shard = Shard(metric, projection, Cells.joined(parts), edges)
         searcher, exact = LocalSearcher(shard, None, threads, device), recall == 1
-        if device == "cuda":
-            _ = searcher.gpu  # so that a GPU that cannot be used is refused now
         index = cls(shard, survey(searcher, k, recall, seed, only_costs=exact))
         if exact or not learning.wants_router(engine, index.survey, len(rows)):
             return index
@@ -163,6 +159,14 @@ class Index:
         searcher = self.searcher(threads)
         task = SearchTask(searcher.keep(batch), plan.params, Task(_result), (), plan.thresholds)
         return searcher.search(task)[0]
+
+
+def _usable_gpu(device: str) -> Device:
+    if device == "cpu" or (device == "auto" and not visible_gpus()):
+        return NO_GPU
+    if (found := inspect_gpu(device)).problem and device == "cuda":
+        raise InputError(f"The device is cuda, but {found.problem}. Use auto or cpu.")
+    return found
 
 
 def _result(block: SearchedBlock) -> SearchResult:

@@ -102,6 +102,10 @@ def are_own_rows(queries: Queries) -> bool:
     return isinstance(queries, RangeQueries) and queries.own_rows
 
 
+def are_probed(queries: Queries) -> bool:
+    return isinstance(queries, RangeQueries) and queries.probed
+
+
 def slices(queries: Queries, size: int) -> Iterator[tuple[int, Queries]]:
     """Cut queries into consecutive slices, and give each with its first position."""
     return ((at, queries.slice(at, at + size)) for at in range(0, len(queries), size))

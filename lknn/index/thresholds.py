@@ -46,7 +46,6 @@ class Plan:
     thresholds: Thresholds | None = None
     audit: AuditSample | None = None  # None where the search is exact
     widened: bool = False  # whether the check lowered the stored threshold
-    neighbors_per_query: float = 0  # for a radius, as a sample suggests
     note: str | None = None  # for the user
 
 

@@ -20,7 +20,14 @@ import numpy as np
 from lknn import paths
 from lknn.index.engines import ENGINES
 from lknn.index.engines.base import ShardMap
-from lknn.index.queries import Queries, QueryBatch, RangeQueries, SearchParams, are_own_rows
+from lknn.index.queries import (
+    Queries,
+    QueryBatch,
+    RangeQueries,
+    SearchParams,
+    are_own_rows,
+    are_probed,
+)
 from lknn.index.ranges import ROW_IDS, Range
 from lknn.index.searcher import SearchTask
 from lknn.index.shard import SearchResult
@@ -100,8 +107,8 @@ class ShardedSearch:
     ) -> list[_ShardBatch]:
         batches, tasks = [], {}
         for at, block in blocks.items():
-            probed = isinstance(block.queries, RangeQueries) and block.queries.probed
-            if probed or block.thresholds or not ENGINES[block.params.engine].is_full(block.params):
+            is_full = ENGINES[block.params.engine].is_full(block.params)
+            if are_probed(block.queries) or block.thresholds or not is_full:
                 tasks[at] = Task(
                     _split, self.layout, block, self.shards, known[at] if known else None
                 )
@@ -120,7 +127,9 @@ class ShardedSearch:
         alike = collections.defaultdict(list)
         for batch in batches:
             block = blocks[batch.block]
-            kind = block.params, block.columns, are_own_rows(block.queries)
+            # Batches can be joined only if they bring the same arrays.
+            arrays = are_own_rows(block.queries), are_probed(block.queries)
+            kind = block.params, block.columns, arrays
             alike[self.shards[batch.shard], kind].append(batch)
         tasks, senders, affinities = [], [], []
         for (span, (params, columns, _)), waiting in alike.items():

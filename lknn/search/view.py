@@ -1,5 +1,6 @@
 """A task on a worker sees a stored index through a `StoredView`, which loads parts on demand."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -10,6 +11,7 @@ from lknn.index.queries import QueryBatch, SearchParams
 from lknn.index.ranges import Range
 from lknn.index.searcher import IndexView
 from lknn.index.shard import SearchResult
+from lknn.learned.router import Router
 from lknn.runtime import cache
 from lknn.store.groups import read_ranges, write_range
 from lknn.store.layout import Layout, load_cell_summaries, load_encoder, load_router, load_shard
@@ -22,7 +24,11 @@ class StoredView(IndexView):
         """`folder` is the task's own, and whatever it writes goes there."""
         self.layout, self.folder, self._written = layout, folder, itertools.count()
         self.encoder, self.partition_cells = load_encoder(layout.encoder), layout.partition_cells
-        self.router = load_router(layout.router) if layout.router else None
+
+    @functools.cached_property
+    def router(self) -> Router | None:  # type: ignore[override]
+        """Load the router on first use, since it can be large and most tasks do without it."""
+        return load_router(self.layout.router) if self.layout.router else None
 
     def cell_summaries(self) -> tuple[np.ndarray, np.ndarray]:
         return load_cell_summaries(self.layout.partitions)
@@ -45,8 +51,9 @@ class StoredView(IndexView):
         """Search one shard. The worker keeps it loaded, within `capacity` bytes for all shards."""
         layout = self.layout
         key, size = (layout.encoder, layout.partitions[slice(*span)]), loaded_bytes(layout, *span)
+        router = self.router if params.engine == "learned" else None
         with cache.cached(key, size, capacity, lambda: load_shard(layout, *span)) as shard:
-            return shard.search(batch, params, self.router, columns)
+            return shard.search(batch, params, router, columns)
 
 
 def loaded_bytes(layout: Layout, first: int, last: int) -> int:

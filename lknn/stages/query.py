@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from lknn import paths
-from lknn.index.queries import Queries, RangeQueries
+from lknn.index.planner import TRIAL_QUERIES
+from lknn.index.queries import Queries, RangeQueries, SearchParams
 from lknn.index.ranges import ROW_IDS
+from lknn.index.sampling import disjoint_samples, draw
 from lknn.index.searcher import SearchedBlock, SearchTask
 from lknn.index.thresholds import Plan
 from lknn.io import Schema
@@ -66,10 +68,21 @@ def total_tally(answers: Sequence[Answered]) -> Tally:
 
 def query(searcher: DaskSearcher, queries: Queries, plan: Plan, spec: ResultSpec) -> list[Answered]:
     columns = tuple(dict.fromkeys(output.payload for output in spec.outputs))
-    values = plan.params.k or plan.neighbors_per_query
+    values = plan.params.k or _estimate_neighbors(searcher, queries, plan.params)
     values += sum(output.values_per_query for output in spec.outputs)
     task = SearchTask(queries, plan.params, Task(_answer, spec), columns, plan.thresholds, values)
     return searcher.search(task)
+
+
+def _estimate_neighbors(searcher: DaskSearcher, queries: Queries, params: SearchParams) -> float:
+    """Blocks must be cut to the size of their results, which for a radius only a trial can tell."""
+    (trial,) = draw(searcher, queries, disjoint_samples(len(queries), [TRIAL_QUERIES], 3))
+    task = SearchTask(trial, params, Task(_count), values_per_query=min(len(searcher.rows), 10**5))
+    return 2 * sum(searcher.search(task)) / max(len(trial), 1)
+
+
+def _count(block: SearchedBlock) -> int:
+    return len(block.result.neighbors.row_ids)
 
 
 def _answer(block: SearchedBlock, spec: ResultSpec) -> Answered:

@@ -13,6 +13,9 @@ from distributed import LocalCluster
 
 import lknn
 from benchmarks import sizing
+from lknn.estimators import NearestNeighbors
+from lknn.index.planner import Planner
+from lknn.index.shard import Shard
 from lknn.pipeline import figures
 from lknn.preprocessing.splits import fit_splits
 from lknn.runtime.budget import Budget
@@ -169,3 +172,34 @@ def test_the_sizing_guide_is_the_planners_and_matches_a_real_job(jobs, monkeypat
         sizing.sizing_table(layout)
         in (Path(__file__).parents[2] / "docs/operations.md").read_text()
     )
+
+
+def test_training_queries_are_labelled_alike_on_one_shard_and_on_several(jobs, monkeypatch):
+    # At this k, the probed training queries and the held-out ones have the same search parameters.
+    monkeypatch.setattr(Planner, "label_probes", lambda *_, gpu: 4)
+    rows, queries = jobs.file(clustered(2000, 16, 0)[0]), jobs.file(clustered(800, 16, 1)[0])
+    options = {"k": 32, "partition_rows": 500, "cell_rows": 50, "train_steps": 20}
+    whole = lknn.info(jobs.build(rows, train_queries=queries, **options))
+    monkeypatch.setattr(cluster, "plan_shards", lambda *_: [(at, at + 1) for at in range(4)])
+    sharded = lknn.info(jobs.build(rows, train_queries=queries, **options))
+    assert sharded["router"] == whole["router"]
+
+
+def test_an_exact_search_does_not_load_the_router(jobs, monkeypatch):
+    rows = clustered(500, 8, 0)[0]
+    index = jobs.build(rows, engine="learned", train_steps=5)
+    monkeypatch.delattr("lknn.search.view.load_router")
+    assert list(jobs.neighbors(index, rows, engine="scan")["neighbor"]) == list(range(500))
+
+
+def test_a_radius_search_in_memory_searches_each_query_once(monkeypatch):
+    rows, sizes, search = clustered(500, 8, 0)[0], [], Shard.search
+    fitted = NearestNeighbors().fit(rows)
+
+    def watched(shard, batch, *rest, **options):
+        sizes.append(len(batch))
+        return search(shard, batch, *rest, **options)
+
+    monkeypatch.setattr(Shard, "search", watched)
+    fitted.radius_neighbors(rows[:10])
+    assert sizes == [10]
