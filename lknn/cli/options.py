@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
@@ -41,7 +41,7 @@ def describe(kind: Any, name: str) -> tuple[str, str, str, str]:
 
 
 def _types(kind: Any, name: str) -> list[Any]:
-    hint = get_type_hints(kind)[name]
+    hint = kind.__dataclass_fields__[name].type
     members = [hint] if get_origin(hint) in (None, Literal, tuple) else get_args(hint)
     return [member for member in members if member is not type(None)]
 

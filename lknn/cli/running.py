@@ -39,15 +39,14 @@ def _run_command(command: str, given: dict[str, Any]) -> None:
         result = (run_flow if as_flow else _run_directly)(command, places, options, progress)
     if command == "build":
         show_index(result)
-        return
-    if command == "experiment":
+    elif command == "experiment":
         print(f"{result['table']}\nThe table and the plots are in {places['out']}")
-        return
-    from lknn.api import failure_message
+    else:
+        from lknn.api import failure_message
 
-    show_report(result, places["out"])
-    if message := failure_message(result):
-        raise InputError(message)
+        show_report(result, places["out"])
+        if message := failure_message(result):
+            raise InputError(message)
 
 
 def _run_directly(

@@ -14,10 +14,8 @@ def show_index(index: Mapping[str, Any]) -> None:
         "regression": f"regressor of {index['target']!r}",
         "search": "plain index",
     }
-    method = [
-        index["metric"] + (f" (p = {index['p']:g})" if index["p"] else ""),
-        f"k = {index['k']}",
-    ]
+    power = f" (p = {index['p']:g})" if index["p"] else ""
+    method = [index["metric"] + power, f"k = {index['k']}"]
     method += [f"{index['weights']} weights"] if index["task"] != "search" else []
     method += [f"scale {index['scale']}"]
     if shares := index["pca_variance"]:

@@ -41,9 +41,8 @@ def run_experiment(out: str, options: ExperimentOptions, hooks: Hooks) -> str:
         table = markdown_table(means)
         folder.claim(locations)
         paths.write_json(locations[0], [asdict(run) | asdict(m) for run, m in results], indent=1)
-        for location, content in zip(
-            locations[1:], [table.encode(), *draw_plots(means)], strict=True
-        ):
+        contents = [table.encode(), *draw_plots(means)]
+        for location, content in zip(locations[1:], contents, strict=True):
             with paths.write_whole(location) as stream:
                 stream.write(content)
     return table

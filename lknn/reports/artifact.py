@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from lknn.reports import page
-from lknn.reports.attention import problems
+from lknn.reports.attention import Report, problems
 from lknn.reports.formatting import clip, count, counted, number, percent
-from lknn.reports.page import Report
 
 MAX_FILES = 100
 

@@ -36,11 +36,8 @@ def confusion_table(entries: Entries, class_count: int) -> ConfusionTable:
     for true, guess, count in entries:
         support[true] += count
         guessed[guess] += count
-    mistakes = heapq.nlargest(
-        EXCERPT_CLASSES**2,
-        (entry for entry in entries if entry[0] != entry[1]),
-        key=lambda entry: entry[2],
-    )
+    wrong = (entry for entry in entries if entry[0] != entry[1])
+    mistakes = heapq.nlargest(EXCERPT_CLASSES**2, wrong, key=lambda entry: entry[2])
     if class_count <= WHOLE_TABLE_CLASSES:
         classes = list(range(class_count))
     else:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lknn.reports import charts, charts_confusion, charts_regions
-from lknn.reports.attention import latest_answer, problems
+from lknn.reports.attention import Report, latest_answer, problems
 from lknn.reports.formatting import (
     UNKNOWN,
     clip,
@@ -18,8 +18,6 @@ from lknn.reports.formatting import (
     percent,
     up_to_one,
 )
-
-Report = dict[str, Any]
 
 MAX_FILES = 200
 MAX_CLASSES = 250
@@ -63,11 +61,12 @@ def headlines(report: Report) -> list[Headline]:
     files = counted(sum(not file.get("error") for file in report["files"]), "file")
     if report.get("error"):
         return [Headline("Rows answered", count(0), "")]
+    answered = Headline("Rows answered", count(report["rows"]), f"from {files}")
     if "runs" in report:
         latest = latest_answer(report)
         recall = _exactness(latest) if latest else Headline("", UNKNOWN, "no row was answered")
         return [
-            Headline("Rows answered", count(report["rows"]), f"from {files}"),
+            answered,
             _quality(report),
             recall._replace(name="Latest neighbour recall"),
             Headline("Runs", count(len(report["runs"])), "that found new or changed files"),
@@ -88,12 +87,8 @@ def headlines(report: Report) -> list[Headline]:
             Headline("Time", time, counted(len(report["candidates"]), "candidate")),
         ]
     rate = report["rows"] / report["seconds"] if report["seconds"] else None
-    return [
-        Headline("Rows answered", count(report["rows"]), f"from {files}"),
-        _quality(report),
-        _exactness(report),
-        Headline("Time", time, f"{number(rate, 3)} rows a second" if rate else ""),
-    ]
+    speed = f"{number(rate, 3)} rows a second" if rate else ""
+    return [answered, _quality(report), _exactness(report), Headline("Time", time, speed)]
 
 
 def _quality(report: Report) -> Headline:

@@ -31,14 +31,13 @@ class Recall(FileRecall):
 def file_figures(
     source: str, result: str | None, error: str | None, tally: FileTally, task: str
 ) -> dict[str, Any]:
-    far_share = _share(tally.far, tally.rows)
     return {
         "input": source,
         "output": None if error else result,
         "error": error,
         **row_figures(tally, task),
         "recall": None,
-        "far_share": far_share,
+        "far_share": _share(tally.far, tally.rows),
         "far": tally.far >= _FAR_ROWS and tally.far >= _FAR_SHARE * tally.rows,
     }
 

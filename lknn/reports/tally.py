@@ -92,13 +92,10 @@ def count_classes(
     keys, counts = np.unique(
         (truth.astype(np.int64) + 1) * len(names) + predicted, return_counts=True
     )
-    trues, guesses = np.divmod(keys, len(names))
-    pairs = [
-        (names[true - 1] if true else None, names[guess], count)
-        for true, guess, count in zip(
-            trues.tolist(), guesses.tolist(), counts.tolist(), strict=True
-        )
-    ]
+    pairs = []
+    for key, count in zip(keys.tolist(), counts.tolist(), strict=True):
+        true, guess = divmod(key, len(names))
+        pairs.append((names[true - 1] if true else None, names[guess], count))
     # The nudge keeps a share such as 3/5 out of the bin below it.
     bins = np.minimum((confidence * _CONFIDENCE_BINS + 1e-9).astype(int), _CONFIDENCE_BINS - 1)
     return Tally(

@@ -144,13 +144,11 @@ def read_ranges(ranges: Sequence[Range], names: Sequence[str]) -> dict[str, np.n
     for location, start, stop in ranges:
         group = Group(location)
         for name in group.arrays.keys() & set(names):
+            dtype = group.empty(name, 0).dtype
             if name not in arrays:
-                arrays[name] = np.zeros_like(
-                    group.empty(name, 0), shape=(total, *group.arrays[name][2:])
-                )
-            wider = group.empty(name, 0).dtype
-            if not np.can_cast(wider, arrays[name].dtype):
-                arrays[name] = arrays[name].astype(np.promote_types(wider, arrays[name].dtype))
+                arrays[name] = np.zeros((total, *group.arrays[name][2:]), dtype)
+            elif not np.can_cast(dtype, arrays[name].dtype):
+                arrays[name] = arrays[name].astype(np.promote_types(dtype, arrays[name].dtype))
             group.read(name, start, stop, arrays[name][at : at + stop - start])
         at += stop - start
     return arrays

@@ -98,7 +98,8 @@ class Manifest:
 
     def to_stored(self, location: str) -> dict[str, Any]:
         stored = to_json(self)
-        layout, _ = stored["layout"], stored.pop("format")
+        del stored["format"]
+        layout = stored["layout"]
         segment = {"sources": stored.pop("sources"), "partitions": layout.pop("partitions")}
         layout["segments"] = [segment | {"deleted": None, "codes": None}]
         layout |= {"learned_distance": None, "storage": "dense"}

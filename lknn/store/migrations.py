@@ -29,7 +29,7 @@ _ROUTER_OPTIONS = ("train_queries", "router_layers", "router_width", "train_step
 _LATER_OPTIONS = ("numbers", "input_format", "na_values", "allow_absent_chunks")
 
 
-def manifest_from_format_1(stored: dict[str, Any], location: str) -> Manifest:
+def manifest_from_format_1(stored: dict[str, Any]) -> Manifest:
     schema, layout = stored["schema"], stored["layout"]
     # Format 1 did not record whether the labels came from text, but its first file shows it.
     suffix = split_name(stored["sources"][0]["location"])[1]

@@ -182,7 +182,8 @@ def _pointer(root: str) -> dict[str, Any]:
 def _read_manifest(root: str, version: str) -> Manifest:
     location = f"{root}/versions/{version}.json"
     document = read_document(location, "format", "manifest", "sha256")
-    if digest(manifest := document["manifest"]) != document["sha256"]:
+    if digest(stored := document["manifest"]) != document["sha256"]:
         raise damaged(location, ValueError("its checksum is wrong"))
-    read = manifest_from_format_1 if document["format"] == 1 else Manifest.from_stored
-    return read(manifest, location).relocated(lambda part: f"{root}/{part}")
+    is_old = document["format"] == 1
+    manifest = manifest_from_format_1(stored) if is_old else Manifest.from_stored(stored, location)
+    return manifest.relocated(lambda part: f"{root}/{part}")

@@ -9,9 +9,7 @@ def clear_workspace(workspace: str, keep: Set[str] = frozenset()) -> None:
     """Records go first, so that an interruption never leaves one whose folder is gone."""
     stages = [f"{workspace}/{stage}" for stage in paths.children(workspace)]
     contents = {stage: {f"{stage}/{name}" for name in paths.children(stage)} for stage in stages}
-    records = {
-        entry for entries in contents.values() for entry in entries if entry.endswith(".json")
-    }
+    records = {entry for stage in stages for entry in contents[stage] if entry.endswith(".json")}
     paths.remove_all(records)
     if not keep:
         paths.remove(workspace)
