@@ -47,9 +47,8 @@ class NearestNeighbors(NeighborsBase):
     ) -> Any:
         """An array for each query, of the rows at or within the radius. Always exact and sorted."""
         found = self._within(X, radius)
-        distances, row_ids = (
-            _ragged(part, found.starts) for part in (found.distances, found.row_ids)
-        )
+        distances = _ragged(found.distances, found.starts)
+        row_ids = _ragged(found.row_ids, found.starts)
         return (distances, row_ids) if return_distance else row_ids
 
     def radius_neighbors_graph(

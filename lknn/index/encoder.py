@@ -21,6 +21,11 @@ class Encoder:
     narrow: Narrow
     projection: Projection
 
+    @classmethod
+    def of(cls, metric: Metric, projection: Projection) -> "Encoder":
+        """Make an encoder for rows that need no transform."""
+        return cls(Transform(), metric.name, metric.p, metric.narrow, projection)
+
     @functools.cached_property
     def metric(self) -> Metric:
         return make_metric(self.metric_name, self.p, self.narrow)

@@ -29,6 +29,7 @@ _STEP = 1 << 20
 class Grouping:
     """`firsts` holds each file's first query and then the number of queries."""
 
+    queries: Queries
     firsts: np.ndarray
     pools: np.ndarray  # of each file
     strata: Strata | None = None
@@ -37,7 +38,7 @@ class Grouping:
     def whole(cls, queries: Queries) -> "Grouping":
         """With every query in one group."""
         firsts = np.append(queries.file_starts, len(queries))
-        return cls(firsts, np.zeros(len(firsts) - 1, np.int64))
+        return cls(queries, firsts, np.zeros(len(firsts) - 1, np.int64))
 
     def file_of(self, positions: np.ndarray | int) -> Any:
         return np.searchsorted(self.firsts, positions, side="right") - 1
@@ -104,25 +105,20 @@ def group_queries(searcher: Searcher, queries: Queries) -> Grouping:
     drifted = [at for at in parts if share < 1 and any(measured[at].extremes > edges[-1])]
     measured |= measure(drifted, np.ones(len(shares)))
     strata = Strata(tuple(part.novelty for part in measured.values()), edges)
-    return Grouping(whole.firsts, drift.pool_files(counts, sums, squares), strata)
+    return Grouping(queries, whole.firsts, drift.pool_files(counts, sums, squares), strata)
 
 
-def count_groups(index: IndexView, queries: Queries, grouping: Grouping) -> Sizes:
+def count_groups(index: IndexView, grouping: Grouping) -> Sizes:
     """Of the answerable queries."""
     groups, files = np.zeros(grouping.count, np.int64), np.zeros(len(grouping.pools), np.int64)
-    for some, _ in _keyed(index, queries, grouping):
+    for some, _ in _keyed(index, grouping):
         groups += np.bincount(some.groups, minlength=len(groups))
         files += np.bincount(some.files, minlength=len(files))
     return Sizes(groups, files)
 
 
 def pick(
-    index: IndexView,
-    queries: Queries,
-    grouping: Grouping,
-    counts: Sizes,
-    checked: Sizes,
-    audited: np.ndarray,
+    index: IndexView, grouping: Grouping, counts: Sizes, checked: Sizes, audited: np.ndarray
 ) -> tuple[Picked, Picked, np.ndarray]:
     """A sample to check, one to audit, and a mask of the second's queries that stand for the job.
 
@@ -138,7 +134,7 @@ def pick(
 
     in_group, in_file = map(share, checked, counts)
     in_pool, gathered = share(audited, pool_counts), []
-    for some, keys in _keyed(index, queries, grouping):
+    for some, keys in _keyed(index, grouping):
         near = 1 - keys <= np.maximum(in_group[some.groups], in_file[some.files])
         near |= keys < np.maximum(in_pool[0], in_pool[some.groups // STRATA])
         gathered.append((*vars(some[near]).values(), keys[near]))
@@ -158,12 +154,10 @@ def _ranks(keys: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return ranks
 
 
-def _keyed(
-    index: IndexView, queries: Queries, grouping: Grouping
-) -> Iterator[tuple[Picked, np.ndarray]]:
+def _keyed(index: IndexView, grouping: Grouping) -> Iterator[tuple[Picked, np.ndarray]]:
     """All the answerable queries, a run at a time, with their random keys."""
-    for start in range(0, len(queries), _STEP):
-        kept = queries.slice(start, start + _STEP).kept()
+    for start in range(0, len(grouping.queries), _STEP):
+        kept = grouping.queries.slice(start, start + _STEP).kept()
         positions = start + np.flatnonzero(kept)
         files = grouping.file_of(positions)
         groups = grouping.pools[files] * STRATA

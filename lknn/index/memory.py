@@ -26,7 +26,6 @@ from lknn.learned.router import Router
 from lknn.learned.schedule import make_schedule
 from lknn.metrics import Metric
 from lknn.preprocessing.projection import fit_projection
-from lknn.preprocessing.transform import Transform
 from lknn.tasks import T, Task
 
 
@@ -36,12 +35,11 @@ class LocalSearcher(Searcher):
     memory = sys.maxsize
 
     def __init__(self, shard: Shard, router: Router | None, threads: int, device: str) -> None:
-        metric, cells = shard.metric, shard.cells
-        self.encoder = Encoder(Transform(), metric.name, metric.p, metric.narrow, shard.projection)
+        self.encoder = Encoder.of(shard.metric, shard.projection)
         self.router, self.partition_cells, self.threads = router, shard.partition_cells, threads
         self._shard, self._device = shard, device
         self._groups: dict[str, Mapping[str, np.ndarray]] = {}
-        self.rows = self.keep(QueryBatch(cells.values, cells.row_ids))
+        self.rows = self.keep(QueryBatch(shard.cells.values, shard.cells.row_ids))
 
     def keep(self, batch: QueryBatch) -> RangeQueries:
         return RangeQueries((self.write(batch.arrays),), own_rows=batch.row_ids is not None)
@@ -107,7 +105,7 @@ class Index:
             _usable_gpu(device)  # A GPU that cannot be used is refused before any work is done.
         values, k = metric.encode_rows(rows), min(k, len(rows))
         projection = fit_projection(metric, values, seed)
-        encoder = Encoder(Transform(), metric.name, metric.p, metric.narrow, projection)
+        encoder = Encoder.of(metric, projection)
         cell_rows = cell_rows or default_cell_rows(len(rows), projection.width)
         arrays = {"values": values, ROW_IDS: np.arange(len(rows)), **(payload or {})}
         parts = [

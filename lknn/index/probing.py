@@ -8,8 +8,8 @@ from lknn.index.encoder import Encoder
 from lknn.index.queries import QueryBatch, SearchParams
 from lknn.index.ranges import ROW_IDS
 from lknn.index.shard import Shard
+from lknn.metrics import make_metric
 from lknn.preprocessing.projection import Projection
-from lknn.preprocessing.transform import Transform
 
 MOST_PROBES = 512
 LABEL_RECALL = 0.95
@@ -19,13 +19,11 @@ _CENTROIDS_PER_CELL = 256
 def nearest_cells(centroids: np.ndarray, points: np.ndarray, count: int) -> np.ndarray:
     """Each point's `count` nearest centroids, found by the scan itself."""
     unchanged = Projection(centroids.shape[1], np.zeros(centroids.shape[1]), 1.0, None)
-    encoder = Encoder(Transform(), "euclidean", 2, "floats", unchanged)
+    encoder = Encoder.of(make_metric("euclidean"), unchanged)
     arrays = {"values": centroids, ROW_IDS: np.arange(len(centroids))}
     cells = make_cells(arrays, encoder, _CENTROIDS_PER_CELL, "learned", 0)
-    shard, probes = (
-        Shard(encoder.metric, unchanged, cells),
-        np.empty((len(points), count), np.int32),
-    )
+    shard = Shard(encoder.metric, unchanged, cells)
+    probes = np.empty((len(points), count), np.int32)
     for start in range(0, len(points), 4096):
         found = shard.search(QueryBatch(points[start : start + 4096]), SearchParams("scan", count))
         probes[start : start + 4096] = found.neighbors.row_ids.reshape(-1, count)

@@ -11,6 +11,7 @@ import numpy as np
 from lknn.errors import InputError
 from lknn.index.cells import Cells
 from lknn.index.engines import ENGINES
+from lknn.index.engines.base import ShardSearch
 from lknn.index.queries import QueryBatch, SearchParams
 from lknn.kernels import topk
 from lknn.kernels.distances import Rows
@@ -133,7 +134,7 @@ class Shard:
         while True:
             best, work = topk.make_top_k(len(batch), params.k or 1, radius, room), topk.no_work()
             if len(batch):
-                engine.search(self, batch, params, router, best, work)
+                engine.search(ShardSearch(self, batch, params, router), best, work)
             if not best.overflowed:
                 found = engine.located(self, topk.collected(best))
                 _require_few_enough(found.counts.max(initial=0), params)

@@ -52,9 +52,9 @@ class Plan:
 def audit_sample(searcher: Searcher, queries: Queries) -> AuditSample:
     """Draw the sample for a job that was given its threshold, and so needs no check."""
     grouping = Grouping.whole(queries)
-    counts = count_groups(searcher, queries, grouping)
+    counts = count_groups(searcher, grouping)
     none = Sizes(0 * counts.groups, 0 * counts.files)
-    _, picked, for_job = pick(searcher, queries, grouping, counts, none, np.array([AUDIT_QUERIES]))
+    _, picked, for_job = pick(searcher, grouping, counts, none, np.array([AUDIT_QUERIES]))
     (drawn,) = draw(searcher, queries, [picked.positions])
     return AuditSample(drawn, picked.files, for_job, counts.files)
 
@@ -75,12 +75,12 @@ def checked_plan(
     # With too few for two samples, every query is checked and audited, with no sampling error.
     whole_job = usable <= size + AUDIT_QUERIES
     grouping = Grouping.whole(queries) if whole_job else group_queries(searcher, queries)
-    counts = count_groups(searcher, queries, grouping)
+    counts = count_groups(searcher, grouping)
     spare = max(2 * size, _GROUPS_SHARE * usable * chooser.cost(stored) / chooser.costs.exact)
     sizes = counts if whole_job else _sample_sizes(counts, grouping, size, spare)
     audit_sizes = np.full(grouping.count // STRATA, _AUDITED_IN_POOL)
     audit_sizes[0] = usable if whole_job else AUDIT_QUERIES
-    checked, audited, for_job = pick(searcher, queries, grouping, counts, sizes, audit_sizes)
+    checked, audited, for_job = pick(searcher, grouping, counts, sizes, audit_sizes)
     if not chooser.router_pays(usable - max(len(checked.positions) - size, 0), exact.on_gpu):
         return None
     to_check, to_audit = draw(searcher, queries, [checked.positions, audited.positions])

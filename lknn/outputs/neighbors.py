@@ -22,9 +22,8 @@ class NeighborList(Output):
         columns = {"rank": pa.array(found.ranks), "neighbor": pa.array(found.row_ids)}
         if self.id_type is not None:
             columns["neighbor_id"] = typed(fetched["ids"], self.id_type)
-        tally = Tally(
-            neighbors=len(found.row_ids), without_neighbors=int((found.counts == 0).sum())
-        )
+        alone = int((found.counts == 0).sum())
+        tally = Tally(neighbors=len(found.row_ids), without_neighbors=alone)
         return Computed(columns | {"distance": pa.array(found.distances)}, tally, found.counts)
 
     def figures(self, tally: Tally, rows: FileTally, note: Callable[[str], None]) -> dict[str, Any]:

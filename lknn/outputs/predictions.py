@@ -84,9 +84,8 @@ class Classification(Prediction):
         winners, confidence, _ = vote(*self.weighed(block))
         codes, spelled = dataset.labels()
         names = as_trained(spelled.tolist(), classes)
-        every = np.concatenate(
-            [classes, np.array(sorted(set(names) - set(classes.tolist())), TEXT)]
-        )
+        unknown = np.array(sorted(set(names) - set(classes.tolist())), TEXT)
+        every = np.concatenate([classes, unknown])
         truth = recode(names, every)[codes[dataset.kept()]]
         labels = typed(classes, self.label_type).take(winners)
         return Computed(
@@ -98,10 +97,8 @@ class Classification(Prediction):
     def figures(self, tally: Tally, rows: FileTally, note: Callable[[str], None]) -> dict[str, Any]:
         known = {None, *(trained := self.classes.tolist())}
         if unknown := [(count, true or "") for true, _, count in tally.pairs if true not in known]:
-            example, by_fold = (
-                max(unknown)[1],
-                {c.casefold(): c for c in trained[:_COMPARED_CLASSES]},
-            )
+            example = max(unknown)[1]
+            by_fold = {c.casefold(): c for c in trained[:_COMPARED_CLASSES]}
             likeness = by_fold[difflib.get_close_matches(example.casefold(), by_fold, 1, 0)[0]]
             note(
                 f"{sum(count for count, _ in unknown):,} rows have a label that no training row "

@@ -36,9 +36,8 @@ def spread(
     if not answered.all():
         table = table.take(pa.array(np.cumsum(answered) - 1, mask=~answered))
     if with_status:
-        table = table.append_column(
-            "status", pa.array([UNANSWERED, "ok"]).take(answered.view(np.int8))
-        )
+        status = pa.array([UNANSWERED, "ok"]).take(answered.view(np.int8))
+        table = table.append_column("status", status)
     return table, query_ids
 
 

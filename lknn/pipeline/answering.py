@@ -16,7 +16,7 @@ from lknn.io.materializing import IN_MEMORY
 from lknn.pipeline import figures
 from lknn.pipeline.info import heading, index_figures, timings
 from lknn.pipeline.inputs import InMemory, Inputs, Located, locating, some_locations
-from lknn.pipeline.resolving import Options, ResolvedQuery, reading_rules, resolve
+from lknn.pipeline.resolving import Options, ResolvedQuery, query_rules, reading_rules, resolve
 from lknn.pipeline.steps import check_and_query, learn
 from lknn.reports import summary
 from lknn.reports.history import refusal
@@ -51,9 +51,8 @@ def answer(
             locating(inputs, folder.workspace, [root, index], input_format) as given,
         ):
             results = _result_locations(inputs, given, root, options, input_format)
-            if obstacles := folder.obstacles(
-                list(results.values()), _origins(asked, folder, results)
-            ):
+            origins = _origins(asked, folder, results)
+            if obstacles := folder.obstacles(list(results.values()), origins):
                 raise _InTheWayError(next(iter(obstacles.values())))
             if given.in_memory and paths.exists(result := results[IN_MEMORY]):
                 given = replace(given, notes=[f"{result} replaces that of earlier data in memory."])
@@ -122,7 +121,8 @@ def answer_files(
         for note in given.notes:
             job.note(note)
         queries, usable, failures = _gather(job, asked.manifest, given, asked.options)
-        manifest = (asked := _with_router(job, asked)).manifest
+        asked = _with_router(job, asked)
+        manifest = asked.manifest
         plan, answers = check_and_query(job, asked, queries, usable)
         recall, file_recalls = _recalls(job, asked, queries, plan)
         written = {source: result for source, result in results.items() if source not in failures}
@@ -175,12 +175,11 @@ def _gather(
     """The queries, how many can be answered, and why any file failed."""
     if not given.files:
         return job.stage("ingest", rows_in_order, job, manifest), manifest.layout.rows, {}
-    rules = manifest.schema, *reading_rules(manifest, options), manifest.layout
-    ingested = job.stage(
-        "ingest", (ingest_all if given.in_memory else ingest), job, given.files, *rules
-    )
+    rules = query_rules(manifest, *reading_rules(manifest, options))
+    read = ingest_all if given.in_memory else ingest
+    ingested = job.stage("ingest", read, job, given.files, rules)
     dataset = ingested.dataset.as_one_input(IN_MEMORY) if given.in_memory else ingested.dataset
-    return FileQueries(dataset), len(dataset) - ingested.dropped, ingested.failures
+    return FileQueries(dataset), ingested.usable, ingested.failures
 
 
 def _with_router(job: Job, asked: ResolvedQuery) -> ResolvedQuery:
@@ -194,5 +193,4 @@ def _with_router(job: Job, asked: ResolvedQuery) -> ResolvedQuery:
         "Build with --engine learned to keep one."
     )
     k = asked.request.k or manifest.defaults.k
-    layout, learned = learn(job, manifest.layout, manifest.survey, k, 0, Training())
-    return replace(asked, manifest=replace(manifest, layout=layout, learned=learned))
+    return replace(asked, manifest=learn(job, manifest, k, 0, Training()))

@@ -26,7 +26,7 @@ from lknn.store.codec import fingerprint
 from lknn.store.disk_format import FORMAT
 from lknn.store.manifest import Defaults, Keys, Manifest, Validation
 from lknn.store.migrations import keys_in_format_1
-from lknn.store.versions import IndexWriter, find_damage, new_version, writing_index
+from lknn.store.versions import find_damage, new_version, writing_index
 from lknn.version import VERSION
 
 
@@ -55,54 +55,46 @@ def build(
         )
         given = _Files(training.files, train_queries, validation)
         _require_held_out(given)
-        current, keys = _version_with_rows(writer.current(), given, options)
+        keys = _keys(given, options)
+        current = _version_with_rows(writer.current(), keys, given, options)
         if current and (repair or current.keys != keys) and find_damage(current):
             current = None
         if current and current.keys == keys:
             return describe(root, current) | {"changed": False, "notes": []}
         if not (refusal := writer.refusal(keys.whole)):
-            manifest, notes = _new_version(writer, current, training, given, options, hooks)
+            needs = some_locations([file for files in given for file in files])
+            with start_job(options, writer.workspace, needs, hooks) as job:
+                if current:
+                    manifest = _reuse_rows(job, current, keys, options)
+                else:
+                    manifest = _store_rows(job, training, validation, keys, options)
+                manifest = _finish(job, writer.root, manifest, given, options)
             if not (refusal := _under_floor(manifest.validation, options.floor)):
                 writer.publish(manifest)
-                return describe(root, manifest) | {"changed": True, "notes": notes}
+                return describe(root, manifest) | {"changed": True, "notes": job.notes}
             writer.refuse(keys.whole, refusal)
     raise BelowFloorError(f"{root}: {refusal}")
 
 
 def _version_with_rows(
-    current: Manifest | None, given: _Files, options: BuildOptions
-) -> tuple[Manifest | None, Keys]:
-    """The current version if it holds these same rows, and the keys of the version asked for."""
-    keys = _keys(given, options)
+    current: Manifest | None, keys: Keys, given: _Files, options: BuildOptions
+) -> Manifest | None:
     if current and (released := keys_in_format_1(current, given, options)):
         pairs = zip(astuple(current.keys), astuple(released), astuple(keys), strict=True)
-        current = replace(
-            current, keys=Keys(*(new if own == old else own for own, old, new in pairs))
-        )
-    return current if current and current.keys.rows == keys.rows else None, keys
+        updated = Keys(*(new if own == old else own for own, old, new in pairs))
+        current = replace(current, keys=updated)
+    return current if current and current.keys.rows == keys.rows else None
 
 
-def _new_version(
-    writer: IndexWriter,
-    current: Manifest | None,
-    training: Located,
-    given: _Files,
-    options: BuildOptions,
-    hooks: Hooks,
-) -> tuple[Manifest, list[str]]:
-    """Also gives the job's notes."""
-    keys, needs = _keys(given, options), some_locations([f for files in given for f in files])
-    with start_job(options, writer.workspace, needs, hooks) as job:
-        if current:
-            manifest = _reuse_rows(job, current, keys, options)
-        else:
-            manifest = _store_rows(job, training, given.validation, keys, options)
-        if manifest.learned is None:
-            manifest = _add_router(job, manifest, given.train_queries, options)
-        scored = score(job, writer.root, manifest, given.validation) if given.validation else None
+def _finish(
+    job: Job, root: str, manifest: Manifest, given: _Files, options: BuildOptions
+) -> Manifest:
+    if manifest.learned is None:
+        manifest = _add_router(job, manifest, given.train_queries, options)
+    scored = score(job, root, manifest, given.validation) if given.validation else None
     version, created = new_version()
     manifest = replace(manifest, validation=scored, stages=job.stages, devices=job.devices)
-    return replace(manifest, version=version, created=created), job.notes
+    return replace(manifest, version=version, created=created)
 
 
 def _under_floor(scored: Validation | None, floor: float | None) -> str | None:
@@ -163,7 +155,7 @@ def _store_rows(
     # So that a missing label is found before the build, not after.
     for file in validation[:1]:
         require_truth(file.location, schema, narrow(options, ReadOptions))
-    dataset, usable = ingested.dataset, len(ingested.dataset) - ingested.dropped
+    dataset, usable = ingested.dataset, ingested.usable
     if options.cell_rows and options.engine in ("auto", "learned"):
         require_room(job, usable, schema.width, options.cell_rows)
     if options.k == "auto":
@@ -215,16 +207,10 @@ def _reuse_rows(job: Job, current: Manifest, keys: Keys, options: BuildOptions) 
 def _add_router(
     job: Job, manifest: Manifest, train_queries: Sequence[InputFile], options: BuildOptions
 ) -> Manifest:
-    layout, defaults = manifest.layout, manifest.defaults
-    if not wants_router(
-        "learned" if train_queries else options.engine, manifest.survey, layout.rows
-    ):
+    engine = "learned" if train_queries else options.engine
+    if not wants_router(engine, manifest.survey, manifest.layout.rows):
         return manifest
-    queries = (
-        FileQueries(ingest_whole(job, manifest, train_queries).dataset) if train_queries else None
-    )
+    given = ingest_whole(job, manifest, train_queries) if train_queries else None
+    queries = FileQueries(given.dataset) if given else None
     training = narrow(options, Training)
-    layout, learned = learn(
-        job, layout, manifest.survey, defaults.k, options.seed, training, queries
-    )
-    return replace(manifest, layout=layout, learned=learned)
+    return learn(job, manifest, manifest.defaults.k, options.seed, training, queries)

@@ -43,9 +43,8 @@ def locating(
     elif isinstance(inputs, InMemory):
         folder = f"{workspace}/{MATERIALIZED_FOLDER}/{uuid.uuid4().hex}"
         try:
-            yield Located(
-                find_files(materialize(inputs.data, folder, inputs.columns)), in_memory=True
-            )
+            written = materialize(inputs.data, folder, inputs.columns)
+            yield Located(find_files(written), in_memory=True)
         except InputError as error:
             error.args = (name_the_data(error.args[0], folder),)
             raise

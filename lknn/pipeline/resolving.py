@@ -11,6 +11,7 @@ from lknn.options import narrow
 from lknn.outputs.base import Output
 from lknn.outputs.neighbors import NeighborList
 from lknn.outputs.predictions import Classification, Prediction, Probabilities, make_prediction
+from lknn.stages.ingest.rows import Rules
 from lknn.stages.query import ResultSpec
 from lknn.store.layout import load_encoder
 from lknn.store.manifest import Manifest
@@ -57,6 +58,11 @@ def reading_rules(manifest: Manifest, options: Options) -> tuple[ReadOptions, st
     """Say how query files are read, and what a missing value does: as asked, or else as built."""
     given = {name: v for name, v in vars(narrow(options, ReadOptions)).items() if v is not None}
     return replace(manifest.defaults.reading, **given), options.missing or manifest.defaults.missing
+
+
+def query_rules(manifest: Manifest, reading: ReadOptions, missing: str) -> Rules:
+    layout = manifest.layout
+    return Rules(manifest.schema, reading, missing, layout.vocabulary, layout.encoder)
 
 
 def _request(manifest: Manifest, options: Options) -> Request:

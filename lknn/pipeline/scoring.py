@@ -26,8 +26,8 @@ def require_truth(location: str, schema: Schema, reading: ReadOptions) -> None:
 def score(job: Job, index: str, manifest: Manifest, files: Sequence[InputFile]) -> Validation:
     """As `lknn predict` would on the index's defaults."""
     asked, ingested = resolve(index, manifest, PredictOptions()), ingest_whole(job, manifest, files)
-    queries, usable = FileQueries(ingested.dataset), len(ingested.dataset) - ingested.dropped
-    answers = check_and_query(job, asked, queries, usable)[1]
+    queries = FileQueries(ingested.dataset)
+    answers = check_and_query(job, asked, queries, ingested.usable)[1]
     by_file = tallies_by_file(answers)
     for location in (location for location, tally in by_file.items() if not tally.labelled):
         require_truth(location, manifest.schema, manifest.defaults.reading)

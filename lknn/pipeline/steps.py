@@ -8,7 +8,6 @@ from lknn.index.check import check
 from lknn.index.learning import find_labels
 from lknn.index.queries import Queries
 from lknn.index.ranges import count_rows
-from lknn.index.survey import Survey
 from lknn.index.thresholds import Plan
 from lknn.io import InputFile, Schema
 from lknn.io.materializing import IN_MEMORY
@@ -16,12 +15,12 @@ from lknn.io.schema.coordinates import default_metric
 from lknn.options import narrow
 from lknn.outputs.tables import with_shared_id_type
 from lknn.pipeline.inputs import Located
-from lknn.pipeline.resolving import ResolvedQuery
+from lknn.pipeline.resolving import ResolvedQuery, query_rules
 from lknn.runtime.job import Job
 from lknn.search.cluster import DaskSearcher
 from lknn.search.queries import FileQueries
 from lknn.stages.ingest.columns import find_schema
-from lknn.stages.ingest.rows import Ingested, ingest, ingest_all
+from lknn.stages.ingest.rows import Ingested, Rules, ingest, ingest_all
 from lknn.stages.partition import partition
 from lknn.stages.preprocess import allows_offsets, preprocess
 from lknn.stages.query import Answered, query
@@ -51,7 +50,7 @@ def ingest_training(
     metrics = tuple(automatic if name == "auto" else name for name in options.metric)
     if not all(allows_offsets(schema, metric, preparation) for metric in metrics):
         schema = replace(schema, offsets=())
-    ingested = ingest(job, given.files, schema, reading, options.missing)
+    ingested = ingest(job, given.files, Rules(schema, reading, options.missing))
     if given.in_memory:
         ingested = replace(ingested, dataset=ingested.dataset.as_one_input(IN_MEMORY))
     return with_shared_id_type(schema, ingested.dataset), ingested, metrics
@@ -61,8 +60,8 @@ def ingest_whole(job: Job, manifest: Manifest, files: Sequence[InputFile]) -> In
     """Query files that a build needs, of which none may be bad."""
     defaults = manifest.defaults
     reading = replace(defaults.reading, decimal=manifest.schema.decimal)
-    rules = manifest.schema, reading, defaults.missing, manifest.layout
-    return job.stage("ingest", ingest_all, job, files, *rules)
+    rules = query_rules(manifest, reading, defaults.missing)
+    return job.stage("ingest", ingest_all, job, files, rules)
 
 
 def lay_out(
@@ -76,26 +75,26 @@ def lay_out(
 ) -> Layout:
     """From a dataset to an index that the exact engines can search."""
     prepared = job.stage("preprocess", preprocess, job, dataset, usable, schema, metric, options)
-    ranges = job.stage("partition", partition, job, dataset, prepared, schema, engine, options)
-    settings = prepared, dataset.vocabulary, schema.payload, engine, options
-    return job.stage("trees", build_trees, job, ranges, *settings)
+    ranges = job.stage("partition", partition, job, prepared, engine, options)
+    return job.stage("trees", build_trees, job, ranges, prepared, engine, options)
 
 
 def learn(
     job: Job,
-    layout: Layout,
-    survey: Survey,
+    manifest: Manifest,
     k: int,
     seed: int,
     options: Training,
     queries: FileQueries | None = None,
-) -> tuple[Layout, Learned]:
+) -> Manifest:
     """Add a calibrated router."""
+    layout, survey = manifest.layout, manifest.survey
     labels = job.stage("labels", find_labels, DaskSearcher(job, layout), survey, k, seed, queries)
     trained = job.stage("train", train, job, layout, labels, options, seed)
     layout = replace(layout, router=trained.router)
     calibration = job.stage("calibrate", calibrate, job, layout, labels)
-    return layout, Learned(calibration, trained.device, count_rows(labels.training))
+    learned = Learned(calibration, trained.device, count_rows(labels.training))
+    return replace(manifest, layout=layout, learned=learned)
 
 
 def check_and_query(

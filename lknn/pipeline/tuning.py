@@ -83,7 +83,7 @@ def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[s
                 )
             report = heading("tune", "classification" if schema.label else "regression")
             report |= timings(job, started) | {
-                "rows": len(dataset) - ingested.dropped,
+                "rows": ingested.usable,
                 "files": [
                     {"input": source.location, "rows": source.rows} for source in dataset.sources
                 ],
@@ -101,7 +101,7 @@ def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[s
 
 def cross_validate(job: Job, ingested: Ingested, schema: Schema, options: TuneOptions) -> Tuned:
     """Each fold gets an index of its own, so scaling and PCA never see its held-out rows."""
-    dataset, usable = ingested.dataset, len(ingested.dataset) - ingested.dropped
+    dataset, usable = ingested.dataset, ingested.usable
     folds, preparation = _choose_folds(options, usable), narrow(options, Preparation)
     training_rows = max(int(usable * (1 - (folds.holdout or 1 / folds.count))), 1)
     dealt = job.stage("folds", deal_folds, job, dataset, folds)
@@ -145,9 +145,8 @@ def _best_in_detail(tuned: Tuned, options: TuneOptions, vocabulary: str) -> dict
     if options.target:
         return {"baseline": math.sqrt(losses.targets.squares / losses.rows), "classes": None}
     hits = losses.hits[_weightings(options, best.metric).index(best.weights), best.k - 1].tolist()
-    counts = zip(
-        load_vocabulary(vocabulary).classes.tolist(), losses.support.tolist(), hits, strict=False
-    )
+    labels = load_vocabulary(vocabulary).classes.tolist()
+    counts = zip(labels, losses.support.tolist(), hits, strict=False)
     classes = [
         {"label": label, "support": n, "recall": right / n} for label, n, right in counts if n
     ]

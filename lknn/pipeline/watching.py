@@ -67,7 +67,7 @@ def classify_new_files(
             return Watched([], [file.location for file in due])
         waiting = [file.location for file in due if not settled[file]]
 
-        results = _result_locations(history, ready, folder, root, options.format, input_format)
+        results = _result_locations(history, ready, root, options.format, input_format)
         name, created = new_version()
         digests = dict(zip(ready, _digests(ready), strict=True))
         given = Located(ready, notes=passed_over_notes(search.passed_over))
@@ -248,12 +248,12 @@ def _below(folder: str, file: InputFile) -> str:
 def _result_locations(
     history: History,
     files: Sequence[InputFile],
-    folder: str,
     root: str,
     format: str | None,
     input_format: str | None,
 ) -> dict[str, str]:
     """A changed input replaces its own result. A new one never takes another's."""
+    folder = history.folder
     taken = [known.result for known in history.files.values()]
     located, results = result_locations(files, folder, root, format, input_format, taken), {}
     for file, result in zip(files, located, strict=True):

@@ -15,7 +15,7 @@ from lknn.index.queries import RangeQueries, SearchParams
 from lknn.index.searcher import IndexView, Searcher, SearchTask
 from lknn.runtime.budget import Budget
 from lknn.runtime.job import Job
-from lknn.search.sharded import ShardedSearch
+from lknn.search.sharded import ShardedSearch, grouped
 from lknn.search.view import Span, StoredView, loaded_bytes
 from lknn.store.layout import Layout, load_encoder
 from lknn.tasks import T, Task
@@ -105,12 +105,8 @@ def plan_shards(budget: Budget, layout: Layout) -> tuple[Span, ...]:
         )
     # Each of a worker's threads may hold a different shard.
     limit = min(_SHARD_SHARE * budget.task, 1 << 35)
-    edges, held = [0], 0
-    for at, size in enumerate(sizes):
-        if held and held + size > limit:
-            edges, held = [*edges, at], 0
-        held += size
-    return tuple(itertools.pairwise([*edges, count]))
+    shards = grouped(range(count), lambda at: sizes[at], limit)
+    return tuple((partitions[0], partitions[-1] + 1) for partitions in shards)
 
 
 def _run_in_view(folder: str, layout: Layout, task: Task[IndexView, T]) -> T:

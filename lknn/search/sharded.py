@@ -19,7 +19,7 @@ import numpy as np
 
 from lknn import paths
 from lknn.index.engines import ENGINES
-from lknn.index.engines.base import ShardMap
+from lknn.index.engines.base import Routing
 from lknn.index.queries import (
     Queries,
     QueryBatch,
@@ -70,7 +70,7 @@ class ShardedSearch:
     def run(self, blocks: Sequence[SearchTask[T]]) -> list[T]:
         """Search in waves, each of which takes about as much of the store as the index does."""
         room = max(sum(partition.bytes for partition in self.layout.partitions), _LEAST_SCRATCH)
-        waves = _grouped(blocks, self._scratch_bytes, room)
+        waves = grouped(blocks, self._scratch_bytes, room)
         return [result for wave in waves for result in self._run_wave(wave)]
 
     def _scratch_bytes(self, block: SearchTask[Any]) -> float:
@@ -134,7 +134,7 @@ class ShardedSearch:
         tasks, senders, affinities = [], [], []
         for (span, (params, columns, _)), waiting in alike.items():
             room = max(len(blocks[batch.block].queries) for batch in waiting)
-            for group in _grouped(waiting, lambda batch: len(batch.queries), room):
+            for group in grouped(waiting, lambda batch: len(batch.queries), room):
                 arguments = self.layout, span, params, columns, [batch.queries for batch in group]
                 tasks.append(Task(_search_shard, *arguments, capacity=self.capacity))
                 senders.append([into[batch.block] for batch in group])
@@ -148,7 +148,7 @@ class ShardedSearch:
                 partial.ranges += [pairs] * (pairs.start < pairs.stop)
 
 
-def _grouped(items: Iterable[T], size: Callable[[T], float], room: float) -> Iterator[list[T]]:
+def grouped(items: Iterable[T], size: Callable[[T], float], room: float) -> Iterator[list[T]]:
     """Put consecutive items together, for as long as their sizes fit the room."""
     group, held = list[T](), 0.0
     for item in items:
@@ -170,17 +170,21 @@ def _split(
 ) -> list[tuple[int, Range]]:
     """Store the queries that must visit each shard, and give each such shard with their range."""
     index, params, cutoffs = StoredView(layout, folder), block.params, None
-    count = len(batch := block.load(index))
+    batch = block.load(index)
+    count = len(batch)
     if known:
         found = _merged(count, params.k, (), known).neighbors
         cutoffs = found.padded(found.distances, params.k or 1, np.inf)[:, -1]
     edges = layout.partition_cells[[0, *(last for _, last in shards)]]
-    shard_map = ShardMap(edges, lambda at: load_boxes(layout.partitions)[slice(*shards[at])])
-    masks = ENGINES[params.engine].route(index, shard_map, batch, params, cutoffs)
+
+    def boxes(shard: int) -> np.ndarray:
+        return load_boxes(layout.partitions)[slice(*shards[shard])]
+
+    masks = ENGINES[params.engine].route(Routing(index, batch, params, edges, boxes, cutoffs))
     visits = ((shard, np.flatnonzero(mask)) for shard, mask in enumerate(masks) if mask.any())
     batch, ranges = replace(batch, query_ids=np.arange(count, dtype=np.int32)), []
     # A query can visit every shard, so only a few shards' batches are written to one group.
-    for group in _grouped(visits, lambda visit: len(visit[1]), 2 * count):
+    for group in grouped(visits, lambda visit: len(visit[1]), 2 * count):
         location = index.write(batch[np.concatenate([which for _, which in group])].arrays).location
         stops = itertools.accumulate(len(which) for _, which in group)
         for (shard, which), stop in zip(group, stops, strict=True):
@@ -215,7 +219,7 @@ def _search_shard(
 def _merged(count: int, k: int | None, columns: tuple[str, ...], partial: _Partial) -> SearchResult:
     none = np.zeros(0, np.int64)
     best, held = merge(count, none, np.zeros(0), none, None), dict.fromkeys(columns, none)
-    for ranges in _grouped(partial.ranges, lambda r: r.stop - r.start, count * (k or math.inf)):
+    for ranges in grouped(partial.ranges, lambda r: r.stop - r.start, count * (k or math.inf)):
         pairs = read_ranges(ranges, _PAIRS + columns)
         if len(best.row_ids):
             kept = dict(zip(_PAIRS, (best.query_ids, best.distances, best.row_ids), strict=True))

@@ -62,9 +62,8 @@ def _compare(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Give each query's recall, whether its nearest was found, and whether its answer differs."""
     found, first = _outcome(block, prediction), block.task.first
-    true = block.index.read(
-        slice_ranges(truth, first, first + len(block.task.queries)), list(found)
-    )
+    own = slice_ranges(truth, first, first + len(block.task.queries))
+    true = block.index.read(own, list(found))
     both = np.sort(np.hstack([found[ROW_IDS], true[ROW_IDS]]), axis=1)
     shares = (both[:, 1:] == both[:, :-1]).sum(axis=1) / true[ROW_IDS].shape[1]
     nearest_found = found[ROW_IDS][:, 0] == true[ROW_IDS][:, 0]

@@ -6,7 +6,6 @@ from lknn.config import Preparation
 from lknn.errors import InputError
 from lknn.index import partitioning
 from lknn.index.ranges import ROW_IDS, Range
-from lknn.io import Schema
 from lknn.limits import MAX_PARTITIONS
 from lknn.preprocessing.splits import Splits
 from lknn.runtime import cache
@@ -34,14 +33,10 @@ def partition_sizes(
 
 
 def partition(
-    job: Job,
-    dataset: Dataset,
-    prepared: Prepared,
-    schema: Schema,
-    engine: str,
-    options: Preparation,
+    job: Job, prepared: Prepared, engine: str, options: Preparation
 ) -> list[tuple[Range, ...]]:
     """Gives the ranges that hold each partition's rows."""
+    dataset, schema = prepared.dataset, prepared.schema
     encoder, sample = load_encoder(prepared.encoder), prepared.sample
     sizes = sample[0].nbytes, encoder.projection.width, schema.id is not None
     usual, fitting = partition_sizes(job.budget, prepared.rows, *sizes)
@@ -68,10 +63,8 @@ def _spool_run(
 ) -> Spool:
     cache.clear()  # An earlier job's index would take this task's memory.
     encoder, splits = load_encoder(stored_encoder), load(stored_splits, Splits)
-    values, row_ids = (
-        encode_dataset(run, encoder, as_rows=True),
-        run.start + np.flatnonzero(run.kept()),
-    )
+    values = encode_dataset(run, encoder, as_rows=True)
+    row_ids = run.start + np.flatnonzero(run.kept())
     arrays = {"values": values, ROW_IDS: row_ids} | {name: run.payload(name) for name in payload}
     partition_of = partitioning.assign(encoder, splits, values, row_ids)
     return spool(folder, arrays, partition_of, splits.partitions)

@@ -34,6 +34,8 @@ _SCATTER_COPIES = 6
 class Prepared:
     """This holds the stored encoder, and a sample of the encoded rows to cut partitions by."""
 
+    dataset: Dataset
+    schema: Schema
     encoder: str
     rows: int
     sample: np.ndarray
@@ -124,7 +126,7 @@ def preprocess(
     values = metric.encode_rows(transform.apply(drawn["numbers"], list(drawn["categories"].T)))
     projection = fit_projection(metric, values, options.seed)
     encoder = Encoder(transform, metric_name, options.p, narrow, projection)
-    return Prepared(job.keep(encoder), rows, values, drawn["rows"])
+    return Prepared(dataset, schema, job.keep(encoder), rows, values, drawn["rows"])
 
 
 def _measure(folder: str, run: Dataset, rate: float, seed: int) -> _Measured:

@@ -126,10 +126,8 @@ def _sources(
     dataset = dataset_of(block)
     ids, filled = dataset.column("ids", "") if schema.id else none, dataset.column("filled", False)
     for source in dataset.sources:
-        start, stop = (
-            max(source.first, dataset.start),
-            min(source.first + source.rows, dataset.stop),
-        )
+        start = max(source.first, dataset.start)
+        stop = min(source.first + source.rows, dataset.stop)
         span = slice(start - dataset.start, stop - dataset.start)
         yield source, span, np.arange(start, stop) - source.first, ids[span], filled[span]
 

@@ -94,9 +94,8 @@ def _grid(points: np.ndarray) -> np.ndarray:
 def _ask_stand_in(
     _: IndexView, points: np.ndarray, targets: np.ndarray, ks: list[int], prediction: Prediction
 ) -> np.ndarray:
-    searcher = Index.build(
-        points, make_metric("euclidean"), payload={"targets": targets}
-    ).searcher()
+    stand_in = Index.build(points, make_metric("euclidean"), payload={"targets": targets})
+    searcher = stand_in.searcher()
     grid, finish = searcher.keep(QueryBatch(_grid(points))), Task(_maps, ks, prediction)
     return searcher.search(SearchTask(grid, SearchParams("scan", ks[-1]), finish, ("targets",)))[0]
 

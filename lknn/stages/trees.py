@@ -18,11 +18,10 @@ def build_trees(
     job: Job,
     partitions: Sequence[tuple[Range, ...]],
     prepared: Prepared,
-    vocabulary: str,
-    payload: tuple[str, ...],
     engine: str,
     options: Preparation,
 ) -> Layout:
+    vocabulary, payload = prepared.dataset.vocabulary, prepared.schema.payload
     width = load_encoder(prepared.encoder).projection.width
     cell_rows = options.cell_rows or default_cell_rows(prepared.rows, width)
     settings = payload, prepared.encoder, cell_rows, engine, options.seed
@@ -44,6 +43,5 @@ def _build_tree(
 ) -> Partition:
     cache.clear()
     arrays = read_ranges(ranges, ("values", ROW_IDS, *payload))
-    return write_partition(
-        folder, make_cells(arrays, load_encoder(encoder), cell_rows, engine, seed)
-    )
+    cells = make_cells(arrays, load_encoder(encoder), cell_rows, engine, seed)
+    return write_partition(folder, cells)

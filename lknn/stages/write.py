@@ -31,9 +31,8 @@ def write(
     files = [(result, own[0] if own else model, own) for result, own in pieces.items()]
     step = min(-(-len(files) // job.threads()), _FILES_PER_TASK)
     batches = [files[at : at + step] for at in range(0, len(files), step)]
-    if guarded := sum(
-        job.dispatch([Call(_write_files, (b, version, label_type)) for b in batches])
-    ):
+    calls = [Call(_write_files, (batch, version, label_type)) for batch in batches]
+    if guarded := sum(job.dispatch(calls)):
         job.note(
             f"{guarded:,} cell(s) of the CSV results got a leading ' so that no spreadsheet runs "
             "them as formulas. to_pandas() takes it off. Parquet needs none: use --format parquet."

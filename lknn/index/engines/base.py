@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -18,12 +19,26 @@ if TYPE_CHECKING:
 LARGEST_BATCH_BYTES = 48 << 20  # of the queries that are searched at once, with their heaps
 
 
-class ShardMap(NamedTuple):
-    """Where the shards of an index lie."""
+class ShardSearch(NamedTuple):
+    """A batch of queries to search for in one shard."""
 
+    shard: "Shard"
+    batch: QueryBatch
+    params: SearchParams
+    router: Router | None
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A batch of queries to send to the shards of an index."""
+
+    index: "IndexView"
+    batch: QueryBatch
+    params: SearchParams
     cell_edges: np.ndarray  # each shard's first cell, and then the number of cells
     # This reads a shard's lowest and highest values, in the shape (partitions, 2, width).
     boxes: Callable[[int], np.ndarray]
+    cutoffs: np.ndarray | None  # in a second round, each query's k-th distance so far
 
 
 class Engine(ABC):
@@ -41,15 +56,7 @@ class Engine(ABC):
     def queries_at_once(self, query_bytes: int, cells: int) -> int: ...
 
     @abstractmethod
-    def search(
-        self,
-        shard: "Shard",
-        batch: QueryBatch,
-        params: SearchParams,
-        router: Router | None,
-        best: TopK,
-        work: np.ndarray,
-    ) -> None:
+    def search(self, search: ShardSearch, best: TopK, work: np.ndarray) -> None:
         """Push each query's candidates to `best`, and add to the counts in `work`."""
 
     def located(self, shard: "Shard", found: Neighbors) -> Neighbors:
@@ -61,15 +68,5 @@ class Engine(ABC):
         return False
 
     @abstractmethod
-    def route(
-        self,
-        index: "IndexView",
-        shards: ShardMap,
-        batch: QueryBatch,
-        params: SearchParams,
-        cutoffs: np.ndarray | None,
-    ) -> Iterable[np.ndarray]:
-        """Give for each shard a mask of the queries that must visit it.
-
-        In a second round, `cutoffs` holds the distance to each query's k-th neighbour so far.
-        """
+    def route(self, routing: Routing) -> Iterable[np.ndarray]:
+        """Give for each shard a mask of the queries that must visit it."""

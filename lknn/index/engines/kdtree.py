@@ -7,17 +7,14 @@ import numpy as np
 
 from lknn.errors import InputError
 from lknn.index.cells import has_own_tree_order
-from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, ShardMap
-from lknn.index.queries import QueryBatch, SearchParams
+from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, Routing, ShardSearch
 from lknn.kernels.distances import Rows
 from lknn.kernels.kdtree import Tree, leaf_rows, make_tree, search_tree
 from lknn.kernels.ordering import order_within_cells
 from lknn.kernels.topk import Neighbors, TopK
-from lknn.learned.router import Router
 from lknn.metrics import Metric
 
 if TYPE_CHECKING:
-    from lknn.index.searcher import IndexView
     from lknn.index.shard import Shard
 
 
@@ -43,31 +40,17 @@ class KdTree(Engine):
     def queries_at_once(self, query_bytes: int, cells: int) -> int:
         return max(LARGEST_BATCH_BYTES // query_bytes, 1)
 
-    def search(
-        self,
-        shard: "Shard",
-        batch: QueryBatch,
-        params: SearchParams,
-        router: Router | None,
-        best: TopK,
-        work: np.ndarray,
-    ) -> None:
-        rows, tree, _ = shard.prepared(_prepare)
-        search_tree(rows, tree, batch.values, best, work)
+    def search(self, search: ShardSearch, best: TopK, work: np.ndarray) -> None:
+        rows, tree, _ = search.shard.prepared(_prepare)
+        search_tree(rows, tree, search.batch.values, best, work)
 
     def located(self, shard: "Shard", found: Neighbors) -> Neighbors:
         order = shard.prepared(_prepare).positions
         return found if order is None else found._replace(positions=order[found.positions])
 
-    def route(
-        self,
-        index: "IndexView",
-        shards: ShardMap,
-        batch: QueryBatch,
-        params: SearchParams,
-        cutoffs: np.ndarray | None,
-    ) -> Iterator[np.ndarray]:
+    def route(self, routing: Routing) -> Iterator[np.ndarray]:
         """Send a query to its nearest shard, and then to the others that could hold nearer rows."""
+        batch, params, cutoffs = routing.batch, routing.params, routing.cutoffs
         columns = np.ascontiguousarray(batch.values.T, np.float64)
 
         def gaps(boxes: np.ndarray) -> np.ndarray:
@@ -79,11 +62,12 @@ class KdTree(Engine):
             return nearest
 
         homes, least = np.full(len(batch), -1), np.full(len(batch), np.inf)
-        every = [shards.boxes(shard) for shard in range(len(shards.cell_edges) - 1)]
+        every = [routing.boxes(shard) for shard in range(len(routing.cell_edges) - 1)]
         for shard, boxes in enumerate(every if params.k else ()):
             homes[(own := gaps(boxes)) < least] = shard
             np.minimum(least, own, out=least)
-        limit = index.encoder.metric.kernel_radius(params.radius) if cutoffs is None else cutoffs
+        radius = routing.index.encoder.metric.kernel_radius(params.radius)
+        limit = radius if cutoffs is None else cutoffs
         for shard, boxes in enumerate(every):
             if params.k and cutoffs is None:
                 yield homes == shard

@@ -7,17 +7,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, ShardMap
-from lknn.index.queries import QueryBatch, SearchParams
+from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, Routing, ShardSearch
+from lknn.index.queries import SearchParams
 from lknn.kernels.blocks import QuantizedBlocks, prepare_queries, quantize_rows
 from lknn.kernels.dense import all_visits, nearest_centroid, visits_of
 from lknn.kernels.scan import Route, scan
 from lknn.kernels.topk import TopK
-from lknn.learned.router import Choice, Router
+from lknn.learned.router import Choice
 from lknn.metrics import Metric
 
 if TYPE_CHECKING:
-    from lknn.index.searcher import IndexView
     from lknn.index.shard import Shard
 
 _BATCH_BYTES = 16 << 20  # of queries and their heaps, which every cell reads at random
@@ -37,25 +36,17 @@ class Scan(Engine):
         wanted = max(_BATCH_BYTES // query_bytes, 24 * cells)
         return max(min(wanted, LARGEST_BATCH_BYTES // (query_bytes + cells // 4)), 1)
 
-    def search(
-        self,
-        shard: "Shard",
-        batch: QueryBatch,
-        params: SearchParams,
-        router: Router | None,
-        best: TopK,
-        work: np.ndarray,
-    ) -> None:
-        blocks, choices = shard.prepared(quantize), self._choose(shard, batch, params, router)
-        passes = [_best_cell_first(shard.span, choice) for choice in choices]
+    def search(self, search: ShardSearch, best: TopK, work: np.ndarray) -> None:
+        shard, batch = search.shard, search.batch
+        blocks = shard.prepared(quantize)
+        passes = [_best_cell_first(shard.span, choice) for choice in self._choose(search)]
         queries = prepare_queries(batch.values, shard.projection.row_width, shard.metric, blocks)
         for routes in zip(*passes, strict=True):
             for route in routes:
                 scan(shard.rows, blocks, queries, route, best, work)
 
-    def _choose(
-        self, shard: "Shard", batch: QueryBatch, params: SearchParams, router: Router | None
-    ) -> Iterable[Choice]:
+    def _choose(self, search: ShardSearch) -> Iterable[Choice]:
+        shard, batch = search.shard, search.batch
         span, probes = shard.span, batch.probes
         if probes is None:
             route = Route(span.start, np.arange(len(batch)), all_visits(len(span), len(batch)))
@@ -70,17 +61,10 @@ class Scan(Engine):
     def is_full(self, params: SearchParams) -> bool:
         return params.logit == -math.inf
 
-    def route(
-        self,
-        index: "IndexView",
-        shards: ShardMap,
-        batch: QueryBatch,
-        params: SearchParams,
-        cutoffs: np.ndarray | None,
-    ) -> Iterable[np.ndarray]:
-        probes = batch.probes
+    def route(self, routing: Routing) -> Iterable[np.ndarray]:
+        probes = routing.batch.probes
         assert probes is not None
-        spans = itertools.pairwise(shards.cell_edges)
+        spans = itertools.pairwise(routing.cell_edges)
         return (((probes >= first) & (probes < last)).any(axis=1) for first, last in spans)
 
 
@@ -90,28 +74,21 @@ class Learned(Scan):
     def extra_memory(self, metric: Metric, width: int) -> float:
         return 0  # it shares the full scan's blocks
 
-    def _choose(
-        self, shard: "Shard", batch: QueryBatch, params: SearchParams, router: Router | None
-    ) -> Iterable[Choice]:
+    def _choose(self, search: ShardSearch) -> Iterable[Choice]:
+        shard, batch, params, router = search
         assert router and params.k and batch.logits is not None
         points = shard.projection.points(shard.metric, batch.values)
         return router.route(points, batch.logits, params.k, shard.span)
 
-    def route(
-        self,
-        index: "IndexView",
-        shards: ShardMap,
-        batch: QueryBatch,
-        params: SearchParams,
-        cutoffs: np.ndarray | None,
-    ) -> Iterable[np.ndarray]:
+    def route(self, routing: Routing) -> Iterable[np.ndarray]:
+        index, batch, params = routing.index, routing.batch, routing.params
         assert index.router and params.k
         at_least, packed = params.k + (batch.row_ids is not None), []
         for start in range(0, max(len(batch), 1), _ROUTED_AT_ONCE):
             some = batch[start : start + _ROUTED_AT_ONCE]
             logits = params.logit if some.logits is None else some.logits
             points = index.encoder.project(some.values)
-            masks = index.router.visitors(points, logits, at_least, shards.cell_edges)
+            masks = index.router.visitors(points, logits, at_least, routing.cell_edges)
             packed.append(np.packbits(masks, axis=1))
         return (np.unpackbits(bits, count=len(batch)) for bits in np.hstack(packed))
 

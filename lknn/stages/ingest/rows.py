@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -17,7 +17,7 @@ from lknn.stages.ingest.blocks import Checked, block_rows, check_batch, write_bl
 from lknn.stages.ingest.file_parts import FileSpan, PartRecord, in_sections, read_in_parts
 from lknn.stages.ingest.vocabulary import Seen, make_vocabulary, note_unknown_categories
 from lknn.store.dataset import Block, Dataset, Source
-from lknn.store.layout import Layout, load_encoder
+from lknn.store.layout import load_encoder
 
 _PART_BLOCKS = 8
 
@@ -39,9 +39,13 @@ class Ingested:
     imputed: int
     failures: dict[str, str]  # why each bad query file was left out
 
+    @property
+    def usable(self) -> int:
+        return len(self.dataset) - self.dropped
+
 
 @dataclass(frozen=True)
-class _Rules:
+class Rules:
     schema: Schema
     reading: ReadOptions
     missing: str
@@ -70,18 +74,7 @@ class _Record(PartRecord):
     with_empty_rows: list[str] = field(default_factory=list)
 
 
-def ingest(
-    job: Job,
-    files: Sequence[InputFile],
-    schema: Schema,
-    reading: ReadOptions,
-    missing: str,
-    index: Layout | None = None,
-) -> Ingested:
-    """With no `index` to ask, these are training files: none may be bad."""
-    rules = _Rules(schema, reading, missing)
-    if index:
-        rules = replace(rules, vocabulary=index.vocabulary, encoder=index.encoder)
+def ingest(job: Job, files: Sequence[InputFile], rules: Rules) -> Ingested:
     records = read_in_parts(job, _ingest_part, files, partial(_cut, rules), rules)
     failures = {file: why for record in records[::-1] for file, why in record.failures.items()}
     empty = {file: why for record in records for file, why in record.empty.items()}
@@ -110,31 +103,24 @@ def ingest(
             "though pandas counts them. Write NA in them to keep their places."
         )
     dropped, seen = sum(block.dropped for block in written), [record.seen for record in records]
-    if index is None:
+    if rules.vocabulary is None:
         if dropped == total:
             raise InputError(
                 f"Every row of {files[0].location} has a missing value or label, so none is left. "
                 "Use --missing impute, or --ignore the empty column."
             )
-        vocabulary = job.keep(make_vocabulary(job, seen, schema))
+        vocabulary = job.keep(make_vocabulary(job, seen, rules.schema))
     else:
-        vocabulary = index.vocabulary
-        note_unknown_categories(job, seen, schema)
-    dataset = Dataset(tuple(blocks), tuple(sources), vocabulary, schema.width, 0, total)
+        vocabulary = rules.vocabulary
+        note_unknown_categories(job, seen, rules.schema)
+    dataset = Dataset(tuple(blocks), tuple(sources), vocabulary, rules.schema.width, 0, total)
     return Ingested(dataset, dropped, sum(block.imputed for block in written), failures)
 
 
-def ingest_all(
-    job: Job,
-    files: Sequence[InputFile],
-    schema: Schema,
-    reading: ReadOptions,
-    missing: str,
-    index: Layout,
-) -> Ingested:
+def ingest_all(job: Job, files: Sequence[InputFile], rules: Rules) -> Ingested:
     """Query files of which none may be bad."""
     try:
-        ingested = ingest(job, files, schema, reading, missing, index)
+        ingested = ingest(job, files, rules)
         failures = ingested.failures
     except NoReadableFileError as error:
         failures = {file: why for file, why in error.failures.items() if file not in error.empty}
@@ -144,7 +130,7 @@ def ingest_all(
     return ingested
 
 
-def _cut(rules: _Rules, file: InputFile) -> list[FileSpan]:
+def _cut(rules: Rules, file: InputFile) -> list[FileSpan]:
     source = open_source(file.location, rules.schema, rules.reading, training=rules.training)
     if not source.splittable:
         return in_sections(file, source.sections(file_parts.PART_BYTES))
@@ -160,11 +146,10 @@ def _id_types(records: Sequence[_Record]) -> dict[str, str]:
     return {file: min(kinds) if len(kinds) == 1 else "string" for file, kinds in seen.items()}
 
 
-def _ingest_part(folder: str, spans: Sequence[FileSpan], rules: _Rules) -> _Record:
+def _ingest_part(folder: str, spans: Sequence[FileSpan], rules: Rules) -> _Record:
     record, size = _Record(), block_rows(rules.schema)
-    limits = (load_encoder(rules.encoder) if rules.encoder else Transform()).largest_values(
-        rules.schema.width
-    )
+    encoder = load_encoder(rules.encoder) if rules.encoder else Transform()
+    limits = encoder.largest_values(rules.schema.width)
     waiting: list[Checked] = []
 
     def flush() -> None:
@@ -195,7 +180,7 @@ def _ingest_part(folder: str, spans: Sequence[FileSpan], rules: _Rules) -> _Reco
     return record
 
 
-def _read(span: FileSpan, rules: _Rules, limits: np.ndarray, record: _Record) -> Iterator[Checked]:
+def _read(span: FileSpan, rules: Rules, limits: np.ndarray, record: _Record) -> Iterator[Checked]:
     location, row = span.file.location, span.start
     source = open_source(
         location, rules.schema, rules.reading, training=rules.training, section=span.section
@@ -213,7 +198,7 @@ def _read(span: FileSpan, rules: _Rules, limits: np.ndarray, record: _Record) ->
         raise InputError(f"{location} changed while it was being read. Run the job again.")
 
 
-def _write(location: str, checked: Sequence[Checked], record: _Record, rules: _Rules) -> None:
+def _write(location: str, checked: Sequence[Checked], record: _Record, rules: Rules) -> None:
     arrays = write_block(location, checked)
     file_rows = [(item.location, len(item.kept)) for item in checked]
     dropped = sum(int((~item.kept).sum()) for item in checked)
