@@ -1,8 +1,8 @@
-"""The commands as Python functions. Options are the command line's, with underscores.
+"""These are the commands as Python functions. Options are the command line's, with underscores.
 
-Data is a path, folder, glob or s3:// URL, a list of those, a NumPy or Dask array, a
-pandas or Dask frame, or any table that has the Arrow stream interface.
-A Dask client that the caller has open is used; otherwise a cluster is started for the call.
+Data is a path, folder, glob or s3:// URL, a list of those, a NumPy or Dask array, a pandas or Dask
+frame, or any table that has the Arrow stream interface. If the caller has a Dask client open, it is
+used. Otherwise a cluster is started for the call.
 """
 
 import contextlib
@@ -29,10 +29,14 @@ _COLUMNS = "data", "label", "target", "id"  # the arguments that may be arrays
 
 
 class Report(Mapping[str, Any]):
-    """The contents of report.json. Keys can also be read as attributes."""
+    """A report holds the contents of report.json. Its keys can also be read as attributes."""
 
     def __init__(self, figures: dict[str, Any], names_inputs: bool = False) -> None:
-        """`names_inputs` is for a job on a folder or a glob, which may have found just one file."""
+        """Wrap a job's figures, and note the stamps of its result files.
+
+        `names_inputs` makes `to_pandas` add a column of input files even if there is only one, as
+        suits a job on a folder or a glob.
+        """
         self._figures, self._names_inputs = figures, names_inputs
         outputs = filter(None, (file.get("output") for file in figures["files"]))
         self._stamps = {location: _stamp(location) for location in outputs}
@@ -56,7 +60,7 @@ class Report(Mapping[str, Any]):
         return f"Report({', '.join(f'{key}={self[key]!r}' for key in shown if key in self)})"
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """Every result file of a `predict` or `neighbors` job, end to end; or `tune`'s scores."""
+        """Return the rows of every result file in one frame or, for `tune`, the scores."""
         import pandas
 
         if "candidates" in self:
@@ -105,6 +109,7 @@ class FilesFailedError(InputError):
 
 
 def failure_message(report: Mapping[str, Any]) -> str:
+    """Describe the files that failed in a report, or return "" if none did."""
     errors = [file["error"] for file in report["files"] if file.get("error")]
     others = "; the others were answered" if len(errors) < len(report["files"]) else ""
     heading = f"{len(errors)} of {len(report['files'])} files failed{others}."
@@ -129,7 +134,7 @@ def _with_keywords(kind: Any) -> Callable[[_Function], _Function]:
 def build(
     data: Any, index: Location, *, config: Location | None = None, **options: Any
 ) -> dict[str, Any]:
-    """Build an index, and describe it as `info` does, with whether it has `changed`.
+    """Build an index, and return its description as `info` does, with `changed` added.
 
     With data in memory, `label`, `target` and `id` may be arrays in place of names.
     """
@@ -143,7 +148,10 @@ def build(
 def predict(
     index: Location, data: Any, out: Location, *, config: Location | None = None, **options: Any
 ) -> Report:
-    """Classify or regress. With data in memory, `label`, `target` and `id` may give arrays."""
+    """Classify or regress each row, write the results into `out`, and return the report.
+
+    With data in memory, `label`, `target` and `id` may give arrays.
+    """
     inputs = _query_inputs(index, data, options)
     return _answer(index, inputs, out, load_options(PredictOptions, options, config))
 
@@ -157,7 +165,7 @@ def neighbors(
     config: Location | None = None,
     **options: Any,
 ) -> Report:
-    """Find each query's nearest rows; with no data, those of the index's own rows."""
+    """Find each query's nearest rows. With no data, the queries are the index's own rows."""
     if out is None:
         raise InputError("neighbors() needs `out`, the folder for its results.")
     inputs = None if data is None else _query_inputs(index, data, options)
@@ -174,6 +182,7 @@ def tune(data: Any, out: Location, *, config: Location | None = None, **options:
 
 
 def info(index: Location) -> dict[str, Any]:
+    """Describe an index, as `lknn info --json` does."""
     return pipeline.describe(os.fspath(index))
 
 
@@ -198,9 +207,10 @@ def _answer(
 def _correcting(
     function: str, data: Any, place: Location, options: Mapping[str, Any]
 ) -> Iterator[None]:
-    """Have an error about a table's columns end with the whole corrected call."""
+    """Make a `ColumnsError` raised in this block end with the whole corrected call."""
 
     def written(name: str, value: Any) -> str:
+        """Return a value as Python source, or just its name if it is data such as an array."""
         if isinstance(value, list | tuple) and (name not in _COLUMNS or _as_locations(value)):
             return f"[{', '.join(written(name, item) for item in value)}]"
         plain = os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -219,6 +229,7 @@ def _correcting(
 
 
 def _as_locations(data: Any) -> list[str] | None:
+    """Return absolute locations if `data` is a path or a list of paths, and otherwise None."""
     items = data if isinstance(data, list | tuple) else [data]
     if items and all(isinstance(item, str | os.PathLike) for item in items):
         return [paths.absolute(item) for item in items]
@@ -228,7 +239,11 @@ def _as_locations(data: Any) -> list[str] | None:
 def _inputs(
     data: Any, options: dict[str, Any], names: Mapping[str, str] | None = None
 ) -> pipeline.Inputs:
-    """Arrays among the options become columns of the data, and their names take their place."""
+    """Turn `data` into a job's inputs, and update `options` in place to match.
+
+    An array given as `label`, `target` or `id` becomes a column of the data, and the option becomes
+    that column's name, which is taken from `names` if it is there.
+    """
     for name in ("train_queries", "validate"):
         if options.get(name) is not None:
             if (given := _as_locations(options[name])) is None:
@@ -247,6 +262,7 @@ def _inputs(
 
 
 def _query_inputs(index: Location, data: Any, options: dict[str, Any]) -> pipeline.Inputs:
+    """Turn query data into inputs, moving any arrays in `options` to the index's columns."""
     given: dict[str, Any] = {
         role: options.pop(role) for role in ("label", "target", "id") if role in options
     }

@@ -1,5 +1,8 @@
-"""Options from a TOML file. Top-level keys serve every job that has them; a job's own table
-overrides those. Paths are relative to the file."""
+"""A config file gives options in TOML.
+
+Top-level keys apply to every job that has such an option, and a job's own table overrides them.
+Paths are relative to the file.
+"""
 
 import os
 import tomllib
@@ -17,13 +20,15 @@ _EVERY = {name: own for kind in _TABLES.values() for name, own in declared(kind)
 
 @dataclass(frozen=True)
 class Served:
+    """These are the options of `lknn serve`, and of the two jobs that it schedules."""
+
     serve: ServeOptions
     build: BuildOptions
     predict: PredictOptions
 
 
 def load_options(kind: type[T], given: Mapping[str, Any], path: str | os.PathLike[str] | None) -> T:
-    """Those given override the file's, if there is one."""
+    """Parse the given options, taking any that are absent or None from the file at `path`."""
     values = {name: value for name, value in given.items() if value is not None}
     if path is not None:
         values = _overridden(_read(os.fspath(path), kind), values)
@@ -31,6 +36,7 @@ def load_options(kind: type[T], given: Mapping[str, Any], path: str | os.PathLik
 
 
 def load_served(path: str) -> Served:
+    """Read the options for `lknn serve`, and check that they give it something to do."""
     try:
         own = load_options(ServeOptions, {}, path)
     except InputError as error:
@@ -46,13 +52,14 @@ def load_served(path: str) -> Served:
 
 
 def _overridden(values: Mapping[str, Any], others: dict[str, Any]) -> dict[str, Any]:
-    """An option also overrides the one that it excludes."""
+    """Merge `others` over `values`, dropping any value that one of `others` excludes."""
     pairs = [(name, own.excludes) for name, own in _EVERY.items()]
     excluded = {b for pair in pairs for a, b in (pair, pair[::-1]) if a in others}
     return {name: values[name] for name in values.keys() - excluded} | others
 
 
 def _read(path: str, kind: Any) -> dict[str, Any]:
+    """Return the file's options for the job whose options have the type `kind`."""
     try:
         with open(whole := os.path.abspath(os.path.expanduser(path)), encoding="utf-8-sig") as file:
             document = tomllib.loads(file.read())
@@ -60,6 +67,7 @@ def _read(path: str, kind: Any) -> dict[str, Any]:
         raise InputError(f"{path}: cannot read this config file: {error}") from None
 
     def beside(value: Any) -> Any:
+        """Resolve a path, or a list of paths, against the config file's folder."""
         if isinstance(value, list):
             return list(map(beside, value))
         if not isinstance(value, str) or not value or "://" in value:

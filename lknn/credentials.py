@@ -1,4 +1,4 @@
-"""The secrets that keep a machine's other users out of the servers that lknn starts on it.
+"""These secrets keep a machine's other users out of the servers that lknn starts on it.
 
 Whoever can use a Prefect server or a Dask scheduler can run code as the user who started it, and
 loopback is open to every user. `infra/local.sh` gets its secrets from here too.
@@ -37,11 +37,16 @@ def stored_password() -> str:
 
 
 def scheduler_key_file(port: int) -> Path:
-    """Locate the TLS key and certificate of `infra/local.sh`'s scheduler, there while it runs."""
+    """Return the path of the TLS key and certificate for a scheduler of `infra/local.sh`.
+
+    The file exists only while that scheduler runs.
+    """
     return _folder() / f"scheduler-{port}.pem"
 
 
 def stored_scheduler_key(port: int) -> Path:
+    """Create the key file for the scheduler on `port` if it is missing, and return its path."""
+
     def new_key() -> str:
         from distributed import Security
 

@@ -1,8 +1,8 @@
-"""The errors that lknn raises on purpose. Each message names the cause and the remedy."""
+"""These are the errors that lknn raises on purpose. Each names the cause and the remedy."""
 
 
 class LknnError(Exception):
-    """A failure that lknn can explain. The command line exits with status 1."""
+    """This is a failure that lknn can explain. The command line exits with status 1."""
 
 
 class LockLostError(LknnError):
@@ -14,9 +14,10 @@ class InputError(LknnError, ValueError):
 
 
 class ColumnsError(InputError):
-    """A table's columns need options. `fixes` has the new value of each that would mend them all.
+    """A table's columns cannot be used without further options.
 
-    Whoever knows how the job was started sets `corrected` to the whole command or call.
+    `fixes` gives the option values that would mend every problem. The caller that knows how the job
+    was started sets `corrected` to the whole corrected command or call.
     """
 
     def __init__(self, message: str, fixes: dict[str, object] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""The check that stops a job from writing to S3 once its lock there has gone to another job.
+"""A fence stops a job from writing to S3 once its lock there has gone to another job.
 
 S3 cannot make a write to one object depend on another object. So every process of a job sends a
 write only if it has just seen that the lock is still the job's, and a job that takes a lock over
@@ -15,15 +15,17 @@ from lknn.errors import LockLostError
 
 
 class Fence:
-    """The lock at `location` is this job's while its metadata names `owner`."""
+    """A fence checks that the metadata of the lock at `location` still names `owner`.
+
+    A successful check is trusted for `trusted_seconds`.
+    """
 
     def __init__(self, location: str, owner: str, trusted_seconds: float) -> None:
-        """`trusted_seconds` is how long one look at the lock counts for."""
         self.location, self.owner, self.trusted_seconds = location, owner, trusted_seconds
         self._seen_at = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A worker must look for itself, since its clock may differ from this one.
+        # A worker must check for itself, since its clock may differ from this one.
         return Fence, (self.location, self.owner, self.trusted_seconds)
 
     async def check(self, fs: Any) -> None:

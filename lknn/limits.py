@@ -1,4 +1,4 @@
-"""The systems and the largest inputs that lknn accepts. docs/reference.md lists them for users."""
+"""These are the limits on the inputs and systems that lknn accepts. See docs/reference.md."""
 
 import sys
 
@@ -16,7 +16,7 @@ MAX_RADIUS_NEIGHBORS = 1_000_000  # for one query
 
 
 def require_supported_system() -> None:
-    """Jobs rely on POSIX: on syncing folders, on signals, and on paths that slashes divide."""
+    """Refuse Windows, since jobs rely on POSIX signals, folder syncing and slashes in paths."""
     if sys.platform == "win32":
         raise InputError(
             "lknn does not run on Windows itself. Install it in WSL, the Windows Subsystem for "

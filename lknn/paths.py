@@ -1,4 +1,4 @@
-"""Local paths and s3:// URLs, handled alike. A location is always a string."""
+"""These functions handle local paths and s3:// URLs alike. A location is always a string."""
 
 import errno
 import json
@@ -23,7 +23,7 @@ def is_remote(location: str) -> bool:
 
 
 def absolute(location: str | os.PathLike[str]) -> str:
-    """The location as a worker with another working directory must be given it."""
+    """Check a location and make it absolute, since a worker may have another working directory."""
     require_supported_system()
     text = os.fspath(location)
     if is_remote(text):
@@ -52,7 +52,10 @@ def filesystem(location: str) -> fsspec.AbstractFileSystem:
 
 @contextmanager
 def reaching(location: str) -> Iterator[None]:
-    """For a job's first requests to a place. S3's own errors do not say where they were met."""
+    """Turn a missing or forbidden location into an `InputError` that names it.
+
+    Wrap a job's first requests in this, because S3's own errors do not name the location.
+    """
     try:
         yield
     except (FileNotFoundError, PermissionError) as error:
@@ -66,7 +69,7 @@ def is_readable(location: str) -> bool:
         return os.access(location, os.R_OK)
     try:
         filesystem(location).cat_file(location, 0, 1)
-    except OSError as error:  # an empty object and a Zarr folder have no first byte
+    except OSError as error:  # An empty object and a Zarr folder have no first byte.
         return not isinstance(error, PermissionError)
     return True
 
@@ -76,7 +79,7 @@ def exists(location: str) -> bool:
 
 
 def children(folder: str) -> list[str]:
-    """The names directly inside a folder; none if it does not exist."""
+    """List the names directly inside a folder, sorted. A missing folder has none."""
     try:
         entries = filesystem(folder).ls(folder, detail=False)
     except FileNotFoundError:
@@ -106,12 +109,13 @@ def remove_all(locations: Collection[str]) -> None:
 
 
 def remove_if_empty(folder: str) -> None:
-    if not is_remote(folder):  # a bucket has no empty folders
+    if not is_remote(folder):  # A bucket has no empty folders.
         with suppress(OSError):
             os.rmdir(folder)
 
 
 def _by_folder(locations: Iterable[str]) -> dict[str, set[str]]:
+    """Group the locations' last components by their parent folder."""
     names: dict[str, set[str]] = {}
     for folder, name in (location.rsplit("/", 1) for location in locations):
         names.setdefault(folder, set()).add(name)
@@ -119,15 +123,15 @@ def _by_folder(locations: Iterable[str]) -> dict[str, set[str]]:
 
 
 def sync(path: str) -> None:
-    """Get a local file's content, or the names in a local folder, onto the disk."""
+    """Flush a local file's content, or the names in a local folder, to disk."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
-    except PermissionError:  # a user may be allowed to add to a folder, but not to open it
+    except PermissionError:  # A user may be allowed to add to a folder, but not to open it.
         return
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+        if error.errno != errno.EINVAL:  # Some network file systems cannot sync a folder.
             raise
     finally:
         os.close(descriptor)
@@ -142,7 +146,7 @@ def make_folder(folder: str) -> None:
 
 
 def flush(folders: Iterable[str], root: str) -> None:
-    """Get local folders onto the disk: all that they hold, and their parents up to `root`."""
+    """Flush local folders to disk, with all that they hold and their parents up to `root`."""
     if is_remote(root):
         return
     parents = {root}
@@ -157,6 +161,7 @@ def flush(folders: Iterable[str], root: str) -> None:
 
 
 def draft_beside(location: str) -> str:
+    """Return a fresh hidden name in the same folder, under which to write a file at first."""
     folder, name = location.rsplit("/", 1)
     return f"{folder}/.{name[:_DRAFT_NAME]}.{uuid.uuid4().hex[:8]}.draft"
 
@@ -183,16 +188,17 @@ def write_whole(location: str, durable: bool = True) -> Iterator[IO[bytes]]:
 
 
 def write_json(location: str, value: Any, indent: int | None = None, durable: bool = True) -> None:
+    """Write a JSON file that appears complete or not at all, as with `write_whole`."""
     content = json.dumps(value, indent=indent, allow_nan=False).encode()
     if is_remote(location):
-        filesystem(location).pipe_file(location, content)  # one PUT is already all or nothing
+        filesystem(location).pipe_file(location, content)  # One PUT is already all or nothing.
         return
     with write_whole(location, durable) as stream:
         stream.write(content)
 
 
 def remove_drafts(locations: Iterable[str]) -> None:
-    """Delete what killed writers of these files left beside them."""
+    """Delete the drafts that killed writers left beside these files."""
     for folder, names in _by_folder(locations).items():
         drafted = {name[:_DRAFT_NAME] for name in names}
         for child in children(folder):

@@ -1,4 +1,4 @@
-"""What lknn adds to s3fs: a job's fence before every write, and deleting many keys at once."""
+"""This module extends s3fs, and is imported only when a location is on S3."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +11,8 @@ _KEYS_PER_DELETE = 1000  # the most that S3 takes in one request
 
 
 class S3(S3FileSystem):
+    """This file system checks the job's fence before every write, and deletes keys in batches."""
+
     _hooked_client: Any = None
 
     async def get_s3(self, bucket: str | None = None) -> Any:
@@ -26,6 +28,7 @@ class S3(S3FileSystem):
             await fence.check(self)
 
     async def owner_of(self, lock: str) -> str | None:
+        """Return the owner that a lock object names, or None if there is no lock."""
         bucket, key, _ = self.split_path(lock)
         try:
             reply = await self._call_s3("head_object", Bucket=bucket, Key=key)

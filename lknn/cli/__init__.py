@@ -1,4 +1,4 @@
-"""The command line. Nothing heavy is imported until a command runs."""
+"""This is the command line. It imports nothing heavy until a command runs."""
 
 import gc
 import os
@@ -11,6 +11,7 @@ from lknn.limits import require_supported_system
 
 
 def main() -> None:
+    """Run a command, and turn any error into a message on stderr and an exit status."""
     # Importing the libraries makes a million objects, none of them garbage. Collecting among
     # them, on the way in and on the way out, would be a third of a small job's time.
     gc.set_threshold(200_000)

@@ -1,4 +1,4 @@
-"""Progress on stderr: bars on a terminal, plain lines in a log."""
+"""Progress is shown on stderr, as bars on a terminal and as plain lines in a log."""
 
 import contextlib
 import logging
@@ -11,6 +11,8 @@ from lknn.runtime.progress import Progress, log
 
 
 class _Bars(Progress):
+    """This draws one bar for each stage."""
+
     def __init__(self, display: rich.Progress) -> None:
         super().__init__()
         self._display = display
@@ -22,9 +24,9 @@ class _Bars(Progress):
             self._bars[stage] = self._display.add_task(stage, total=None)
         self._display.reset(self._bars[stage])
 
-    def expect(self, parts: int) -> None:
-        super().expect(parts)
-        # One step more than the parts, so that the clock runs until the stage really ends.
+    def expect(self, tasks: int) -> None:
+        super().expect(tasks)
+        # The extra step keeps the clock running until the stage really ends.
         self._display.update(self._bars[self.stage], total=self.total + 1)
 
     def advance(self) -> None:
@@ -36,6 +38,7 @@ class _Bars(Progress):
 
 @contextlib.contextmanager
 def watching() -> Iterator[Progress]:
+    """Yield the kind of progress display that suits stderr."""
     console = Console(stderr=True)
     if console.is_terminal:
         name = rich.TextColumn("{task.description:<10}")

@@ -1,4 +1,4 @@
-"""The commands, with their arguments. A job's options come from `lknn.config`."""
+"""These are the commands and their arguments. A job's options come from `lknn.config`."""
 
 import json
 from typing import Annotated, Any
@@ -153,6 +153,7 @@ def experiment(out: Out, config: Config = None, **given: Any) -> None:
 
 
 def _run(command: str, arguments: dict[str, Any]) -> None:
+    """Run a job's command, given the `locals()` of the function that Typer called."""
     from lknn.cli.running import run_command
 
     given = arguments.pop("given")

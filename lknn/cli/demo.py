@@ -1,4 +1,4 @@
-"""`lknn demo`: scikit-learn's handwritten digits, through the whole pipeline."""
+"""`lknn demo` takes scikit-learn's handwritten digits through the whole pipeline."""
 
 import numpy as np
 import pyarrow as pa
@@ -38,12 +38,13 @@ def run_demo(out: str) -> None:
     show_index(built)
     print(f"\nClassifying {_QUERY_FILES} files.", flush=True)
     with watching() as progress:
-        places = {"index": index, "files": queries, "out": results}
-        report = run_flow("predict", places, PredictOptions(workers=2), progress)
+        locations = {"index": index, "files": queries, "out": results}
+        report = run_flow("predict", locations, PredictOptions(workers=2), progress)
     show_report(report, results)
 
 
 def _write_digits(root: str) -> list[str]:
+    """Write the digits as CSV files, and return their locations, the training file first."""
     digits = load_digits()
     columns = dict(zip(digits.feature_names, digits.data.T, strict=True))
     table = pa.table({"id": np.arange(len(digits.target)), **columns, "digit": digits.target})

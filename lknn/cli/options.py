@@ -12,7 +12,7 @@ _PANELS = ["Columns", "Method", "Search", "Index", "Reading files", "Running"]
 
 
 def with_options(kind: Any) -> Callable[[Any], Any]:
-    """Have Typer see a parameter for each of the dataclass's fields, in place of `**given`."""
+    """Make Typer see a parameter for each field of the dataclass `kind`, in place of `**given`."""
 
     def decorate(command: Any) -> Any:
         own = list(inspect.signature(command).parameters.values())[:-1]
@@ -25,7 +25,7 @@ def with_options(kind: Any) -> Callable[[Any], Any]:
 
 
 def describe(kind: Any, name: str) -> tuple[str, str, str, str]:
-    """Give an option's flags, its metavar, its help and its default, as users read them."""
+    """Return an option's flags, its metavar, its help and its default, as users read them."""
     own, default = declared(kind)[name], getattr(kind, name)
     choices = [c for t in _types(kind, name) if get_origin(t) is Literal for c in get_args(t)]
     text = own.help
@@ -34,20 +34,25 @@ def describe(kind: Any, name: str) -> tuple[str, str, str, str]:
     text += " Repeat it for several." if own.is_location else ""
     plain = ",".join(default) if isinstance(default, tuple) else default
     shown = own.if_absent or ("" if plain is None or plain is False else str(plain))
-    # A flag can be turned off if its absence means something else.
+    # A flag gets a --no- form if leaving it out means something other than off.
     is_switch = _types(kind, name) == [bool] and own.if_absent
     flags = f"{flag(name)}/{flag(f'no_{name}')}" if is_switch else flag(name)
     return flags, own.metavar or "|".join(choices), text, shown
 
 
 def _types(kind: Any, name: str) -> list[Any]:
+    """List the types that a field's annotation allows, apart from None."""
     hint = kind.__dataclass_fields__[name].type
     members = [hint] if get_origin(hint) in (None, Literal, tuple) else get_args(hint)
     return [member for member in members if member is not type(None)]
 
 
 def _parameter(kind: Any, name: str) -> inspect.Parameter:
-    """Values are checked later, as every caller's are. None lets a config file's value stand."""
+    """Make the Typer parameter for one option.
+
+    Its default is None, so that a config file's value stands. Values are checked later, by the same
+    code as for Python callers.
+    """
     (flags, metavar, text, default), (first, *others) = describe(kind, name), _types(kind, name)
     parsed = first if first in (bool, int, float) and not others else str
     option = typer.Option(

@@ -1,4 +1,4 @@
-"""The command line's own rules, and writing a command out again."""
+"""This module tightens Typer's parsing, and writes a parsed command out again."""
 
 import shlex
 from collections import Counter
@@ -11,7 +11,7 @@ from lknn.options import flag, join_list
 
 
 class StrictCommand(TyperCommand):
-    """Refuses a single option that is given twice, where the parser would keep only the last."""
+    """This command refuses a single-valued option given twice, where Typer keeps the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         given = Counter(self.make_parser(ctx).parse_args(list(args))[2])
@@ -22,6 +22,7 @@ class StrictCommand(TyperCommand):
         return super().parse_args(ctx, args)
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
+        """Fill the names of the metrics into the help just before it is shown."""
         from lknn.metrics import METRICS  # It imports Numba, which only this help should wait for.
 
         for option in (option for option in self.params if isinstance(option, TyperOption)):
@@ -30,7 +31,7 @@ class StrictCommand(TyperCommand):
 
 
 def command_line(command: str, given: Mapping[str, Any]) -> str:
-    """The `build` or `tune` command with these files and options, quoted for a shell."""
+    """Write the `build` or `tune` command with these files and options, quoted for a shell."""
     words = ["lknn", command, *(f"./{n}" if n.startswith("-") else n for n in given["files"])]
     for name, value in given.items():
         if name == "files" or value is None or (value is False and name != "header"):

@@ -1,4 +1,4 @@
-"""Running a parsed command, directly or as a Prefect flow."""
+"""This module runs a parsed command, either directly or as a Prefect flow."""
 
 import os
 from typing import Any
@@ -15,6 +15,7 @@ from lknn.runtime.progress import Progress
 
 
 def run_command(command: str, given: dict[str, Any]) -> None:
+    """Run a command and print its summary. A `ColumnsError` gains the corrected command."""
     try:
         _run_command(command, dict(given))
     except ColumnsError as error:
@@ -23,11 +24,11 @@ def run_command(command: str, given: dict[str, Any]) -> None:
 
 
 def _run_command(command: str, given: dict[str, Any]) -> None:
-    places: dict[str, Any] = {
+    locations: dict[str, Any] = {
         n: paths.absolute(given.pop(n)) for n in ("index", "out") if n in given
     }
     if "files" in given:
-        places["files"] = [paths.absolute(file) for file in given.pop("files") or []]
+        locations["files"] = [paths.absolute(file) for file in given.pop("files") or []]
     for name, own in declared(JOB_OPTIONS[command]).items():
         if given.get(name) and own.is_location:
             given[name] = [paths.absolute(file) for file in given[name]]
@@ -36,36 +37,37 @@ def _run_command(command: str, given: dict[str, Any]) -> None:
     as_flow, config = given.pop("prefect"), given.pop("config")
     options: Any = load_options(JOB_OPTIONS[command], given, config)
     with watching() as progress:
-        result = (run_flow if as_flow else _run_directly)(command, places, options, progress)
+        result = (run_flow if as_flow else _run_directly)(command, locations, options, progress)
     if command == "build":
         show_index(result)
     elif command == "experiment":
-        print(f"{result['table']}\nThe table and the plots are in {places['out']}")
+        print(f"{result['table']}\nThe table and the plots are in {locations['out']}")
     else:
         from lknn.api import failure_message
 
-        show_report(result, places["out"])
+        show_report(result, locations["out"])
         if message := failure_message(result):
             raise InputError(message)
 
 
 def _run_directly(
-    command: str, places: dict[str, Any], options: Any, progress: Progress
+    command: str, locations: dict[str, Any], options: Any, progress: Progress
 ) -> dict[str, Any]:
     from lknn import pipeline
     from lknn.runtime.job import Hooks
 
-    files, hooks = places["files"], Hooks(progress)
+    files, hooks = locations["files"], Hooks(progress)
     if command == "build":
-        return pipeline.build(files, places["index"], options, hooks)
+        return pipeline.build(files, locations["index"], options, hooks)
     if command == "tune":
-        return pipeline.tune(files, places["out"], options, hooks)
-    return pipeline.answer(places["index"], files or None, places["out"], options, hooks)
+        return pipeline.tune(files, locations["out"], options, hooks)
+    return pipeline.answer(locations["index"], files or None, locations["out"], options, hooks)
 
 
 def run_flow(
-    command: str, places: dict[str, Any], options: Any, progress: Progress
+    command: str, locations: dict[str, Any], options: Any, progress: Progress
 ) -> dict[str, Any]:
+    """Run a command as a Prefect flow, and return its result even if some query files failed."""
     # lknn shows progress and errors itself. Prefect's own log still goes to its server.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     from lknn import flows
@@ -75,6 +77,6 @@ def run_flow(
     try:
         with flows.watched_by(progress), explaining_a_refused_password():
             repair = {"repair": True} if command == "build" else {}
-            return dict(getattr(flows, command)(**places, **repair, options=options))
+            return dict(getattr(flows, command)(**locations, **repair, options=options))
     except FilesFailedError as error:
         return dict(error.report)

@@ -1,4 +1,4 @@
-"""The few lines that close a command, on stdout."""
+"""A summary is the few lines that a command prints on stdout when it ends."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,7 @@ from lknn.reports.formatting import percent, up_to_one
 
 
 def show_index(index: Mapping[str, Any]) -> None:
+    """Print the description of an index, after any notes from its build."""
     kinds = {
         "classification": f"classifier of {index['label']!r}, {index['classes']:,} classes",
         "regression": f"regressor of {index['target']!r}",
@@ -50,6 +51,7 @@ def show_index(index: Mapping[str, Any]) -> None:
 
 
 def show_report(report: Mapping[str, Any], out: str) -> None:
+    """Print a job's notes and warnings, and then its main figures."""
     lines = _tuning(report) if report["job"] == "tune" else _answers(report, out)
     for note in report["notes"]:
         _show({"Note": note})
@@ -108,6 +110,7 @@ def _error(error: float) -> str:
 
 
 def _counts(**counts: int) -> str:
+    """List the counts that are not zero, as in " (3 dropped)", or return "" if all are."""
     found = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     return f" ({found})" if found else ""
 

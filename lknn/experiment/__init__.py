@@ -1,4 +1,4 @@
-"""The learned kd-tree paper's experiment. docs/paper.md shows its results."""
+"""This package reproduces the learned kd-tree paper. docs/paper.md shows the results."""
 
 from lknn.experiment.grid import run_experiment
 

@@ -1,4 +1,4 @@
-"""The experiment's means, as a table and as plots."""
+"""This module averages the experiment's runs, and shows them as a table and as plots."""
 
 import io
 import itertools
@@ -15,6 +15,7 @@ Means = dict[tuple[int, int], Measured]  # by the number of rows and of dimensio
 
 
 def average(results: Sequence[tuple[Run, Measured]]) -> Means:
+    """Average the repeats of each combination of rows and dimensions."""
     means = {}
     for key in sorted({(run.rows, run.width) for run, _ in results}):
         repeats = [astuple(measured) for run, measured in results if (run.rows, run.width) == key]
@@ -41,7 +42,7 @@ def markdown_table(means: Means) -> str:
 
 
 def draw_plots(means: Means) -> Iterator[bytes]:
-    """PNGs of accuracy against d, time against the threshold, and time beside the kd-tree."""
+    """Yield PNGs of accuracy against d, time against the threshold, and time against d."""
     sizes = sorted({rows for rows, _ in means})
     for draw in (_accuracy, _time, _beside_the_tree):
         figure = Figure((4.6 * len(sizes), 3.4), layout="constrained")

@@ -1,4 +1,4 @@
-"""The grid of runs, spread over the workers and resumable."""
+"""The experiment is a grid of runs, which is spread over the workers and can be resumed."""
 
 import itertools
 from dataclasses import asdict
@@ -19,6 +19,7 @@ _FILES = ("results.json", "results.md", "accuracy.png", "time.png", "against-kd-
 
 
 def plan_runs(options: ExperimentOptions) -> list[Run]:
+    """List the runs of the grid, with the most rows first."""
     sizes, widths = (_QUICK_SIZES, _QUICK_WIDTHS) if options.quick else (_SIZES, _WIDTHS)
     repeats = range(options.repeats or (1 if options.quick else _REPEATS))
     return [
@@ -28,7 +29,7 @@ def plan_runs(options: ExperimentOptions) -> list[Run]:
 
 
 def run_experiment(out: str, options: ExperimentOptions, hooks: Hooks) -> str:
-    """Write the results and plots into `out`, and give the table."""
+    """Write the results and plots into `out`, and return the table as Markdown."""
     root, runs = paths.absolute(out), plan_runs(options)
     locations = [f"{root}/{name}" for name in _FILES]
     with writing_output(root) as folder:
@@ -49,5 +50,5 @@ def run_experiment(out: str, options: ExperimentOptions, hooks: Hooks) -> str:
 
 
 def _measure_in_turn(job: Job, runs: list[Run], models: list[str]) -> list[Measured]:
-    """One at a time, so that no run is timed beside another."""
+    """Measure one run at a time, so that no run disturbs another's timing."""
     return [job.run([Task(measure, *pair)])[0] for pair in zip(runs, models, strict=True)]

@@ -1,4 +1,7 @@
-"""One run: the paper's model is lknn's own index with one row a cell, and k = 1."""
+"""A run trains and measures the paper's model, which is lknn's index with one row in each cell.
+
+Every search is for k = 1.
+"""
 
 import time
 from collections.abc import Callable
@@ -29,6 +32,8 @@ _ROWS, _TRAINING, _TEST = range(3)
 
 @dataclass(frozen=True)
 class Run:
+    """A run is one repeat of the experiment, on `rows` random points in `width` dimensions."""
+
     rows: int
     width: int
     repeat: int
@@ -36,14 +41,14 @@ class Run:
     steps: int
 
     def draw(self, purpose: int, count: int) -> np.ndarray:
-        """Each purpose has a stream of its own, so no test query is ever trained on."""
+        """Draw normal points from a separate stream for each purpose, so no test is trained on."""
         rng = np.random.default_rng([self.rows, self.width, self.repeat, purpose])
         return rng.standard_normal((count, self.width), np.float32)
 
 
 @dataclass(frozen=True)
 class Measured:
-    """Lists follow THRESHOLDS. Times are microseconds a query."""
+    """These are a run's results. Lists follow `THRESHOLDS`, and times are microseconds a query."""
 
     accuracy: list[float]
     candidates: list[float]
@@ -56,6 +61,8 @@ class Measured:
 
 @dataclass(frozen=True)
 class _Model:
+    """A model is the part of a trained index that is stored between training and measuring."""
+
     projection: Projection
     cells: Cells
     router: Router
@@ -74,7 +81,7 @@ class _Models:
 
 
 def train_models(folder: str, run: Run) -> str:
-    """The paper's model, and lknn's usual cell-level index, over the same rows."""
+    """Train the paper's model and lknn's usual index on the same rows, and store them both."""
     rows, metric = run.draw(_ROWS, run.rows), make_metric("euclidean")
     training = Training(router_layers=_HIDDEN_LAYERS, router_width=_WIDTH, train_steps=run.steps)
     paper = Index.build(rows, metric, 1, "kdtree", seed=run.repeat, cell_rows=1)
@@ -86,6 +93,7 @@ def train_models(folder: str, run: Run) -> str:
 
 
 def measure(folder: str, run: Run, stored: str) -> Measured:
+    """Measure the stored models' accuracy, and time them beside cKDTree and a full scan."""
     models, metric = load(stored, _Models), make_metric("euclidean")
     paper, usual = (
         Shard(metric, model.projection, model.cells) for model in (models.paper, models.usual)
@@ -93,7 +101,7 @@ def measure(folder: str, run: Run, stored: str) -> Measured:
     queries, tree = run.draw(_TEST, _TEST_QUERIES), cKDTree(run.draw(_ROWS, run.rows))
     nearest, points = tree.query(queries)[1], paper.projection.points(metric, queries)
 
-    # The paper's plain accuracy: no best cell is added, so a query with no candidate is a miss.
+    # As in the paper, no best cell is added, so a query with no candidate is a miss.
     accuracy, candidates = [], []
     cells, turns = np.argsort(paper.cells.row_ids)[nearest], np.arange(len(queries))
     for logit in map(to_logit, THRESHOLDS):

@@ -1,4 +1,4 @@
-"""Prefect flows. Each stage of a job is one task; Dask does the work inside it."""
+"""These are the Prefect flows. Each stage is one Prefect task, and Dask does the work inside it."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""A flow for each command. Parameters are stored in clear, so they never hold credentials."""
+"""Each command has a flow. Parameters are stored in clear, so they never hold credentials."""
 
 import contextlib
 import functools
@@ -140,7 +140,7 @@ def experiment(out: str, options: ExperimentOptions = ExperimentOptions()) -> di
 def _unsettled(
     patterns: list[str], index: str, input_format: str | None, seconds: float
 ) -> list[str]:
-    """The files that are still being written, after waiting a few times for them."""
+    """Wait a few times for the files to settle, and return those still being written."""
     waiting: list[str] = []
     for _ in range(_SETTLE_TRIES if seconds else 0):
         time.sleep(seconds if waiting else 0)
@@ -151,6 +151,7 @@ def _unsettled(
 
 
 def _hooks(options: Any) -> Hooks:
+    """Check a flow's options, and return hooks that run each stage as a Prefect task."""
     check_options(options)
     return Hooks(_progress.get() or Progress(), _run_as_task)
 
@@ -161,6 +162,7 @@ def _run_as_task(name: str, stage: Callable[[], Any]) -> Any:
 
 
 def _published(report: dict[str, Any]) -> dict[str, Any]:
+    """Publish a report as an artifact and return it, or then raise if any file failed."""
     create_markdown_artifact(summary_markdown(report), key=f"lknn-{report['job']}")
     if failure_message(report):
         raise FilesFailedError(Report(report))

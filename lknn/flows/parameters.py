@@ -1,4 +1,4 @@
-"""Keeping a flow's parameters within the size that a Prefect server stores."""
+"""This module keeps a flow's parameters within the size that a Prefect server stores."""
 
 import json
 from typing import Any
@@ -12,7 +12,7 @@ _ITEMS_SHOWN = 100
 
 
 class AbridgedFlow(Flow[Any, Any]):
-    """A flow that may be called with more file names than the server would record.
+    """This flow may be called with more file names than the server would record.
 
     A flow that is called directly takes its arguments from the caller, and the server's copy is
     only for people to read. So that copy can leave out most of a long list.
@@ -24,7 +24,10 @@ class AbridgedFlow(Flow[Any, Any]):
 
 
 def require_storable(parameters: dict[str, Any], flow: str) -> None:
-    """A deployment's runs do take their arguments from the server, so these cannot be abridged."""
+    """Refuse a deployment's parameters if they are too large for the server.
+
+    They cannot be abridged, because a deployment's runs take their arguments from the server.
+    """
     if (size := _size(parameters)) > _MOST_BYTES:
         raise InputError(
             f"[serve]: the parameters of {flow} take {size >> 10:,} KB, and Prefect stores at most "

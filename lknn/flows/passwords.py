@@ -1,4 +1,4 @@
-"""Giving a password to every Prefect server that runs for lknn, and to the flows that use it."""
+"""Every Prefect server that runs for lknn gets a password, and so do the flows that use it."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ def use_a_password() -> None:
     """
     settings = get_current_settings()
     client, server = settings.api, settings.server.api
-    if client.key:  # Prefect would send a password in place of the key of Prefect Cloud
+    if client.key:  # Prefect would send a password in place of the key of Prefect Cloud.
         return
     if not client.url:
         client.auth_string = server.auth_string = (
@@ -43,6 +43,7 @@ def server_password() -> tuple[str, str]:
 
 @contextlib.contextmanager
 def explaining_a_refused_password() -> Iterator[None]:
+    """Turn a Prefect server's 401 reply into an `InputError` that names the settings to fix."""
     try:
         yield
     except PrefectHTTPStatusError as error:

@@ -1,4 +1,4 @@
-"""`lknn serve`: the scheduled build and the watched folder, as deployments of one process."""
+"""`lknn serve` runs the scheduled build and the watched folder as deployments of one process."""
 
 import contextlib
 import os
@@ -36,7 +36,8 @@ _LOOPBACK = "127.0.0.1"
 _START_SECONDS = 180  # a first start creates the database
 _STOP_SECONDS = 20
 _LEASES_ON_DISK = "prefect.server.concurrency.lease_storage.filesystem"
-# Its stdin closes when `serve` ends, however that is. A server left behind would hold the port.
+# A server left behind would hold the port, so this script stops it when its stdin closes, which
+# happens however `serve` ends.
 _PREFECT_UNTIL_ORPHANED = """
 import os, runpy, signal, threading
 def watch():
@@ -52,7 +53,7 @@ _ONE_AT_A_TIME = ConcurrencyLimitConfig(
 
 
 def deployments(served: Served) -> list[RunnerDeployment]:
-    """The build, if the config names training files; then the watch, if it names a folder."""
+    """Make deployments for the build and the watched folder, each only if it is configured."""
     own, made = served.serve, []
     if own.training:
         parameters = {"files": list(own.training), "options": asdict(served.build)}
@@ -64,7 +65,7 @@ def deployments(served: Served) -> list[RunnerDeployment]:
 
 
 def serve(served: Served) -> None:
-    """Until Ctrl-C or SIGTERM. A first build starts at once."""
+    """Serve the deployments until Ctrl-C or SIGTERM. A first build starts at once."""
     made = deployments(served)
     # Otherwise a closed terminal would leave the server running.
     if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
@@ -82,6 +83,7 @@ def serve(served: Served) -> None:
 
 
 def _deploy(flow: Any, own: ServeOptions, cron: str, given: dict[str, Any]) -> RunnerDeployment:
+    """Make a deployment that runs a flow on a cron schedule, one run at a time."""
     parameters = given | {"index": own.index, "settle_seconds": own.settle_seconds}
     require_storable(parameters, flow.name)
     try:
@@ -151,6 +153,7 @@ def _server(port: int) -> Iterator[None]:
 
 
 def _free_port(port: int) -> int:
+    """Return `port` if it is free, or any free port if it is 0."""
     try:
         with socket.create_server((_LOOPBACK, port)) as probe:
             return int(probe.getsockname()[1])
@@ -163,6 +166,7 @@ def _free_port(port: int) -> int:
 
 
 def _comes_up(server: subprocess.Popen[Any], address: str) -> bool:
+    """Wait for the server to answer, and return False if it exits or takes too long."""
     deadline = time.monotonic() + _START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(httpx.TransportError):

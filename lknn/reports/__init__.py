@@ -1,1 +1,1 @@
-"""report.json, and the page that is drawn from it."""
+"""This package makes report.json, and the page that is drawn from it."""

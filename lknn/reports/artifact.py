@@ -1,4 +1,4 @@
-"""The report's first screen and its table of files as Markdown, for a Prefect artifact."""
+"""The Prefect artifact shows a report's first screen and its table of files as Markdown."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from lknn.reports.formatting import clip, count, counted, number, percent
 
 MAX_FILES = 100
 
-# Inline markup, HTML, what makes a bare address a link, and what opens a list.
+# Users' text must not form inline markup or HTML, turn into a link, or open a list.
 _MARKUP = re.compile(r"""[\\`*_~\[\]<>&"'|#$@]|:(?=\S)|(?<=www)\.|^[-+]|(?<=\d)[.)](?= )""", re.I)
 
 
@@ -37,12 +37,16 @@ def summary_markdown(report: Report) -> str:
 
 
 def escape(value: object, length: int = 120) -> str:
-    """One line of plain text. Character references are inert in both Markdown and HTML."""
+    """Return a value as one clipped line of plain text.
+
+    Markup is replaced by character references, which are inert in both Markdown and HTML.
+    """
     line = " ".join(clip(value, length).split())
     return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", line)
 
 
 def _file_cells(report: Report, file: dict[str, Any]) -> dict[str, str]:
+    """Return a file's row of the table, keyed by the columns' headings."""
     cells = {"File": escape(file["input"]), "Rows": count(file["rows"])}
     if report["job"] == "tune":
         return cells

@@ -1,4 +1,4 @@
-"""What a report asks its reader to look at. The sentences hold no text of the user's."""
+"""These checks find what a report's reader should look at. Their sentences hold no user's text."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,13 +7,13 @@ from lknn.reports.formatting import count, counted, percent
 
 Report = dict[str, Any]
 
-_MISSED_RECALL = 0.2  # a class of which less is found is all but missed
-_JUDGED_ROWS = 5  # a class or a score needs so many labelled rows to be judged
+_MISSED_RECALL = 0.2  # the recall below which a class is all but missed
+_JUDGED_ROWS = 5  # the fewest labelled rows on which a class or a score is judged
 _JUDGED_FILE_ROWS = 30
 
 
 def problems(report: Report) -> list[str]:
-    """What went wrong, worst first."""
+    """Return a sentence for each thing that went wrong, worst first."""
     if report["job"] == "tune":
         return _tuning_problems(report)
     if report.get("error"):
@@ -31,11 +31,12 @@ def problems(report: Report) -> list[str]:
 
 
 def latest_answer(report: Report) -> Report | None:
+    """Return the latest run that has a recall, or None. A job's report counts as one run."""
     return next((run for run in reversed(report.get("runs", [report])) if run["recall"]), None)
 
 
 def score_problems(report: Report) -> list[str]:
-    """Whether the predictions for a job's labelled rows are of any use."""
+    """Return a sentence for each sign that the predictions for labelled rows are of no use."""
     if report["labelled"] < _JUDGED_ROWS:
         return []
     if report.get("r2") is not None and report["r2"] <= 0:
@@ -56,7 +57,7 @@ def score_problems(report: Report) -> list[str]:
 def _class_problems(accuracy: float, classes: Iterable[Report]) -> list[str]:
     found, judged = [], [entry for entry in classes if entry["support"]]
     commonest = max(entry["support"] for entry in judged) / sum(e["support"] for e in judged)
-    # A file of one class, as many are sorted, cannot be bettered by any classifier.
+    # Files are often split by class, and with one class no classifier can beat guessing it.
     if len(judged) > 1 and accuracy <= commonest + 1e-9:
         found.append(
             f"The accuracy, {percent(accuracy)}, is no better than guessing the commonest class, "
@@ -93,7 +94,10 @@ def _recall_problems(report: Report) -> list[str]:
 
 
 def _stale(report: Report) -> list[str]:
-    """Earlier results of other inputs are as good as they were. Those of a failed input are not."""
+    """Warn of earlier results that could be mistaken for this job's.
+
+    Those are the results of inputs that failed this time, or all of them if the whole job failed.
+    """
     failed = {file["input"] for file in report["files"] if file["error"]}
     earlier = report.get("earlier_results", ())
     if stale := sum(bool(report.get("error")) or entry["input"] in failed for entry in earlier):

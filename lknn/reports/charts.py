@@ -1,4 +1,4 @@
-"""The report's line and scatter charts, each as a data URI.
+"""These functions draw the report's line and scatter charts, and return each as a data URI.
 
 No chart holds users' text. Labels, column names and legends are HTML beside the image, where the
 browser has fonts for every script and nothing reads `$x$` as mathematics.
@@ -27,7 +27,10 @@ Curve = dict[str, list[float]]
 
 
 def new_axes(xlabel: str = "", ylabel: str = "", height: float = 3.0, grid: bool = True) -> Axes:
-    """Margins are set by hand, since a layout engine would draw each figure twice."""
+    """Make a figure in the report's style, and return its axes.
+
+    The margins are fixed, since a layout engine would draw each figure twice.
+    """
     bottom = 0.5 if xlabel else 0.28
     inner_height = height - bottom - 0.2
     axes = Figure(figsize=(_WIDTH, height)).add_axes((0, bottom / height, 1, inner_height / height))
@@ -40,13 +43,14 @@ def new_axes(xlabel: str = "", ylabel: str = "", height: float = 3.0, grid: bool
     for axis, label in ((axes.xaxis, xlabel), (axes.yaxis, ylabel)):
         axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         axis.set_label_text(label, fontsize=9.5, color=INK)
-    # Placing these by hand spares matplotlib from measuring every tick label.
+    # Fixing these positions spares matplotlib from measuring every tick label.
     axes.xaxis.set_label_coords(0.5, -0.3 / inner_height)
     axes.set_title("", y=1)
     return axes
 
 
 def _fit_left_margin(axes: Axes) -> None:
+    """Size the left margin from the length of the longest tick label."""
     axis, box = axes.yaxis, axes.get_position()
     labels = axis.get_major_formatter().format_ticks(list(axis.get_majorticklocs()))
     digit_inches = 0.0092 * axis.get_tick_params()["labelsize"]
@@ -58,7 +62,7 @@ def _fit_left_margin(axes: Axes) -> None:
 
 
 def data_uri(axes: Axes) -> str:
-    """The figure as SVG for an <img>, which keeps one chart's ids and styles from another's."""
+    """Return the figure as SVG for an <img>, which keeps its ids and styles to itself."""
     _fit_left_margin(axes)
     svg = io.BytesIO()
     axes.figure.canvas.print_figure(
@@ -87,7 +91,10 @@ def _against_threshold(
     measured: float | None,
     ylabel: str,
 ) -> Axes:
-    """Plots exponents on a linear axis: a log axis builds hundreds of ticks and loads mathtext."""
+    """Plot values against the router's threshold, marking the chosen one and what it measured.
+
+    The exponents go on a linear axis, since a log axis builds hundreds of ticks and loads mathtext.
+    """
     # Zero has no logarithm, so it stands a decade or more below the smallest threshold.
     smallest = min((value for value in (*thresholds, chosen) if value), default=1.0)
     zero = math.floor(math.log10(smallest)) - 1
@@ -113,7 +120,7 @@ def _short_count(count: float, _position: int) -> str:
 
 
 def over_time(runs: Sequence[dict[str, Any]], key: str, ylabel: str) -> str:
-    """The latest runs that have the figure, and where the index's version changed."""
+    """Plot the figure `key` for the latest runs that have it, marking each new index version."""
     runs = [run for run in runs if run.get(key) is not None][-_MOST_RUNS:]
     times = date2num([datetime.fromisoformat(run["created"]) for run in runs])
     values = [run[key]["measured"] if key == "recall" else run[key] for run in runs]
@@ -156,10 +163,14 @@ def histogram(values: Sequence[float], xlabel: str, height: float = 3.0) -> str:
 
 
 def bin_edges(values: Sequence[float]) -> np.ndarray:
-    """Means of ratings come in steps. Bins of whole steps show no gaps or peaks of their own."""
+    """Return histogram edges that span a whole number of the smallest step between values.
+
+    Values such as mean ratings come in steps, and other bins would show false gaps and peaks.
+    """
     ordered = np.sort(values)
     low, high, gaps = ordered[0], ordered[-1], np.diff(ordered)
-    gaps = gaps[gaps > max((high - low) * 1e-9, -low * 4e-15, high * 4e-15)]  # else rounding
+    # Smaller gaps than these are only rounding errors.
+    gaps = gaps[gaps > max((high - low) * 1e-9, -low * 4e-15, high * 4e-15)]
     step = gaps.min() if len(gaps) else max(abs(low) * 0.2, 1)
     width = step * math.ceil((high - low + step) / step / _BINS)
     return low - step / 2 + width * np.arange((high - low + step / 2) // width + 2)
@@ -185,7 +196,7 @@ def pca_variance(shares: Sequence[float]) -> str:
 
 
 def score_lines(ranked: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """One line for each metric and weighting, best first, as far as the colours last."""
+    """Group ranked candidates into a line for each metric and weighting, while colours last."""
     lines: dict[str, list[dict[str, Any]]] = {}
     for candidate in ranked:
         lines.setdefault(f"{candidate['metric']}, {candidate['weights']}", []).append(candidate)
@@ -196,6 +207,7 @@ def score_lines(ranked: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def score_against_k(lines: Sequence[dict[str, Any]], best: dict[str, Any], scoring: str) -> str:
+    """Plot each line's scores against k, with a band of spread around the best line."""
     axes = new_axes("k", "Accuracy" if scoring == "accuracy" else "RMSE", height=3.3)
     tried = sorted({candidate["k"] for line in lines for candidate in line["candidates"]})
     place: Callable[[Any], Any] = np.log if tried[-1] > 20 * tried[0] else np.asarray

@@ -1,4 +1,4 @@
-"""Views of a sparse confusion matrix that stay readable however many classes it has."""
+"""These views of a sparse confusion matrix stay readable however many classes it has."""
 
 import heapq
 from collections import Counter
@@ -21,7 +21,10 @@ Entries = Sequence[Sequence[int]]  # [true class, predicted class, count]
 
 @dataclass(frozen=True)
 class ConfusionTable:
-    """Classes are positions in the report's list of classes."""
+    """This is the part of a confusion matrix that the page shows.
+
+    A class is given by its position in the report's list of classes.
+    """
 
     classes: list[int]
     counts: dict[tuple[int, int], int]  # among `classes` only
@@ -31,7 +34,7 @@ class ConfusionTable:
 
 
 def confusion_table(entries: Entries, class_count: int) -> ConfusionTable:
-    """The whole matrix if it fits a page, else the part among the most confused classes."""
+    """Return the whole matrix if it fits a page, or else that of the most confused classes."""
     support, guessed = Counter[int](), Counter[int]()
     for true, guess, count in entries:
         support[true] += count
@@ -51,7 +54,7 @@ def confusion_table(entries: Entries, class_count: int) -> ConfusionTable:
 
 
 def confusion_overview(entries: Entries, class_count: int) -> str:
-    """Every class in one image. Beyond OVERVIEW_SIDE classes, adjacent ones share a square."""
+    """Draw every class in one image. Beyond `OVERVIEW_SIDE`, adjacent classes share a square."""
     true, predicted, count = np.array(entries).T
     side = min(class_count, OVERVIEW_SIDE)
     row, column = true * side // class_count, predicted * side // class_count

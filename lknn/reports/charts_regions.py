@@ -1,4 +1,4 @@
-"""Decision regions: what each k would predict over a plane, under the training rows."""
+"""Decision regions show what each k would predict over a plane, under the training rows."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from lknn.reports.charts import data_uri, new_axes
 
-# No greys: their tints would pass for the white of a tied vote.
+# Greys are left out, since their tints would pass for the white of a tied vote.
 CLASS_COLORS = [
     to_hex(colormaps[name](position))
     for name, positions in (
@@ -26,7 +26,7 @@ REGION_OPACITY = 0.42
 
 
 def target_range(regions: dict[str, Any]) -> tuple[float, float]:
-    """One colour scale for the rows and all the maps, so that they can be compared."""
+    """Return one range of colour values for the rows and all the maps, so that they compare."""
     grids = [np.ravel(region_map["values"]) for region_map in regions["maps"]]
     values = np.concatenate([regions["points"]["value"], *grids]).astype(float)
     low, high = float(np.nanmin(values)), float(np.nanmax(values))
@@ -35,16 +35,17 @@ def target_range(regions: dict[str, Any]) -> tuple[float, float]:
 
 
 def whole_ticks(low: float, high: float) -> tuple[list[float], list[str]]:
-    """Labels that need no offset or multiplier beside the axis."""
-    places = np.array(MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(low, high))
-    decimals = 2 - math.floor(math.log10(places[1] - places[0]))
-    ticks = [round(place, decimals) + 0.0 for place in places.tolist() if low <= place <= high]
+    """Return ticks from `low` to `high`, and labels that need no offset or multiplier."""
+    positions = np.array(MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(low, high))
+    decimals = 2 - math.floor(math.log10(positions[1] - positions[0]))
+    ticks = [round(tick, decimals) + 0.0 for tick in positions.tolist() if low <= tick <= high]
     plain = [np.format_float_positional(tick, trim="-") for tick in ticks]
     powers = [np.format_float_scientific(tick, trim="-", exp_digits=1) for tick in ticks]
     return ticks, min(plain, powers, key=lambda labels: max(7, *map(len, labels), 0))
 
 
 def decision_regions(regions: dict[str, Any], region_map: dict[str, Any]) -> str:
+    """Draw one k's predictions as a background, with the training rows as dots."""
     points = regions["points"]
     if regions["classes"] is None:
         scale = Normalize(*target_range(regions))
@@ -59,7 +60,7 @@ def decision_regions(regions: dict[str, Any], region_map: dict[str, Any]) -> str
         point_colors = palette[np.array(points["value"], int) % len(palette)]
 
     axes = new_axes(height=4.0, grid=False)
-    axes.tick_params(labelsize=12)  # three maps share a row, so each is shown reduced
+    axes.tick_params(labelsize=12)  # Three maps share a row, so each is shown reduced.
     extent = regions["extent"]
     axes.set_xticks(*whole_ticks(*extent[:2]))
     axes.set_yticks(*whole_ticks(*extent[2:]))

@@ -1,4 +1,4 @@
-"""Numbers and users' text as the page, the artifact and the commands show them."""
+"""These functions format numbers and users' text for the page, the artifact and the commands."""
 
 UNKNOWN = "\N{EN DASH}"
 
@@ -8,11 +8,12 @@ def count(value: int | None) -> str:
 
 
 def counted(value: int, noun: str) -> str:
+    """Format a count with its noun, as in "1 file" or "2,000 files"."""
     return f"{value:,} {noun}{'' if value == 1 else 's'}"
 
 
 def percent(share: float | None, decimals: int | None = None) -> str:
-    """Never rounds to all or nothing: one mistake in a million is not 100%."""
+    """Format a share as a percentage, so that one mistake in a million does not read as 100%."""
     if share is None:
         return UNKNOWN
     if 0 < share < 0.0001:
@@ -25,13 +26,14 @@ def percent(share: float | None, decimals: int | None = None) -> str:
 
 
 def up_to_one(score: float) -> str:
-    """R2 or a recall, which is not rounded to perfect either."""
+    """Format an R2 or a recall, never rounding it up to a perfect 1."""
     if 0.9999 < score < 1:
         return ">0.9999"
     return f"{score:.4f}" if score > -1 else number(score)
 
 
 def number(value: float | None, digits: int = 4) -> str:
+    """Format a value to `digits` significant digits, or whole from a thousand to a billion."""
     if value is None:
         return UNKNOWN
     return f"{value:,.0f}" if 999.5 <= abs(value) < 1e9 else f"{value:.{digits}g}"
@@ -45,7 +47,7 @@ def duration(seconds: float) -> str:
 
 
 def clip(value: object, length: int = 120) -> str:
-    """Users' text at a bounded length. The middle goes, as paths tend to differ at their ends."""
+    """Shorten users' text by cutting out the middle, since paths tend to differ at their ends."""
     # A file name that is not UTF-8 arrives with surrogates, which could not be written.
     text = str(value).encode(errors="backslashreplace").decode()
     return text if len(text) <= length else f"{text[: length // 2]}…{text[-(length // 2) :]}"

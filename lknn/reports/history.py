@@ -1,4 +1,4 @@
-"""The running report of a watched folder. docs/reports.md describes the keys."""
+"""The running report sums up the runs on a watched folder. docs/reports.md describes its keys."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +11,14 @@ Figures = dict[str, Any]
 
 
 def refusal(source: str, why: str) -> Figures:
+    """Return the figures of a file that was refused for the reason `why`."""
     return summary.file_figures(source, None, why, FileTally(), "search")
 
 
 def run_figures(
     name: str, created: str, version: str, files: Sequence[Figures], report: Figures | None
 ) -> Figures:
-    """There is no `report` where every file failed."""
+    """Return the figures of one run. `report` is None if every file failed."""
     own = ("engine", "recall", "scanned_per_query", "seconds")
     return {
         "run": name,
@@ -33,7 +34,10 @@ def run_figures(
 
 
 def overall(folder: str, task: str, files: Sequence[Figures], runs: Sequence[Figures]) -> Figures:
-    """A file that has changed counts as it is now. Files and notes are listed newest first."""
+    """Return the running report, with files and notes listed newest first.
+
+    A file that has changed counts once, as it is now.
+    """
     turns = {run["run"]: turn for turn, run in enumerate(runs)}
     standing = {file["run"] for file in files if not file["error"]}
     return {
@@ -59,7 +63,7 @@ def overall(folder: str, task: str, files: Sequence[Figures], runs: Sequence[Fig
 
 
 def _total(files: Sequence[Figures], task: str) -> Figures:
-    """Files that were scored while the index had the other task count as unlabelled."""
+    """Add up the files' figures. Those scored under another `task` count as unlabelled."""
     total, score = FileTally(), "accuracy" if task == "classification" else "rmse"
     for file in files:
         labelled, value = (file["labelled"], file[score]) if score in file else (0, 0)

@@ -1,4 +1,4 @@
-"""report.html from report.json: what the page says first, and which rows its tables show."""
+"""This module renders report.html, and chooses its headlines and the rows of its tables."""
 
 import heapq
 import threading
@@ -31,13 +31,15 @@ _DRAWING = threading.Lock()
 
 
 class Headline(NamedTuple):
+    """A headline is one of the large figures at the top of the page."""
+
     name: str
     value: str
     detail: str
 
 
 def render(report: Report) -> str:
-    """One self-contained page, whose size does not grow with the number of files or classes."""
+    """Render one self-contained page, whose size is bounded however many files or classes."""
     name = "failure.html" if report.get("error") else _PAGES.get(report["job"], "job.html")
     template = _TEMPLATES.get_template(name)
     with _DRAWING:
@@ -57,7 +59,7 @@ def title(report: Report) -> str:
 
 
 def headlines(report: Report) -> list[Headline]:
-    """How many rows, how accurate, how close to exact and how long."""
+    """Return the headlines: how many rows, how accurate, how close to exact and how long."""
     files = counted(sum(not file.get("error") for file in report["files"]), "file")
     if report.get("error"):
         return [Headline("Rows answered", count(0), "")]
@@ -119,7 +121,7 @@ def _exactness(report: Report) -> Headline:
 
 
 def files_to_show(report: Report, limit: int = MAX_FILES) -> list[dict[str, Any]]:
-    """Files with problems first, then the others in input order."""
+    """Return up to `limit` files: those with problems first, then the rest in input order."""
     return heapq.nsmallest(
         limit,
         report["files"],
@@ -128,7 +130,10 @@ def files_to_show(report: Report, limit: int = MAX_FILES) -> list[dict[str, Any]
 
 
 def classes_to_show(report: Report) -> list[tuple[int, dict[str, Any]]]:
-    """Classes with their positions: lowest F1 first, or without labels the most predicted."""
+    """Return the classes for the table, each with its position.
+
+    The lowest F1 comes first or, with no labels, the most predicted class.
+    """
 
     def concern(numbered: tuple[int, dict[str, Any]]) -> tuple[bool, float, int]:
         _, scores = numbered
@@ -140,7 +145,7 @@ def classes_to_show(report: Report) -> list[tuple[int, dict[str, Any]]]:
 
 
 def label_length(classes: list[dict[str, Any]], shown: list[int]) -> int:
-    """One for `clip` that is short, but keeps the labels apart."""
+    """Return the shortest length for `clip` that keeps the shown labels distinct."""
     for length in range(22, 120, 2):
         if len({clip(classes[position]["label"], length) for position in shown}) == len(shown):
             return length
@@ -148,7 +153,7 @@ def label_length(classes: list[dict[str, Any]], shown: list[int]) -> int:
 
 
 def ranked_candidates(report: Report) -> list[dict[str, Any]]:
-    """The chosen candidate, then the others from best to worst."""
+    """Return the chosen candidate, and then the others from best to worst."""
     sign = -1 if report["scoring"] == "accuracy" else 1
     return sorted(
         report["candidates"],
@@ -160,6 +165,7 @@ def ranked_candidates(report: Report) -> list[dict[str, Any]]:
 
 
 def labelled_pairs(sample: dict[str, list[Any]]) -> list[tuple[float, float]]:
+    """Return the sample's (predicted, true) pairs in which both values are known."""
     return [
         pair for pair in zip(sample["predicted"], sample["true"], strict=False) if None not in pair
     ]

@@ -1,4 +1,4 @@
-"""From counts to the figures of report.json. docs/reports.md describes the keys."""
+"""These functions turn tallies into the figures of report.json, which docs/reports.md lists."""
 
 import collections
 import math
@@ -14,6 +14,11 @@ _FAR_SHARE, _FAR_ROWS = 0.2, 3
 
 @dataclass(frozen=True)
 class FileRecall:
+    """This is a recall measured on `sample` queries, with its 95% interval.
+
+    The defaults describe an exact search.
+    """
+
     target: float | None
     measured: float = 1.0
     low: float = 1.0
@@ -23,6 +28,8 @@ class FileRecall:
 
 @dataclass(frozen=True)
 class Recall(FileRecall):
+    """This is a whole job's recall, with the audit's other findings."""
+
     nearest_found: float = 1.0
     prediction_differs: float | None = None
     widened: bool = False
@@ -31,6 +38,7 @@ class Recall(FileRecall):
 def file_figures(
     source: str, result: str | None, error: str | None, tally: FileTally, task: str
 ) -> dict[str, Any]:
+    """Return one input file's entry in the report."""
     return {
         "input": source,
         "output": None if error else result,
@@ -43,6 +51,7 @@ def file_figures(
 
 
 def row_figures(tally: FileTally, task: str) -> dict[str, Any]:
+    """Return the counts of rows, with the accuracy or the RMSE if any row was labelled."""
     figures: dict[str, Any] = {
         name: getattr(tally, name) for name in ("rows", "unanswered", "imputed", "labelled")
     }
@@ -54,6 +63,10 @@ def row_figures(tally: FileTally, task: str) -> dict[str, Any]:
 
 
 def class_figures(tally: Tally, trained: Sequence[str]) -> dict[str, Any]:
+    """Return a classifier's scores for each class, its confidences and its confusion matrix.
+
+    Classes follow the order of `trained`, and labels that were never trained on come last.
+    """
     predicted, judged, support, right = (collections.Counter[str]() for _ in range(4))
     for true, guess, count in tally.pairs:
         predicted[guess] += count
@@ -83,6 +96,7 @@ def class_figures(tally: Tally, trained: Sequence[str]) -> dict[str, Any]:
 
 
 def number_figures(tally: Tally, total: FileTally) -> dict[str, Any]:
+    """Return a regressor's sample of predictions, with its MAE and R2 if there were targets."""
     figures: dict[str, Any] = {
         "sample": {
             "predicted": [predicted for _, predicted, _ in tally.sample],

@@ -1,4 +1,4 @@
-"""Counts that each task takes and the driver adds up. Shares are worked out only at the end."""
+"""Tallies are counts that each task takes and the driver adds up. Shares are computed last."""
 
 import collections
 from dataclasses import astuple, dataclass, field
@@ -11,6 +11,8 @@ _SAMPLE = 2000
 
 @dataclass(frozen=True)
 class FileTally:
+    """This counts the rows of one file. `rows` is the number that were answered."""
+
     rows: int = 0
     unanswered: int = 0
     imputed: int = 0
@@ -24,7 +26,10 @@ class FileTally:
 
 @dataclass(frozen=True)
 class Errors:
-    """A regressor's. The truth's spread is merged about its mean, for R2."""
+    """This sums a regressor's absolute errors, with the true targets' moments for R2.
+
+    `squares` is the sum of the targets' squared deviations from their `mean`.
+    """
 
     count: int = 0
     absolute: float = 0.0
@@ -49,15 +54,17 @@ class Errors:
 
 @dataclass(frozen=True)
 class Tally:
+    """This holds the counts that are reported for a whole job, and not for each file."""
+
     scanned: int = 0
     left_to_cpu: int = 0  # searches that a GPU could not settle
     neighbors: int = 0
     without_neighbors: int = 0
-    # (true label or None, predicted label, count)
+    # Each entry is (true label or None, predicted label, count).
     pairs: list[tuple[str | None, str, int]] = field(default_factory=list)
     confidence: tuple[int, ...] = (0,) * _CONFIDENCE_BINS
     errors: Errors = Errors()
-    # (random key, predicted, true or None): the lowest keys are an even sample
+    # Each entry is (random key, predicted, true or None). The lowest keys are a uniform sample.
     sample: list[tuple[float, float, float | None]] = field(default_factory=list)
 
     def __add__(self, other: "Tally") -> "Tally":
@@ -79,7 +86,10 @@ class Tally:
 def count_rows(
     kept: np.ndarray, filled: np.ndarray, far: np.ndarray, losses: np.ndarray
 ) -> FileTally:
-    """`far` and `losses` are for the kept rows; a loss is NaN where the truth is not given."""
+    """Tally some rows of a file.
+
+    `far` and `losses` cover only the kept rows. A loss is NaN where the truth is not given.
+    """
     counts = kept.sum(), (~kept).sum(), filled.sum(), far.sum(), (~np.isnan(losses)).sum()
     rows, unanswered, imputed, distant, labelled = map(int, counts)
     return FileTally(rows, unanswered, imputed, distant, labelled, float(np.nansum(losses)))
@@ -88,7 +98,7 @@ def count_rows(
 def count_classes(
     predicted: np.ndarray, confidence: np.ndarray, truth: np.ndarray, names: np.ndarray
 ) -> Tally:
-    """Classes are positions in `names`; a true class of -1 is not given."""
+    """Tally a classifier's predictions. Classes are positions in `names`, or -1 if not given."""
     keys, counts = np.unique(
         (truth.astype(np.int64) + 1) * len(names) + predicted, return_counts=True
     )
@@ -104,8 +114,10 @@ def count_classes(
 
 
 def count_numbers(predicted: np.ndarray, truth: np.ndarray, seed: int) -> Tally:
+    """Tally a regressor's predictions, and sample them for the charts."""
     keys, given = np.random.default_rng(seed).random(len(predicted)), ~np.isnan(truth)
-    keys += ~given  # the charts of errors can use only rows with a target, so those come first
+    # The charts of errors can use only rows with a target, so those come first.
+    keys += ~given
     sample = [
         (float(keys[row]), float(predicted[row]), float(truth[row]) if given[row] else None)
         for row in np.argsort(keys)[:_SAMPLE]

@@ -1,1 +1,1 @@
-"""Dask, memory budgets, resumable parts and progress. Nothing here knows of kNN."""
+"""The runtime runs resumable tasks on Dask within a memory budget. It knows nothing of kNN."""

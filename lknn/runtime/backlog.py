@@ -1,4 +1,4 @@
-"""Showing the Dask scheduler how much work waits, so that an adaptive cluster grows."""
+"""The backlog shows the Dask scheduler how much work waits, so that an adaptive cluster grows."""
 
 import uuid
 
@@ -10,7 +10,7 @@ _MOST_PLACEHOLDERS = 10_000
 
 
 class Backlog:
-    """Placeholder tasks that stand at the scheduler for work that the driver still holds.
+    """A backlog keeps placeholder tasks at the scheduler for work that the driver still holds.
 
     An adaptive cluster sizes itself by the tasks that wait at its scheduler, and by how long
     earlier tasks of the same name took.
@@ -21,6 +21,7 @@ class Backlog:
         self._placeholders: list[Future] = []
 
     def show(self, count: int) -> None:
+        """Add or release placeholders until there are `count` of them, up to a limit."""
         count = min(count, _MOST_PLACEHOLDERS)
         while len(self._placeholders) > count:
             self._placeholders.pop().release()

@@ -1,4 +1,4 @@
-"""Sizes that follow from a worker's memory."""
+"""This module works out how much of a worker's memory its tasks may use."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,17 @@ from dask.utils import format_bytes, parse_bytes
 from lknn.errors import InputError
 
 BASELINE = 460 << 20  # Python, Dask, Numba and Arrow, and torch on the worker that trains
-CUDA_BASELINE = 2 << 30  # more, of main memory, once a worker uses a GPU
+CUDA_BASELINE = 2 << 30  # extra main memory that a worker needs once it uses a GPU
 _LEAST_PER_THREAD = 128 << 20
 
 
 @dataclass(frozen=True)
 class Budget:
+    """A budget divides a worker's `memory`, in bytes, among its threads.
+
+    Making one raises `InputError` if the memory is too little for that many threads.
+    """
+
     memory: int
     threads: int
 
@@ -30,16 +35,17 @@ class Budget:
 
     @property
     def worker(self) -> int:
-        """For data. Dask stops a worker at 95% of its memory."""
+        """Return the bytes that a worker may use for data. Dask stops it at 95% of its memory."""
         return int((self.memory - BASELINE) * 0.85)
 
     @property
     def task(self) -> int:
+        """Return the bytes that one task may use for data."""
         return self.worker // self.threads
 
 
 def beside_cuda(memory: int) -> int:
-    """What a GPU worker has left for its tasks."""
+    """Return the main memory that a GPU worker has left once CUDA has taken its share."""
     return memory - min(CUDA_BASELINE, memory * 3 // 4)
 
 

@@ -1,4 +1,4 @@
-"""What a worker keeps in memory from one task to the next."""
+"""The cache keeps data in a worker's memory from one task to the next."""
 
 import contextlib
 import threading
@@ -22,7 +22,11 @@ _kept: dict[Hashable, _Entry] = {}  # least recently used first
 
 @contextlib.contextmanager
 def cached(key: Hashable, size: int, capacity: int, load: Callable[[], T]) -> Iterator[T]:
-    """Room is made before loading, by waiting if other threads are using what must go."""
+    """Yield the value for `key`, calling `load` if it is not cached.
+
+    Before loading, the least recently used entries are evicted until `size` fits in `capacity`. An
+    entry that another thread is using is never evicted, so this may wait for that thread.
+    """
     with _changed:
         while key not in _kept:
             if not _kept or size + sum(entry.size for entry in _kept.values()) <= capacity:

@@ -1,4 +1,4 @@
-"""Getting a Dask client: the named scheduler's, the caller's, or an embedded cluster's."""
+"""A job connects to a named Dask scheduler, the caller's client, or an embedded cluster."""
 
 import contextlib
 import logging
@@ -43,7 +43,10 @@ _EMBEDDED = {
 
 
 class _EmbeddedSettings:
-    """Dask's settings are the process's. Of jobs that overlap, the last to end restores them."""
+    """This context applies the Dask settings of an embedded cluster.
+
+    The settings are global to the process, so where jobs overlap, the last to end restores them.
+    """
 
     def __init__(self) -> None:
         self._lock, self._jobs, self._undo = threading.Lock(), 0, contextlib.ExitStack()
@@ -67,7 +70,7 @@ _embedded_settings = _EmbeddedSettings()
 
 @contextlib.contextmanager
 def connect(options: RunOptions) -> Iterator[tuple[Client, bool]]:
-    """Yields a client, and whether its cluster was started for this job alone."""
+    """Yield a client, and whether its cluster was started for this job alone."""
     if options.scheduler is not None:
         client = _named_client(options.scheduler)
         with client, _explaining_a_lost_scheduler(client, options.scheduler):
@@ -80,14 +83,14 @@ def connect(options: RunOptions) -> Iterator[tuple[Client, bool]]:
 
 
 def _named_client(address: str) -> Client:
-    """The scheduler of `infra/local.sh` admits only those who hold the key that it stored."""
+    """Connect to the scheduler at `address`, with the key that `infra/local.sh` stored, if any."""
     url, security, hint = address, None, ""
     try:
-        place = urlsplit(address if "://" in address else f"tcp://{address}")
-        key = credentials.scheduler_key_file(place.port or _SCHEDULER_PORT)
-        if credentials.is_loopback(place.geturl()) and os.path.exists(key):
+        parsed = urlsplit(address if "://" in address else f"tcp://{address}")
+        key = credentials.scheduler_key_file(parsed.port or _SCHEDULER_PORT)
+        if credentials.is_loopback(parsed.geturl()) and os.path.exists(key):
             security = Security(tls_ca_file=str(key), tls_client_cert=str(key), tls_client_key=None)
-            url = f"tls://{place.netloc}"
+            url = f"tls://{parsed.netloc}"
             hint = f"\nIf infra/local.sh does not run that scheduler, delete {key}."
         return Client(url, timeout=_CONNECT_SECONDS, security=security, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
@@ -96,6 +99,7 @@ def _named_client(address: str) -> Client:
 
 @contextlib.contextmanager
 def _explaining_a_lost_scheduler(client: Client, address: str) -> Iterator[None]:
+    """Replace an error that the loss of the scheduler caused with one that says so."""
     try:
         yield
     except Exception as error:
@@ -103,7 +107,7 @@ def _explaining_a_lost_scheduler(client: Client, address: str) -> Iterator[None]
         cancelled = getattr(error, "reason", None) == "scheduler-connection-lost"
         if client.status == "running" and not (cancelled or isinstance(error, CommClosedError)):
             raise
-        with silence_logging_cmgr(logging.CRITICAL):  # closing interrupts its reconnecting
+        with silence_logging_cmgr(logging.CRITICAL):  # Closing interrupts its reconnecting.
             client.close()
         raise LknnError(
             f"The Dask scheduler at {address} was lost. Once it is back, run the job again to "
@@ -120,9 +124,11 @@ def _callers_client() -> Client | None:
 
 @contextlib.contextmanager
 def _embedded(options: RunOptions) -> Iterator[Client]:
-    """Threads of this process, which share one copy of the index; or with --workers, processes.
+    """Start a cluster on this machine for one job, and yield its client.
 
-    A process drives one GPU, so several GPUs need processes too. Training alone uses one.
+    By default its worker is a set of threads in this process, which share one copy of the index.
+    `--workers` gives processes instead. A process drives one GPU, so searching on several GPUs
+    needs processes too. A job that only trains on a GPU uses just the first.
     """
     gpus = [] if options.device == "cpu" else visible_gpus()
     gpus = gpus if may_search(options.device) else gpus[:1]
@@ -135,7 +141,7 @@ def _embedded(options: RunOptions) -> Iterator[Client]:
     threads = _threads_within(
         beside_cuda(memory) if shares_gpu else memory, 1 if options.workers else CPU_COUNT
     )
-    Budget(memory, threads)  # refuses an impossible one before any process starts
+    Budget(memory, threads)  # This refuses too little memory before any process starts.
     settings: dict[str, Any] = {"resources": {"GPU": 1}} if shares_gpu else {}
     if processes:
         settings["preload"] = ["lknn.runtime.warm_start"]
@@ -181,15 +187,17 @@ def _start_cluster(**settings: Any) -> LocalCluster:
 
 
 def _threads_within(memory: int, most: int) -> int:
+    """Return the most threads, from 1 to `most`, that fit in `memory`."""
     return next((threads for threads in range(most, 1, -1) if Budget.allows(memory, threads)), 1)
 
 
 def _add_gpu_workers(cluster: LocalCluster, gpus: list[str], memory: int) -> None:
+    """Add one worker process for each GPU, which sees only that GPU."""
     for gpu in gpus:
         own = {
             "resources": {"GPU": 1},
             "env": {"CUDA_VISIBLE_DEVICES": gpu},
-            # A card answers a block quicker than one thread can read and write it.
+            # A GPU answers a block quicker than one thread can read and write it.
             "nthreads": max(min(_GPU_THREADS, CPU_COUNT // len(gpus), memory >> 31), 1),
             "memory_limit": memory + CUDA_BASELINE,
         }

@@ -1,7 +1,7 @@
-"""Handing tasks to a cluster's workers, and seeing them through.
+"""A dispatch hands tasks to a cluster's workers, and collects their results.
 
 Dask runs each task, retries it, and moves it if its worker dies. The driver chooses the worker,
-and holds a task back until one has a thread free, for what Dask's own scheduling cannot do:
+and holds a task back until one has a thread free, in order to do what Dask cannot:
 
 - Keep file work off GPU workers. Dask can require a resource, but not the lack of one, and it
   lets any idle worker steal a task that only prefers certain workers.
@@ -29,20 +29,20 @@ from lknn.runtime.workers import REFRESH_SECONDS, WAIT_FOR_WORKERS, Workers
 _RETRIES = 2
 _FETCH_SECONDS = 60
 _NOT_FETCHED = object()
-_GPU_SHARE = 1 / 64  # a worker's threads share its card
+_GPU_SHARE = 1 / 64  # small, so that all of a worker's threads can share its GPU
 
 
 @dataclass(frozen=True)
 class Call:
-    """A function and its arguments, to be run on a worker."""
+    """A call is a function and its arguments, to be run on a worker."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
-    affinity: Hashable = None  # tasks that need the same data loaded share one
+    affinity: Hashable = None  # equal for calls that need the same data loaded
 
 
 class Dispatch:
-    """One batch of tasks, for the GPU workers or for the others."""
+    """A dispatch runs one batch of tasks, either on the GPU workers or on the others."""
 
     def __init__(self, workers: Workers, name: str, tasks: Sequence[Call], gpu: bool) -> None:
         self.name, self.tasks = name, tasks
@@ -56,7 +56,10 @@ class Dispatch:
         self._failures: dict[int, BaseException] = {}
 
     def run(self, on_done: Callable[[], None]) -> list[Any]:
-        """Give each task's result, or raise the failure of the earliest task that had one."""
+        """Return each task's result, or raise the error of the first task in order that failed.
+
+        `on_done` is called each time a task ends.
+        """
         with Backlog(self._client, self.name) as backlog:
             results = self._run(backlog, on_done)
         if self._failures:
@@ -68,7 +71,7 @@ class Dispatch:
         while self._running or (self._queues and not self._failures):
             idle = self._idle_threads()
             if problems := self._workers.problems_of(idle):
-                # Not an InputError, which would throw away the work done so far.
+                # An InputError here would throw away the work done so far.
                 self._failures[-1] = LknnError(f"{problems} Run the job again to resume.")
             for worker in idle:
                 if self._queues and not self._failures:
@@ -89,13 +92,14 @@ class Dispatch:
         return results
 
     def _idle_threads(self) -> list[str]:
-        """Each one's worker, in turns: every idle worker gets a task before any gets two."""
+        """List the worker of each idle thread, round robin, with the least busy workers first."""
         threads = self._gpu_threads() if self._gpu else self._workers.threads()
         busy = collections.Counter(worker for _, worker in self._running.values())
         turns = [(turn, name) for name, n in threads.items() for turn in range(busy[name], n)]
         return [name for _, name in sorted(turns)]
 
     def _gpu_threads(self) -> dict[str, int]:
+        """Return each GPU worker's number of threads, waiting for a worker if nothing runs."""
         deadline = time.monotonic() + WAIT_FOR_WORKERS
         while not (threads := self._workers.with_gpu()) and not self._running:
             if time.monotonic() > deadline:
@@ -104,6 +108,7 @@ class Dispatch:
         return threads
 
     def _take(self, worker: str) -> int:
+        """Remove the next task for a worker from its queue, and return the task's position."""
         key = None if None in self._queues else self._affinity_for(worker)
         position = self._queues[key].popleft()
         if not self._queues[key]:
@@ -111,7 +116,11 @@ class Dispatch:
         return position
 
     def _affinity_for(self, worker: str) -> Hashable:
-        """That of the data which it holds; else of data that no worker does; else the commonest."""
+        """Choose the queue from which a worker takes its next task.
+
+        Prefer the queue for the data that it has loaded, then one whose data no worker has, and
+        then the longest.
+        """
         queues, held = self._queues, self._workers.affinities
         if held.get(worker) not in queues:
             taken = set(held.values())
@@ -135,8 +144,11 @@ class Dispatch:
         self._running[future] = position, worker
 
     def _take_back_from_the_lost(self) -> None:
-        """Dask moves a lost worker's tasks only at that moment, and only if another worker may
-        have them. It holds the rest for ever, for an address that never comes back."""
+        """Queue again the tasks that are stuck on a worker that has gone.
+
+        Dask moves a lost worker's tasks only at the moment of the loss, and only if another worker
+        may have them. It holds the rest for ever, for an address that never comes back.
+        """
         present = self._workers.present()
         if not (lost := [f for f, (_, worker) in self._running.items() if worker not in present]):
             return
@@ -153,6 +165,7 @@ class Dispatch:
                 self._queues[self.tasks[position].affinity].appendleft(position)
 
     def _outcome(self, future: Future) -> Any:
+        """Return a finished task's result or error, or `_NOT_FETCHED` if the result was lost."""
         try:
             return future.result(_FETCH_SECONDS)
         except KilledWorker:
@@ -170,7 +183,10 @@ class Dispatch:
 
 
 def _attempt(task: Call, fence: Fence | None) -> Any:
-    """lknn's own errors are returned, not raised: Dask would log them and try again."""
+    """Run a call on a worker, under the job's fence.
+
+    lknn's own errors are returned instead of raised, since Dask would log them and try again.
+    """
     try:
         with fenced(fence):
             return task.function(*task.arguments)

@@ -34,7 +34,7 @@ P = ParamSpec("P")
 
 @dataclass(frozen=True)
 class Hooks:
-    """How a caller watches a job. `run_stage` lets a Prefect flow make each stage a task."""
+    """Hooks let a caller watch a job. `run_stage` lets a Prefect flow make each stage a task."""
 
     progress: Progress = field(default_factory=Progress)
     run_stage: Callable[[str, Callable[[], Any]], Any] = lambda name, stage: stage()
@@ -42,6 +42,8 @@ class Hooks:
 
 @dataclass
 class Job:
+    """A job runs tasks on a cluster, and records each stage's seconds, device and notes."""
+
     workers: Workers
     budget: Budget
     workspace: str
@@ -54,16 +56,20 @@ class Job:
     _stage: str = ""
 
     def threads(self, gpu: bool = False) -> int:
+        """Count the threads of the workers that take GPU work, or of those that take the rest."""
         return sum(self.workers.threads(gpu).values())
 
     @property
     def lone_task_threads(self) -> int:
-        """For a task that runs alone: on an embedded cluster the whole machine is idle."""
+        """Return how many threads a task may use if it runs alone.
+
+        On an embedded cluster that is every core, since the rest of the machine is idle.
+        """
         return CPU_COUNT if self.embedded else min(self.workers.threads(gpu=True).values())
 
     @functools.cached_property
     def gpu(self) -> Device:
-        """What every GPU worker can do. They are asked only when a stage could use them."""
+        """Return what every GPU worker can do. The workers are asked on first use."""
         if self.device == "cpu" or not self.workers.with_gpu():
             return NO_GPU
         one_each = [Call(inspect_gpu, (self.device,))] * len(self.workers.with_gpu())
@@ -77,14 +83,17 @@ class Job:
         return may_search(self.device) and self.gpu.searches
 
     def note(self, text: str) -> None:
+        """Log a remark and keep it for the report, unless it has been made already."""
         if text not in self.notes:
             self.notes.append(text)
             log.info("%s", text)
 
     def ran_on(self, device: str) -> None:
+        """Record the device that the current stage used."""
         self.devices[self._stage] = device
 
     def stage(self, name: str, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `function` as the stage `name`, showing its progress and timing it."""
         self._stage, started = name, time.perf_counter()
         self.devices.setdefault(name, "cpu")
         self.hooks.progress.begin(name)
@@ -95,18 +104,19 @@ class Job:
         return result
 
     def folder(self, *identity: Any) -> str:
-        """A place in the workspace that the same job finds again after an interruption.
+        """Return a location in the workspace that the same job finds again when it resumes.
 
-        Records hold absolute locations, so they count only under the name that they were made in.
+        The workspace's own path is part of the fingerprint, because records hold absolute locations
+        and are void once the folder has moved.
         """
         return f"{self.workspace}/{self._stage}/{fingerprint(VERSION, self.workspace, *identity)}"
 
     def record(self, task: Task[str, Any]) -> str:
-        """Give the location of the file that holds a task's result once it is done."""
+        """Return the location of the file that holds a task's result once it is done."""
         return f"{self.folder(task.function, task.args)}.json"
 
     def finished(self, tasks: Sequence[Task[str, T]]) -> dict[int, T]:
-        """Give, by position, the results of the tasks that an earlier run completed."""
+        """Return, by position, the results of the tasks that an earlier run completed."""
         names, results = set(paths.children(f"{self.workspace}/{self._stage}")), {}
         for position, task in enumerate(tasks if names else ()):
             if (record := self.record(task)).rsplit("/", 1)[1] in names:
@@ -136,7 +146,7 @@ class Job:
         return [results[position] for position in range(len(tasks))]
 
     def keep(self, value: Any) -> str:
-        """Store a value that many tasks will need, and give its location."""
+        """Store a value that many tasks will need, and return its location."""
         task = Task(save, value)
         return self.finished([task]).get(0) or _run_task(task, self.record(task))
 
@@ -147,6 +157,7 @@ class Job:
 
 
 def _run_task(task: Task[str, T], record: str) -> T:
+    """Run a task in a fresh folder, and then write the record that marks it as done."""
     result = task.run(f"{record.removesuffix('.json')}-{uuid.uuid4().hex[:8]}")
     paths.write_json(record, to_json(result), durable=False)
     return result
@@ -156,14 +167,17 @@ def _run_task(task: Task[str, T], record: str) -> T:
 def start_job(
     options: RunOptions, workspace: str, needs: Sequence[str], hooks: Hooks
 ) -> Iterator[Job]:
-    """`needs` are locations that every worker must be able to see."""
+    """Connect to a cluster, check its workers, and yield a job that runs on them.
+
+    `needs` lists the locations that every worker must be able to see.
+    """
     memory = None if options.memory is None else parse_memory(options.memory)
     with connect(options) as (client, embedded), Backlog(client, "lknn") as backlog:
         workers = Workers(client, may_grow=not embedded)
         if not embedded:
-            # This has an adaptive cluster start its first worker, and keep one between stages.
+            # This makes an adaptive cluster start its first worker, and keep one between stages.
             backlog.show(1)
-            # A fresh name, so that a worker's own folder of the same path cannot pass for it.
+            # The name is fresh, so that a worker's own folder at the same path cannot have it.
             paths.write_json(token := f"{workspace}/start/{uuid.uuid4().hex}.json", None)
             workers.require([token, *needs])
         if options.device == "cuda" and not workers.with_gpu():

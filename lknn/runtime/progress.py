@@ -1,4 +1,4 @@
-"""Telling someone how far a job is."""
+"""This module tells the user how far a job has got."""
 
 import logging
 
@@ -6,7 +6,7 @@ log = logging.getLogger("lknn")
 
 
 class Progress:
-    """Plain lines on the `lknn` logger. The command line draws bars instead, on a terminal."""
+    """Progress goes to the `lknn` logger as plain lines. A subclass draws bars on a terminal."""
 
     def __init__(self) -> None:
         self.stage, self.done, self.total = "", 0, 0
@@ -14,10 +14,12 @@ class Progress:
     def begin(self, stage: str) -> None:
         self.stage, self.done, self.total = stage, 0, 0
 
-    def expect(self, parts: int) -> None:
-        self.total += parts
+    def expect(self, tasks: int) -> None:
+        """Add to the number of tasks that the current stage will run."""
+        self.total += tasks
 
     def advance(self) -> None:
+        """Count one finished task, and log each tenth of a stage that has many."""
         self.done += 1
         tenths = 10 * self.done // self.total
         if self.total >= 20 and 10 * (self.done - 1) // self.total < tenths < 10:

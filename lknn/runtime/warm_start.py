@@ -1,4 +1,4 @@
-"""Preloaded by worker processes, so that they all import at once and not each at its first task."""
+"""Worker processes preload this, so that they all import at once and not at their first tasks."""
 
 import gc
 import importlib
@@ -7,7 +7,7 @@ from distributed import Worker
 
 
 def dask_setup(worker: Worker) -> None:
-    gc.disable()  # importing makes many objects and no garbage
+    gc.disable()  # Importing makes many objects and no garbage.
     for module in ("lknn.pipeline", "pandas"):
         importlib.import_module(module)
     gc.freeze()

@@ -1,4 +1,4 @@
-"""Knowing a cluster's workers."""
+"""This module tracks a cluster's workers, and checks that they can run a job."""
 
 import contextlib
 import math
@@ -20,10 +20,15 @@ REFRESH_SECONDS = 1.0
 
 
 class Workers:
+    """This is the driver's view of a cluster's workers, refreshed as they come and go.
+
+    `may_grow` is true for any cluster that lknn did not start, since Dask does not tell whether a
+    cluster is adaptive.
+    """
+
     def __init__(self, client: Client, may_grow: bool = False) -> None:
-        """A cluster `may_grow` unless lknn started it: Dask does not tell whether one adapts."""
         self.client, self.may_grow = client, may_grow
-        self.affinities: dict[str, Hashable] = {}  # of the data that each one loaded last
+        self.affinities: dict[str, Hashable] = {}  # the data that each worker loaded last
         self._needs: Sequence[str] = ()
         self._inspected = set[str]()
         self._seen: dict[str, Any] = {}
@@ -43,7 +48,7 @@ class Workers:
         return self._seen
 
     def _are_on_their_way(self) -> bool:
-        """Whether the caller's cluster object has asked for workers, as of a batch queue."""
+        """Return whether the caller's cluster has requested workers, say from a batch queue."""
         return self.may_grow and bool(getattr(self.client.cluster, "requested", None))
 
     def _refresh(self) -> bool:
@@ -52,18 +57,24 @@ class Workers:
         return bool(self._seen)
 
     def with_gpu(self) -> dict[str, int]:
-        """The threads of each worker that has a GPU."""
+        """Return the number of threads of each worker that has a GPU."""
         everyone = self.present().items()
         return {name: w["nthreads"] for name, w in everyone if w["resources"].get("GPU", 0) >= 1}
 
     def threads(self, gpu: bool = False) -> dict[str, int]:
-        """The workers for a kind of work. The other kind does it only if there are none."""
+        """Return the number of threads of each worker that has a GPU, or of each that has none.
+
+        If there is no worker of the wanted kind, every worker is included.
+        """
         with_gpu = self.with_gpu()
         everyone = {name: worker["nthreads"] for name, worker in self.present().items()}
         return {name: n for name, n in everyone.items() if (name in with_gpu) == gpu} or everyone
 
     def budget(self, memory: int | None) -> Budget:
-        """That of the worker with the least memory for each thread."""
+        """Return the budget of the worker with the least memory for each thread.
+
+        `memory`, if it is given, replaces every worker's own limit.
+        """
         budgets, with_gpu = [], self.with_gpu()
         for name, worker in self.present().items():
             limit = worker["memory_limit"] or MEMORY_LIMIT
@@ -72,19 +83,19 @@ class Workers:
         return min(budgets, key=lambda budget: budget.task)
 
     def require(self, locations: Sequence[str]) -> None:
-        """From now on, every worker must have this lknn and see these."""
+        """Require every worker, now and later, to have this lknn and to see these locations."""
         self._needs = locations
         if problems := self.problems_of(self.present()):
             raise InputError(problems)
 
     def problems_of(self, names: Iterable[str]) -> str:
-        """Of those that have not been asked before."""
+        """Check any of these workers that are new, and describe what they lack, or return ""."""
         if not self._needs or not (newcomers := set(names) - self._inspected):
             return ""
         self._inspected |= newcomers
 
         def look(wanted: Sequence[str]) -> str | None:
-            # Defined here so that it travels whole, to a worker that may have no lknn.
+            # A nested function is pickled by value, so it runs on a worker that has no lknn.
             try:
                 import lknn.paths
                 import lknn.version
@@ -108,7 +119,7 @@ class Workers:
         return "\n".join([*problems[:5], remedy]) if problems else ""
 
     def _answer(self, name: str, future: Future) -> Any:
-        """None if the worker has gone."""
+        """Wait for the result or the error of a worker's check, or return None if it has gone."""
         while name in self.present():
             with contextlib.suppress(TimeoutError):
                 return future.exception(REFRESH_SECONDS) or future.result(REFRESH_SECONDS)

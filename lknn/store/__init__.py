@@ -1,1 +1,1 @@
-"""What lknn keeps: Zarr groups, datasets of them, and index versions. See docs/format.md."""
+"""This package stores Zarr groups, datasets and index versions. See docs/format.md."""

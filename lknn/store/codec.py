@@ -1,4 +1,7 @@
-"""Dataclasses to JSON and arrays, and back. Nothing is pickled, so reading runs no code."""
+"""The codec turns dataclasses into JSON and arrays, and back.
+
+Nothing is pickled, so reading runs no code.
+"""
 
 import base64
 import dataclasses
@@ -18,9 +21,10 @@ _ARRAY = "$array"
 
 
 def save(location: str, value: Any) -> str:
-    """Write a Zarr group whose arrays are named by their paths of fields, and give its location.
+    """Write a value as a Zarr group, and return its location.
 
-    All that is no array becomes the group's attributes.
+    Each array is named by its dotted path of fields. Everything else goes in the group's
+    attributes.
     """
     arrays: dict[str, np.ndarray] = {}
 
@@ -33,16 +37,18 @@ def save(location: str, value: Any) -> str:
 
 
 def load(location: str, kind: type[T]) -> T:
+    """Read a value of type `kind` from a group that `save` wrote."""
     group = Group(location)
     return _validated(_restore(checked_part(kind, group.value, location), group.read), kind)
 
 
 def to_json(value: Any) -> Any:
-    """With any arrays written in line."""
+    """Convert a value to plain JSON data, with any arrays written inline."""
     return _flatten(value, "", _inline)
 
 
 def from_json(plain: Any, kind: type[T]) -> T:
+    """Rebuild a value of type `kind` from the output of `to_json`."""
     return _validated(_restore(plain, _from_inline), kind)
 
 
@@ -64,6 +70,8 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 def _flatten(
     value: Any, path: str, on_array: Callable[[str, np.ndarray], Any], with_types: bool = False
 ) -> Any:
+    """Convert a value to plain JSON data, in which `on_array(path, array)` stands for an array."""
+
     def child(key: Any, item: Any) -> Any:
         return _flatten(item, f"{path}.{key}" if path else str(key), on_array, with_types)
 
@@ -81,11 +89,12 @@ def _flatten(
     if isinstance(value, list | tuple):
         return [child(position, item) for position, item in enumerate(value)]
     if callable(value):
-        return f"{value.__module__}.{value.__qualname__}"  # only ever part of a fingerprint
+        return f"{value.__module__}.{value.__qualname__}"  # This is only ever hashed.
     return value.item() if isinstance(value, np.generic) else value
 
 
 def _restore(plain: Any, to_array: Callable[[Any], np.ndarray]) -> Any:
+    """Put the arrays back into flattened data, fetching each with `to_array`."""
     if isinstance(plain, list):
         return [_restore(item, to_array) for item in plain]
     if not isinstance(plain, dict):

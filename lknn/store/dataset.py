@@ -1,4 +1,7 @@
-"""Users' rows after ingest: a sequence of Zarr groups, the blocks, numbered end to end."""
+"""A dataset holds ingested rows in a sequence of Zarr groups, called blocks.
+
+Rows are numbered consecutively through the blocks.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -18,7 +21,10 @@ DROPPED = -2  # the fold of a row with a missing value
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The training rows' class labels and category values. A code is a position in these."""
+    """A vocabulary lists the training rows' class labels and category values.
+
+    The code of a label or a value is its position in the list.
+    """
 
     classes: np.ndarray
     categories: tuple[np.ndarray, ...]
@@ -31,9 +37,12 @@ def load_vocabulary(location: str) -> Vocabulary:
 
 @dataclass(frozen=True)
 class Block:
-    """A group with the array `numbers` and, where they apply: `kept` and `filled`, masks of the
-    rows that can be used and that are imputed; `targets`; `ids`; `labels`, which are codes into
-    the block's own `labels.names`; and likewise `categories.N` and `categories.N.names`.
+    """A block is a Zarr group that holds `rows` rows of a dataset, starting at row `first`.
+
+    The array `numbers` holds the number columns. These arrays are present where they apply: `kept`,
+    a mask of the usable rows; `filled`, a mask of the imputed rows; `targets`; `ids`; `labels`,
+    which are codes into the block's own `labels.names`; and likewise `categories.N` and
+    `categories.N.names`.
     """
 
     location: str
@@ -43,7 +52,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Source:
-    """An input file's place among the rows."""
+    """A source records which of a dataset's rows came from one input file."""
 
     location: str
     first: int
@@ -53,16 +62,16 @@ class Source:
 
 @dataclass(frozen=True)
 class Fold:
-    """One side of one fold."""
+    """A fold selects the rows inside, or outside, fold `number` of a cross-validation."""
 
-    dealt: tuple[Range, ...]  # of the array `folds`, which has every row's
+    dealt: tuple[Range, ...]  # ranges of the array `folds`, which gives each row's fold
     number: int
     inside: bool
 
 
 @dataclass(frozen=True)
 class Records:
-    """Some of a dataset's kept rows, with categories as codes of the vocabulary."""
+    """Records are some of a dataset's kept rows, with categories as codes of the vocabulary."""
 
     row_numbers: np.ndarray
     numbers: np.ndarray
@@ -71,7 +80,7 @@ class Records:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Rows `start:stop`, with just the blocks and sources that they touch."""
+    """A dataset is a view of rows `start:stop`, with only the blocks and sources they touch."""
 
     blocks: tuple[Block, ...]
     sources: tuple[Source, ...]
@@ -85,22 +94,27 @@ class Dataset:
         return self.stop - self.start
 
     def slice(self, start: int, stop: int) -> "Dataset":
+        """Return a view of rows `start:stop`, counted from the start of this view."""
         start, stop = self.start + start, min(self.start + stop, self.stop)
         blocks = tuple(b for b in self.blocks if b.first < stop and b.first + b.rows > start)
         sources = tuple(s for s in self.sources if s.first < stop and s.first + s.rows > start)
         return replace(self, blocks=blocks, sources=sources, start=start, stop=stop)
 
     def as_one_input(self, name: str) -> "Dataset":
-        """With its files taken for the parts of one input."""
+        """Return the same rows with all their files merged into one source called `name`."""
         kinds = {source.id_type for source in self.sources} - {None}
         id_type = "string" if len(kinds) > 1 else next(iter(kinds), None)
         return replace(self, sources=(Source(name, self.start, len(self), id_type),))
 
     def runs(self, rows: int) -> list["Dataset"]:
+        """Split the dataset into consecutive views of at most `rows` rows."""
         return [self.slice(start, start + rows) for start in range(0, len(self), rows)]
 
     def records(self, width: int = 1) -> Iterator[Records]:
-        """A block at a time; or less, where encoding will widen the rows to `width`."""
+        """Yield the kept rows, at most a block at a time.
+
+        `width` is the number of columns after encoding. Wider rows come in smaller batches.
+        """
         known, step = load_vocabulary(self.vocabulary).categories, max(_RECORD_VALUES // width, 1)
         for block, group, span in self._spans():
             kept = self._kept(block, group, span)
@@ -116,10 +130,11 @@ class Dataset:
                 yield Records(row_numbers[some], numbers[some], tuple(c[some] for c in categories))
 
     def kept(self) -> np.ndarray:
+        """Return a mask of the rows that are usable and, if there is a fold, selected by it."""
         return np.concatenate([self._kept(*span) for span in self._spans()])
 
     def column(self, name: str, absent: object) -> np.ndarray:
-        """`filled`, `targets` or `ids` of every row, with `absent` where its file has none."""
+        """Read `filled`, `targets` or `ids` for every row, using `absent` where there is none."""
         kind = TEXT if isinstance(absent, str) else None
         return np.concatenate(
             [
@@ -131,13 +146,13 @@ class Dataset:
         )
 
     def payload(self, name: str) -> np.ndarray:
-        """Give the kept rows' `ids`, or their `targets`, which for a classifier are its classes."""
+        """Return the kept rows' `ids` or `targets`. A classifier's targets are class codes."""
         is_class = name == "targets" and len(load_vocabulary(self.vocabulary).classes)
         whole = self.classes() if is_class else self.column(name, "" if name == "ids" else np.nan)
         return whole[self.kept()]
 
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
-        """Every row's label as a code (-1 if it has none), and the names of the codes."""
+        """Return every row's label as a code (-1 if it has none), and the names of the codes."""
         codes, names, known = [], [np.array([], TEXT)], 0
         for _, group, (start, stop) in self._spans():
             if "labels" not in group.arrays:
@@ -150,11 +165,12 @@ class Dataset:
         return np.concatenate(codes), np.concatenate(names)
 
     def classes(self) -> np.ndarray:
-        """Every row's label as a code of the vocabulary."""
+        """Return every row's label as a code of the vocabulary, or -1 if it is not in it."""
         (codes, names), known = self.labels(), load_vocabulary(self.vocabulary).classes
         return recode(as_trained(names.tolist(), known), known)[codes]
 
     def _spans(self) -> Iterator[tuple[Block, Group, tuple[int, int]]]:
+        """Yield each block, its group, and the range of its own rows that this view covers."""
         for block in self.blocks:
             span = max(self.start - block.first, 0), min(self.stop - block.first, block.rows)
             yield block, Group(block.location), span
@@ -168,10 +184,14 @@ class Dataset:
 
 
 def read_folds(dealt: Sequence[Range], start: int, stop: int) -> np.ndarray:
+    """Read the fold of each row in `start:stop`."""
     return read_ranges(slice_ranges(dealt, start, stop), ["folds"])["folds"]
 
 
 def recode(names: Sequence[str] | np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Each name's position among the known, or -1. A last entry takes the code -1 to -1."""
+    """Return each name's position in `known`, or -1 if it is not there.
+
+    A final -1 is appended, so that indexing the result with the code -1 gives -1.
+    """
     positions = {name: position for position, name in enumerate(known.tolist())}
     return np.array([*(positions.get(name, -1) for name in names), -1], np.int32)

@@ -1,9 +1,9 @@
-"""Format 2 of an index, field by field. Whatever is written or read must match it exactly.
+"""These models define format 2 of an index. Whatever is written or read must match them.
 
-These models are the promise to users, so they name nothing from the code that uses them. Renaming
-a field of a dataclass then fails at the first write, and cannot change the format by accident. An
-index with a field or a value that is not listed here is refused, since ignoring it could give
-wrong answers. A field whose only value is None reserves the place of a feature.
+They are a promise to users, so they import nothing from the code that uses them. Renaming a field
+of a dataclass then fails at the first write, and cannot change the format by accident. An index
+with a field or a value that is not listed here is refused, since ignoring it could give wrong
+answers. A field whose only value is None is reserved for a future feature.
 """
 
 import functools
@@ -148,9 +148,10 @@ _MODELS: dict[str, Any] = {
 
 
 def checked_part(kind: type, stored: Any, location: str) -> Any:
-    """Give back the JSON form of a value, once it is seen to match the model of its type.
+    """Check the JSON form of a value against the model for its type, and return it.
 
-    Types with no model here are scratch data, which no later release reads.
+    An encoder in format 1 is returned with the field names of format 2. A type with no model here
+    is scratch data, which no later release reads, so it is not checked.
     """
     if kind.__name__ == "Encoder" and "sketch" in stored:
         # A version in format 2 may share its parts with an earlier one in format 1.

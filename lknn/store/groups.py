@@ -1,4 +1,4 @@
-"""Zarr groups that are written once, by one writer, and checked whenever they are read."""
+"""Groups are Zarr groups that are written once, by one writer, and checked at every read."""
 
 import hashlib
 import json
@@ -22,11 +22,12 @@ _CHUNKS_AT_ONCE = 8
 
 
 def digest(value: Any) -> str:
+    """Return the SHA-256 of a value's JSON form, with its keys sorted."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 class _StrictStore(WrapperStore[Store]):
-    """Zarr reads a missing chunk as zeros, unless its store objects."""
+    """This store raises an error for a missing chunk, which Zarr would read as zeros."""
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         content = await super().get(key, prototype, byte_range)
@@ -40,7 +41,10 @@ def _describe(array: Any) -> list[Any]:
 
 
 def write_group(location: str, arrays: Mapping[str, np.ndarray], value: Any = None) -> None:
-    """Write arrays in chunks of whole rows, and then the metadata that makes the group valid."""
+    """Write arrays in chunks of whole rows, and then the metadata that makes the group valid.
+
+    `value` is any JSON data to keep with them. An empty array is only listed in the metadata.
+    """
     store = zarr_store(location, read_only=False)
     content = {"arrays": {name: _describe(a) for name, a in arrays.items()}, "value": value}
     for name, array in arrays.items():
@@ -63,6 +67,11 @@ def write_group(location: str, arrays: Mapping[str, np.ndarray], value: Any = No
 
 
 class Group:
+    """A group reads what `write_group` wrote, and raises `DamagedStoreError` at any damage.
+
+    `arrays` maps each array's name to a list of its type and then its dimensions.
+    """
+
     def __init__(self, location: str) -> None:
         self.location = location
         try:
@@ -75,12 +84,14 @@ class Group:
         self.arrays: dict[str, list[Any]] = attributes["lknn"]["arrays"]
 
     def empty(self, name: str, rows: int) -> np.ndarray:
+        """Allocate room for `rows` rows of the named array."""
         kind, _, *others = self.arrays[name]
         return np.empty((rows, *others), TEXT if kind == "text" else kind)
 
     def read(
         self, name: str, start: int = 0, stop: int | None = None, out: np.ndarray | None = None
     ) -> np.ndarray:
+        """Read rows `start:stop` of the named array, into `out` if that is given."""
         stop = self.arrays[name][1] if stop is None else stop
         out = self.empty(name, stop - start) if out is None else out
         if out.size:
@@ -89,11 +100,13 @@ class Group:
         return out
 
     def verify(self) -> None:
+        """Read every chunk, so that any damage raises an error."""
         for name, (_, *shape) in self.arrays.items():
             for _ in self._slabs(name, 0, shape[0]) if all(shape) else ():
                 pass
 
     def _slabs(self, name: str, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield rows `start:stop` a few chunks at a time, each slab with its first row."""
         array = self._open(name)
         chunk = array.chunks[0]
         step = chunk * _CHUNKS_AT_ONCE
@@ -102,6 +115,7 @@ class Group:
             try:
                 yield first, np.asarray(array[first:last])
             except ValueError:
+                # Zarr's error does not name the bad chunk, so each is read alone to find it.
                 for row in range(edge, last, chunk):
                     self._read_chunk(array, name, row // chunk)
                 raise
@@ -125,6 +139,7 @@ class Group:
 
 
 def damaged(location: str, cause: Exception) -> DamagedStoreError:
+    """Make the error that names a damaged file, the cause and the remedy."""
     reason = "it is missing" if isinstance(cause, FileNotFoundError) else str(cause).split(". ")[0]
     return DamagedStoreError(
         f"{location} is damaged: {reason}.\nRestore it from a copy, or build the index again."
@@ -132,13 +147,16 @@ def damaged(location: str, cause: Exception) -> DamagedStoreError:
 
 
 def write_range(location: str, arrays: Mapping[str, np.ndarray]) -> Range:
-    """Write a group whose arrays all have one length, and give the range of all its rows."""
+    """Write a group whose arrays all have one length, and return the range of all its rows."""
     write_group(location, arrays)
     return Range(location, 0, len(next(iter(arrays.values()))))
 
 
 def read_ranges(ranges: Sequence[Range], names: Sequence[str]) -> dict[str, np.ndarray]:
-    """Join the ranges end to end, for each of the named arrays that the groups have."""
+    """Read the named arrays over the ranges, and join each array's rows end to end.
+
+    A name that no group has is left out. Rows from a group that lacks the array are zero.
+    """
     total, at = sum(stop - start for _, start, stop in ranges), 0
     arrays: dict[str, np.ndarray] = {}
     for location, start, stop in ranges:

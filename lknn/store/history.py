@@ -1,4 +1,4 @@
-"""What the runs that watch a folder have done so far. It lives with their results."""
+"""The history records what the runs that watch a folder have done. It lives with the results."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,20 +12,23 @@ from lknn.store.versions import read_document
 
 @dataclass(frozen=True)
 class Handled:
-    """One input, as it was when it was last answered or refused."""
+    """This is the state of one input file when it was last answered or refused."""
 
     stamp: str
     refused_under: str | None  # a fingerprint of the circumstances, if it was refused
-    result: str  # below the output folder; it stays this input's, even after a failure
+    result: str  # a path below the output folder, reserved for this input even if it fails
     figures: dict[str, Any]
-    # A file whose `touched` has changed but not its stamp is new only if its content's digest is.
+    # If `touched` changes but the stamp does not, the digest decides whether the file is new.
     touched: str | None = None
     digest: str | None = None
 
 
 @dataclass
 class History:
-    """`files` are by their paths below `folder`, so that it can be moved."""
+    """A history lists the handled files and the runs of one watched folder.
+
+    `files` is keyed by the path below `folder`, so that the folder can be moved.
+    """
 
     folder: str = ""
     files: dict[str, Handled] = field(default_factory=dict)
@@ -33,13 +36,14 @@ class History:
 
 
 def read_history(folder: OutputFolder) -> History:
+    """Read an output folder's history, which is empty before the first run."""
     if not paths.exists(location := f"{folder.private}/history.json"):
         return History()
     return from_json(read_document(location, "history")["history"], History)
 
 
 def write_history(folder: OutputFolder, history: History) -> None:
-    """In one step, so that an interrupted run counts either wholly or not at all."""
+    """Replace the history in one step, so that an interrupted run counts wholly or not at all."""
     location = f"{folder.private}/history.json"
     paths.remove_drafts([location])
     paths.write_json(location, {"format": FORMAT, "history": to_json(history)})

@@ -1,4 +1,4 @@
-"""A layout gives the locations of an index's parts. Tasks carry it, and load what they need."""
+"""These types locate an index's parts, so that each task can load just those that it needs."""
 
 import functools
 from collections.abc import Sequence
@@ -27,6 +27,8 @@ class Partition:
 
 @dataclass(frozen=True)
 class Layout:
+    """A layout lists where an index's vocabulary, encoder, partitions and router are stored."""
+
     vocabulary: str
     encoder: str
     payload: tuple[str, ...]  # the arrays that each row has beside its values and its row id
@@ -39,7 +41,7 @@ class Layout:
 
     @property
     def partition_cells(self) -> np.ndarray:
-        """Give each partition's first cell, and then the number of cells."""
+        """Return each partition's first cell, followed by the total number of cells."""
         return np.cumsum([0, *(partition.cells for partition in self.partitions)])
 
     @property
@@ -59,6 +61,7 @@ def load_router(location: str) -> Router:
 
 
 def write_partition(location: str, cells: Cells) -> Partition:
+    """Store the cells' rows, with each cell's start and centroid and the rows' bounding box."""
     texts = (column for column in cells.payload.values() if column.dtype.kind == "T")
     size = sum(array.nbytes for array in cells.arrays.values())
     size += sum(int(np.strings.str_len(column).sum()) for column in texts)
@@ -69,7 +72,7 @@ def write_partition(location: str, cells: Cells) -> Partition:
 
 
 def load_cell_summaries(partitions: Sequence[Partition]) -> tuple[np.ndarray, np.ndarray]:
-    """Give every cell's centroid and its number of rows."""
+    """Return every cell's centroid and its number of rows."""
     groups = [Group(partition.location) for partition in partitions]
     sizes = np.concatenate([np.diff(group.read("cell_starts")) for group in groups])
     return np.concatenate([group.read("centroids") for group in groups]), sizes
@@ -77,7 +80,7 @@ def load_cell_summaries(partitions: Sequence[Partition]) -> tuple[np.ndarray, np
 
 @functools.lru_cache(maxsize=1)
 def load_boxes(partitions: tuple[Partition, ...]) -> np.ndarray:
-    """Give each column's lowest and highest value, in the shape (partitions, 2, width)."""
+    """Return each column's lowest and highest value, in the shape (partitions, 2, width)."""
     return np.array([Group(partition.location).read("box") for partition in partitions], np.float64)
 
 

@@ -1,4 +1,4 @@
-"""The record of each file that lknn wrote in an output folder, and of whose result it is."""
+"""The ledger records each file that lknn wrote in an output folder, and where it came from."""
 
 import posixpath
 from dataclasses import dataclass
@@ -13,17 +13,24 @@ from lknn.store.versions import read_document
 
 @dataclass(frozen=True)
 class Origin:
-    """The command and the input that a result came from. `root` was the output folder then."""
+    """An origin names the command and the input that a result came from.
+
+    `root` is where the output folder was at that time.
+    """
 
     job: str
     input: str
     root: str
 
     def is_same(self, other: "Origin") -> bool:
-        """Also if the input and the output folder have been moved together."""
+        """Return whether both have the same command and input.
+
+        An input that has been moved together with the output folder counts as the same.
+        """
         return self.job == other.job and not self._names().isdisjoint(other._names())
 
     def _names(self) -> set[str]:
+        """Return every name by which the input can be recognised."""
         if not self.input.startswith("/") or paths.is_remote(self.root):
             return {self.input}
         return {self.input, identity(self.input), posixpath.relpath(self.input, self.root)}
@@ -31,7 +38,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Written:
-    """It has no `size` while lknn may still be writing it."""
+    """This is the ledger's entry for one file. It has no `size` until the writing is over."""
 
     origin: Origin | None = None
     size: int | None = None
@@ -39,18 +46,22 @@ class Written:
     digest: str | None = None
 
     def as_found_at(self, location: str) -> "Written":
+        """Return this entry with the size, stamp and digest that the file has now."""
         file = stamped(location)
         return Written(self.origin, file.size, file.stamp + file.touched, content_digest(location))
 
     def was_edited(self, location: str) -> bool:
-        """A copy of the folder has other stamps, so the content decides where those differ."""
+        """Return whether the file has changed since lknn wrote it.
+
+        Copying a folder changes its stamps, so the content decides where the stamps differ.
+        """
         if self.size is None or (file := stamped(location)).stamp + file.touched == self.stamp:
             return False
         return file.size != self.size or self.digest not in (None, content_digest(location))
 
 
 def read_ledger(root: str) -> dict[str, Written]:
-    """By each file's path below the output folder."""
+    """Read the entries, keyed by each file's path below the output folder."""
     if not paths.exists(location := ledger_file(root)):
         return {}
     entries = paths.read_json(location)

@@ -1,4 +1,4 @@
-"""One writer at a time for an index or an output folder."""
+"""Locks allow one writer at a time in an index or an output folder."""
 
 import contextlib
 import errno
@@ -23,7 +23,7 @@ def locked(folder: str) -> contextlib.AbstractContextManager[None]:
 
 
 def remove_lock_file(folder: str) -> None:
-    """Let the holder leave no trace of its lock. One on S3 is deleted as it is released."""
+    """Delete the holder's local lock file. A lock on S3 is deleted when it is released."""
     if not paths.is_remote(folder):
         paths.remove(f"{folder}/lock")
 
@@ -36,7 +36,7 @@ def _busy(folder: str) -> InputError:
 
 @contextlib.contextmanager
 def _file_lock(folder: str) -> Iterator[None]:
-    """The system frees this lock when its process dies, and never before."""
+    """Hold a local lock, which the system frees if its process dies."""
     try:
         paths.make_folder(folder)
         held = FileLock(f"{folder}/lock", timeout=0, thread_local=False).acquire()
@@ -54,14 +54,17 @@ def _file_lock(folder: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _lease(folder: str) -> Iterator[None]:
-    """S3 cannot tell that a job has died, so the holder keeps rewriting its lock to show that it
-    lives. Should it lose the lock all the same, its fence stops it from writing any more."""
+    """Hold a lock on S3, and keep rewriting it to show that this job is alive.
+
+    S3 cannot tell that a job has died, so a lock that stops changing is taken over. If this job
+    loses the lock that way, its fence stops it from writing any more.
+    """
     lease = _Lease(folder)
     with paths.reaching(folder):
         took_over = lease.acquire()
     try:
         with renewing(lease.renew, LEASE_SECONDS / 5), fenced(lease.fence):
-            if took_over:  # the last holder may be alive, and still trust its last look
+            if took_over:  # The last holder may be alive, and still trust its last check.
                 time.sleep(2 * lease.fence.trusted_seconds)
             yield
     finally:
@@ -76,10 +79,10 @@ class _LockState(NamedTuple):
 
 
 class _Lease:
-    """A lock object on S3. Every change to it is conditional on its ETag.
+    """A lease is a lock object on S3. Every change to it is conditional on its ETag.
 
-    A write can land and yet fail, if its reply is lost and the retry meets the write itself. So
-    the owner in the object's metadata, and not the outcome of a request, says who holds it.
+    A write can land and yet fail, if its reply is lost and the retry meets the write itself. So the
+    owner in the object's metadata, and not the outcome of a request, says who holds it.
     """
 
     def __init__(self, folder: str) -> None:
@@ -89,7 +92,7 @@ class _Lease:
         self._object = {"Bucket": bucket, "Key": key}
 
     def acquire(self) -> bool:
-        """Take the lock, and say whether it had been left by another job."""
+        """Take the lock, and return whether it was taken over from another job."""
         # Watching for a change needs no agreement between two hosts' clocks.
         seen, deadline = self._read(), time.monotonic() + LEASE_SECONDS
         while seen and time.monotonic() < deadline:
@@ -125,6 +128,7 @@ class _Lease:
         return _LockState(reply["ETag"], reply["Metadata"].get("owner") == self.fence.owner)
 
     def _replace(self, seen: _LockState | None, timeout: float | None = None) -> None:
+        """Write the lock as ours, provided that it is still in the state `seen`."""
         condition = {"IfMatch": seen.etag} if seen else {"IfNoneMatch": "*"}
         content = {"Body": uuid.uuid4().hex, "Metadata": {"owner": self.fence.owner}}
         self._fs.call_s3("put_object", timeout=timeout, **content, **condition, **self._object)

@@ -1,4 +1,4 @@
-"""A manifest describes one version of an index. `disk_format` says how it is stored."""
+"""This module defines the manifest of an index's version. `disk_format` says how it is stored."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from lknn.store.layout import Layout
 
 @dataclass(frozen=True)
 class Defaults:
-    """What later jobs use unless they are told otherwise."""
+    """These are the options that later jobs use unless they are told otherwise."""
 
     k: int
     weights: Weights
@@ -28,7 +28,7 @@ class Defaults:
 
 @dataclass(frozen=True)
 class Learned:
-    """A trained router's record. The router itself is in the layout."""
+    """This records how the router was trained and calibrated. The layout locates the router."""
 
     calibration: str
     device: str
@@ -37,6 +37,8 @@ class Learned:
 
 @dataclass(frozen=True)
 class Validation:
+    """This is the index's score on the `--validate` files."""
+
     scoring: Literal["accuracy", "r2"]
     score: float
     rows: int
@@ -44,7 +46,10 @@ class Validation:
 
 @dataclass(frozen=True)
 class Keys:
-    """Fingerprints of the inputs and settings, so that a build redoes only what they change."""
+    """Keys are fingerprints of the inputs and options, so a build redoes only what has changed.
+
+    `rows` covers the stored rows, `router` covers the router too, and `whole` covers everything.
+    """
 
     rows: str
     router: str
@@ -53,6 +58,8 @@ class Keys:
 
 @dataclass(frozen=True)
 class Manifest:
+    """A manifest holds the settings, the statistics and the parts' locations of one version."""
+
     version: str
     created: str
     lknn: str
@@ -79,6 +86,7 @@ class Manifest:
 
     @property
     def parts(self) -> list[str]:
+        """List the location of every Zarr group that this version uses."""
         layout = self.layout
         optional = [layout.router, self.learned.calibration if self.learned else None]
         partitions = [partition.location for partition in layout.partitions]
@@ -88,7 +96,10 @@ class Manifest:
         return load(self.learned.calibration, Calibration) if self.learned else None
 
     def relocated(self, move: Callable[[str], str]) -> "Manifest":
-        """Stored locations are relative to the index, so that it can be moved or copied."""
+        """Return a copy with `move` applied to the location of each part.
+
+        Locations are stored relative to the index, so that it can be moved or copied.
+        """
         old, learned = self.layout, self.learned
         partitions = tuple(replace(part, location=move(part.location)) for part in old.partitions)
         router = old.router and move(old.router)
@@ -97,6 +108,7 @@ class Manifest:
         return replace(self, layout=layout, learned=learned)
 
     def to_stored(self, location: str) -> dict[str, Any]:
+        """Return the checked JSON form in format 2. `location` is only for error messages."""
         stored = to_json(self)
         del stored["format"]
         layout = stored["layout"]
@@ -107,6 +119,7 @@ class Manifest:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any], location: str) -> "Manifest":
+        """Check and read a manifest in format 2. `location` is only for error messages."""
         layout = checked_part(cls, stored, location)["layout"]
         (segment,) = layout["segments"]
         rows = {"sources": segment["sources"], "layout": layout | segment}

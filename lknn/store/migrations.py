@@ -1,7 +1,7 @@
-"""Reading what lknn 0.1.0 stored, in format 1. Nothing is rewritten for it.
+"""These functions read format 1, which lknn 0.1.0 wrote, without rewriting it.
 
-The fields that format 2 adds have defaults which mean what format 1 did. Two fields of the encoder
-were renamed, which `disk_format.checked_part` sees to. The rest is here.
+The fields that format 2 adds have defaults that mean what format 1 did. The encoder's two renamed
+fields are handled by `disk_format.checked_part`, and everything else is handled here.
 """
 
 import contextlib
@@ -42,11 +42,14 @@ def manifest_from_format_1(stored: dict[str, Any]) -> Manifest:
 def keys_in_format_1(
     manifest: Manifest, files: Sequence[Sequence[InputFile]], options: BuildOptions
 ) -> Keys | None:
-    """The keys that 0.1.0 would give these training, teaching and validation files and options,
-    so that an upgrade alone rebuilds nothing. None if they cannot be the ones it was given."""
+    """Return the keys that 0.1.0 would give this build, so an upgrade alone rebuilds nothing.
+
+    `files` holds the training files, the `--train-queries` files and the validation files. Return
+    None if the manifest is not in format 1, or cannot have come from these files and options.
+    """
     if manifest.format != 1 or any(getattr(options, n) not in (None, ()) for n in _LATER_OPTIONS):
         return None
-    # Its stamps cannot show a file that was replaced by one of the same size and time of writing.
+    # Format 1's stamps miss a file that was replaced by one of the same size and time of writing.
     built = datetime.datetime.fromisoformat(manifest.created).timestamp() + 1
     local = (file for some in files for file in some if not paths.is_remote(file.location))
     if any(last_touched(file) > built for file in local):
@@ -55,6 +58,8 @@ def keys_in_format_1(
 
 
 def released_keys(files: Sequence[Sequence[InputFile]], options: BuildOptions) -> Keys:
+    """Compute the fingerprints exactly as 0.1.0 did."""
+
     def values(names: Sequence[str]) -> dict[str, Any]:
         return {name: getattr(options, name) for name in names}
 
@@ -72,15 +77,15 @@ def released_keys(files: Sequence[Sequence[InputFile]], options: BuildOptions) -
 
 
 def ledger_from_format_1(sizes: dict[str, int | None], root: str) -> dict[str, dict[str, Any]]:
-    """Format 1 kept only sizes. The last job's report still says whose its results are."""
+    """Convert a ledger that holds only sizes, taking origins from the last job's report."""
     entries: dict[str, dict[str, Any]] = {name: {"size": size} for name, size in sizes.items()}
     with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
         report = paths.read_json(f"{root}/report.json")
         inputs = {file["output"]: file["input"] for file in report["files"] if file.get("output")}
-        # The folder may have been moved since.
+        # The folder may have been moved since, so its old root is worked out from a result's path.
         first = min(inputs)
-        places = (first.removesuffix(f"/{name}") for name in sizes if first.endswith(f"/{name}"))
-        then = root if first.startswith(f"{root}/") else min(places, key=len)
+        roots = (first.removesuffix(f"/{name}") for name in sizes if first.endswith(f"/{name}"))
+        then = root if first.startswith(f"{root}/") else min(roots, key=len)
         job = "neighbors" if report["job"] == "neighbors" else "predict"
         for output, source in inputs.items():
             if source.startswith(f"{then}/.lknn/"):

@@ -1,4 +1,4 @@
-"""A job's output folder. It may hold the user's own files, which are never overwritten."""
+"""An output folder takes a job's results. The user's own files in it are never overwritten."""
 
 import contextlib
 import functools
@@ -23,6 +23,11 @@ _REMEDY = "Move or delete it, or choose another --out."
 
 @dataclass(frozen=True)
 class OutputFolder:
+    """An output folder keeps a ledger of the files that lknn wrote in it.
+
+    A job calls `claim` before it writes a file, and `settle` once it has written them all.
+    """
+
     root: str
 
     @property
@@ -34,8 +39,11 @@ class OutputFolder:
         return f"{self.private}/parts"
 
     def obstacles(self, locations: Sequence[str], origins: Origins = _NONE) -> dict[str, str]:
-        """Why any of these cannot be written. Only files that lknn wrote, and that nobody has
-        since edited, are replaced; and a result with an origin only by another of that origin."""
+        """Return, for each location that cannot be written, a message that says why.
+
+        A file is replaced only if lknn wrote it and nobody has edited it since. A location in
+        `origins` must also hold a result of the same origin.
+        """
         ours, is_taken = read_ledger(self.root), functools.cache(self._cannot_be_a_folder)
         found = {}
         for location in locations:
@@ -59,6 +67,7 @@ class OutputFolder:
         return location in report_files(self.root) or paths.filesystem(location).isfile(location)
 
     def check(self, locations: Sequence[str], origins: Origins = _NONE) -> None:
+        """Raise `InputError` if any of the locations cannot be written."""
         if obstacles := self.obstacles(locations, origins):
             raise InputError(next(iter(obstacles.values())))
 
@@ -70,7 +79,7 @@ class OutputFolder:
         write_ledger(self.root, read_ledger(self.root) | claimed)
 
     def settle(self) -> None:
-        """Record what the claimed files now hold."""
+        """Record what the claimed files now hold, and forget those that were never written."""
         entries = read_ledger(self.root)
 
         def settled(name: str) -> Written | None:
@@ -85,7 +94,7 @@ class OutputFolder:
         write_ledger(self.root, {name: entry for name, entry in found.items() if entry})
 
     def other_results(self, own: Collection[str]) -> dict[str, Origin | None]:
-        """The results that lie here from earlier jobs, but for those in `own`."""
+        """Return the origin of each result in the folder, except for the locations in `own`."""
         entries = {f"{self.root}/{name}": entry for name, entry in read_ledger(self.root).items()}
         return {
             location: entry.origin
@@ -98,6 +107,7 @@ class OutputFolder:
 
 
 def _conflict(earlier: Origin | None, origin: Origin) -> str | None:
+    """Say why a result of `origin` may not replace the earlier one, or return None if it may."""
     if earlier is None:
         return f"is from an earlier job, and may not be the result of {origin.input}"
     if earlier.is_same(origin):
@@ -114,8 +124,11 @@ def report_files(folder: str) -> tuple[str, str]:
 
 @contextlib.contextmanager
 def writing_output(root: str) -> Iterator[OutputFolder]:
-    """Lock the folder for a job. Scratch data stays after an interruption, to be resumed from,
-    and goes after success. Bad input leaves the folder as it found it."""
+    """Lock an output folder for a job.
+
+    Scratch data stays after an interruption, so that the job can resume, and is deleted after
+    success. Bad input leaves the folder as it was found.
+    """
     with paths.reaching(root):
         folder, existed = OutputFolder(root), paths.exists(root)
     if existed and paths.filesystem(root).isfile(root):

@@ -1,4 +1,4 @@
-"""Jobs say which version of an index they are reading, so that no build deletes it."""
+"""A pin says which version of an index a job is reading, so that no build deletes it."""
 
 import contextlib
 import time
@@ -8,12 +8,16 @@ from collections.abc import Iterator
 from lknn import paths
 from lknn.store.renewing import renewing
 
-PIN_SECONDS = 3600.0  # a killed job's pin lapses then; hosts' clocks may differ by most of it
+# A killed job's pin lapses after this time, which is long because hosts' clocks may differ.
+PIN_SECONDS = 3600.0
 
 
 @contextlib.contextmanager
 def pinned(root: str, version: str) -> Iterator[None]:
-    """A job that may not write to the index goes unpinned, and so survives just one rebuild."""
+    """Pin a version until the block ends.
+
+    A job that may not write to the index runs without a pin, and so survives just one rebuild.
+    """
     location = f"{root}/readers/{uuid.uuid4().hex}.json"
 
     def renew() -> None:
@@ -32,7 +36,7 @@ def pinned(root: str, version: str) -> Iterator[None]:
 
 
 def pinned_versions(root: str) -> set[str]:
-    """Lapsed pins are deleted."""
+    """Return the versions that jobs are reading, and delete the pins that have lapsed."""
     versions = set()
     for name in paths.children(f"{root}/readers"):
         with contextlib.suppress(FileNotFoundError, ValueError):  # just ended, or being written

@@ -1,4 +1,4 @@
-"""Keeping a lock or a pin alive from a background thread."""
+"""A background thread keeps a lock or a pin alive."""
 
 import contextlib
 import threading

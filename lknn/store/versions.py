@@ -1,4 +1,4 @@
-"""An index folder: immutable versions, and a small pointer that names the current one."""
+"""An index folder holds immutable versions, and a small pointer that names the current one."""
 
 import contextlib
 import datetime
@@ -22,7 +22,10 @@ _REFUSAL = "refused.json"
 
 
 def open_index(root: str) -> Manifest:
-    """The current version. It is kept while it is current, the one before, or being read."""
+    """Read the manifest of the current version, without pinning it.
+
+    A version is kept while it is current, is the previous one, or is pinned by `reading_index`.
+    """
     with paths.reaching(root):
         if not paths.exists(f"{root}/{POINTER}"):
             problem = "is not an lknn index" if paths.exists(root) else "does not exist"
@@ -34,21 +37,21 @@ def open_index(root: str) -> Manifest:
 
 
 def awaits_first_build(root: str) -> bool:
-    """Whether a first build has begun, and has neither finished nor been refused."""
+    """Return whether a first build has begun, and has neither finished nor been refused."""
     begun = paths.exists(f"{root}/{POINTER}") and not paths.exists(f"{root}/{_REFUSAL}")
     return begun and _pointer(root)["current"] is None
 
 
 @contextlib.contextmanager
 def reading_index(root: str) -> Iterator[Manifest]:
-    """Keep the current version for a job, however many builds follow meanwhile."""
+    """Yield the current version, and pin it so that it outlasts any builds that follow."""
     manifest = open_index(root)
     with pinned(root, manifest.version):
         yield manifest
 
 
 def find_damage(manifest: Manifest) -> list[str]:
-    """Read every chunk of a version. Gives the first fault in each damaged part."""
+    """Read every chunk of a version, and return the first fault in each damaged part."""
     faults = []
     for part in manifest.parts:
         try:
@@ -59,21 +62,24 @@ def find_damage(manifest: Manifest) -> list[str]:
 
 
 def new_version() -> tuple[str, str]:
-    """A version's name, and the time."""
+    """Return a name for a new version, and the current time in ISO format."""
     now = datetime.datetime.now(datetime.UTC)
     return f"{now:%Y%m%dT%H%M%SZ}-{uuid.uuid4().hex[:6]}", now.isoformat(timespec="seconds")
 
 
 @dataclass(frozen=True)
 class IndexWriter:
+    """An index writer makes a build's changes to an index folder, while that is locked."""
+
     root: str
-    resuming: bool  # whether an interrupted build has left finished parts
+    resuming: bool  # whether an interrupted build has left finished tasks
 
     @property
     def workspace(self) -> str:
         return f"{self.root}/parts"
 
     def current(self) -> Manifest | None:
+        """Return the current version, or None if there is no readable one."""
         try:
             return open_index(self.root)
         except InputError:
@@ -84,12 +90,14 @@ class IndexWriter:
         paths.write_json(f"{self.root}/{_REFUSAL}", {"format": FORMAT, "key": key, "why": reason})
 
     def refusal(self, key: str) -> str | None:
+        """Return why the build with this key was refused, or None if it was not."""
         with contextlib.suppress(DamagedStoreError):
             refused = read_document(f"{self.root}/{_REFUSAL}", "key", "why")
             return str(refused["why"]) if refused["key"] == key else None
         return None
 
     def publish(self, manifest: Manifest) -> None:
+        """Write a version's manifest, flush its parts to disk, and then make it current."""
         # Scratch data is not flushed, so a power cut may have taken parts whose records are left.
         if self.resuming and (faults := find_damage(manifest)):
             raise DamagedStoreError(f"{faults[0]}\nIt was left by an interrupted build. Run again.")
@@ -102,7 +110,7 @@ class IndexWriter:
         paths.remove(f"{self.root}/{_REFUSAL}")
 
     def tidy(self) -> None:
-        """Delete all but the current version, the one before, and those that jobs are reading."""
+        """Delete scratch data, and every version that is not current, previous or pinned."""
         kept, used = {*_pointer(self.root).values(), *pinned_versions(self.root)}, set()
         for name in paths.children(f"{self.root}/versions"):
             if (version := name.removesuffix(".json")) in kept:
@@ -116,8 +124,11 @@ class IndexWriter:
 
 @contextlib.contextmanager
 def writing_index(root: str) -> Iterator[IndexWriter]:
-    """Lock an index for a build. Scratch data stays after an interruption, to be resumed from,
-    and goes after success. Bad input leaves the folder as it found it."""
+    """Lock an index for a build.
+
+    Scratch data stays after an interruption, so that the build can resume, and is deleted after
+    success. Bad input leaves the folder as it was found.
+    """
     with paths.reaching(root):
         existed = paths.exists(root)
     if not paths.exists(f"{root}/{POINTER}"):
@@ -143,7 +154,8 @@ def writing_index(root: str) -> Iterator[IndexWriter]:
                 raise
             if pointer["current"] is not None:
                 with contextlib.suppress(DamagedStoreError):
-                    _read_manifest(root, pointer["current"])  # else its parts look like scratch
+                    # If the manifest is damaged, tidying would take its parts for scratch data.
+                    _read_manifest(root, pointer["current"])
                     writer.tidy()
             else:
                 clear_workspace(writer.workspace)
@@ -163,6 +175,7 @@ def _write_pointer(root: str, current: str | None, previous: str | None) -> None
 
 
 def read_document(location: str, *keys: str) -> dict[str, Any]:
+    """Read some keys of a stored JSON document, refusing one that is damaged or too new."""
     try:
         document = paths.read_json(location)
         if document["format"] <= FORMAT:
