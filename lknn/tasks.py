@@ -12,7 +12,7 @@ P = ParamSpec("P")
 
 @dataclass(init=False)
 class Task(Generic[Context, T]):
-    """Stand for `function(context, *args, **kwargs)`, where whoever runs it supplies the context.
+    """A task stands for `function(context, *args, **kwargs)`. Its runner supplies the context.
 
     The function and the positional arguments identify the task, so a resumed job can tell that it
     is done. Keywords are for what the result does not depend on, such as a number of threads.
@@ -31,8 +31,10 @@ class Task(Generic[Context, T]):
 
     @property
     def result_type(self) -> Any:
-        """Give the declared type of the result. A function that runs another task declares a
-        type variable, and returns what that task does."""
+        """Return the declared type of the result, by which a stored result is read back.
+
+        A function that runs another task declares a type variable, and returns what that task does.
+        """
         declared = typing.get_type_hints(self.function)["return"]
         if not isinstance(declared, TypeVar):
             return declared

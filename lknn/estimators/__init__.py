@@ -1,4 +1,4 @@
-"""Replacements for scikit-learn's neighbour estimators, in memory, on lknn's engines."""
+"""These estimators replace scikit-learn's neighbour estimators, in memory, on lknn's engines."""
 
 from lknn.estimators.searchers import KNeighborsTransformer, NearestNeighbors
 from lknn.estimators.supervised import KNeighborsClassifier, KNeighborsRegressor

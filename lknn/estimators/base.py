@@ -1,4 +1,4 @@
-"""What the four estimators share: fitting an index, and the k nearest rows."""
+"""The four estimators share a base class, which fits an index and finds the k nearest rows."""
 
 from dataclasses import replace
 from typing import Any
@@ -22,6 +22,8 @@ from lknn.preprocessing.offsets import take_off
 
 
 class NeighborsBase(BaseEstimator):
+    """This base class holds an in-memory index, and translates scikit-learn's calls for it."""
+
     n_neighbors: int
     metric: str
     metric_params: dict[str, Any] | None
@@ -30,12 +32,12 @@ class NeighborsBase(BaseEstimator):
     random_state: Any
 
     def _keep_parameters(self, given: dict[str, Any]) -> None:
-        """As scikit-learn requires: under their own names, unchanged and unchecked."""
+        """Store the parameters as scikit-learn requires: by name, unchanged and unchecked."""
         for name in given.keys() - {"self"}:
             setattr(self, name, given[name])
 
     def _fit_rows(self, rows: np.ndarray) -> None:
-        """`rows` have been through `validate_data`."""
+        """Check the parameters, and index rows that have been through `validate_data`."""
         _require_limits(rows)
         self._engine = parameters.choose_engine(self)
         k = 1 if self.n_neighbors is None else parameters.require_count(self.n_neighbors)
@@ -58,10 +60,10 @@ class NeighborsBase(BaseEstimator):
     def kneighbors(
         self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
     ) -> Any:
-        """The distances and row numbers, each (queries, k), nearest first.
+        """Return the neighbours' distances and row ids, each shaped (queries, k), nearest first.
 
-        Ties go to the lower row number. With no `X`, the queries are the fitted rows, each
-        left out of its own answer.
+        Ties go to the lower row id. With no `X`, the queries are the fitted rows, each left out of
+        its own answer.
         """
         k = parameters.require_count(self.n_neighbors if n_neighbors is None else n_neighbors)
         queries = self._encode(X)
@@ -77,7 +79,7 @@ class NeighborsBase(BaseEstimator):
     def kneighbors_graph(
         self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity"
     ) -> scipy.sparse.csr_matrix:
-        """(queries, fitted rows), holding ones or distances."""
+        """Return the neighbours as a sparse (queries, fitted rows) matrix of ones or distances."""
         distances, row_ids = self.kneighbors(X, n_neighbors)
         starts = np.arange(len(row_ids) + 1) * row_ids.shape[1]
         return self._graph(starts, distances.ravel(), row_ids.ravel(), mode)
@@ -93,6 +95,7 @@ class NeighborsBase(BaseEstimator):
         return kind((values, row_ids, starts), shape)
 
     def _encode(self, X: Any) -> QueryBatch:
+        """Validate and encode the queries, which with no `X` are the fitted rows in their order."""
         check_is_fitted(self)
         shard = self._index.shard
         if X is None:
@@ -104,7 +107,8 @@ class NeighborsBase(BaseEstimator):
         return QueryBatch(shard.metric.encode_queries(values))
 
     def _search(self, queries: QueryBatch, request: Request) -> Neighbors:
-        # scikit-learn gives a share of the columns and radians, for lknn's count and kilometres.
+        """Plan and run a search, with the radius and the distances in scikit-learn's units."""
+        # Where lknn counts columns or kilometres, scikit-learn gives a share of them or radians.
         units = {"hamming": self.n_features_in_, "haversine": EARTH_RADIUS}
         unit = units.get(self.effective_metric_, 1)
         radius, threads = request.radius, parameters.thread_count(self)

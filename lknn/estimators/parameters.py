@@ -1,4 +1,4 @@
-"""scikit-learn's parameters in lknn's terms. One that lknn cannot honour is refused by name."""
+"""scikit-learn's parameters are put in lknn's terms. One that lknn cannot honour is refused."""
 
 import numbers
 from typing import Any, get_args
@@ -45,6 +45,7 @@ def require_radius(value: Any) -> float:
 
 
 def choose_engine(estimator: Any) -> str:
+    """Check the search parameters, and return the engine that `algorithm` and `engine` name."""
     require_choice("algorithm", estimator.algorithm, _ALGORITHMS)
     require_choice("engine", estimator.engine, get_args(Engine))
     require_choice("device", estimator.device, get_args(Device))
@@ -61,6 +62,7 @@ def choose_engine(estimator: Any) -> str:
 
 
 def integer_offsets(estimator: Any, rows: np.ndarray) -> Offsets:
+    """Choose constants to take off integer columns that are too large for floats to hold."""
     if not may_need_offsets(rows.dtype) or not isinstance(estimator.metric, str):
         return ()
     if make_metric(_ALIASES.get(estimator.metric, estimator.metric)).keeps_origin:
@@ -69,6 +71,7 @@ def integer_offsets(estimator: Any, rows: np.ndarray) -> Offsets:
 
 
 def choose_metric(estimator: Any, rows: np.ndarray) -> tuple[Metric, Transform]:
+    """Return the estimator's metric, and the transform that rows need before it applies."""
     if not isinstance(estimator.metric, str):
         raise InputError("lknn does not support a callable metric: its distances are compiled.")
     name, given = _ALIASES.get(estimator.metric, estimator.metric), estimator.metric_params or {}
@@ -99,6 +102,7 @@ def thread_count(estimator: Any) -> int:
 
 
 def _square(matrix: Any, name: str, rows: np.ndarray) -> np.ndarray:
+    """Check the shape of a matrix in `metric_params`, and return its symmetric part."""
     square, width = np.asarray(matrix, np.float64), rows.shape[1]
     if square.shape != (width, width):
         raise InputError(f"metric_params[{name!r}] must be {width} x {width}, not {square.shape}.")

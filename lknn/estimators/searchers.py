@@ -1,4 +1,4 @@
-"""The estimators that need no targets."""
+"""These estimators only search, and need no targets."""
 
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from lknn.kernels.topk import Neighbors
 
 
 class NearestNeighbors(NeighborsBase):
-    """scikit-learn's `NearestNeighbors`. docs/python.md describes the added parameters."""
+    """This replaces scikit-learn's class of that name. docs/python.md has the added parameters."""
 
     def __init__(
         self,
@@ -45,7 +45,10 @@ class NearestNeighbors(NeighborsBase):
         return_distance: bool = True,
         sort_results: bool = False,
     ) -> Any:
-        """An array for each query, of the rows at or within the radius. Always exact and sorted."""
+        """Return the distances and row ids at or within the radius, as an array for each query.
+
+        The answer is always exact and sorted, whatever `recall` and `sort_results` say.
+        """
         found = self._within(X, radius)
         distances = _ragged(found.distances, found.starts)
         row_ids = _ragged(found.row_ids, found.starts)
@@ -58,6 +61,7 @@ class NearestNeighbors(NeighborsBase):
         mode: str = "connectivity",
         sort_results: bool = False,
     ) -> scipy.sparse.csr_matrix:
+        """Return a sparse (queries, fitted rows) matrix of the neighbours within the radius."""
         found = self._within(X, radius)
         return self._graph(found.starts, found.distances, found.row_ids, mode)
 
@@ -68,7 +72,7 @@ class NearestNeighbors(NeighborsBase):
 
 
 class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NeighborsBase):
-    """scikit-learn's `KNeighborsTransformer`: rows become a sparse graph of their neighbours."""
+    """This replaces scikit-learn's class of that name, and turns rows into a neighbour graph."""
 
     def __init__(
         self,
@@ -95,7 +99,10 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, N
         return self
 
     def transform(self, X: Any) -> scipy.sparse.csr_matrix:
-        """In distance mode there is one neighbour more, since a fitted row is its own nearest."""
+        """Return the sparse graph of the rows' neighbours.
+
+        In distance mode there is one neighbour more, since a fitted row is its own nearest.
+        """
         return self.kneighbors_graph(X, self.n_neighbors + (self.mode == "distance"), self.mode)
 
 

@@ -1,4 +1,4 @@
-"""The classifier and the regressor."""
+"""The classifier and the regressor predict from their neighbours' targets."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -49,7 +49,8 @@ class _Supervised(MultiOutputMixin, NeighborsBase):
                 make_metric(self.metric).require_weights(self.weights)
 
     def _weighted_neighbors(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        self._check_weights()  # they may have been set since the fit
+        """Return the neighbours' row ids and weights, each shaped (queries, k)."""
+        self._check_weights()  # They may have been set since the fit.
         distances, row_ids = self.kneighbors(X)
         if not callable(self.weights):
             return row_ids, neighbor_weights(distances, self.weights or "uniform")
@@ -63,7 +64,7 @@ class _Supervised(MultiOutputMixin, NeighborsBase):
 
 
 class KNeighborsClassifier(ClassifierMixin, _Supervised):
-    """scikit-learn's `KNeighborsClassifier`. A tied vote goes to the lowest label, as there."""
+    """This replaces scikit-learn's class of that name. A tied vote goes to the lowest label."""
 
     def fit(self, X: Any, y: Any) -> Self:
         rows, labels = self._validate(X, y, numeric=False)
@@ -88,7 +89,10 @@ class KNeighborsClassifier(ClassifierMixin, _Supervised):
         return np.column_stack(predictions) if self.outputs_2d_ else predictions[0]
 
     def predict_proba(self, X: Any) -> Any:
-        """(queries, classes) in the order of `classes_`; with several outputs, a list of those."""
+        """Return the shares of the vote, shaped (queries, classes), in the order of `classes_`.
+
+        With several outputs, return a list of such arrays.
+        """
         row_ids, weights = self._weighted_neighbors(X)
         shares = [
             class_shares(codes[row_ids], weights, len(names)) for names, codes in self._outputs
@@ -102,7 +106,7 @@ class KNeighborsClassifier(ClassifierMixin, _Supervised):
 
 
 class KNeighborsRegressor(RegressorMixin, _Supervised):
-    """scikit-learn's `KNeighborsRegressor`."""
+    """This replaces scikit-learn's class of that name, and predicts a weighted mean."""
 
     def fit(self, X: Any, y: Any) -> Self:
         rows, targets = self._validate(X, y, numeric=True)

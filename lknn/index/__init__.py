@@ -1,1 +1,4 @@
-"""The index in memory: its cells, its engines, and the planner that picks among them."""
+"""This package holds an index's cells, its engines, and the planning that chooses among them.
+
+Nothing here reads a file or knows of Dask. Start at `searcher`, and then read `memory`.
+"""

@@ -1,4 +1,7 @@
-"""Arranging a partition's rows into cells and leaves. One order serves every engine."""
+"""A partition's rows are arranged in cells, and each cell's rows in a kd-tree's leaves.
+
+A cell is what FAISS calls an inverted list. One order of the rows serves every engine.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +22,7 @@ _REFINED_ROWS = 8  # smaller cells are too few rows for a centroid to move
 
 @dataclass(frozen=True)
 class Cells:
-    """Rows in cell order. Cell c is `values[starts[c]:starts[c + 1]]`."""
+    """This holds rows in cell order. Cell c is `values[starts[c]:starts[c + 1]]`."""
 
     values: np.ndarray
     row_ids: np.ndarray
@@ -31,17 +34,19 @@ class Cells:
     def of(
         cls, arrays: Mapping[str, np.ndarray], sizes: np.ndarray, centroids: np.ndarray
     ) -> "Cells":
-        """Take the rows' arrays by their stored names, and the number of rows in each cell."""
+        """Make cells from the rows' arrays, under their stored names, and each cell's size."""
         payload = {name: arrays[name] for name in arrays if name not in ("values", ROW_IDS)}
         starts = np.r_[0, np.cumsum(sizes)]
         return cls(arrays["values"], arrays[ROW_IDS], starts, centroids, payload)
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:
+        """Return every array that has an entry for each row, under its stored name."""
         return {"values": self.values, ROW_IDS: self.row_ids, **self.payload}
 
     @classmethod
     def joined(cls, parts: Sequence["Cells"]) -> "Cells":
+        """Join the cells of several partitions end to end."""
         if len(parts) == 1:
             return parts[0]
         arrays = {n: np.concatenate([part.arrays[n] for part in parts]) for n in parts[0].arrays}
@@ -50,29 +55,34 @@ class Cells:
 
 
 def default_cell_rows(rows: int, projected_width: int) -> int:
-    """Routing costs grow with the number of cells, and scanning with their size.
+    """Choose how many rows a cell should hold.
 
-    A narrow row is scanned so quickly that a visit's fixed cost wants a larger cell.
+    Routing costs grow with the number of cells, and scanning with their size. A narrow row is
+    scanned so quickly that a visit's fixed cost calls for a larger cell.
     """
     balanced = 4 * np.sqrt(rows / np.clip(projected_width, 16, 128))
     return int(max(1, min(np.clip(balanced, 128, 4096), rows // 16)))
 
 
 def suits_tree(metric: Metric, width: int, engine: str) -> bool:
-    """Whether the kd-tree is the likely exact engine. Partitions are then cut along the columns."""
+    """Say whether the kd-tree is the likely exact engine, so that cuts should follow the axes."""
     few = engine != "learned" and width <= _AXIS_COLUMNS
     return metric.has_tree and (few or engine == "kdtree")
 
 
 def has_own_tree_order(width: int) -> bool:
-    """Refined cells' boxes overlap. Rows this narrow are cheap to copy in the tree's own order."""
+    """Say whether the kd-tree keeps a copy of the rows in an order of its own.
+
+    The boxes of cells that k-means has refined overlap, which slows the tree. Rows this narrow are
+    cheap to copy.
+    """
     return _PLAIN_COLUMNS < width <= TREE_COLUMNS
 
 
 def make_cells(
     arrays: Mapping[str, np.ndarray], encoder: Encoder, cell_rows: int, engine: str, seed: int
 ) -> Cells:
-    """Arrange one partition's rows, whose arrays are given by their stored names."""
+    """Arrange one partition's rows in cells. `arrays` holds them under their stored names."""
     values, metric = arrays["values"], encoder.metric
     points, width, refines = encoder.project(values), values.shape[1], cell_rows >= _REFINED_ROWS
     # Where the kd-tree will be used, the cells stay its own subtrees and are not refined.

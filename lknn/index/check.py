@@ -16,7 +16,7 @@ from lknn.metrics import Metric
 
 @dataclass(frozen=True)
 class Request:
-    """What a job asks of an index, with the index's defaults filled in."""
+    """A request is what a job asks of an index, with the index's defaults filled in."""
 
     k: int | None
     radius: float | None = None
@@ -27,11 +27,13 @@ class Request:
 
 
 def require_engine(engine: str, metric: Metric) -> None:
+    """Raise `InputError` if the engine cannot search by this metric."""
     if engine != "auto":
         ENGINES[engine].require_suits(metric)
 
 
 def require_possible(request: Request, metric: Metric) -> None:
+    """Raise `InputError` if the request's settings conflict with each other or with the metric."""
     require_engine(request.engine, metric)
     metric.require_radius(request.radius or 0)
     if request.engine == "learned" and request.radius is not None:
@@ -48,7 +50,11 @@ def check(
     usable: int,
     request: Request,
 ) -> Plan:
-    """Plan a search. `usable` counts the queries that can be answered."""
+    """Choose the engine for some queries and, if it is the learned one, their thresholds.
+
+    `usable` counts the queries that can be answered. `calibration` is None if the index has no
+    router, and the search is then exact.
+    """
     k, recall = request.k, request.recall
     exact_engine = costs.engine_for(usable, request.engine)
     if k is None:

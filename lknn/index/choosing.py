@@ -1,4 +1,4 @@
-"""Whether one job's queries go through the router, in memory and on a stored index alike."""
+"""A `Chooser` decides whether one job's queries go through the router or are searched exactly."""
 
 import functools
 from dataclasses import dataclass
@@ -10,7 +10,10 @@ from lknn.learned.router import Router
 
 @dataclass(frozen=True)
 class Chooser:
-    """For `auto` or `learned`, the `engine` that was asked for, and a recall under 1."""
+    """It compares the estimated costs of learned and exact search, for a recall under 1.
+
+    `engine` is the one that was asked for, `auto` or `learned`. The latter always gets the router.
+    """
 
     planner: Planner
     costs: Costs
@@ -22,10 +25,11 @@ class Chooser:
 
     @functools.cached_property
     def stored_logit(self) -> float:
-        """Give the threshold from the build's calibration, which the job's check starts from."""
+        """Return the threshold from the build's calibration, which the job's check starts from."""
         return self.calibration.threshold(self.recall, self.k)
 
     def router_pays(self, queries: int, scan_on_gpu: bool) -> bool:
+        """Say whether routing this many queries at the stored threshold beats exact search."""
         if self.engine == "learned":
             return True
         # The check and the audit search their samples exactly.
@@ -35,8 +39,9 @@ class Chooser:
         return queries * self.cost(self.stored_logit) < spared
 
     def keeps_router(self, logit: float) -> bool:
-        """At the threshold that the check has found."""
+        """Say whether the router is still worth using at the threshold that the check found."""
         return self.engine == "learned" or self.cost(logit) < self.costs.exact
 
     def cost(self, logit: float) -> float:
+        """Estimate the nanoseconds that a learned search takes for a query at this threshold."""
         return self.planner.learned_cost(self.router, self.calibration, logit, self.k)

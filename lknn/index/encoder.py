@@ -12,8 +12,11 @@ from lknn.preprocessing.transform import Transform
 
 @dataclass(frozen=True)
 class Encoder:
-    """A row passes through `transform` and is then encoded by the metric, which is what is stored.
-    The `projection` of that decides only where a search looks."""
+    """An encoder applies its `transform` to a row, and then the metric's own encoding.
+
+    The result is what the index stores and measures distances on. Its `projection` decides only
+    where a search looks.
+    """
 
     transform: Transform
     metric_name: str
@@ -31,10 +34,11 @@ class Encoder:
         return make_metric(self.metric_name, self.p, self.narrow)
 
     def largest_values(self, numbers: int) -> np.ndarray:
-        """Give, for each of a query's number columns, the magnitude up to which it can be used."""
+        """Return the largest magnitude that a query may have in each of its number columns."""
         if self.metric.limits and self.transform.matrix is not None:
             return self.transform.matrix @ self.metric.limits
         return self.transform.largest_values(numbers)
 
     def project(self, encoded: np.ndarray) -> np.ndarray:
+        """Map encoded rows to the float points that centroids and the router work on."""
         return self.projection.points(self.metric, encoded)

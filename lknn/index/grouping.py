@@ -1,6 +1,7 @@
-"""Putting a job's queries in groups that each get a threshold, and sampling those groups.
+"""A job's queries are put in groups that each get a threshold, and the groups are sampled.
 
-`learned.drift` says what the groups are. They are numbered `pool * STRATA + stratum`.
+A query's stratum says how unusual it is, and its pool how unusual its file is (see
+`learned.drift`). Its group has the number `pool * STRATA + stratum`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,35 +22,41 @@ from lknn.tasks import Task
 _MEASURED_QUERIES = 1 << 16
 _MEASURED_IN_FILE = 256
 _EDGE_SAMPLE = 4096
-_DRIFTED_SHARE = 0.001  # of a run's sample in the last stratum, past which all of it is measured
+_DRIFTED_SHARE = 0.001  # of a slice's sample in the last stratum, past which all of it is measured
 _STEP = 1 << 20
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """`firsts` holds each file's first query and then the number of queries."""
+    """A grouping gives each file of queries a pool, and each query a stratum.
+
+    `firsts` holds the position of each file's first query, and then the number of queries. Without
+    `strata`, every query is in the first stratum.
+    """
 
     queries: Queries
     firsts: np.ndarray
-    pools: np.ndarray  # of each file
+    pools: np.ndarray  # each file's pool
     strata: Strata | None = None
 
     @classmethod
     def whole(cls, queries: Queries) -> "Grouping":
-        """With every query in one group."""
+        """Put all the queries in one group."""
         firsts = np.append(queries.file_starts, len(queries))
         return cls(queries, firsts, np.zeros(len(firsts) - 1, np.int64))
 
     def file_of(self, positions: np.ndarray | int) -> Any:
+        """Return the number of the file that holds the query at each position."""
         return np.searchsorted(self.firsts, positions, side="right") - 1
 
     @property
     def count(self) -> int:
+        """Return the number of groups, including any that are empty."""
         return (int(self.pools.max()) + 1) * STRATA
 
 
 class Sizes(NamedTuple):
-    """A number of queries for each group, and one for each file."""
+    """This holds a count of queries for each group, and one for each file."""
 
     groups: np.ndarray
     files: np.ndarray
@@ -57,7 +64,7 @@ class Sizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Picked:
-    """Some answerable queries, in order: their positions, their files and their groups."""
+    """This lists some answerable queries in order, with the file and the group of each."""
 
     positions: np.ndarray
     files: np.ndarray
@@ -69,12 +76,14 @@ class Picked:
 
 @dataclass(frozen=True)
 class _Measured:
+    """This is what a task has measured on one slice of the queries."""
+
     novelty: Range  # NaN where it was not measured
-    sample: np.ndarray  # an even one, of the novelties
+    sample: np.ndarray  # an even sample of the novelties
     extremes: np.ndarray  # the novelty that `_DRIFTED_SHARE` of those measured exceed, if any were
-    counts: np.ndarray  # of the queries measured in each file, and then the sums of their traits
-    sums: np.ndarray
-    squares: np.ndarray
+    counts: np.ndarray  # of the queries measured in each file
+    sums: np.ndarray  # of their traits, for each file
+    squares: np.ndarray  # the sums of the squared traits, over all the files
 
 
 def group_queries(searcher: Searcher, queries: Queries) -> Grouping:
@@ -86,30 +95,31 @@ def group_queries(searcher: Searcher, queries: Queries) -> Grouping:
     step = min(slice_size(searcher), max(-(-len(queries) // searcher.threads), _MEASURED_QUERIES))
     # All the queries of a small file are measured.
     shares = np.maximum(share, _MEASURED_IN_FILE / np.diff(whole.firsts))
-    parts = dict(slices(queries, step))
+    by_start = dict(slices(queries, step))
     files = {
-        at: slice(whole.file_of(at), whole.file_of(at + len(parts[at]) - 1) + 1) for at in parts
+        at: slice(whole.file_of(at), whole.file_of(at + len(some) - 1) + 1)
+        for at, some in by_start.items()
     }
 
     def measure(starts: Sequence[int], shares: np.ndarray) -> dict[int, _Measured]:
-        tasks = [Task(_measure, parts[at], at, edge_share, shares[files[at]]) for at in starts]
+        tasks = [Task(_measure, by_start[at], at, edge_share, shares[files[at]]) for at in starts]
         return dict(zip(starts, searcher.run(tasks), strict=True))
 
-    measured = measure(list(parts), shares)
+    measured = measure(list(by_start), shares)
     edges = drift.strata_edges(np.concatenate([part.sample for part in measured.values()]))
     counts, sums = np.zeros(len(shares)), np.zeros((len(shares), len(measured[0].squares)))
     for start, part in measured.items():
         counts[files[start]] += part.counts
         sums[files[start]] += part.sums
     squares = np.sum([part.squares for part in measured.values()], axis=0)
-    drifted = [at for at in parts if share < 1 and any(measured[at].extremes > edges[-1])]
+    drifted = [at for at in by_start if share < 1 and any(measured[at].extremes > edges[-1])]
     measured |= measure(drifted, np.ones(len(shares)))
     strata = Strata(tuple(part.novelty for part in measured.values()), edges)
     return Grouping(queries, whole.firsts, drift.pool_files(counts, sums, squares), strata)
 
 
 def count_groups(index: IndexView, grouping: Grouping) -> Sizes:
-    """Of the answerable queries."""
+    """Count the answerable queries in each group and in each file."""
     groups, files = np.zeros(grouping.count, np.int64), np.zeros(len(grouping.pools), np.int64)
     for some, _ in _keyed(index, grouping):
         groups += np.bincount(some.groups, minlength=len(groups))
@@ -120,16 +130,19 @@ def count_groups(index: IndexView, grouping: Grouping) -> Sizes:
 def pick(
     index: IndexView, grouping: Grouping, counts: Sizes, checked: Sizes, audited: np.ndarray
 ) -> tuple[Picked, Picked, np.ndarray]:
-    """A sample to check, one to audit, and a mask of the second's queries that stand for the job.
+    """Pick a sample to check and one to audit.
 
-    `audited` has the size for the whole job and then one for each further pool. Every query has a
-    random key. The check takes the highest and the audit the lowest, so they share none unless a
-    group is too small for both.
+    `counts` has the sizes of the groups and files, and `checked` how many of each to check.
+    `audited` has the audit's size for the whole job, and then one for each further pool. The third
+    result is a mask of the audited queries that form an even sample of the job.
+
+    Every query has a random key. The check takes the highest and the audit the lowest, so they
+    share none unless a group is too small for both.
     """
     pool_counts = np.r_[counts.groups.sum(), counts.groups.reshape(-1, STRATA).sum(axis=1)[1:]]
 
     def share(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
-        """Of the keys, so many that they surely hold those wanted."""
+        """Return a share of the keys that is all but sure to hold the number wanted."""
         return (2 * wanted + 30) * (wanted > 0) / np.maximum(among, 1)
 
     in_group, in_file = map(share, checked, counts)
@@ -148,14 +161,14 @@ def pick(
 
 
 def _ranks(keys: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Each key's rank within its group."""
+    """Return each key's rank within its group, counting from 0 for the lowest."""
     order, ranks = np.lexsort((keys, groups)), np.empty(len(keys), np.int64)
     ranks[order] = np.arange(len(keys)) - np.searchsorted(groups[order], groups[order])
     return ranks
 
 
 def _keyed(index: IndexView, grouping: Grouping) -> Iterator[tuple[Picked, np.ndarray]]:
-    """All the answerable queries, a run at a time, with their random keys."""
+    """Yield all the answerable queries, a slice at a time, with their random keys."""
     for start in range(0, len(grouping.queries), _STEP):
         kept = grouping.queries.slice(start, start + _STEP).kept()
         positions = start + np.flatnonzero(kept)
@@ -169,7 +182,11 @@ def _keyed(index: IndexView, grouping: Grouping) -> Iterator[tuple[Picked, np.nd
 def _measure(
     index: IndexView, queries: Queries, seed: int, edge_share: float, shares: np.ndarray
 ) -> _Measured:
-    """Measure the novelty of the given share of each file's queries."""
+    """Measure the novelty of a random share of each file's queries, and store it.
+
+    `shares` has an entry for each file in this slice. `edge_share` is the share that is returned as
+    a sample, to fit the strata's edges on.
+    """
     assert index.router is not None
     positions = np.flatnonzero(queries.kept())
     files = Grouping.whole(queries).file_of(positions)

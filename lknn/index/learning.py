@@ -1,4 +1,7 @@
-"""The steps that give an index its router: find the labels, train on them, and calibrate."""
+"""An index gets its router in three steps: find the labels, train on them, and calibrate.
+
+A query's label is the list of cells that hold its neighbours.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -18,23 +21,27 @@ from lknn.tasks import Task
 
 @dataclass(frozen=True)
 class Labels:
-    """Ranges of the arrays `points`, which are projected queries, and their neighbours' `cells`."""
+    """This names the labelled queries, both those to train on and those to calibrate on.
+
+    Each range has the arrays `points`, the projected queries, and `cells`, their labels.
+    """
 
     training: tuple[Range, ...]
     held_out: tuple[Range, ...]
 
 
 def wants_router(engine: str, survey: Survey, rows: int) -> bool:
+    """Say whether a build should train a router."""
     return rows > 1 and (engine == "learned" or (engine == "auto" and survey.router_pays))
 
 
 def find_labels(
     searcher: Searcher, survey: Survey, k: int, seed: int, given: Queries | None = None
 ) -> Labels:
-    """Search for the router's training queries, which are the `given` ones or some of the rows."""
+    """Label the `given` queries, or else a sample of the rows, by finding their neighbours."""
     planner, source = searcher.planner, given or searcher.rows
     neighbors = label_neighbors(k, planner.rows, planner.cells)
-    # They must all fit the worker that trains, beside the network.
+    # The training queries must all fit the worker that trains, beside the network.
     fitting = searcher.memory // 2 // (4 * planner.projected_width + 8 * neighbors + 32)
     wanted = min(len(source) if given else training_queries(planner.cells), fitting)
     sizes = [calibration.held_out_count(len(source)), wanted]
@@ -58,11 +65,12 @@ def find_labels(
 
 def _keep_labels(block: SearchedBlock) -> Range:
     cells = block.table("cells")
-    whole = cells[:, -1] >= 0  # a query's probes can hold too few rows
+    whole = cells[:, -1] >= 0  # A query's probes can hold too few rows.
     return block.index.write({"points": block.points()[whole], "cells": cells[whole]})
 
 
 def training_set(index: IndexView, labels: Labels) -> TrainingSet:
+    """Load the training queries and their labels, in the form that the network takes."""
     centroids, sizes = index.cell_summaries()
     inputs, at = np.empty((count_rows(labels.training), centroids.shape[1] + 1), np.float32), 0
     for part in (part for part in labels.training if part.stop):
@@ -73,5 +81,6 @@ def training_set(index: IndexView, labels: Labels) -> TrainingSet:
 
 
 def calibrate(index: IndexView, router: Router, labels: Labels) -> calibration.Calibration:
+    """Measure the router's recall and work at each threshold, on the held-out queries."""
     known = index.read(labels.held_out, ("points", "cells"))
     return calibration.calibrate(router, known["points"], known["cells"])

@@ -1,4 +1,4 @@
-"""An index that is built and searched in one process, by the functions that jobs use too."""
+"""An `Index` is built and searched in one process, by the same functions that jobs use."""
 
 import functools
 import sys
@@ -30,7 +30,10 @@ from lknn.tasks import T, Task
 
 
 class LocalSearcher(Searcher):
-    """Its scratch space is a dictionary, which lasts as long as it does."""
+    """This searcher runs tasks in the calling process, on an index that is one shard.
+
+    Its scratch space is a dictionary, which lasts as long as the searcher does.
+    """
 
     memory = sys.maxsize
 
@@ -42,6 +45,7 @@ class LocalSearcher(Searcher):
         self.rows = self.keep(QueryBatch(shard.cells.values, shard.cells.row_ids))
 
     def keep(self, batch: QueryBatch) -> RangeQueries:
+        """Put a batch in the scratch space, and return it as queries that tasks can load."""
         return RangeQueries((self.write(batch.arrays),), own_rows=batch.row_ids is not None)
 
     def cell_summaries(self) -> tuple[np.ndarray, np.ndarray]:
@@ -79,6 +83,8 @@ class LocalSearcher(Searcher):
 
 @dataclass(frozen=True)
 class Index:
+    """This is an index in memory, as the estimators use it. `plan` a search, and then `search`."""
+
     shard: Shard
     survey: Survey
     router: Router | None = None
@@ -99,7 +105,10 @@ class Index:
         partition_rows: int | None = None,
         payload: Mapping[str, np.ndarray] | None = None,
     ) -> "Index":
-        """Index rows that have been transformed, with any `payload` columns of theirs."""
+        """Index rows that have already been transformed, with any `payload` columns of theirs.
+
+        A router is trained only for a `recall` under 1, and with `auto` only if it would pay.
+        """
         require_engine(engine, metric)
         if device == "cuda":
             _usable_gpu(device)  # A GPU that cannot be used is refused before any work is done.
@@ -129,8 +138,8 @@ class Index:
         threads: int = 1,
         device: str = "cpu",
     ) -> "Index":
-        """Train a router on some encoded `queries`, or else on a sample of the rows."""
-        from lknn.learned.training import train  # torch takes seconds to import
+        """Return a copy with a router, trained on encoded `queries` or else on some rows."""
+        from lknn.learned.training import train  # Importing torch takes seconds.
 
         searcher = self.searcher(threads, device)
         given = None if queries is None else searcher.keep(QueryBatch(queries))
@@ -140,11 +149,13 @@ class Index:
         return Index(self.shard, self.survey, router, learning.calibrate(searcher, router, labels))
 
     def searcher(self, threads: int = 1, device: str = "cpu") -> LocalSearcher:
+        """Make a searcher with an empty scratch space."""
         return LocalSearcher(self.shard, self.router, threads, device)
 
     def plan(
         self, batch: QueryBatch, request: Request, threads: int = 1, device: str = "cpu"
     ) -> Plan:
+        """Run the check on a batch. Any thresholds in the plan hold for that batch alone."""
         searcher, count = self.searcher(threads, device), len(batch)
         queries = searcher.keep(batch)
         plan = check(searcher, self.survey.costs, self.calibration, queries, count, request)
@@ -153,6 +164,7 @@ class Index:
         return replace(plan, thresholds=own, audit=None)
 
     def search(self, batch: QueryBatch, plan: Plan, threads: int = 1) -> SearchResult:
+        """Find a batch's neighbours as the plan says."""
         require_engine(plan.params.engine, self.shard.metric)
         searcher = self.searcher(threads)
         task = SearchTask(searcher.keep(batch), plan.params, Task(_result), (), plan.thresholds)
@@ -160,6 +172,7 @@ class Index:
 
 
 def _usable_gpu(device: str) -> Device:
+    """Inspect the GPU that `device` allows, and raise `InputError` if `cuda` cannot be had."""
     if device == "cpu" or (device == "auto" and not visible_gpus()):
         return NO_GPU
     if (found := inspect_gpu(device)).problem and device == "cuda":
@@ -174,7 +187,7 @@ def _result(block: SearchedBlock) -> SearchResult:
 def _partitions(
     encoder: Encoder, values: np.ndarray, partition_rows: int | None, engine: str, seed: int
 ) -> Sequence[np.ndarray | slice]:
-    """Give the rows of each partition."""
+    """Cut the rows into partitions, and return the positions of each one's rows."""
     rows, width = values.shape
     if (count := -(-rows // (partition_rows or partitioning.default_partition_rows(rows)))) == 1:
         return [slice(None)]

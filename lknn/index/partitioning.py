@@ -19,7 +19,7 @@ def default_partition_rows(rows: int) -> int:
 
 
 def sample_rows(rows: int, width: int, partition_rows: int | None) -> int:
-    """Say how large a sample the cuts need."""
+    """Say how many rows to sample in order to fit the cuts."""
     partitions = rows // partition_rows if partition_rows else 0
     wanted = max(8192, rows * _SAMPLE_PER_MILLION // 10**6, 256 * partitions)
     return min(wanted, max(_SAMPLE_VALUES // width, 512, 32 * partitions, rows >> 15))
@@ -28,12 +28,13 @@ def sample_rows(rows: int, width: int, partition_rows: int | None) -> int:
 def fit_partitions(
     encoder: Encoder, sample: np.ndarray, row_ids: np.ndarray, count: int, engine: str
 ) -> Splits:
+    """Fit the cuts for up to `count` partitions on a sample of the encoded rows."""
     along_axes = suits_tree(encoder.metric, sample.shape[1], engine)
     return fit_splits(encoder.project(sample), row_ids, min(count, len(sample)), along_axes)
 
 
 def assign(encoder: Encoder, splits: Splits, values: np.ndarray, row_ids: np.ndarray) -> np.ndarray:
-    """Give each encoded row its partition."""
+    """Return the partition of each encoded row."""
     partition_of = np.zeros(len(values), np.int64)
     for start in range(0, len(values) if splits.partitions > 1 else 0, _ASSIGNED_AT_ONCE):
         some = slice(start, start + _ASSIGNED_AT_ONCE)

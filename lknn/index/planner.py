@@ -1,6 +1,7 @@
-"""Choosing an engine from counted work, never from a clock, so that runs repeat.
+"""The planner estimates what each engine costs from counted work.
 
-Costs are in nanoseconds a query on the machine of docs/performance.md; only their ratios matter.
+It never reads a clock, so runs repeat. Costs are in nanoseconds a query on the machine of
+docs/performance.md, but only their ratios matter.
 """
 
 import math
@@ -37,17 +38,18 @@ _GPU_CHEAP = 2000  # under this a router saves a GPU less than its check costs
 
 @dataclass(frozen=True)
 class Costs:
-    """What the exact engines cost on an index. `kdtree` is None where it was not tried."""
+    """These are the exact engines' costs on an index. `kdtree` is None if it was not tried."""
 
     scan: float
     kdtree: float | None
 
     @property
     def engine(self) -> str:
+        """Return the quicker exact engine for a large batch of queries."""
         return self.engine_for(_MANY_QUERIES)
 
     def engine_for(self, queries: int, asked: str = "auto") -> str:
-        """The exact engine that was asked for, or else the quicker."""
+        """Return the exact engine that was asked for, or else the quicker for so many queries."""
         if asked in ("kdtree", "scan"):
             return asked
         # A few queries share no nodes of the tree, so each waits on memory.
@@ -56,11 +58,14 @@ class Costs:
 
     @property
     def exact(self) -> float:
+        """Return the cost of the quicker exact engine."""
         return min(self.scan, self.kdtree or math.inf)
 
 
 @dataclass(frozen=True)
 class Planner:
+    """A planner is the cost model for an index of one shape and metric."""
+
     metric: Metric
     width: int  # of the encoded rows
     projected_width: int
@@ -74,11 +79,12 @@ class Planner:
 
     @property
     def trial_engines(self) -> tuple[str, ...]:
+        """Return the exact engines that are worth a trial in the survey."""
         has_chance = self.width <= TREE_COLUMNS or self.cells == self.rows
         return ("scan", "kdtree") if self.metric.has_tree and has_chance else ("scan",)
 
     def costs(self, work: dict[str, np.ndarray], k: int) -> Costs:
-        """From each trial engine's counts for a mean query."""
+        """Turn each trial engine's mean counts of work for a query into its cost."""
         tree = None
         if "kdtree" in work:
             rows, nodes = work["kdtree"][:2]
@@ -91,7 +97,10 @@ class Planner:
         return Costs(float(self._scan(*work["scan"][:3]) + centroids), tree)
 
     def router_pays(self, costs: Costs, ranks: np.ndarray, recall: float, k: int) -> bool:
-        """Whether a router, which beats centroids by a little, would beat exact search."""
+        """Predict whether a router, which beats centroids by a little, would beat exact search.
+
+        `ranks` comes from `probe_ranks`, on a sample of the rows.
+        """
         probes = probes_for(ranks[:, :k], recall)
         if math.isinf(probes):
             # Centroids are blind to the rows' lengths, which decide products. A router learns them.
@@ -102,31 +111,37 @@ class Planner:
 
     @property
     def gpu_scan(self) -> float:
+        """Estimate the cost of scanning every row on a GPU."""
         return self.rows * max(self.width, 48) * _GPU_VALUE
 
     def gpu_scans_outright(self) -> bool:
+        """Say whether a GPU's full scan is so cheap that routing could not repay its check."""
         return self.gpu_scan < _GPU_CHEAP
 
     def label_probes(self, costs: Costs, ranks: np.ndarray, gpu: bool) -> int | None:
-        """How many cells to search for a training query's labels; None for an exact search."""
+        """Say how many cells to probe for a training query's label, or None to search exactly."""
         probes = int(min(probes_for(ranks, LABEL_RECALL), MOST_PROBES))
         wide = self._probing(probes, ranks.shape[1]) + 150 * probes
         exact = min(costs.exact, self.gpu_scan) if gpu and self.metric.runs_on_gpu else costs.exact
         return probes if self.cells < self.rows and exact > max(_CHEAP, 1.5 * wide) else None
 
     def learned_cost(self, router: Router, calibration: Calibration, logit: float, k: int) -> float:
+        """Estimate the cost of routing a query and scanning its cells, at this threshold."""
         rows, cells = calibration.work(logit) if logit > -math.inf else (self.rows, self.cells)
         return self._scan(rows, cells, _candidates(k)) + router.multiplications * _MULTIPLICATION
 
     def _probing(self, probes: float, k: int) -> float:
+        """Estimate the cost of scanning the cells of a query's nearest centroids."""
         scanning = self._scan(probes * self.rows / self.cells, probes, _candidates(k))
         return scanning + min(self.cells, 4096) * self.projected_width * _MULTIPLICATION
 
     @property
     def _comparison(self) -> float:
+        """Estimate the cost of computing one true distance."""
         return 2 + self.width * (20 if self.metric.tile_kind == POWER else 0.25)
 
     def _scan(self, rows: float, cells: float, true_distances: float) -> float:
+        """Estimate the cost of scanning some rows and cells, and re-ranking the candidates."""
         return (
             rows * (0.04 + self.width * _TILE_COST[self.metric.tile_kind])
             + cells * (10 + 0.15 * self.width)
@@ -139,6 +154,7 @@ def _candidates(k: int) -> float:
 
 
 def require_k(k: int, rows: int, itself_left_out: bool = False) -> None:
+    """Raise `InputError` if a query has fewer than k rows to choose from."""
     if k > rows - itself_left_out:
         others = " other" if itself_left_out else ""
         raise InputError(

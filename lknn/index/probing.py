@@ -1,5 +1,8 @@
-"""Routing by the nearest centroids. It finds the training labels cheaply, before any router
-exists, and tells the planner what a router could save."""
+"""Probing routes a query to the cells with the nearest centroids, as an IVF index does.
+
+It finds the training labels cheaply before any router exists, and tells the planner what a router
+could save.
+"""
 
 import numpy as np
 
@@ -17,7 +20,10 @@ _CENTROIDS_PER_CELL = 256
 
 
 def nearest_cells(centroids: np.ndarray, points: np.ndarray, count: int) -> np.ndarray:
-    """Each point's `count` nearest centroids, found by the scan itself."""
+    """Return each point's `count` nearest centroids, nearest first, as (points, count).
+
+    The centroids are made into a small index of their own, which the scan then searches.
+    """
     unchanged = Projection(centroids.shape[1], np.zeros(centroids.shape[1]), 1.0, None)
     encoder = Encoder.of(make_metric("euclidean"), unchanged)
     arrays = {"values": centroids, ROW_IDS: np.arange(len(centroids))}
@@ -31,7 +37,7 @@ def nearest_cells(centroids: np.ndarray, points: np.ndarray, count: int) -> np.n
 
 
 def probe_ranks(centroids: np.ndarray, points: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    """How many probes query i needs to reach `cells[i, j]`; infinite past MOST_PROBES."""
+    """Return how many probes query i needs to reach `cells[i, j]`; infinity past MOST_PROBES."""
     probes = nearest_cells(centroids, points, min(MOST_PROBES, len(centroids)))
     ranks = np.full(cells.shape, np.inf)
     for column, wanted in enumerate(cells.T):
@@ -41,4 +47,5 @@ def probe_ranks(centroids: np.ndarray, points: np.ndarray, cells: np.ndarray) ->
 
 
 def probes_for(ranks: np.ndarray, recall: float) -> float:
+    """Return the number of probes that reaches this share of the neighbours."""
     return float(np.quantile(ranks, recall, method="higher"))

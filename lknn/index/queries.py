@@ -1,4 +1,4 @@
-"""What is searched for: queries, their parameters, and any thresholds of their own."""
+"""These types describe a search: its queries, its parameters, and the queries' thresholds."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SearchParams:
-    """What to find, and by which engine: the k nearest rows, or all those within a radius."""
+    """These name the engine, and what to find: the k nearest rows, or all within a radius."""
 
     engine: str
     k: int | None = None
@@ -26,7 +26,7 @@ class SearchParams:
 
 @dataclass(frozen=True)
 class QueryBatch:
-    """Encoded queries in memory. Each optional array has an entry for every query."""
+    """A batch holds encoded queries in memory. Each optional array has an entry for each."""
 
     values: np.ndarray
     row_ids: np.ndarray | None = None  # for rows of the index, which must not find themselves
@@ -42,12 +42,13 @@ class QueryBatch:
 
     @classmethod
     def joined(cls, batches: Sequence["QueryBatch"]) -> "QueryBatch":
+        """Join batches end to end. They must all have the same optional arrays."""
         given = [name for name, array in vars(batches[0]).items() if array is not None]
         return cls(**{name: np.concatenate([vars(b)[name] for b in batches]) for name in given})
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:
-        """Name the arrays as they are stored, for `RangeQueries` to read."""
+        """Return the arrays under their stored names, for `RangeQueries` to read back."""
         return {n: a for n, a in zip(_STORED, vars(self).values(), strict=True) if a is not None}
 
 
@@ -55,26 +56,30 @@ _STORED = "values", ROW_IDS, "probes", "logits", "query_ids"
 
 
 class Queries(Protocol):
-    """A source of queries, which a task loads. Its length counts any that cannot be answered."""
+    """This is a light reference to some queries, which a task carries and a worker loads.
+
+    Its length and its positions count the queries that cannot be answered too, such as rows with a
+    missing value.
+    """
 
     def __len__(self) -> int: ...
 
     def slice(self, start: int, stop: int) -> Self: ...
 
     def kept(self) -> np.ndarray:
-        """Give a mask of the queries that can be answered."""
+        """Return a mask of the queries that can be answered."""
 
     def load(self, index: "IndexView") -> QueryBatch:
         """Read and encode the queries that can be answered."""
 
     @property
     def file_starts(self) -> np.ndarray:
-        """Give the position of each file's first query."""
+        """Return the position of each file's first query."""
 
 
 @dataclass(frozen=True)
 class RangeQueries:
-    """Queries that are encoded already: an index's own rows, a sample, or a caller's array."""
+    """These queries are already encoded: an index's own rows, a sample, or a caller's array."""
 
     ranges: tuple[Range, ...]
     own_rows: bool = False  # they are rows of the index, and each is left out of its own answer
@@ -107,7 +112,7 @@ def are_probed(queries: Queries) -> bool:
 
 
 def slices(queries: Queries, size: int) -> Iterator[tuple[int, Queries]]:
-    """Cut queries into consecutive slices, and give each with its first position."""
+    """Cut queries into consecutive slices, and yield each with its first position."""
     return ((at, queries.slice(at, at + size)) for at in range(0, len(queries), size))
 
 
@@ -122,14 +127,17 @@ class Strata:
         return replace(self, novelty=slice_ranges(self.novelty, start, stop))
 
     def read(self, index: "IndexView") -> np.ndarray:
-        """A query that was not measured has NaN, and is in the first stratum."""
+        """Return each query's stratum. One that was not measured has NaN, and is in the first."""
         novelty = index.read(self.novelty, ["novelty"])["novelty"]
         return np.sum([novelty > edge for edge in self.edges], axis=0)
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    """The queries from `starts[i]` on have the threshold `logits[i, their stratum]`."""
+    """These are the router's thresholds for a job's queries, by file and by stratum.
+
+    The queries from `starts[i]` up to the next start have the threshold `logits[i, stratum]`.
+    """
 
     starts: np.ndarray
     logits: np.ndarray
@@ -137,6 +145,7 @@ class Thresholds:
 
     @classmethod
     def one_each(cls, logits: np.ndarray) -> "Thresholds":
+        """Give each query a threshold of its own."""
         return cls(np.arange(len(logits)), logits[:, None])
 
     def slice(self, start: int, stop: int) -> "Thresholds":
@@ -145,5 +154,6 @@ class Thresholds:
         return Thresholds(self.starts[own] - start, self.logits[own], strata)
 
     def read(self, index: "IndexView", count: int) -> np.ndarray:
+        """Return the threshold of each of the `count` queries."""
         runs = self.starts.searchsorted(np.arange(count), "right") - 1
         return self.logits[runs, self.strata.read(index) if self.strata else 0]

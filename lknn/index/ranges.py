@@ -7,7 +7,7 @@ ROW_IDS = "numbers"  # the name under which an array of row ids is stored
 
 
 class Range(NamedTuple):
-    """Rows `start:stop` of each array in the group at `location`."""
+    """A range names rows `start:stop` of each array in the group at `location`."""
 
     location: str
     start: int

@@ -1,4 +1,4 @@
-"""Drawing samples of queries, and keeping them for later tasks."""
+"""Samples of queries are drawn here, and kept in the scratch space for later tasks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +15,10 @@ _SLICE_VALUES = 1 << 23
 
 
 def disjoint_samples(population: int, sizes: Sequence[int], *seed: int) -> list[np.ndarray]:
-    """Choose sorted positions. Earlier samples are filled first if there are too few for all."""
+    """Draw samples of sorted positions, of which no two share any.
+
+    If the population is too small for them all, the earlier samples are filled first.
+    """
     drawn = np.random.default_rng(seed).choice(population, min(sum(sizes), population), False)
     return [np.sort(sample) for sample in np.split(drawn, np.cumsum(sizes)[:-1])]
 
@@ -31,9 +34,10 @@ def draw(
     samples: Sequence[np.ndarray],
     probes: Sequence[int | None] = (),
 ) -> list[RangeQueries]:
-    """Keep the queries at each sample's sorted positions, in one pass over them.
+    """Store the queries at each sample's sorted positions, in one pass over the queries.
 
-    A sample with a count of `probes` also gets that many of its queries' nearest cells.
+    Any that cannot be answered are left out. A sample with a count in `probes` also gets that many
+    nearest cells for each of its queries.
     """
     size, probes, tasks = slice_size(searcher), probes or [None] * len(samples), []
     for start, some in slices(queries, size):

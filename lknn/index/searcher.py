@@ -1,4 +1,4 @@
-"""The interface over which building and planning are written, once for both kinds of index.
+"""Building and planning are written once, over a `Searcher`, for both kinds of index.
 
 `index.memory.LocalSearcher` runs tasks in this process, on arrays. `search.cluster.DaskSearcher`
 runs the same tasks on workers, on a stored index that may be larger than any of them.
@@ -22,7 +22,7 @@ from lknn.tasks import T, Task
 
 
 class IndexView(ABC):
-    """What a task sees of an index, wherever it runs, and the scratch space for its arrays."""
+    """A view is what a task sees of an index, with a scratch space for the task's arrays."""
 
     encoder: Encoder
     router: Router | None
@@ -30,7 +30,7 @@ class IndexView(ABC):
 
     @abstractmethod
     def cell_summaries(self) -> tuple[np.ndarray, np.ndarray]:
-        """Give every cell's centroid and its number of rows."""
+        """Return every cell's centroid, and every cell's number of rows."""
 
     @abstractmethod
     def read(self, ranges: Sequence[Range], names: Sequence[str]) -> dict[str, np.ndarray]:
@@ -43,14 +43,17 @@ class IndexView(ABC):
 
 @dataclass(frozen=True)
 class SearchTask(Generic[T]):
-    """Search for some queries, and then run `finish` on what was found, in the same process."""
+    """This task searches for some queries, and then runs `finish` on what it found.
+
+    `finish` runs where the neighbours are, so only its result travels back to the driver.
+    """
 
     queries: Queries
     params: SearchParams
     finish: "Task[SearchedBlock, T]"
-    columns: tuple[str, ...] = ()  # those of the neighbours' payload to fetch, or "cells"
+    columns: tuple[str, ...] = ()  # the payload columns to fetch for neighbours, or "cells"
     thresholds: Thresholds | None = None
-    values_per_query: float = 0  # how many a query yields, where that is more than k
+    values_per_query: float = 0  # the values that a query yields, if more than k
     first: int = 0  # the position of this block among all the queries
 
     @property
@@ -58,11 +61,13 @@ class SearchTask(Generic[T]):
         return self.finish.result_type
 
     def block(self, start: int, stop: int) -> "SearchTask[T]":
+        """Narrow the task to queries `start:stop`."""
         thresholds = self.thresholds and self.thresholds.slice(start, stop)
         queries = self.queries.slice(start, stop)
         return replace(self, queries=queries, thresholds=thresholds, first=start)
 
     def load(self, index: IndexView) -> QueryBatch:
+        """Load the queries that can be answered, with their thresholds."""
         batch = self.queries.load(index)
         if self.thresholds is None:
             return batch
@@ -70,7 +75,10 @@ class SearchTask(Generic[T]):
         return replace(batch, logits=logits[self.queries.kept()])
 
     def complete(self, index: IndexView, result: SearchResult) -> T:
-        """Shards are merged on the kernel's distances, so only now are those finished."""
+        """Convert the kernel's distances to the metric's own, and run `finish`.
+
+        The conversion comes last because shards are merged on the kernel's distances.
+        """
         found, columns, work = result
         found = found._replace(distances=index.encoder.metric.finish(found.distances))
         if self.params.k is None and not (within := found.distances <= self.params.radius).all():
@@ -80,7 +88,7 @@ class SearchTask(Generic[T]):
 
 @dataclass(frozen=True)
 class SearchedBlock:
-    """A block of queries with its neighbours, as a search task's `finish` receives it."""
+    """This is a block of queries with its neighbours, as a search task's `finish` gets it."""
 
     index: IndexView
     task: SearchTask[Any]
@@ -103,9 +111,9 @@ class SearchedBlock:
 
 
 class Searcher(IndexView):
-    """An index, with the means to run tasks on it."""
+    """A searcher is a view of an index that can also run tasks and searches on it."""
 
-    rows: RangeQueries  # its own
+    rows: RangeQueries  # the index's own rows, as queries
     memory: int  # the bytes that a task may use when it runs alone
     threads: int  # how many tasks can run at once
 
@@ -118,13 +126,18 @@ class Searcher(IndexView):
     def searches_on_gpu(self) -> bool: ...
 
     @abstractmethod
-    def run(self, tasks: Sequence[Task[IndexView, T]]) -> list[T]: ...
+    def run(self, tasks: Sequence[Task[IndexView, T]]) -> list[T]:
+        """Run tasks that each take a view of the index, and return their results in order."""
 
     @abstractmethod
     def search_all(self, tasks: Sequence[SearchTask[T]]) -> list[list[T]]:
-        """Cut each task into blocks that fit memory, and give each task's blocks' results."""
+        """Run several searches, and return for each a list of its blocks' results, in order.
+
+        A searcher may cut a search into as many blocks as its memory and its threads call for.
+        """
 
     def search(self, task: SearchTask[T]) -> list[T]:
+        """Run one search, and return its blocks' results in order."""
         return self.search_all([task])[0]
 
     def place(self, params: SearchParams) -> SearchParams:

@@ -31,7 +31,7 @@ _Found = tuple[Neighbors, np.ndarray]
 
 
 class SearchResult(NamedTuple):
-    """A batch's neighbours, a value of each column for each of them, and the counted work."""
+    """This holds a batch's neighbours, their value in each column, and the counted work."""
 
     neighbors: Neighbors
     columns: dict[str, np.ndarray]
@@ -39,13 +39,16 @@ class SearchResult(NamedTuple):
 
 
 class Shard:
-    """Searching changes nothing in a shard, so threads can share it."""
+    """A shard holds rows in memory. Searching does not change them, so threads can share it."""
 
     def __init__(
         self, metric: Metric, projection: Projection, cells: Cells, edges: Sequence[int] = ()
     ) -> None:
-        """`edges` gives each partition's first cell and then the cell after the last partition's,
-        numbered among those of the whole index."""
+        """Take the cells of some partitions, by default of an index that has only one.
+
+        `edges` gives each partition's first cell, and then the end of the last partition. Cells are
+        numbered among those of the whole index.
+        """
         self.metric, self.projection, self.cells = metric, projection, cells
         self.partition_cells = np.array(edges or [0, len(cells.starts) - 1])
         self.span = range(self.partition_cells[0], self.partition_cells[-1])
@@ -58,13 +61,14 @@ class Shard:
         return Shard, (self.metric, self.projection, self.cells, self.partition_cells.tolist())
 
     def prepared(self, prepare: Callable[["Shard"], T]) -> T:
-        """Give an engine's own form of the rows, which is made when it is first needed."""
+        """Return `prepare(self)`, an engine's own form of the rows, which is made only once."""
         with self._lock:
             if prepare not in self._prepared:
                 self._prepared[prepare] = prepare(self)
             return self._prepared[prepare]
 
     def cell_of(self, positions: np.ndarray) -> np.ndarray:
+        """Return the cell, among the whole index's, of the row at each position in this shard."""
         return self.span.start + np.searchsorted(self.cells.starts, positions, side="right") - 1
 
     def search(
@@ -75,7 +79,11 @@ class Shard:
         columns: Sequence[str] = (),
         threads: int = 1,
     ) -> SearchResult:
-        """Find a batch's neighbours, with those of the `columns` that the rows have."""
+        """Find a batch's neighbours, and fetch those of the `columns` that the rows have.
+
+        The distances are the kernel's, and not yet finished by the metric. A query with a row id is
+        left out of its own answer.
+        """
         k, values, logits = params.k, batch.values, batch.logits
         if batch.row_ids is not None and k:
             params = replace(params, k=k + 1)
@@ -96,6 +104,7 @@ class Shard:
     def _search_on_gpu(
         self, batch: QueryBatch, params: SearchParams, router: Router | None, threads: int
     ) -> _Found:
+        """Search on the GPU, and then on CPUs for the queries that it could not settle."""
         from lknn.gpu.scanner import GpuSearch
 
         assert params.k is not None and batch.logits is not None
@@ -113,6 +122,7 @@ class Shard:
     def _search_on_cpus(
         self, batch: QueryBatch, params: SearchParams, router: Router | None, threads: int
     ) -> _Found:
+        """Cut a batch into pieces that suit the engine, and share them among the threads."""
         query_bytes = 4 * batch.values.shape[1] + 24 * (params.k or 1) + 64
         most = ENGINES[params.engine].queries_at_once(query_bytes, len(self.span))
         parts = max(-(-len(batch) // most), min(threads, -(-len(batch) // 256)), 1)
@@ -127,7 +137,10 @@ class Shard:
         return _joined(map(answer, range(parts)))
 
     def _answer(self, batch: QueryBatch, params: SearchParams, router: Router | None) -> _Found:
-        """A radius search that finds more rows than it has room for is run again with enough."""
+        """Run the engine on one piece of a batch.
+
+        A radius search that finds more rows than it has room for is run again with enough.
+        """
         batch, engine = replace(batch, values=plain(batch.values)), ENGINES[params.engine]
         radius = self.metric.kernel_radius(params.radius)
         room = 0 if params.k else 32 * len(batch) + 1024
@@ -148,7 +161,7 @@ class Shard:
 
 
 def _make_scanner(shard: Shard) -> "Scanner":
-    from lknn.gpu.scanner import Scanner  # torch takes seconds to import
+    from lknn.gpu.scanner import Scanner  # Importing torch takes seconds.
 
     return Scanner(shard.rows, shard.projection, shard.span)
 

@@ -17,10 +17,10 @@ _SURVEY_QUERIES = 1024
 
 @dataclass(frozen=True)
 class Survey:
-    """What a sample of the rows, each left out of its own search, showed."""
+    """A survey records what was found by searching for a sample of the index's own rows."""
 
     costs: Costs
-    far_distance: float | None = None  # the 99th percentile of that to the nearest different row
+    far_distance: float | None = None  # the 99th percentile of nearest nonzero distances
     router_pays: bool = False
     label_probes: int | None = None  # the cells to scan for a training label; None for all
     label_recall: float = 1.0
@@ -29,6 +29,10 @@ class Survey:
 def survey(
     searcher: Searcher, k: int, recall: float, seed: int, only_costs: bool = False
 ) -> Survey:
+    """Count the exact engines' work on a sample of the rows, each left out of its own search.
+
+    Unless `only_costs` is set, also search a larger sample to see what a router could save.
+    """
     planner, sizes = searcher.planner, (TRIAL_QUERIES, 0 if only_costs else _SURVEY_QUERIES)
     samples = [disjoint_samples(planner.rows, [size], seed, 1)[0] for size in sizes]
     trial, surveyed = draw(searcher, searcher.rows, samples)
@@ -53,9 +57,9 @@ def _count_work(block: SearchedBlock) -> np.ndarray:
 
 
 def _look(block: SearchedBlock) -> tuple[np.ndarray, np.ndarray]:
-    """Give each query's nearest distance, and how many probes each of its neighbours needs."""
+    """Return each query's nearest distance, and how many probes each of its neighbours needs."""
     ranks = probe_ranks(block.index.cell_summaries()[0], block.points(), block.table("cells"))
-    # A row that is in the index twice says nothing by its copy of how far new rows will lie.
+    # A row's exact copy says nothing of how far new rows will lie, so zeros are skipped.
     distances = block.table("distances")
     nearest = distances[np.arange(len(distances)), (distances > 0).argmax(axis=1)]
     return nearest, ranks.astype(np.float32)

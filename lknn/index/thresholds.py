@@ -1,4 +1,4 @@
-"""Keep the recall promise for each file, by thresholds found on samples of the job's queries."""
+"""Thresholds are found on samples of a job's queries, so that each file meets the recall."""
 
 import math
 from dataclasses import dataclass
@@ -22,9 +22,9 @@ from lknn.tasks import Task
 
 AUDIT_QUERIES = 1000
 _AUDITED_IN_POOL = 200
-_CHECKED_IN_FILE = (2, 24)  # the fewest and the most
+_CHECKED_IN_FILE = (2, 24)  # the fewest and the most queries
 _GROUPS_SHARE = 0.1  # of a large job's work, which the samples of its further groups may add
-_RANKS_CHECKED = 128  # of a larger k, evenly spaced
+_RANKS_CHECKED = 128  # evenly spaced ranks, where k is larger
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class Plan:
     thresholds: Thresholds | None = None
     audit: AuditSample | None = None  # None where the search is exact
     widened: bool = False  # whether the check lowered the stored threshold
-    note: str | None = None  # for the user
+    note: str | None = None  # a remark for the user
 
 
 def audit_sample(searcher: Searcher, queries: Queries) -> AuditSample:
-    """Draw the sample for a job that was given its threshold, and so needs no check."""
+    """Draw the audit's sample for a job that was given its threshold, and so needs no check."""
     grouping = Grouping.whole(queries)
     counts = count_groups(searcher, grouping)
     none = Sizes(0 * counts.groups, 0 * counts.files)
@@ -69,7 +69,8 @@ def checked_plan(
 ) -> Plan | None:
     """Search a sample of each group exactly, and lower its threshold as far as that calls for.
 
-    Gives None if the samples would cost more than the router saves.
+    Return None if the samples would cost more than the router saves. With `votes`, queries whose
+    neighbours differ in class must meet the recall too.
     """
     size, stored = check_size(chooser.recall), chooser.stored_logit
     # With too few for two samples, every query is checked and audited, with no sampling error.
@@ -110,10 +111,11 @@ def checked_plan(
 
 
 def _sample_sizes(counts: Sizes, grouping: Grouping, size: int, spare: float) -> Sizes:
-    """The largest group gets a sample of the full size, and the others share what is `spare`.
+    """Decide how many queries to check in each group and in each file.
 
-    A file whose queries all lie in one place can miss where its pool does not, so each file that
-    is unlike the job has a few of its queries checked.
+    The largest group gets a sample of the full `size`, and the others share what is `spare`. A file
+    whose queries all lie in one place can miss where its pool does not, so each file that is unlike
+    the job has a few of its queries checked.
     """
     groups, unlike = counts.groups, grouping.pools > 0
     each = int(np.clip(spare / max((groups > size // 4).sum() - 1, 1), size // 4, size))
@@ -130,7 +132,10 @@ def _widen_short_files(
     counts: Sizes,
     recall: float,
 ) -> None:
-    """A group's threshold serves its files on average. Lower that of one that is seen to miss."""
+    """Lower, in place, the thresholds of each file whose checked queries fall short.
+
+    A group's threshold serves its files only on average.
+    """
     own_logits = logits[checked.files, checked.groups % STRATA]
     for file in np.unique(checked.files[(needed < own_logits[:, None]).any(axis=1)]):
         own = slice(*np.searchsorted(checked.files, [file, file + 1]))
@@ -140,7 +145,7 @@ def _widen_short_files(
 
 
 def _needed(block: SearchedBlock) -> tuple[np.ndarray, np.ndarray]:
-    """Give the thresholds that find each query's neighbours, and whether they differ in class."""
+    """Return the thresholds that find each query's neighbours, and if they differ in class."""
     assert block.index.router is not None
     cells = block.table("cells")
     classes = block.table("targets") if "targets" in block.task.columns else cells[:, :1]

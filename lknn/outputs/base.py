@@ -1,4 +1,4 @@
-"""What a job asks of each of its outputs. To add result columns, add a subclass of `Output`."""
+"""`Output` is what a job asks of each of its outputs. To add result columns, add a subclass."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from lknn.reports.tally import FileTally, Tally
 
 @dataclass(frozen=True)
 class Computed:
-    """This is one output's part of a block's result. Arrays cover only the answered queries."""
+    """This is one output's share of a block's result. Arrays cover only the answered queries."""
 
     columns: dict[str, pa.Array]
     tally: Tally = field(default_factory=Tally)
@@ -23,9 +23,12 @@ class Computed:
 
 
 class Output(ABC):
-    """Subclasses are frozen dataclasses, since tasks carry them and are known by their fields."""
+    """An output makes some columns of the result, and some figures of the report.
 
-    payload: ClassVar[str]  # the column of the neighbours that it needs
+    Subclasses are frozen dataclasses, since tasks carry them and are identified by their fields.
+    """
+
+    payload: ClassVar[str]  # the neighbours' payload column that it needs
 
     @property
     def values_per_query(self) -> float:

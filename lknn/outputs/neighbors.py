@@ -14,6 +14,8 @@ from lknn.reports.tally import FileTally, Tally
 
 @dataclass(frozen=True)
 class NeighborList(Output):
+    """This output lists each neighbour's rank, row id, id and distance."""
+
     id_type: str | None  # None if the training rows have no ids
     payload = "ids"
 

@@ -1,4 +1,4 @@
-"""The outputs of `lknn predict`, which tuning and the audit also use to score a search."""
+"""These are the outputs of `lknn predict`. Tuning and the audit also score searches with them."""
 
 import difflib
 from abc import abstractmethod
@@ -26,24 +26,27 @@ _COMPARED_CLASSES = 10_000  # in looking for the known label that is most like a
 
 @dataclass(frozen=True)
 class Prediction(Output):
-    """Its methods take the neighbours' targets and weights, each in the shape (queries, k)."""
+    """A prediction is made from the neighbours' targets and weights, each shaped (queries, k)."""
 
     weights: str
     payload = "targets"
 
     def weighed(self, block: SearchedBlock) -> tuple[np.ndarray, np.ndarray]:
+        """Return the targets of a block's neighbours, and their weights."""
         return block.table("targets"), neighbor_weights(block.table("distances"), self.weights)
 
     @abstractmethod
     def predict(self, targets: np.ndarray, weights: np.ndarray, tie: int | None = None) -> Any:
-        """Give each query's prediction, or else `tie`, if that is given, for a tied vote."""
+        """Return each query's prediction. A tied vote gives `tie` instead, if that is set."""
 
     @abstractmethod
     def losses_by_k(self, targets: np.ndarray, weights: np.ndarray, truth: np.ndarray) -> Any:
-        """Give in column j the loss of predicting from the nearest j + 1 neighbours."""
+        """Return (queries, k) losses, where column j predicts from the nearest j + 1 neighbours."""
 
 
 class Regression(Prediction):
+    """This predicts the weighted mean of the neighbours' targets."""
+
     def predict(self, targets: np.ndarray, weights: np.ndarray, tie: int | None = None) -> Any:
         return weighted_mean(targets, weights)
 
@@ -63,7 +66,7 @@ class Regression(Prediction):
 
 @dataclass(frozen=True)
 class Classification(Prediction):
-    """Targets are positions among the vocabulary's classes."""
+    """This predicts the class that wins the vote. Targets are codes of the vocabulary's classes."""
 
     vocabulary: str
     label_type: str
@@ -110,7 +113,7 @@ class Classification(Prediction):
 
 @dataclass(frozen=True)
 class Probabilities(Output):
-    """It adds a column with each class's share of the vote."""
+    """This output adds a column for each class, with its share of the vote."""
 
     of: Classification
     payload = "targets"
@@ -125,6 +128,7 @@ class Probabilities(Output):
 
 
 def make_prediction(schema: Schema, vocabulary: str, weights: str) -> Prediction:
+    """Make a classification if the schema has a label, and otherwise a regression."""
     if schema.label is None:
         return Regression(weights)
     return Classification(weights, vocabulary, schema.label_type)

@@ -25,9 +25,9 @@ RESERVED = (
 def spread(
     columns: dict[str, pa.Array], kept: np.ndarray, lines: np.ndarray | int, with_status: bool
 ) -> tuple[pa.Table, np.ndarray]:
-    """Give each row that could not be answered one empty line, in its place.
+    """Make a table of the columns, with one empty line in place of each unanswered query.
 
-    `lines` counts the lines of each answered row. Also returns the row of every line.
+    `lines` counts the lines of each answered query. Also return the query of every line.
     """
     counts = np.ones(len(kept), np.int64)
     counts[kept] = lines
@@ -44,6 +44,7 @@ def spread(
 def with_row_and_id(
     table: pa.Table, rows: np.ndarray, id_name: str | None, ids: pa.Array | None
 ) -> pa.Table:
+    """Put the queries' row numbers, and their ids if they have any, in front of the table."""
     table = table.add_column(0, "row", pa.array(rows))
     if ids is None or id_name is None:
         return table
@@ -51,16 +52,17 @@ def with_row_and_id(
 
 
 def id_column(name: str) -> str:
+    """Name the result's column for the queries' ids, avoiding the result's own columns."""
     return f"input_{name}" if name in RESERVED else name
 
 
 def typed(text: np.ndarray, value_type: str) -> pa.Array:
-    """Labels and ids are stored as text, and leave in the type that they came in."""
+    """Convert labels or ids, which are stored as text, back to the type that they came in."""
     values = pa.array(text.astype(object), pa.string(), mask=text == "")
     return values.cast(pa.type_for_alias(value_type))
 
 
 def with_shared_id_type(schema: Schema, dataset: Dataset) -> Schema:
-    """Where the training files' ids differ in type, only text holds them all."""
+    """Set the type of the ids to the one that all the files share, or else to text."""
     id_type: Any = dataset.as_one_input("").sources[0].id_type
     return replace(schema, id_type=id_type or "string")

@@ -1,4 +1,4 @@
-"""The order of the stages, written once. The command line, Python and Prefect all run these."""
+"""The pipeline puts the stages in order. The command line, Python and Prefect all run it."""
 
 from lknn.pipeline.answering import answer
 from lknn.pipeline.building import build

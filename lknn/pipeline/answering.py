@@ -1,4 +1,4 @@
-"""`lknn predict` and `lknn neighbors`."""
+"""This module runs `lknn predict` and `lknn neighbors`."""
 
 import contextlib
 import time
@@ -39,8 +39,11 @@ from lknn.store.versions import reading_index
 def answer(
     index: str, inputs: Inputs | None, out: str, options: Options, hooks: Hooks
 ) -> dict[str, Any]:
-    """With no `inputs`, the index is joined with itself. A bad file among good ones does not
-    stop the job: its entry in the report has an `error`."""
+    """Answer the queries in `inputs`, write the results in `out`, and return the report.
+
+    With no `inputs`, the index is joined with itself. A bad file among good ones does not stop the
+    job: its entry in the report has an `error`.
+    """
     root = output_root(index := paths.absolute(index), out)
     with reading_index(index) as manifest:
         asked = resolve(index, manifest, options, self_join=inputs is None)
@@ -65,7 +68,10 @@ class _InTheWayError(InputError):
 
 @contextlib.contextmanager
 def _reporting_failure(asked: ResolvedQuery, folder: OutputFolder) -> Iterator[None]:
-    """Where a job's inputs fail altogether, an earlier job's report must not pass for its own."""
+    """Replace an earlier job's report if this job's inputs fail altogether.
+
+    Otherwise the old report could pass for this job's.
+    """
     try:
         yield
     except InputError as error:
@@ -83,6 +89,7 @@ def _reporting_failure(asked: ResolvedQuery, folder: OutputFolder) -> Iterator[N
 def _result_locations(
     inputs: Inputs | None, given: Located, root: str, options: Options, input_format: str | None
 ) -> dict[str, str]:
+    """Return the location of each input's result file."""
     if inputs is None or isinstance(inputs, InMemory):
         source, name = (SELF_JOIN, "neighbors") if inputs is None else (IN_MEMORY, "data")
         return {source: f"{root}/{name}.{options.format or 'parquet'}"}
@@ -94,6 +101,7 @@ def _result_locations(
 def _origins(
     asked: ResolvedQuery, folder: OutputFolder, results: Mapping[str, str]
 ) -> dict[str, Origin]:
+    """Return for each result file the job and the input that it comes from."""
     return {
         result: Origin(asked.job, asked.index if source == SELF_JOIN else source, folder.root)
         for source, result in results.items()
@@ -101,6 +109,7 @@ def _origins(
 
 
 def output_root(index: str, out: str) -> str:
+    """Make `out` absolute, and refuse it if it lies inside the index."""
     if f"{(root := paths.absolute(out))}/".startswith(f"{index}/"):
         raise InputError(f"--out {root} is inside the index. Choose a folder of its own.")
     return root
@@ -114,7 +123,11 @@ def answer_files(
     reports: str,
     hooks: Hooks,
 ) -> dict[str, Any]:
-    """`results` gives each input's result file, and `reports` the folder for the report."""
+    """Run the stages of a query job in an output folder that is already locked.
+
+    `results` gives each input's result file, and `reports` the folder for the report, which is also
+    returned.
+    """
     started = time.perf_counter()
     needs = [f"{asked.manifest.layout.encoder}/zarr.json", *some_locations(given.files)]
     with start_job(asked.options, folder.workspace, needs, hooks) as job:
@@ -151,7 +164,7 @@ def answer_files(
 def _recalls(
     job: Job, asked: ResolvedQuery, queries: Queries, plan: Plan
 ) -> tuple[summary.Recall, dict[str, summary.FileRecall]]:
-    """Give the job's recall, and that of each input where it is known."""
+    """Return the job's recall, and that of each input where it is known."""
     target, prediction, names = asked.request.recall, asked.prediction, [SELF_JOIN]
     if isinstance(queries, FileQueries):
         names = [source.location for source in queries.dataset.sources]
@@ -172,7 +185,7 @@ def _id_type(queries: Queries, manifest: Manifest) -> str | None:
 def _gather(
     job: Job, manifest: Manifest, given: Located, options: Options
 ) -> tuple[Queries, int, dict[str, str]]:
-    """The queries, how many can be answered, and why any file failed."""
+    """Ingest the queries. Return them, how many can be answered, and why any file failed."""
     if not given.files:
         return job.stage("ingest", rows_in_order, job, manifest), manifest.layout.rows, {}
     rules = query_rules(manifest, *reading_rules(manifest, options))
@@ -183,8 +196,10 @@ def _gather(
 
 
 def _with_router(job: Job, asked: ResolvedQuery) -> ResolvedQuery:
-    """Train a router if one is asked for and missing. It lasts for this job alone, since an index
-    version never changes."""
+    """Train a router if one is asked for and the index has none.
+
+    It lasts for this job alone, since an index version never changes.
+    """
     manifest = asked.manifest
     if asked.request.engine != "learned" or manifest.learned or manifest.layout.rows == 1:
         return asked

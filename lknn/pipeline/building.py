@@ -1,4 +1,4 @@
-"""`lknn build`."""
+"""This module runs `lknn build`, which redoes only the steps whose inputs have changed."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, replace
@@ -39,7 +39,7 @@ class _Files(NamedTuple):
 def build(
     inputs: Inputs, index: str, options: BuildOptions, hooks: Hooks, repair: bool = True
 ) -> dict[str, Any]:
-    """Make a new version of the index current, if anything has `changed`, and describe it.
+    """Make a new version of the index current if anything has changed, and describe the index.
 
     Damage counts as a change, but only `repair` looks for it when nothing else has changed.
     """
@@ -79,6 +79,10 @@ def build(
 def _version_with_rows(
     current: Manifest | None, keys: Keys, given: _Files, options: BuildOptions
 ) -> Manifest | None:
+    """Return the current version if it holds the rows that are asked for, and otherwise None.
+
+    A version in format 1 has its keys brought up to date first.
+    """
     if current and (released := keys_in_format_1(current, given, options)):
         pairs = zip(astuple(current.keys), astuple(released), astuple(keys), strict=True)
         updated = Keys(*(new if own == old else own for own, old, new in pairs))
@@ -89,6 +93,7 @@ def _version_with_rows(
 def _finish(
     job: Job, root: str, manifest: Manifest, given: _Files, options: BuildOptions
 ) -> Manifest:
+    """Add a router if one is wanted, score the index, and name the new version."""
     if manifest.learned is None:
         manifest = _add_router(job, manifest, given.train_queries, options)
     scored = score(job, root, manifest, given.validation) if given.validation else None
@@ -98,6 +103,7 @@ def _finish(
 
 
 def _under_floor(scored: Validation | None, floor: float | None) -> str | None:
+    """Return the reason to refuse a version that scores under the floor, or else None."""
     if scored is None or floor is None or scored.score >= floor:
         return None
     return (
@@ -108,6 +114,7 @@ def _under_floor(scored: Validation | None, floor: float | None) -> str | None:
 
 
 def _require_sense(options: BuildOptions) -> None:
+    """Refuse options that contradict each other."""
     require_meaningful(options, options.engine)
     if len(options.metric) != 1 and options.k != "auto":
         raise InputError("Give --metric one name, or several with -k auto to choose among them.")
@@ -130,7 +137,10 @@ def _require_held_out(given: _Files) -> None:
 
 
 def _keys(given: _Files, options: BuildOptions) -> Keys:
-    """Hash the files and options. Nothing of lknn's own goes in, so an upgrade rebuilds nothing."""
+    """Hash the files and options that decide the rows, the router and the whole version.
+
+    Nothing of lknn's own goes in, so an upgrade rebuilds nothing.
+    """
     # Of the engines, only these two order the rows in a way of their own.
     order = options.engine if options.engine in ("kdtree", "learned") else None
     tuned = (options.weights,) if options.k == "auto" else None
@@ -141,7 +151,7 @@ def _keys(given: _Files, options: BuildOptions) -> Keys:
 
 
 def _defaults(options: BuildOptions, k: int, weights: Weights | None) -> Defaults:
-    reading = replace(narrow(options, ReadOptions), decimal=None)  # the schema holds that
+    reading = replace(narrow(options, ReadOptions), decimal=None)  # The schema holds that.
     return Defaults(
         k, weights or "uniform", options.engine, options.recall, options.missing, reading
     )
@@ -150,9 +160,10 @@ def _defaults(options: BuildOptions, k: int, weights: Weights | None) -> Default
 def _store_rows(
     job: Job, training: Located, validation: Sequence[InputFile], keys: Keys, options: BuildOptions
 ) -> Manifest:
+    """Build an index from the training files, as far as the survey. It has no router yet."""
     preparation = narrow(options, Preparation)
     schema, ingested, metrics = job.stage("ingest", ingest_training, job, training, options)
-    # So that a missing label is found before the build, not after.
+    # A missing label column should be found before the build, and not after it.
     for file in validation[:1]:
         require_truth(file.location, schema, narrow(options, ReadOptions))
     dataset, usable = ingested.dataset, ingested.usable
@@ -190,6 +201,7 @@ def _store_rows(
 
 
 def _reuse_rows(job: Job, current: Manifest, keys: Keys, options: BuildOptions) -> Manifest:
+    """Keep the current version's rows, and its router too if nothing has changed for that."""
     if options.k == "auto":
         defaults = _defaults(options, current.defaults.k, current.defaults.weights)
     else:

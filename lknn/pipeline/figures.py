@@ -1,4 +1,4 @@
-"""What the report of a `predict` or `neighbors` job says of its settings and its answers."""
+"""These functions give a `predict` or `neighbors` report its settings and its figures."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,7 +19,10 @@ from lknn.store.manifest import Manifest
 
 
 def prediction_type(manifest: Manifest) -> str:
-    """Labels that were read from text are numbers or flags if they are all spelled as such."""
+    """Return the type of the `prediction` column.
+
+    Labels that were read from text are numbers or flags if they are all spelled as such.
+    """
     if manifest.task != "classification":
         return "float64"
     if not manifest.schema.untyped_labels:
@@ -28,6 +31,7 @@ def prediction_type(manifest: Manifest) -> str:
 
 
 def text_columns(manifest: Manifest, query_id_type: str | None) -> list[str]:
+    """Name the result's columns that must be read back as text, even if they look like numbers."""
     schema = manifest.schema
     names = ["prediction"] if schema.label and prediction_type(manifest) == "string" else []
     if schema.id and schema.id_type == "string":
@@ -54,6 +58,7 @@ def answer_figures(
     failures: Mapping[str, str],
     asked: ResolvedQuery,
 ) -> dict[str, Any]:
+    """Turn the blocks' counts into the figures of the whole job and of each file."""
     by_file, task = tallies_by_file(answers), asked.task
     total, tally = sum(by_file.values(), FileTally()), total_tally(answers)
     if tally.left_to_cpu:
@@ -75,6 +80,7 @@ def answer_figures(
 
 
 def earlier_results(origins: Mapping[str, Origin | None]) -> list[dict[str, str | None]]:
+    """List the result files that earlier jobs left in the folder, each with its input."""
     return [
         {"output": result, "input": origin.input if origin else None}
         for result, origin in origins.items()

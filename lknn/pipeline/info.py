@@ -1,4 +1,4 @@
-"""`lknn info`, `lknn verify`, and what every report says of its job and its index."""
+"""This module runs `lknn info` and `lknn verify`, and gives reports their common entries."""
 
 import datetime
 import time
@@ -19,6 +19,7 @@ _FAULTS_SHOWN = 10
 
 
 def describe(index: str, manifest: Manifest | None = None) -> dict[str, Any]:
+    """Return what `lknn info` shows of a version, by default the current one."""
     root = paths.absolute(index)
     manifest = manifest or open_index(root)
     schema, layout, defaults = manifest.schema, manifest.layout, manifest.defaults
@@ -66,7 +67,7 @@ def describe(index: str, manifest: Manifest | None = None) -> dict[str, Any]:
 
 
 def verify(index: str) -> int:
-    """Read every chunk of the current version. Gives the number of parts checked."""
+    """Read every chunk of the current version, and return the number of parts checked."""
     manifest = open_index(paths.absolute(index))
     if faults := find_damage(manifest):
         more = [f"And {len(faults) - _FAULTS_SHOWN} more."] if len(faults) > _FAULTS_SHOWN else []
@@ -84,6 +85,7 @@ def metric_figures(manifest: Manifest) -> dict[str, Any]:
 
 
 def index_figures(root: str, manifest: Manifest, k: int | None) -> dict[str, Any]:
+    """Return the index's size and, if it has a router, its recall curve at this k."""
     layout, schema, curve = manifest.layout, manifest.schema, None
     shares = load_encoder(layout.encoder).transform.variance_shares
     if k and (calibration := manifest.load_calibration()):
@@ -105,12 +107,13 @@ def index_figures(root: str, manifest: Manifest, k: int | None) -> dict[str, Any
 
 
 def heading(name: str, task: str) -> dict[str, Any]:
+    """Return the entries that every report starts with."""
     created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     return {"job": name, "task": task, "lknn": VERSION, "created": created, "notes": []}
 
 
 def timings(job: Job, started: float) -> dict[str, Any]:
-    """With the job's notes."""
+    """Return the time that a job took, each stage's time and device, and the job's notes."""
     return {
         "seconds": round(time.perf_counter() - started, 3),
         "stages": dict(job.stages),

@@ -1,4 +1,4 @@
-"""A job's inputs: users' files, or objects in memory that are first written as files."""
+"""A job's inputs are users' files, or objects in memory that are first written as files."""
 
 import contextlib
 import uuid
@@ -14,7 +14,7 @@ from lknn.io.materializing import name_the_data
 
 @dataclass(frozen=True)
 class InMemory:
-    """An array or a table, with further columns such as its labels."""
+    """This is an array or a table, with further columns such as its labels."""
 
     data: Any
     columns: Mapping[str, Any] = field(default_factory=dict)
@@ -25,7 +25,7 @@ Inputs = Sequence[str] | InMemory
 
 @dataclass(frozen=True)
 class Located:
-    """The files of an object `in_memory` are its parts, and count as one input."""
+    """These are a job's files. Those written for an object `in_memory` count as one input."""
 
     files: Sequence[InputFile] = ()
     in_memory: bool = False
@@ -36,8 +36,11 @@ class Located:
 def locating(
     inputs: Inputs | None, workspace: str, exclude: Sequence[str], input_format: str | None
 ) -> Iterator[Located]:
-    """Objects go into the workspace, which every worker can see. An error that is raised in the
-    block then speaks of the object, and not of those files."""
+    """Find the files of the inputs, leaving out any below the folders in `exclude`.
+
+    An object is written into the workspace, which every worker can see. An error that is raised in
+    the `with` block then speaks of the object, and not of those files.
+    """
     if inputs is None:
         yield Located()
     elif isinstance(inputs, InMemory):
@@ -55,6 +58,7 @@ def locating(
 
 
 def passed_over_notes(locations: Sequence[str]) -> list[str]:
+    """Return a note that names the files that were skipped for their suffixes, if any were."""
     if not locations:
         return []
     return [
@@ -65,5 +69,5 @@ def passed_over_notes(locations: Sequence[str]) -> list[str]:
 
 
 def some_locations(files: Sequence[InputFile]) -> list[str]:
-    """A file from each of a few folders, to ask the workers whether they see them."""
+    """Pick a file from each of a few folders, to ask the workers whether they see them."""
     return list({file.location.rsplit("/", 1)[0]: file.location for file in files}.values())[:20]

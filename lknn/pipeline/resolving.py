@@ -21,6 +21,8 @@ Options = PredictOptions | NeighborsOptions
 
 @dataclass(frozen=True)
 class ResolvedQuery:
+    """This is all that a query job has been asked to do, with no option left open."""
+
     index: str
     manifest: Manifest
     options: Options
@@ -43,6 +45,7 @@ class ResolvedQuery:
 def resolve(
     index: str, manifest: Manifest, options: Options, self_join: bool = False
 ) -> ResolvedQuery:
+    """Fill in the options from the index's defaults, and refuse what the index cannot do."""
     request, far = _request(manifest, options), manifest.survey.far_distance
     require_possible(request, load_encoder(manifest.layout.encoder).metric)
     if request.k:
@@ -61,6 +64,7 @@ def reading_rules(manifest: Manifest, options: Options) -> tuple[ReadOptions, st
 
 
 def query_rules(manifest: Manifest, reading: ReadOptions, missing: str) -> Rules:
+    """Make the rules by which query files are ingested for this index."""
     layout = manifest.layout
     return Rules(manifest.schema, reading, missing, layout.vocabulary, layout.encoder)
 

@@ -1,4 +1,4 @@
-"""Scoring a new index on validation files, before it may become the current one."""
+"""A new index is scored on the validation files before it may become the current one."""
 
 import contextlib
 from collections.abc import Sequence
@@ -18,13 +18,13 @@ from lknn.store.manifest import Manifest, Validation
 
 
 def require_truth(location: str, schema: Schema, reading: ReadOptions) -> None:
-    """A validation file must have the label or target column, as a training file must."""
+    """Refuse a validation file that lacks the label or target column."""
     with contextlib.suppress(EmptyPartError):
         open_source(location, replace(schema, id=None), reading, training=True)
 
 
 def score(job: Job, index: str, manifest: Manifest, files: Sequence[InputFile]) -> Validation:
-    """As `lknn predict` would on the index's defaults."""
+    """Predict the files as `lknn predict` would by default, and return the accuracy or R2."""
     asked, ingested = resolve(index, manifest, PredictOptions()), ingest_whole(job, manifest, files)
     queries = FileQueries(ingested.dataset)
     answers = check_and_query(job, asked, queries, ingested.usable)[1]

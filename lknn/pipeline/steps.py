@@ -1,4 +1,4 @@
-"""Runs of stages that more than one job needs."""
+"""These are the sequences of stages that more than one job needs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -36,7 +36,7 @@ def ingest_training(
 ) -> tuple[Schema, Ingested, tuple[str, ...]]:
     """Pass over the files twice: once to learn what their columns are, and once to store them.
 
-    Also gives the options' metrics, with `auto` resolved.
+    Return the schema, the stored rows, and the options' metrics with `auto` resolved.
     """
     reading, preparation = narrow(options, ReadOptions), narrow(options, Preparation)
     for note in given.notes:
@@ -57,7 +57,7 @@ def ingest_training(
 
 
 def ingest_whole(job: Job, manifest: Manifest, files: Sequence[InputFile]) -> Ingested:
-    """Query files that a build needs, of which none may be bad."""
+    """Ingest the training queries or validation files of a build, of which none may be bad."""
     defaults = manifest.defaults
     reading = replace(defaults.reading, decimal=manifest.schema.decimal)
     rules = query_rules(manifest, reading, defaults.missing)
@@ -73,7 +73,7 @@ def lay_out(
     engine: str,
     options: Preparation,
 ) -> Layout:
-    """From a dataset to an index that the exact engines can search."""
+    """Turn a dataset into an index that the exact engines can search."""
     prepared = job.stage("preprocess", preprocess, job, dataset, usable, schema, metric, options)
     ranges = job.stage("partition", partition, job, prepared, engine, options)
     return job.stage("trees", build_trees, job, ranges, prepared, engine, options)
@@ -87,7 +87,7 @@ def learn(
     options: Training,
     queries: FileQueries | None = None,
 ) -> Manifest:
-    """Add a calibrated router."""
+    """Train and calibrate a router, and return the manifest with it added."""
     layout, survey = manifest.layout, manifest.survey
     labels = job.stage("labels", find_labels, DaskSearcher(job, layout), survey, k, seed, queries)
     trained = job.stage("train", train, job, layout, labels, options, seed)

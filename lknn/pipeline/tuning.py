@@ -1,4 +1,4 @@
-"""`lknn tune`, and `lknn build -k auto`."""
+"""This module runs `lknn tune`, and the cross-validation of `lknn build -k auto`."""
 
 import math
 import time
@@ -38,6 +38,8 @@ _HELD_OUT_ROWS = 40_000
 
 @dataclass(frozen=True)
 class Candidate:
+    """A candidate is one setting, with its score on each fold and their mean and deviation."""
+
     k: int
     weights: Weights
     metric: str
@@ -48,15 +50,18 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Tuned:
+    """This is the outcome of a cross-validation."""
+
     folds: Folds
     dealt: tuple[Range, ...]
     candidates: list[Candidate]
     best: Candidate
-    layouts: dict[str, Layout]  # one fold's, for each metric
+    layouts: dict[str, Layout]  # the last fold's index, for each metric
     losses: dict[str, Losses]  # of all the folds, for each metric
 
 
 def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[str, Any]:
+    """Cross-validate, write the folds and the report in `out`, and return the report."""
     root, started = paths.absolute(out), time.perf_counter()
     if options.label is None and options.target is None:
         raise InputError("Tuning needs --label or --target to score each k by.")
@@ -100,7 +105,10 @@ def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[s
 
 
 def cross_validate(job: Job, ingested: Ingested, schema: Schema, options: TuneOptions) -> Tuned:
-    """Each fold gets an index of its own, so scaling and PCA never see its held-out rows."""
+    """Score every metric, weighting and k on every fold.
+
+    Each fold gets an index of its own, so scaling and PCA never see its held-out rows.
+    """
     dataset, usable = ingested.dataset, ingested.usable
     folds, preparation = _choose_folds(options, usable), narrow(options, Preparation)
     training_rows = max(int(usable * (1 - (folds.holdout or 1 / folds.count))), 1)
@@ -135,12 +143,16 @@ def cross_validate(job: Job, ingested: Ingested, schema: Schema, options: TuneOp
 
 
 def _weightings(options: TuneOptions, metric: str) -> list[Weights]:
+    """List the weightings to try. A distance that can be negative cannot be used as a weight."""
     only = options.weights or ("uniform" if METRICS[metric].is_signed else None)
     return [only] if only else ["uniform", "distance"]
 
 
 def _best_in_detail(tuned: Tuned, options: TuneOptions, vocabulary: str) -> dict[str, Any]:
-    """The score of guessing the commonest class or the mean, and the winner's recall by class."""
+    """Return a baseline score, and the best candidate's recall for each class.
+
+    The baseline always guesses the commonest class, or the mean.
+    """
     losses, best = tuned.losses[tuned.best.metric], tuned.best
     if options.target:
         return {"baseline": math.sqrt(losses.targets.squares / losses.rows), "classes": None}

@@ -1,4 +1,4 @@
-"""`classify_new_files`: answer each of a folder's files once, and report on all the runs."""
+"""`classify_new_files` answers each of a folder's files once, and reports on all the runs."""
 
 import contextlib
 import posixpath
@@ -36,7 +36,7 @@ from lknn.store.versions import awaits_first_build, new_version, open_index, rea
 
 @dataclass(frozen=True)
 class Watched:
-    """One run's outcome."""
+    """This is the outcome of one run over a watched folder."""
 
     files: list[dict[str, Any]]  # the figures of those that it answered or refused
     waiting: list[str]  # still being written, empty, or with no index for them yet
@@ -46,7 +46,10 @@ class Watched:
 def classify_new_files(
     index: str, folder: str, out: str, options: PredictOptions, settle_seconds: float, hooks: Hooks
 ) -> Watched:
-    """A file must have been left alone for `settle_seconds`."""
+    """Answer the folder's files that are new or changed, and add them to its history.
+
+    A file waits for a later run until it has been left alone for `settle_seconds`.
+    """
     index, folder = paths.absolute(index), paths.absolute(folder)
     root = output_root(index, out)
     if f"{folder}/".startswith(f"{root}/"):
@@ -101,7 +104,7 @@ def classify_new_files(
 
 
 def _input_format(index: str, options: PredictOptions) -> str | None:
-    with contextlib.suppress(InputError):  # a run with nothing to answer needs no index yet
+    with contextlib.suppress(InputError):  # A run with nothing to answer needs no index yet.
         return reading_rules(open_index(index), options)[0].input_format
     return options.input_format
 
@@ -109,8 +112,12 @@ def _input_format(index: str, options: PredictOptions) -> str | None:
 def _confirm_contents(
     history: History, files: Mapping[str, InputFile], output: OutputFolder
 ) -> None:
-    """A copy, a move or a new owner touches a file and leaves its stamp. So does `cp -p` of
-    another file over it, which only the content can tell apart. 0.1.0 recorded no content."""
+    """Record as unchanged the files that were touched, but whose content is the same.
+
+    A copy, a move or a new owner touches a file and leaves its stamp. So does `cp -p` of another
+    file over it, which only the content can tell apart. A file whose history has no digest, as in
+    one that 0.1.0 wrote, counts as unchanged.
+    """
     stamps = {(name, known.stamp): known.touched for name, known in history.files.items()}
     touched = [n for n, f in files.items() if stamps.get((n, f.stamp), f.touched) != f.touched]
     for name, digest in zip(touched, _digests([files[name] for name in touched]), strict=True):
@@ -123,7 +130,10 @@ def _confirm_contents(
 
 
 def _digests(files: Sequence[InputFile]) -> list[str | None]:
-    """None for a file that cannot be read, and on S3, where the stamp shows every change."""
+    """Hash each file's content.
+
+    A file that cannot be read gives None. So does one on S3, where the stamp shows every change.
+    """
 
     def digest(file: InputFile) -> str | None:
         with contextlib.suppress(OSError):
@@ -141,7 +151,7 @@ def _due(
     index: str,
     options: PredictOptions,
 ) -> list[InputFile]:
-    """Those that are new or changed, or were refused in circumstances that have changed."""
+    """List the files that are new or changed, or whose reason for refusal may have gone."""
     failed = {
         files[name].location: f"{output.root}/{known.result}"
         for name, known in history.files.items()
@@ -161,9 +171,10 @@ def _answer(
     reports: str,
     hooks: Hooks,
 ) -> tuple[dict[str, reporting.Figures], reporting.Figures | None]:
-    """Each input's figures, and the report if any was answered. No file holds up the others.
+    """Answer the files, and return each one's figures and the report, if any was answered.
 
-    An empty part borrows the columns of another's result, so until there is one it has no figures.
+    No file holds up the others. An empty file borrows the columns of another's result, so until
+    there is one it has no figures.
     """
     obstacles, report = _obstacles(output, history, results), None
     own = {source: result for source, result in results.items() if result not in obstacles}
@@ -187,9 +198,12 @@ def _answer(
 def _obstacles(
     output: OutputFolder, history: History, results: Mapping[str, str]
 ) -> dict[str, str]:
-    """The history knows whose its results are, even once the watched folder has moved."""
+    """Return the results that may not be written, each with the reason.
+
+    The history knows which results are its own, even once the watched folder has moved.
+    """
     ledger, known = read_ledger(output.root), history.files.values()
-    # A refusal may have been for another input's result, but 0.1.0 recorded no such thing.
+    # A refused file's result may be another input's, unless the ledger names no origin for it.
     unrecorded = {name for name, entry in ledger.items() if entry.origin is None}
     own = {
         f"{output.root}/{k.result}" for k in known if not k.refused_under or k.result in unrecorded
@@ -201,6 +215,7 @@ def _obstacles(
 
 
 def _history_of(output: OutputFolder, folder: str, files: Mapping[str, InputFile]) -> History:
+    """Read the history, and refuse it if it is of another folder that has not just moved here."""
     history = read_history(output)
     earlier, history.folder = history.folder, folder
     if earlier not in ("", folder) and paths.exists(folder):
@@ -217,7 +232,10 @@ def _history_of(output: OutputFolder, folder: str, files: Mapping[str, InputFile
 
 
 def _forget_withdrawn(history: History, files: Collection[str], output: OutputFolder) -> None:
-    """Deleting a bad file clears its failure. One with an earlier result keeps that name."""
+    """Clear the failures of bad files that have been deleted.
+
+    A file that has an earlier result stays in the history, and so keeps that result's name.
+    """
     for name, known in list(history.files.items()):
         if known.refused_under and name not in files:
             result = f"{output.root}/{known.result}"
@@ -232,7 +250,7 @@ def _circumstances(
     options: PredictOptions,
     results: Mapping[str, str],
 ) -> dict[str, str]:
-    """For each input, a fingerprint of all but its content that could get it refused."""
+    """Fingerprint, for each input, everything but its content that could get it refused."""
     rules = fingerprint(manifest.schema, reading_rules(manifest, options))
     obstacles = _obstacles(output, history, results)
     return {
@@ -242,6 +260,7 @@ def _circumstances(
 
 
 def _below(folder: str, file: InputFile) -> str:
+    """Return a file's path within the watched folder, which is its name in the history."""
     return file.location.removeprefix(f"{folder}/")
 
 
@@ -252,7 +271,7 @@ def _result_locations(
     format: str | None,
     input_format: str | None,
 ) -> dict[str, str]:
-    """A changed input replaces its own result. A new one never takes another's."""
+    """Name each file's result. A changed input keeps its own, and a new one takes no other's."""
     folder = history.folder
     taken = [known.result for known in history.files.values()]
     located, results = result_locations(files, folder, root, format, input_format, taken), {}

@@ -1,1 +1,1 @@
-"""A stored index is searched on a cluster's workers."""
+"""This package searches a stored index on a Dask cluster's workers."""

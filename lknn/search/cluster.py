@@ -28,6 +28,8 @@ _BLOCKS_TO_GROW_BY = 16
 
 
 class DaskSearcher(StoredView, Searcher):
+    """This searcher lives on the driver, and runs its tasks on a job's workers."""
+
     def __init__(self, job: Job, layout: Layout) -> None:
         super().__init__(layout, job.folder(layout))
         self.job, self.rows = job, RangeQueries(layout.ranges, own_rows=True)
@@ -38,6 +40,7 @@ class DaskSearcher(StoredView, Searcher):
         return self.job.searches_on_gpu
 
     def place(self, params: SearchParams) -> SearchParams:
+        """Move a search to the GPUs, if there are any, or tell the user why it cannot go."""
         params, metric = super().place(params), self.encoder.metric
         if self.searches_on_gpu and not params.on_gpu:
             what = "the kd-tree" if params.engine == "kdtree" else "a radius"
@@ -93,6 +96,7 @@ def _fits_whole(budget: Budget, layout: Layout) -> bool:
 
 
 def plan_shards(budget: Budget, layout: Layout) -> tuple[Span, ...]:
+    """Cut the index into shards that fit a worker, and return each one's span of partitions."""
     count = len(layout.partitions)
     if _fits_whole(budget, layout):
         return ((0, count),)
@@ -114,6 +118,7 @@ def _run_in_view(folder: str, layout: Layout, task: Task[IndexView, T]) -> T:
 
 
 def _search_block(folder: str, layout: Layout, task: SearchTask[T], *, capacity: int) -> T:
+    """Search the whole index for one block of queries, and finish the block."""
     index, whole = StoredView(layout, folder), (0, len(layout.partitions))
     result = index.search_shard(whole, capacity, task.load(index), task.params, task.columns)
     return task.complete(index, result)

@@ -34,7 +34,7 @@ class FileQueries:
 
 
 def dataset_of(block: SearchedBlock) -> Dataset:
-    """Give the rows of a block whose queries came from files."""
+    """Return the ingested rows of a block whose queries came from files."""
     assert isinstance(block.task.queries, FileQueries)
     return block.task.queries.dataset
 

@@ -52,7 +52,7 @@ class _ShardBatch(NamedTuple):
 
 @dataclass
 class _Partial:
-    """A block's results so far are ranges of pairs, each of a query and a row."""
+    """This holds a block's results so far, as stored pairs of a query and a row."""
 
     ranges: list[Range] = field(default_factory=list)
     work: np.ndarray = field(default_factory=no_work)
@@ -60,6 +60,8 @@ class _Partial:
 
 @dataclass
 class ShardedSearch:
+    """This runs on the driver, and takes blocks of queries through the three steps."""
+
     job: Job
     layout: Layout
     shards: tuple[Span, ...]
@@ -68,12 +70,16 @@ class ShardedSearch:
     spent: set[str] = field(default_factory=set)  # scratch data, to remove after its wave
 
     def run(self, blocks: Sequence[SearchTask[T]]) -> list[T]:
-        """Search in waves, each of which takes about as much of the store as the index does."""
+        """Search the blocks in waves, and return their results in order.
+
+        A wave's scratch data is about as large as the index, and is removed before the next wave.
+        """
         room = max(sum(partition.bytes for partition in self.layout.partitions), _LEAST_SCRATCH)
         waves = grouped(blocks, self._scratch_bytes, room)
         return [result for wave in waves for result in self._run_wave(wave)]
 
     def _scratch_bytes(self, block: SearchTask[Any]) -> float:
+        """Estimate what a block's batches and partial results take in the store."""
         pairs, count = 32 * (block.params.k or 1), len(block.queries)
         if block.params.engine == "scan":
             return count * pairs * len(self.shards)
@@ -105,6 +111,10 @@ class ShardedSearch:
     def _scatter(
         self, blocks: Mapping[int, SearchTask[Any]], known: Sequence[_Partial] | None = None
     ) -> list[_ShardBatch]:
+        """Split blocks, given by their positions in the wave, into a batch for each shard.
+
+        A block that visits every shard is not copied. `known` has the first round's results.
+        """
         batches, tasks = [], {}
         for at, block in blocks.items():
             is_full = ENGINES[block.params.engine].is_full(block.params)
@@ -124,6 +134,7 @@ class ShardedSearch:
     def _search(
         self, blocks: Sequence[SearchTask[Any]], batches: list[_ShardBatch], into: list[_Partial]
     ) -> None:
+        """Search each shard for its batches, and add the pairs to the blocks' partial results."""
         alike = collections.defaultdict(list)
         for batch in batches:
             block = blocks[batch.block]
@@ -149,7 +160,7 @@ class ShardedSearch:
 
 
 def grouped(items: Iterable[T], size: Callable[[T], float], room: float) -> Iterator[list[T]]:
-    """Put consecutive items together, for as long as their sizes fit the room."""
+    """Yield lists of consecutive items whose sizes fit the room. A larger item goes alone."""
     group, held = list[T](), 0.0
     for item in items:
         if group and held + size(item) > room:
@@ -168,7 +179,7 @@ def _split(
     shards: tuple[Span, ...],
     known: _Partial | None,
 ) -> list[tuple[int, Range]]:
-    """Store the queries that must visit each shard, and give each such shard with their range."""
+    """Store the queries that must visit each shard, and return each such shard with its range."""
     index, params, cutoffs = StoredView(layout, folder), block.params, None
     batch = block.load(index)
     count = len(batch)
@@ -202,7 +213,7 @@ def _search_shard(
     *,
     capacity: int,
 ) -> _Partial:
-    """Search for several batches at once, and give a range of pairs for each."""
+    """Search one shard for several batches at once, and return a range of pairs for each."""
     index = StoredView(layout, folder)
     loaded = [batch.load(index) for batch in batches]
     firsts, batch = np.cumsum([0, *map(len, loaded)]), QueryBatch.joined(loaded)
@@ -217,6 +228,7 @@ def _search_shard(
 
 
 def _merged(count: int, k: int | None, columns: tuple[str, ...], partial: _Partial) -> SearchResult:
+    """Merge the pairs of `count` queries into each one's k best, reading a few ranges at a time."""
     none = np.zeros(0, np.int64)
     best, held = merge(count, none, np.zeros(0), none, None), dict.fromkeys(columns, none)
     for ranges in grouped(partial.ranges, lambda r: r.stop - r.start, count * (k or math.inf)):

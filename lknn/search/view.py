@@ -20,8 +20,10 @@ Span = tuple[int, int]  # a shard's first partition, and the one after its last
 
 
 class StoredView(IndexView):
+    """This view reads an index from the store, and writes its scratch arrays there too."""
+
     def __init__(self, layout: Layout, folder: str) -> None:
-        """`folder` is the task's own, and whatever it writes goes there."""
+        """Open the index for one task. The name of all that it writes starts with `folder`."""
         self.layout, self.folder, self._written = layout, folder, itertools.count()
         self.encoder, self.partition_cells = load_encoder(layout.encoder), layout.partition_cells
 
@@ -57,7 +59,7 @@ class StoredView(IndexView):
 
 
 def loaded_bytes(layout: Layout, first: int, last: int) -> int:
-    """Estimate the memory of some partitions, with all that the engines prepare from them."""
+    """Estimate the memory of partitions `first:last`, with all that engines prepare from them."""
     encoder = load_encoder(layout.encoder)
     metric, width = encoder.metric, encoder.projection.row_width
     factor = 1 + sum(engine.extra_memory(metric, width) for engine in ENGINES.values())

@@ -23,9 +23,10 @@ def audit(
     target: float | None,
     prediction: Prediction | None,
 ) -> tuple[Recall, dict[int, FileRecall]]:
-    """Run the job's own search on the sample, and compare it with an exact one.
+    """Run the job's own search on the audit's sample, and compare it with an exact one.
 
-    Also gives the recall of each file, by its position, of which the sample holds enough.
+    Return the job's recall, and that of each file of which the sample holds enough, by the file's
+    position.
     """
     sample, columns = plan.audit, ("targets",) if prediction else ()
     assert sample is not None
@@ -60,7 +61,7 @@ def _keep(block: SearchedBlock, prediction: Prediction | None) -> Range:
 def _compare(
     block: SearchedBlock, prediction: Prediction | None, truth: list[Range]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Give each query's recall, whether its nearest was found, and whether its answer differs."""
+    """Return each query's recall, whether its nearest was found, and if its answer differs."""
     found, first = _outcome(block, prediction), block.task.first
     own = slice_ranges(truth, first, first + len(block.task.queries))
     true = block.index.read(own, list(found))

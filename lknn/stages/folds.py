@@ -1,4 +1,4 @@
-"""Deal a dataset's rows to the folds of a cross-validation, and list them for the user."""
+"""The folds stage deals a dataset's rows to the folds of a cross-validation."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,10 @@ _RUN_ROWS = 1 << 20
 
 
 def deal_folds(job: Job, dataset: Dataset, folds: Folds) -> tuple[Range, ...]:
-    """In one task, so that a class is spread evenly wherever its rows lie."""
+    """Store each row's fold, and return the ranges of that array.
+
+    One task deals them all, so that a class is spread evenly wherever its rows lie.
+    """
     return job.run([Task(_deal, dataset, folds)])[0]
 
 
@@ -36,15 +39,15 @@ def _deal(folder: str, dataset: Dataset, folds: Folds) -> tuple[Range, ...]:
 
 
 def write_folds(job: Job, dataset: Dataset, dealt: tuple[Range, ...], location: str) -> None:
-    """So that other tools can be scored on the same folds."""
+    """Write each row's fold to a file, so that other tools can be scored on the same folds."""
     job.dispatch([Call(_write_folds, (dataset, dealt, location))])
 
 
 def _write_folds(dataset: Dataset, dealt: tuple[Range, ...], location: str) -> None:
     def tables() -> Iterator[pa.Table]:
         for run in dataset.runs(_RUN_ROWS):
-            numbers = read_folds(dealt, run.start, run.stop)
-            fold = pa.array(numbers, mask=numbers < 0)
+            folds = read_folds(dealt, run.start, run.stop)
+            fold = pa.array(folds, mask=folds < 0)
             yield pa.table({"row": np.arange(run.start, run.stop), "fold": fold})
 
     write_result(location, pa.schema({"row": pa.int64(), "fold": pa.int64()}), tables())

@@ -1,4 +1,4 @@
-"""Cut the rows into partitions that each fit a worker."""
+"""The partition stage encodes the rows, and shuffles them into partitions that fit a worker."""
 
 import numpy as np
 
@@ -25,7 +25,7 @@ _UNEVENNESS = 1.2  # of partitions cut from a sample
 def partition_sizes(
     budget: Budget, rows: int, row_bytes: int, projected_width: int, ids: bool
 ) -> tuple[int, int]:
-    """The rows that a partition has by default, and the most that it may."""
+    """Return the number of rows that a partition has by default, and the most that it may have."""
     # Building a tree holds the rows twice, their projection, and some arrays of positions.
     building = 2 * row_bytes + 4 * projected_width + 64 + (128 if ids else 0)
     fitting = max(int(0.8 * budget.task / building / _UNEVENNESS), 1)
@@ -35,7 +35,7 @@ def partition_sizes(
 def partition(
     job: Job, prepared: Prepared, engine: str, options: Preparation
 ) -> list[tuple[Range, ...]]:
-    """Gives the ranges that hold each partition's rows."""
+    """Shuffle the rows, and return for each partition the ranges that hold its rows."""
     dataset, schema = prepared.dataset, prepared.schema
     encoder, sample = load_encoder(prepared.encoder), prepared.sample
     sizes = sample[0].nbytes, encoder.projection.width, schema.id is not None
@@ -61,6 +61,7 @@ def partition(
 def _spool_run(
     folder: str, run: Dataset, stored_encoder: str, stored_splits: str, payload: tuple[str, ...]
 ) -> Spool:
+    """Encode some consecutive rows, and store them sorted by partition."""
     cache.clear()  # An earlier job's index would take this task's memory.
     encoder, splits = load_encoder(stored_encoder), load(stored_splits, Splits)
     values = encode_dataset(run, encoder, as_rows=True)

@@ -1,4 +1,4 @@
-"""Fit imputation, scaling, encodings and PCA across all the blocks, and take a sample."""
+"""The preprocess stage fits the encoder: imputation, scaling, encodings, PCA and projection."""
 
 import functools
 import operator
@@ -32,7 +32,7 @@ _SCATTER_COPIES = 6
 
 @dataclass(frozen=True)
 class Prepared:
-    """This holds the stored encoder, and a sample of the encoded rows to cut partitions by."""
+    """This holds a dataset, its stored encoder, and a sample of encoded rows to fit cuts on."""
 
     dataset: Dataset
     schema: Schema
@@ -63,7 +63,10 @@ def require_meaningful(options: BuildOptions | TuneOptions, engine: str = "auto"
 
 
 def choose_scale(schema: Schema, metric: str, options: Preparation) -> str:
-    """Resolve `auto`. Z-scores move the origin, and so would make some metrics another distance."""
+    """Return the scaling to use, with `auto` resolved.
+
+    Z-scores move the origin, which would turn some metrics into another distance.
+    """
     if options.scale != "auto":
         return options.scale
     as_given = METRICS[metric].takes_raw_values or METRICS[metric].keeps_origin
@@ -71,7 +74,7 @@ def choose_scale(schema: Schema, metric: str, options: Preparation) -> str:
 
 
 def allows_offsets(schema: Schema, metric: str, options: Preparation) -> bool:
-    """Whether taking a constant off a column leaves the distances as they are."""
+    """Say whether taking a constant off a column leaves the distances as they are."""
     moved_anyway = options.pca or choose_scale(schema, metric, options) != "none"
     return bool(moved_anyway) or not METRICS[metric].keeps_origin
 
@@ -79,7 +82,7 @@ def allows_offsets(schema: Schema, metric: str, options: Preparation) -> bool:
 def preprocess(
     job: Job, dataset: Dataset, usable: int, schema: Schema, metric_name: str, options: Preparation
 ) -> Prepared:
-    """`usable` is about how many of the dataset's rows are kept."""
+    """Fit and store the encoder for a dataset, of whose rows about `usable` are kept."""
     counts = tuple(map(len, load_vocabulary(dataset.vocabulary).categories))
     transform = Transform(category_counts=counts, one_hot=METRICS[metric_name].one_hot)
     width = transform.width(dataset.width)
@@ -113,7 +116,7 @@ def preprocess(
         job.note(
             f"{noise.sum():,} column(s), such as {name}, vary only by rounding, and add nothing."
         )
-        if scale == "none":  # whitening would enlarge the rounding as scaling would
+        if scale == "none":  # Whitening would enlarge the rounding, as scaling would.
             transform = transform.scaled(usual, rows, "zscore", noise)
     if options.pca or whiten:
         scatter = _fit_scatter(job, runs, transform, width, fences)
@@ -130,6 +133,7 @@ def preprocess(
 
 
 def _measure(folder: str, run: Dataset, rate: float, seed: int) -> _Measured:
+    """Take the column moments of some rows, and store a share `rate` of them as a sample."""
     rng, rows = np.random.default_rng([seed, run.start]), 0
     moments, samples = [], []
     for records in run.records():
@@ -152,7 +156,10 @@ def _column_name(schema: Schema, position: int) -> str:
 def _fences(
     job: Job, schema: Schema, drawn: np.ndarray, moments: ColumnMoments, may_exclude: bool
 ) -> np.ndarray | None:
-    """The bounds outside which values are left out of what is fitted; None if none are."""
+    """Return the bounds outside which values are left out of the fit, or None if none are.
+
+    The user is told of such values even where they may not be excluded.
+    """
     fences = fences_round(drawn, moments)
     if not (wild := np.isfinite(fences[0])).any():
         return None
@@ -187,6 +194,7 @@ def _latitude_first(
 
 
 def _measure_within(folder: str, run: Dataset, fences: np.ndarray) -> ColumnMoments:
+    """Take the column moments of the values that lie within the fences."""
     blocks = (records.numbers for records in run.records())
     usual = (np.where(is_outside(numbers, fences), np.nan, numbers) for numbers in blocks)
     return functools.reduce(operator.add, map(ColumnMoments.of, usual))
@@ -195,6 +203,7 @@ def _measure_within(folder: str, run: Dataset, fences: np.ndarray) -> ColumnMome
 def _narrowest(
     transform: Transform, moments: ColumnMoments, rows: int, missing: str, symbolic: bool
 ) -> Narrow:
+    """Choose the narrowest storage that holds every transformed value exactly."""
     counts = transform.category_counts
     filled_with_means = (moments.count < rows).any() and not symbolic
     if transform.shift is not None or transform.matrix is not None or filled_with_means:
@@ -206,7 +215,10 @@ def _narrowest(
 
 
 def _commonest(numbers: np.ndarray, moments: ColumnMoments) -> np.ndarray:
-    """A mean would be a value that no row has, which a symbolic distance could never match."""
+    """Return each column's commonest value in the sample, to fill its gaps with.
+
+    A mean would be a value that no row has, which a discrete distance could never match.
+    """
     modes = []
     for column, low in zip(numbers.T, moments.low, strict=True):
         values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
@@ -217,6 +229,7 @@ def _commonest(numbers: np.ndarray, moments: ColumnMoments) -> np.ndarray:
 def _fit_scatter(
     job: Job, runs: list[Dataset], transform: Transform, width: int, fences: np.ndarray | None
 ) -> Scatter:
+    """Compute the mean and the scatter matrix of the transformed rows, for PCA or whitening."""
     if _SCATTER_COPIES * 8 * width**2 > job.budget.task:
         raise InputError(
             f"A covariance matrix of {width:,} columns does not fit a worker. Raise --memory, "

@@ -1,4 +1,4 @@
-"""Answer every query: route, scan, merge and vote, leaving tables and counts for each file."""
+"""The query stage answers every query, and leaves tables and counts for each input file."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -41,7 +41,7 @@ class ResultSpec:
 
 @dataclass(frozen=True)
 class Piece:
-    """Some consecutive lines of one input's result, in an Arrow file."""
+    """A piece is some consecutive lines of one input's result, in an Arrow file."""
 
     source: str
     location: str
@@ -50,11 +50,14 @@ class Piece:
 
 @dataclass(frozen=True)
 class Answered:
+    """This is the record of one answered block, with a piece for each input that it touches."""
+
     pieces: list[Piece]
-    tally: str  # where it is: the driver could not hold those of every block
+    tally: str  # a location, since the driver could not hold every block's tally
 
 
 def tallies_by_file(answers: Sequence[Answered]) -> dict[str, FileTally]:
+    """Add up the blocks' counts for each input."""
     by_file = collections.defaultdict[str, FileTally](FileTally)
     for answer in answers:
         for piece in answer.pieces:
@@ -63,10 +66,12 @@ def tallies_by_file(answers: Sequence[Answered]) -> dict[str, FileTally]:
 
 
 def total_tally(answers: Sequence[Answered]) -> Tally:
+    """Read the counts that the blocks stored for the whole job, and add them up."""
     return sum((from_json(paths.read_json(answer.tally), Tally) for answer in answers), Tally())
 
 
 def query(searcher: DaskSearcher, queries: Queries, plan: Plan, spec: ResultSpec) -> list[Answered]:
+    """Search as the plan says, and return a record for each block of queries, in order."""
     columns = tuple(dict.fromkeys(output.payload for output in spec.outputs))
     values = plan.params.k or _estimate_neighbors(searcher, queries, plan.params)
     values += sum(output.values_per_query for output in spec.outputs)
@@ -75,7 +80,10 @@ def query(searcher: DaskSearcher, queries: Queries, plan: Plan, spec: ResultSpec
 
 
 def _estimate_neighbors(searcher: DaskSearcher, queries: Queries, params: SearchParams) -> float:
-    """Blocks must be cut to the size of their results, which for a radius only a trial can tell."""
+    """Estimate, generously, how many rows lie within the radius of a query.
+
+    Blocks must be cut to the size of their results, which for a radius only a trial can tell.
+    """
     (trial,) = draw(searcher, queries, disjoint_samples(len(queries), [TRIAL_QUERIES], 3))
     task = SearchTask(trial, params, Task(_count), values_per_query=min(len(searcher.rows), 10**5))
     return 2 * sum(searcher.search(task)) / max(len(trial), 1)
@@ -86,6 +94,7 @@ def _count(block: SearchedBlock) -> int:
 
 
 def _answer(block: SearchedBlock, spec: ResultSpec) -> Answered:
+    """Compute a block's outputs, and store each input's lines as a piece."""
     assert isinstance(block.index, StoredView)
     schema, kept, found = spec.schema, block.task.queries.kept(), block.result.neighbors
     nearest = np.full(len(found.counts), np.inf)
@@ -116,7 +125,7 @@ def _answer(block: SearchedBlock, spec: ResultSpec) -> Answered:
 def _sources(
     block: SearchedBlock, schema: Schema
 ) -> Iterator[tuple[Source, slice, np.ndarray, np.ndarray, np.ndarray]]:
-    """Give each input's span of the block, with its rows' numbers, ids and imputed mask."""
+    """Yield each input with its span of the block, its row numbers, ids and imputed mask."""
     none = np.zeros(0)
     if isinstance(queries := block.task.queries, RangeQueries):
         arrays, count = block.index.read(queries.ranges, (ROW_IDS, "ids")), len(queries)

@@ -1,6 +1,6 @@
-"""Decision regions on a plane, for the tuning report.
+"""The regions stage predicts on a grid over a plane, for the tuning report's picture.
 
-Where the index compares two number columns, the plane is its own space, and it answers for it.
+Where the index compares two number columns, the plane is its own space and it answers for the grid.
 Otherwise a stand-in does: a sample of the rows, on their first two principal components.
 """
 
@@ -29,7 +29,7 @@ _GRID = 96
 def draw_regions(
     searcher: DaskSearcher, schema: Schema, ks: Sequence[int], prediction: Prediction
 ) -> dict[str, Any] | None:
-    """Give the report's `regions`, or None where the rows have fewer than two dimensions."""
+    """Return the report's `regions`, or None if the rows have fewer than two dimensions."""
     encoder, layout, shift, stretch = searcher.encoder, searcher.layout, np.zeros(2), np.ones(2)
     if encoder.projection.width < 2:
         return None
@@ -67,6 +67,7 @@ def draw_regions(
 
 
 def _sample(index: IndexView, whole: Range, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the points and targets of one partition's share of the sample."""
     arrays = index.read([whole], ("values", "targets"))
     (some,) = disjoint_samples(whole.stop, [max(_POINTS * whole.stop // rows, 1)], 0)
     values = arrays["values"][some]
@@ -94,6 +95,7 @@ def _grid(points: np.ndarray) -> np.ndarray:
 def _ask_stand_in(
     _: IndexView, points: np.ndarray, targets: np.ndarray, ks: list[int], prediction: Prediction
 ) -> np.ndarray:
+    """Index the points in memory, and predict on the grid from them."""
     stand_in = Index.build(points, make_metric("euclidean"), payload={"targets": targets})
     searcher = stand_in.searcher()
     grid, finish = searcher.keep(QueryBatch(_grid(points))), Task(_maps, ks, prediction)
@@ -105,6 +107,6 @@ def _store_grid(index: IndexView, points: np.ndarray) -> Range:
 
 
 def _maps(block: SearchedBlock, ks: list[int], prediction: Prediction) -> np.ndarray:
-    """Give each k's predictions, from the neighbours at the largest. A tied vote gives -1."""
+    """Return each k's predictions, from the neighbours at the largest. A tied vote gives -1."""
     targets, weights = prediction.weighed(block)
     return np.array([prediction.predict(targets[:, :k], weights[:, :k], tie=-1) for k in ks])

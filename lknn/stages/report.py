@@ -1,4 +1,4 @@
-"""Write report.json and report.html."""
+"""The report stage writes report.json and report.html."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from lknn.store.outputs import OutputFolder, report_files
 
 
 def write_report(folder: OutputFolder, report: dict[str, Any], location: str) -> None:
-    """Also adds `attention` to the report."""
-    from lknn.reports.page import render  # matplotlib is slow to import, and workers need none
+    """Add the entry `attention` to the report, and write both its files in `location`."""
+    from lknn.reports.page import render  # Workers are spared the slow import of matplotlib.
 
     report["attention"] = problems(report)
     page = render(report)

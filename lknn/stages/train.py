@@ -23,6 +23,8 @@ from lknn.tasks import Task
 
 @dataclass(frozen=True)
 class Trained:
+    """This gives the location of a stored router, and the device that trained it."""
+
     router: str
     device: str
 
@@ -38,6 +40,7 @@ def require_room(job: Job, rows: int, width: int, cell_rows: int) -> None:
 
 
 def train(job: Job, layout: Layout, labels: Labels, options: Training, seed: int) -> Trained:
+    """Train and store the router. An interrupted job goes on from its latest checkpoint."""
     on_gpu = job.gpu.trains or (job.device != "cpu" and bool(job.workers.with_gpu()))
     checkpoints = job.folder("checkpoints", layout, labels, options, seed)
     place = checkpoints, job.gpu.training_device, job.lone_task_threads
@@ -47,7 +50,7 @@ def train(job: Job, layout: Layout, labels: Labels, options: Training, seed: int
 
 
 def calibrate(job: Job, layout: Layout, labels: Labels) -> str:
-    """Record the threshold that each recall and k needs, and give the record's location."""
+    """Record the threshold that each recall and k needs, and return the record's location."""
     return job.run([Task(_calibrate, layout, labels)])[0]
 
 
@@ -86,8 +89,9 @@ def _train(
 
 
 def _latest(checkpoints: str) -> dict[str, np.ndarray] | None:
+    """Read the newest checkpoint that is whole, if there is one."""
     for name in reversed(paths.children(checkpoints)):
-        with contextlib.suppress(DamagedStoreError):  # it was being written when the job died
+        with contextlib.suppress(DamagedStoreError):  # The job may have died while writing it.
             group = Group(f"{checkpoints}/{name}")
             return {array: group.read(array) for array in group.arrays}
     return None

@@ -21,6 +21,7 @@ def build_trees(
     engine: str,
     options: Preparation,
 ) -> Layout:
+    """Store each partition in cell order, and return the layout of the index that they make."""
     vocabulary, payload = prepared.dataset.vocabulary, prepared.schema.payload
     width = load_encoder(prepared.encoder).projection.width
     cell_rows = options.cell_rows or default_cell_rows(prepared.rows, width)

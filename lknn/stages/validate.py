@@ -1,4 +1,4 @@
-"""Score every k and weighting on one fold, from one search at the largest k."""
+"""The validate stage scores every k and weighting on one fold, from a search at the largest k."""
 
 import functools
 import operator
@@ -20,17 +20,16 @@ _MOST_COUNTS = 1 << 18  # past this many pairs of a class and a k, the classes a
 
 @dataclass(frozen=True)
 class Losses:
-    """Wrong labels or squared errors, summed over `rows`, for each weighting and k."""
+    """These are the wrong labels or squared errors of `rows` queries, summed by (weighting, k)."""
 
     rows: int
     sums: np.ndarray
-    # A classifier's rows of each class, and those predicted right by (weighting, k, class).
-    support: np.ndarray
-    hits: np.ndarray
-    targets: Errors  # for the spread of a regressor's
+    support: np.ndarray  # a classifier's rows of each class
+    hits: np.ndarray  # the rows predicted right, by (weighting, k, class)
+    targets: Errors  # for the spread of a regressor's targets
 
     def __add__(self, other: "Losses") -> "Losses":
-        """Of two parts of one fold, or of folds, whose largest k may differ."""
+        """Add the losses of two blocks or two folds, up to the largest k that both have."""
         k = min(self.sums.shape[1], other.sums.shape[1])
         return Losses(
             self.rows + other.rows,
@@ -44,6 +43,7 @@ class Losses:
 def validate(
     searcher: DaskSearcher, fold: Dataset, k: int, predictions: Sequence[Prediction]
 ) -> Losses:
+    """Score a fold's rows by each of the predictions, at every k from 1 to `k`."""
     task = SearchTask(FileQueries(fold), searcher.exact(k), Task(_score, predictions), ("targets",))
     return functools.reduce(operator.add, searcher.search(task))
 

@@ -1,4 +1,4 @@
-"""Join each input's pieces into its result file."""
+"""The write stage joins each input's pieces into its result file."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -18,17 +18,18 @@ _FILES_PER_TASK = 100
 def write(
     job: Job, answers: Sequence[Answered], results: Mapping[str, str], version: str, label_type: str
 ) -> None:
-    """`results` gives the result file of each input. A resumed job writes them all again.
+    """Write every result file. A resumed job writes them all again.
 
-    `label_type` is the type for which labels that were read as text stand.
+    `results` gives the result file of each input. `label_type` is the type for which labels that
+    were read as text stand.
     """
     pieces: dict[str, list[str]] = {result: [] for result in results.values()}
     for answer in answers:
         for piece in answer.pieces:
             pieces.setdefault(results[piece.source], []).append(piece.location)
     # An input with no rows gets the columns of another's result.
-    model = answers[0].pieces[0].location
-    files = [(result, own[0] if own else model, own) for result, own in pieces.items()]
+    template = answers[0].pieces[0].location
+    files = [(result, own[0] if own else template, own) for result, own in pieces.items()]
     step = min(-(-len(files) // job.threads()), _FILES_PER_TASK)
     batches = [files[at : at + step] for at in range(0, len(files), step)]
     calls = [Call(_write_files, (batch, version, label_type)) for batch in batches]
@@ -42,12 +43,16 @@ def write(
 def _write_files(
     files: Sequence[tuple[str, str, Sequence[str]]], version: str, label_type: str
 ) -> int:
+    """Write some results, and return how many CSV cells were guarded against being formulas.
+
+    Each comes as its location, a piece that has its columns, and all its own pieces.
+    """
     guarded = 0
-    for result, model, pieces in files:
+    for result, template, pieces in files:
         # A CSV result has no types, and keeps each label as the training files spelled it.
         kind = "string" if result.endswith(".csv") else label_type
         # The first table is handed over by `pop`, so that it is not held while the others are read.
-        first = [with_typed_predictions(_read(model), kind)]
+        first = [with_typed_predictions(_read(template), kind)]
         rest = (with_typed_predictions(_read(piece), kind) for piece in pieces[1:])
         schema, tables = first[0].schema, itertools.chain((first.pop() for _ in pieces[:1]), rest)
         guarded += write_result(result, schema.with_metadata({"index_version": version}), tables)
@@ -58,7 +63,7 @@ def _read(location: str) -> pa.Table:
     try:
         with paths.filesystem(location).open(location) as stream:
             return pa.ipc.open_stream(stream).read_all()
-    except (FileNotFoundError, pa.ArrowInvalid):  # scratch data need not outlast a power cut
+    except (FileNotFoundError, pa.ArrowInvalid):  # Scratch data need not outlast a power cut.
         raise DamagedStoreError(
             f"{location}, which an interrupted job left, is damaged. Run the job again."
         ) from None

@@ -1,4 +1,4 @@
-"""The table of engines. An engine is a way to choose the rows that a query is compared with."""
+"""An engine is a way to choose the rows that a query is compared with. `ENGINES` lists them."""
 
 from lknn.index.engines.base import Engine
 from lknn.index.engines.kdtree import KdTree

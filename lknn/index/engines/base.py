@@ -1,4 +1,4 @@
-"""What the rest of lknn asks of an engine."""
+"""`Engine` is the interface that every engine implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -20,7 +20,7 @@ LARGEST_BATCH_BYTES = 48 << 20  # of the queries that are searched at once, with
 
 
 class ShardSearch(NamedTuple):
-    """A batch of queries to search for in one shard."""
+    """This is a batch of queries to search for in one shard."""
 
     shard: "Shard"
     batch: QueryBatch
@@ -30,7 +30,7 @@ class ShardSearch(NamedTuple):
 
 @dataclass(frozen=True)
 class Routing:
-    """A batch of queries to send to the shards of an index."""
+    """This is a batch of queries to send to the shards of an index."""
 
     index: "IndexView"
     batch: QueryBatch
@@ -42,25 +42,31 @@ class Routing:
 
 
 class Engine(ABC):
+    """An engine searches a shard on a CPU, and says which shards a query must visit.
+
+    It has no state. What it derives from a shard's rows is kept by `Shard.prepared`.
+    """
+
     runs_on_gpu = False
-    rounds = 1  # of sending queries to shards; a second one knows the distances from the first
+    rounds = 1  # of routing to shards; a second round knows the distances from the first
 
     def require_suits(self, metric: Metric) -> None:  # noqa: B027
         """Raise `InputError` if this engine cannot search by that distance."""
 
     @abstractmethod
     def extra_memory(self, metric: Metric, width: int) -> float:
-        """Estimate what it prepares from a shard's rows, as a multiple of their bytes."""
+        """Estimate the size of what it prepares from a shard, as a multiple of the rows' bytes."""
 
     @abstractmethod
-    def queries_at_once(self, query_bytes: int, cells: int) -> int: ...
+    def queries_at_once(self, query_bytes: int, cells: int) -> int:
+        """Say how many queries of this size to search at once, in a shard of so many cells."""
 
     @abstractmethod
     def search(self, search: ShardSearch, best: TopK, work: np.ndarray) -> None:
         """Push each query's candidates to `best`, and add to the counts in `work`."""
 
     def located(self, shard: "Shard", found: Neighbors) -> Neighbors:
-        """Give the neighbours their positions in the shard, if the engine has its own order."""
+        """Turn positions in the engine's own order, if it has one, into positions in the shard."""
         return found
 
     def is_full(self, params: SearchParams) -> bool:
@@ -69,4 +75,4 @@ class Engine(ABC):
 
     @abstractmethod
     def route(self, routing: Routing) -> Iterable[np.ndarray]:
-        """Give for each shard a mask of the queries that must visit it."""
+        """Return for each shard a mask of the queries that must visit it."""

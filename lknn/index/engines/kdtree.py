@@ -19,12 +19,16 @@ if TYPE_CHECKING:
 
 
 class _OrderedTree(NamedTuple):
+    """This is a kd-tree with the rows in the order that it expects."""
+
     rows: Rows
     tree: Tree
     positions: np.ndarray | None  # of those rows among the shard's, if they are a copy
 
 
 class KdTree(Engine):
+    """This engine searches one kd-tree for each shard, and suits rows with few columns."""
+
     rounds = 2
 
     def require_suits(self, metric: Metric) -> None:
@@ -54,7 +58,10 @@ class KdTree(Engine):
         columns = np.ascontiguousarray(batch.values.T, np.float64)
 
         def gaps(boxes: np.ndarray) -> np.ndarray:
-            """Measure along the worst column, since no Minkowski distance can be under that."""
+            """Return each query's gap to the nearest box, along the column where it is widest.
+
+            No Minkowski distance to a row in the box can be under that.
+            """
             nearest = np.full(len(batch), np.inf)
             for low, high in boxes[..., None]:
                 gap = np.maximum(low - columns, columns - high).max(axis=0)

@@ -1,4 +1,4 @@
-"""The engines that scan cells. One takes them all, and the other those that the router picks."""
+"""Two engines scan cells. `Scan` takes them all, and `Learned` those that the router picks."""
 
 import itertools
 import math
@@ -24,7 +24,7 @@ _ROUTED_AT_ONCE = 1 << 15
 
 
 class Scan(Engine):
-    """Scan every cell, which is exact; or, for queries that bring probes, just those cells."""
+    """This engine scans every cell, which is exact, or just the probes that the queries bring."""
 
     runs_on_gpu = True
 
@@ -46,6 +46,7 @@ class Scan(Engine):
                 scan(shard.rows, blocks, queries, route, best, work)
 
     def _choose(self, search: ShardSearch) -> Iterable[Choice]:
+        """Choose the cells that each query visits, and the best of them to visit first."""
         shard, batch = search.shard, search.batch
         span, probes = shard.span, batch.probes
         if probes is None:
@@ -69,10 +70,10 @@ class Scan(Engine):
 
 
 class Learned(Scan):
-    """Scan the cells to which the router gives a score that reaches the query's threshold."""
+    """This engine scans the cells whose score from the router reaches the query's threshold."""
 
     def extra_memory(self, metric: Metric, width: int) -> float:
-        return 0  # it shares the full scan's blocks
+        return 0  # It shares the full scan's blocks.
 
     def _choose(self, search: ShardSearch) -> Iterable[Choice]:
         shard, batch, params, router = search
@@ -94,6 +95,7 @@ class Learned(Scan):
 
 
 def quantize(shard: "Shard") -> QuantizedBlocks:
+    """Make the compact codes of a shard's rows that both scanning engines read."""
     return quantize_rows(shard.rows, shard.metric)
 
 

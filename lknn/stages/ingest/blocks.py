@@ -1,4 +1,4 @@
-"""Checking a file's batches, and writing them as a dataset's blocks."""
+"""A file's batches are checked here, and written as a dataset's blocks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,12 +15,17 @@ _BLOCK_VALUES = 1 << 21
 
 
 def block_rows(schema: Schema) -> int:
-    """From the width alone, so that fitted statistics never depend on the cluster."""
+    """Say how many rows a block holds.
+
+    That follows from the width alone, so that fitted statistics never depend on the cluster.
+    """
     return int(np.clip(_BLOCK_VALUES // (schema.width + len(schema.categories)), 16, 1 << 17))
 
 
 @dataclass(frozen=True)
 class Checked:
+    """This is a batch from the file at `location`, with masks of its kept and imputed rows."""
+
     location: str
     batch: Batch
     kept: np.ndarray
@@ -36,9 +41,10 @@ def check_batch(
     training: bool,
     limits: np.ndarray,
 ) -> Checked:
-    """Apply `--missing`. An infinite value counts as a missing one.
+    """Refuse values that are too large, and apply `--missing` to the gaps in a batch.
 
-    `limits` holds the largest magnitude that each number column may have.
+    An infinite value counts as a missing one. `limits` holds the largest magnitude that each number
+    column may have.
     """
     numbers, rows = batch.numbers, len(batch.numbers)
 
@@ -95,7 +101,7 @@ def check_batch(
 
 
 def write_block(location: str, checked: Sequence[Checked]) -> dict[str, np.ndarray]:
-    """Returns the arrays written; see `store.dataset.Block`."""
+    """Write batches as one block, and return its arrays, which `store.dataset.Block` lists."""
     batches = [item.batch for item in checked]
     sizes = [len(batch.numbers) for batch in batches]
     kept, filled = (np.concatenate([getattr(c, n) for c in checked]) for n in ("kept", "filled"))
@@ -122,12 +128,13 @@ def write_block(location: str, checked: Sequence[Checked]) -> dict[str, np.ndarr
 
 
 def _joined(columns: Sequence[np.ndarray | None], sizes: list[int], absent: object) -> np.ndarray:
+    """Join one column of several batches, with `absent` for the rows of those that lack it."""
     whole = [np.full(n, absent) if c is None else c for c, n in zip(columns, sizes, strict=True)]
     return whole[0] if len(whole) == 1 else np.concatenate(whole)
 
 
 def _joined_codes(columns: Sequence[Coded], kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Codes into the sorted names that kept rows use."""
+    """Join coded columns, and return their new codes and the sorted names that kept rows use."""
     offsets = np.cumsum([0, *(len(column.names) for column in columns)])
     codes = np.concatenate(
         [np.where(c.codes < 0, -1, c.codes + at) for c, at in zip(columns, offsets, strict=False)]

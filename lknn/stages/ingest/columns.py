@@ -1,4 +1,4 @@
-"""Decide what each column is, from every row of every training file."""
+"""The first pass of ingest decides what each column is, from every row of every training file."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,12 +21,13 @@ from lknn.store.codec import from_json, to_json
 
 @dataclass
 class _Record(PartRecord):
-    profile: str = ""  # where it is: the driver could not hold those of all a wide table's parts
+    profile: str = ""  # a location, since the driver could not hold all a wide table's profiles
 
 
 def find_schema(
     job: Job, files: Sequence[InputFile], roles: Roles, options: ReadOptions, missing: str
 ) -> tuple[Schema, Profile]:
+    """Profile the files on the workers, and return the schema that follows and the profile."""
     _refuse_rows_given_twice(files)
     location, outlined = _first_outline(files, roles, options)
 
@@ -54,7 +55,10 @@ def find_schema(
 def _first_outline(
     files: Sequence[InputFile], roles: Roles, options: ReadOptions
 ) -> tuple[str, Schema]:
-    """That of the first table with rows. Arrays stand in for a table's columns, if there is one."""
+    """Return the location and outline of the first table with rows, or else the first array.
+
+    A table comes first because it names the columns, for which any arrays then stand in.
+    """
     tables = (file.location for file in files if is_table(file.location, options))
     empty = None
     for location in tables:

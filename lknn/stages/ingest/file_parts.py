@@ -1,4 +1,4 @@
-"""Sharing files among tasks: small ones go together, and large ones are cut where they can be."""
+"""Files are shared among tasks. Small ones go together, and large ones are cut if possible."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ _PART_FILES = 100
 
 @dataclass(frozen=True)
 class FileSpan:
-    """A whole file, a range of its rows, or one of its sections."""
+    """A span is a whole file, a range of its rows, or one of its sections."""
 
     file: InputFile
     start: int = 0
@@ -30,7 +30,7 @@ class FileSpan:
 
 @dataclass
 class PartRecord:
-    """What every task that reads files reports, beside what it found in them."""
+    """Every task that reads files reports this, beside what it found in them."""
 
     failures: dict[str, str] = field(default_factory=dict)
     decimal_mark: str | None = None  # of a section
@@ -64,10 +64,12 @@ def read_in_parts(
 
 
 def in_sections(file: InputFile, sections: Sequence[Section]) -> list[FileSpan]:
+    """Make a span of each section, or one of the whole file if it has no more than one."""
     return [FileSpan(file, section=s) for s in sections] if len(sections) > 1 else [FileSpan(file)]
 
 
 def _plan(files: Sequence[InputFile], cut: Cut) -> Iterator[tuple[FileSpan, ...]]:
+    """Yield each task's spans, in the order of the files."""
     small: list[FileSpan] = []
     for file in files:
         size = sum(span.file.size for span in small) + file.size
@@ -80,7 +82,7 @@ def _plan(files: Sequence[InputFile], cut: Cut) -> Iterator[tuple[FileSpan, ...]
         try:
             spans = cut(file)
         except InputError:
-            spans = [FileSpan(file)]  # its part reports the fault, in the one way
+            spans = [FileSpan(file)]  # Its task will report the fault in the usual way.
         yield from ((span,) for span in spans)
     if small:
         yield tuple(small)

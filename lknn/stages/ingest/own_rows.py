@@ -1,4 +1,4 @@
-"""Put an index's rows back in their given order, to be the queries of a self-join."""
+"""A self-join's queries are the index's own rows, put back in the order that they were given in."""
 
 from collections.abc import Sequence
 
@@ -17,6 +17,7 @@ _ARRAYS = ("values", ROW_IDS, "ids")
 
 
 def rows_in_order(job: Job, manifest: Manifest) -> RangeQueries:
+    """Shuffle the rows into buckets of consecutive row ids, and sort each bucket."""
     layout, given = manifest.layout, sum(source.rows for source in manifest.sources)
     size = max(partition.rows for partition in layout.partitions)
     spools = job.run([Task(_spool_partition, r, size, -(-given // size)) for r in layout.ranges])

@@ -1,4 +1,4 @@
-"""Stream users' files into a dataset of Zarr blocks."""
+"""The second pass of ingest streams users' files into a dataset of Zarr blocks."""
 
 import collections
 from collections.abc import Collection, Iterator, Sequence
@@ -23,7 +23,10 @@ _PART_BLOCKS = 8
 
 
 class NoReadableFileError(InputError):
-    """`failures` says why of each file. Those that are `empty` would pass beside a good one."""
+    """None of the files could be read, and `failures` gives the reason for each.
+
+    Those that are only `empty` would have passed beside a good one.
+    """
 
     def __init__(
         self, message: str, failures: dict[str, str] | None = None, empty: Collection[str] = ()
@@ -34,6 +37,8 @@ class NoReadableFileError(InputError):
 
 @dataclass(frozen=True)
 class Ingested:
+    """This is the stored dataset, with the counts of its dropped and imputed rows."""
+
     dataset: Dataset
     dropped: int
     imputed: int
@@ -41,11 +46,14 @@ class Ingested:
 
     @property
     def usable(self) -> int:
+        """Return the number of rows that were not dropped."""
         return len(self.dataset) - self.dropped
 
 
 @dataclass(frozen=True)
 class Rules:
+    """These say how to read files. Query files also have the index's vocabulary and encoder."""
+
     schema: Schema
     reading: ReadOptions
     missing: str
@@ -75,6 +83,11 @@ class _Record(PartRecord):
 
 
 def ingest(job: Job, files: Sequence[InputFile], rules: Rules) -> Ingested:
+    """Store the files' rows as a dataset.
+
+    A bad training file stops the job. A bad query file is left out and listed in the result's
+    `failures`, unless no file is good.
+    """
     records = read_in_parts(job, _ingest_part, files, partial(_cut, rules), rules)
     failures = {file: why for record in records[::-1] for file, why in record.failures.items()}
     empty = {file: why for record in records for file, why in record.empty.items()}
@@ -118,7 +131,7 @@ def ingest(job: Job, files: Sequence[InputFile], rules: Rules) -> Ingested:
 
 
 def ingest_all(job: Job, files: Sequence[InputFile], rules: Rules) -> Ingested:
-    """Query files of which none may be bad."""
+    """Store query files as `ingest` does, but raise `InputError` if any of them is bad."""
     try:
         ingested = ingest(job, files, rules)
         failures = ingested.failures
@@ -138,7 +151,7 @@ def _cut(rules: Rules, file: InputFile) -> list[FileSpan]:
 
 
 def _id_types(records: Sequence[_Record]) -> dict[str, str]:
-    """Each file's. Where its parts disagree, only text holds them all."""
+    """Return the type of each file's ids, which is text where its spans disagree."""
     seen = collections.defaultdict[str, set[str]](set)
     for record in records:
         for file, kinds in record.id_types.items():
@@ -147,6 +160,7 @@ def _id_types(records: Sequence[_Record]) -> dict[str, str]:
 
 
 def _ingest_part(folder: str, spans: Sequence[FileSpan], rules: Rules) -> _Record:
+    """Read one task's spans and write their blocks. Small whole files share a block."""
     record, size = _Record(), block_rows(rules.schema)
     encoder = load_encoder(rules.encoder) if rules.encoder else Transform()
     limits = encoder.largest_values(rules.schema.width)
@@ -164,7 +178,7 @@ def _ingest_part(folder: str, spans: Sequence[FileSpan], rules: Rules) -> _Recor
                 rows = len(checked.kept)
                 whole_file = count == 0 and rows < size and span.is_whole
                 if whole_file:
-                    collections.deque(batches, 0)  # a fault at its very end must surface first
+                    collections.deque(batches, 0)  # A fault at its very end must surface first.
                 if not whole_file or sum(len(c.kept) for c in waiting) + rows > size:
                     flush()
                 waiting.append(checked)
@@ -181,6 +195,7 @@ def _ingest_part(folder: str, spans: Sequence[FileSpan], rules: Rules) -> _Recor
 
 
 def _read(span: FileSpan, rules: Rules, limits: np.ndarray, record: _Record) -> Iterator[Checked]:
+    """Yield a span's checked batches, and then add what the reader learned to the record."""
     location, row = span.file.location, span.start
     source = open_source(
         location, rules.schema, rules.reading, training=rules.training, section=span.section

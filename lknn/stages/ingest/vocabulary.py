@@ -1,5 +1,7 @@
-"""The labels and categories that ingest meets: training's make a vocabulary, and queries' are
-checked against it."""
+"""Ingest collects the labels and categories that it meets.
+
+Those of the training files make the vocabulary, and those of queries are checked against it.
+"""
 
 import collections
 import math
@@ -24,12 +26,12 @@ _LABELS = "labels.names"
 
 @dataclass
 class Seen:
-    """In one part's blocks; see `store.dataset.Block` for their arrays."""
+    """This holds the labels and categories in one task's blocks (see `store.dataset.Block`)."""
 
     names: dict[str, set[str]] = field(default_factory=dict)
-    label_styles: dict[str, set[str]] = field(default_factory=dict)  # each file's
-    # For each block and category column with values that no training row has: the column's
-    # position, how many rows have one, and an example.
+    label_styles: dict[str, set[str]] = field(default_factory=dict)  # by file
+    # A block adds an entry for each category column with values that no training row has. It
+    # holds the column's position, how many rows have such a value, and an example.
     unknown: list[tuple[int, int, str]] = field(default_factory=list)
 
     def add_training(
@@ -50,9 +52,11 @@ class Seen:
                 self.unknown.append((at, len(strange), str(names[strange[0]])))
 
 
-def make_vocabulary(job: Job, parts: Sequence[Seen], schema: Schema) -> Vocabulary:
+def make_vocabulary(job: Job, seen: Sequence[Seen], schema: Schema) -> Vocabulary:
+    """Join what the tasks saw into a vocabulary, and warn of values that look like mistakes."""
+
     def gathered(name: str) -> set[str]:
-        values = set[str]().union(*(part.names.get(name, ()) for part in parts))
+        values = set[str]().union(*(task.names.get(name, ()) for task in seen))
         _check_count(name, values, schema)
         return values
 
@@ -63,8 +67,8 @@ def make_vocabulary(job: Job, parts: Sequence[Seen], schema: Schema) -> Vocabula
             "Use --ignore on the columns with the most values."
         )
     classes, by_file = gathered(_LABELS), collections.defaultdict[str, set[str]](set)
-    for part in parts:
-        for file, own in part.label_styles.items():
+    for task in seen:
+        for file, own in task.label_styles.items():
             by_file[file] |= own
     merges = len(by_file) > 1 and not any(map(has_two_spellings, by_file.values()))
     classes = one_spelling_each(classes, common_spelling if merges else composed)
@@ -79,9 +83,10 @@ def make_vocabulary(job: Job, parts: Sequence[Seen], schema: Schema) -> Vocabula
     return Vocabulary(_in_order(classes), tuple(map(_in_order, categories)))
 
 
-def note_unknown_categories(job: Job, parts: Sequence[Seen], schema: Schema) -> None:
+def note_unknown_categories(job: Job, seen: Sequence[Seen], schema: Schema) -> None:
+    """Tell the user of the queries' categories that no training row has."""
     for position, column in enumerate(schema.categories):
-        if found := [entry for part in parts for entry in part.unknown if entry[0] == position]:
+        if found := [entry for task in seen for entry in task.unknown if entry[0] == position]:
             job.note(
                 f"{sum(rows for _, rows, _ in found):,} rows have a value of {shown(column.name)} "
                 f"that no training row has, such as {shown(found[0][2])}. It matches none."
@@ -89,7 +94,10 @@ def note_unknown_categories(job: Job, parts: Sequence[Seen], schema: Schema) -> 
 
 
 def _note_likenesses(job: Job, column: str | None, values: set[str]) -> None:
-    """Aa and AA are two genotypes, so values that differ in case are never merged."""
+    """Warn of two values that differ only in their spelling, such as in case.
+
+    They are never merged, since Aa and AA can be two genotypes.
+    """
     seen: dict[str, str] = {}
     for value in sorted(values):
         if (first := seen.setdefault(fold(value).rstrip("."), value)) != value:
@@ -116,7 +124,7 @@ def _check_count(name: str, values: set[str], schema: Schema) -> None:
 
 
 def _in_order(names: Iterable[str]) -> np.ndarray:
-    """Numbers by value, so that 2 comes before 10; then text."""
+    """Sort the names with numbers first, by value, so that 2 comes before 10."""
 
     def key(name: str) -> tuple[float, str]:
         try:
