@@ -4,7 +4,6 @@ import glob
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from typing import NoReturn
 
 from lknn import paths
 from lknn.errors import InputError
@@ -65,11 +64,13 @@ class FileFinder:
         fs, bucket = paths.filesystem(folder), paths.is_remote(folder) and folder.split("/")[2]
         with reading(folder):
             if fs.isdir(folder):
-                found = self._named_folder(folder)
-                return [file for file in found if file.location != folder or _not_a_folder(folder)]
-            if bucket and not fs.exists(folder) and fs.exists(bucket):
+                found = list(self._named_folder(folder))
+                # A Zarr store is a folder too, but it is itself one input.
+                if all(file.location != folder for file in found):
+                    return found
+            elif bucket and not fs.exists(folder) and fs.exists(bucket):
                 return []
-        return _not_a_folder(folder)
+        raise InputError(f"{folder} is not a folder of files. Create it, or check the path.")
 
     def _expand(self, location: str) -> Iterator[InputFile]:
         fs = paths.filesystem(location)
@@ -159,10 +160,6 @@ def _table_log(folder: str) -> InputFile | None:
         except PermissionError:  # the user may be allowed only into the folder that they named
             continue
     return None
-
-
-def _not_a_folder(folder: str) -> NoReturn:
-    raise InputError(f"{folder} is not a folder of files. Create it, or check the path.")
 
 
 def _first_wildcard(parts: Sequence[str]) -> int:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,7 @@ def is_frame(data: Any) -> bool:
 def as_stream(data: Any) -> pa.RecordBatchReader | None:
     """Any library's table, through the Arrow stream interface. None if it is not a table."""
     if is_frame(data):
-        return _from_pandas(data).to_reader()
+        return from_pandas(data).to_reader()
     if hasattr(data, "__arrow_c_stream__") and getattr(data, "ndim", 2) != 1:
         with contextlib.suppress(pa.ArrowInvalid):  # a lone column is a stream too
             return pa.RecordBatchReader.from_stream(data)
@@ -119,16 +118,14 @@ def _is_column(data: Any) -> bool:
     return hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__")
 
 
-def _from_pandas(frame: Any) -> pa.Table:
+def from_pandas(frame: Any) -> pa.Table:
     """pandas' own stream fails on a column of mixed objects, even one that a job would ignore."""
     own = list(map(str, frame.columns))
-    indexes = dict(_named_levels(frame.index, own))
+    indexes = {
+        str(name): frame.index.get_level_values(level)
+        for level, name in enumerate(frame.index.names)
+        if name is not None and str(name) not in own
+    }
     columns = [*(frame.iloc[:, at] for at in range(len(own))), *indexes.values()]
     notes = {"pandas": json.dumps({"index_columns": list(indexes)})}
     return pa.Table.from_arrays(list(map(as_arrow, columns)), [*own, *indexes], metadata=notes)
-
-
-def _named_levels(index: Any, taken: list[str]) -> Iterator[tuple[str, Any]]:
-    for level, name in enumerate(index.names):
-        if name is not None and str(name) not in taken:
-            yield str(name), index.get_level_values(level)

@@ -140,9 +140,7 @@ def _copies(table: pa.Table, values: pa.ChunkedArray) -> Iterator[str]:
 
 
 def _write_partition(frame: Any, extra: Mapping[str, np.ndarray], location: str) -> str:
-    stream = in_memory.as_stream(frame)
-    assert stream is not None
-    return _write_table(stream.read_all(), extra, location)
+    return _write_table(in_memory.from_pandas(frame), extra, location)
 
 
 def _write_partitions(frame: Any, folder: str, extra: Mapping[str, Any]) -> list[str]:

@@ -68,10 +68,6 @@ def split_name(location: str) -> tuple[str, str, str | None]:
     return stem, suffix.lower(), compression
 
 
-def is_zarr(location: str) -> bool:
-    return any(paths.exists(f"{location}/{marker}") for marker in ZARR_MARKERS)
-
-
 def suffix_of(location: str, input_format: str | None) -> str:
     """The file's own suffix, or that of `input_format` where its own does not settle a format."""
     suffix = split_name(location)[1]
@@ -81,7 +77,7 @@ def suffix_of(location: str, input_format: str | None) -> str:
 def format_of(location: str, input_format: str | None = None) -> str:
     folder, name = posixpath.split(location)
     if split_name(location)[1] not in FORMATS and paths.filesystem(location).isdir(location):
-        if is_zarr(location):
+        if any(paths.exists(f"{location}/{marker}") for marker in ZARR_MARKERS):
             return "zarr"
         if name in TABLE_LOGS:
             raise InputError(

@@ -5,14 +5,13 @@ SciPy's reader is not used: it loads a whole file, and refuses text attributes a
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
 
 import pyarrow as pa
 
 from lknn.config import ReadOptions
 from lknn.errors import InputError
-from lknn.io.readers.tables import Chunk, Table, counted
-from lknn.io.readers.text import BLOCK_CHARACTERS, find_encoding, open_lines
+from lknn.io.readers.tables import Chunk, Table
+from lknn.io.readers.text import find_encoding, open_lines
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\S.*)", re.IGNORECASE)
@@ -45,28 +44,18 @@ class ArffTable(Table):
         self._unlisted.append(_value(_split(kind[1 : kind.rfind("}")])[0]) if nominal else "0")
         self.names.append(_value(name) or name)
 
-    def _chunks(
-        self, start: int, positions: Sequence[int], numbers: Collection[int]
-    ) -> Iterator[tuple[int, Chunk]]:
-        return counted(self._chunk(lines, positions) for lines in self._runs_of_lines())
-
-    def _runs_of_lines(self) -> Iterator[list[tuple[int, str]]]:
+    def _chunks(self, row: int, positions: list[int], numbers: Collection[int]) -> Iterator[Chunk]:
         step = max(_MOST_CELLS // max(len(self._unlisted), 1), 1)
-        with open_lines(self.location, self.encoding, self.section) as lines:
-            for _ in range(1, 0 if self.section and self.section[0] else self._first_data_line):
-                lines.read()
-            while True:
-                first, block = lines.line, lines.read(BLOCK_CHARACTERS)
-                if not block:
-                    return
-                numbered = enumerate(map(str.strip, block.decode().split("\n")), first)
-                data = [(line, text) for line, text in numbered if text and text[0] != "%"]
-                yield from (data[at : at + step] for at in range(0, len(data), step))
+        with open_lines(self.location, self.encoding, self.section, self._first_data_line) as lines:
+            for block in lines.numbered_blocks():
+                data = [(line, text.strip()) for line, text in block if text.lstrip()[0] != "%"]
+                for at in range(0, len(data), step):
+                    yield self._chunk(data[at : at + step], positions)
 
     def _chunk(self, lines: list[tuple[int, str]], positions: Sequence[int]) -> Chunk:
         rows = [self._row(line, text) for line, text in lines]
         columns = {at: pa.array([row[at] for row in rows], pa.string()) for at in positions}
-        return Chunk(len(rows), columns, partial(_place, lines))
+        return Chunk(len(rows), columns, lambda row: f"line {lines[row][0]}")
 
     def _row(self, line: int, text: str) -> Row:
         width = len(self._unlisted)
@@ -98,7 +87,3 @@ def _value(cell: str) -> str | None:
     if len(cell) > 1 and cell[0] == cell[-1] and cell[0] in "'\"":
         return re.sub(r"\\(.)", r"\1", cell[1:-1])
     return None if cell in ("?", "") else cell
-
-
-def _place(lines: list[tuple[int, str]], row: int) -> str:
-    return f"line {lines[row][0]}"

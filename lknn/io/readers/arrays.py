@@ -17,7 +17,7 @@ from lknn.io.errors import check_width, no_rows, shown
 from lknn.io.folder_keys import folder_keys
 from lknn.io.readers import cells, hdf5, zarr_arrays
 from lknn.io.readers.names import Names
-from lknn.io.readers.npy import NpyArray, NpzMember, VecsArray
+from lknn.io.readers.npy import NpyArray, VecsArray
 from lknn.io.records import ValueType
 from lknn.io.suffixes import format_of, suffix_of
 
@@ -171,7 +171,7 @@ def _plain_members(location: str, suffix: str, cleanup: ExitStack) -> dict[str, 
     fs = paths.filesystem(location)
     stream = cleanup.enter_context(fs.open(location, "rb", block_size=1 << 20))
     if suffix == ".npy":
-        return {FEATURES: NpyArray(location, stream, fs.size(location))}
+        return {FEATURES: NpyArray(location, stream, fs.size(location), cleanup)}
     if suffix != ".npz":
         return {FEATURES: VecsArray(location, stream, fs.size(location), suffix)}
     members: dict[str, Array] = {}
@@ -180,7 +180,7 @@ def _plain_members(location: str, suffix: str, cleanup: ExitStack) -> dict[str, 
         if (name := entry.filename.removesuffix(".npy")) != entry.filename:
             member = cleanup.enter_context(archive.open(entry))
             where = f"{location}: array {shown(name)}"
-            members[name] = NpzMember(where, member, entry.file_size, cleanup)
+            members[name] = NpyArray(where, member, entry.file_size, cleanup)
     return members
 
 

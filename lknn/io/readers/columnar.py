@@ -1,8 +1,10 @@
 """Parquet and Arrow IPC (Feather) files, which hold their columns' types."""
 
 import json
+import math
+from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
@@ -47,9 +49,8 @@ class _ColumnarTable(Table):
                 self.categories.add(at)
             if is_vector_type(field.type) and not holds_long_integers(field.type):
                 self.float_vectors.add(at)
-        self.copies = set(
-            map(self.names.index, json.loads((schema.metadata or {}).get(COPIES, "[]")))
-        )
+        copies = json.loads((schema.metadata or {}).get(COPIES, "[]"))
+        self.copies = set(map(self.names.index, copies))
         for index in indexes:
             if isinstance(index, dict) and index["name"] not in (None, *self.names):
                 values = range(index["start"], index["stop"], index["step"])
@@ -62,12 +63,14 @@ class _ColumnarTable(Table):
     def _count_rows(self) -> int | None:
         return self.rows
 
-    def _as_chunks(
-        self, batches: Iterable[pa.RecordBatch], row: int, positions: Sequence[int]
-    ) -> Iterator[tuple[int, Chunk]]:
-        for batch in batches:
+    @abstractmethod
+    def _small_batches(self, row: int, names: list[str]) -> Iterator[pa.RecordBatch]:
+        """Yield batches of a few megabytes that hold at least these columns, from `row` on."""
+
+    def _chunks(self, row: int, positions: list[int], numbers: Collection[int]) -> Iterator[Chunk]:
+        for batch in self._small_batches(row, [self.names[at] for at in positions]):
             columns = {at: self._decoded(batch, self.names[at]) for at in positions}
-            yield row, Chunk(batch.num_rows, columns, partial(_place, row))
+            yield Chunk(batch.num_rows, columns, partial(_place, row))
             row += batch.num_rows
 
     def _decoded(self, batch: pa.RecordBatch, name: str) -> pa.Array:
@@ -93,14 +96,10 @@ class ParquetTable(_ColumnarTable):
         self.groups = [group.num_rows for group in groups]
         self.rows = sum(self.groups)
         self._describe(schema)
-        self._values_in_row = next(
-            (
-                sum(group.column(at).num_values for at in range(group.num_columns)) / group.num_rows
-                for group in groups
-                if group.num_rows
-            ),
-            1,
-        )
+        self._chunk_rows = CHUNK_VALUES
+        if first := next((group for group in groups if group.num_rows), None):
+            values = sum(first.column(at).num_values for at in range(first.num_columns))
+            self._chunk_rows = int(CHUNK_VALUES / max(values / first.num_rows, 1))
 
     @contextmanager
     def _open(self) -> Iterator[pq.ParquetFile]:
@@ -109,15 +108,11 @@ class ParquetTable(_ColumnarTable):
                 stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             )
 
-    def _chunks(
-        self, start: int, positions: Sequence[int], numbers: Collection[int]
-    ) -> Iterator[tuple[int, Chunk]]:
-        size = max(MIN_CHUNK_ROWS, int(CHUNK_VALUES / max(self._values_in_row, 1)))
-        starts, names = [0, *accumulate(self.groups)], [self.names[at] for at in positions]
+    def _small_batches(self, row: int, names: list[str]) -> Iterator[pa.RecordBatch]:
+        size = max(MIN_CHUNK_ROWS, self._chunk_rows)
         with self._open() as file:
-            for group in range(bisect_right(starts, start) - 1, len(self.groups)):
-                batches = file.iter_batches(size, [group], names, use_threads=False)
-                yield from self._as_chunks(batches, starts[group], positions)
+            for group in range(bisect_right(list(accumulate(self.groups)), row), len(self.groups)):
+                yield from file.iter_batches(size, [group], names, use_threads=False)
 
 
 class ArrowTable(_ColumnarTable):
@@ -134,7 +129,7 @@ class ArrowTable(_ColumnarTable):
     def sections(self, size: int) -> list[Section]:
         if self.ranges:  # their values follow from the row's number in the whole file
             return []
-        parts = min(-(-paths.filesystem(self.location).size(self.location) // size), 1 << 30)
+        parts = math.ceil(paths.filesystem(self.location).size(self.location) / size)
         step = max(self._batch_count // parts, 1)
         return list(pairwise([*range(0, self._batch_count, step), self._batch_count]))
 
@@ -144,11 +139,8 @@ class ArrowTable(_ColumnarTable):
         with paths.filesystem(self.location).open(self.location, "rb") as stream:
             is_file = stream.read(len(_IPC_FILE_MAGIC)) == _IPC_FILE_MAGIC
             stream.seek(0)
-            options = pa.ipc.IpcReadOptions(use_threads=False)
-            yield (
-                (pa.ipc.open_file if is_file else pa.ipc.open_stream)(stream, options=options),
-                stream,
-            )
+            open_reader = pa.ipc.open_file if is_file else pa.ipc.open_stream
+            yield open_reader(stream, options=pa.ipc.IpcReadOptions(use_threads=False)), stream
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         with self._open() as (reader, stream):
@@ -165,15 +157,10 @@ class ArrowTable(_ColumnarTable):
     def _count_rows(self) -> int:
         return sum(map(len, self._batches()))
 
-    def _chunks(
-        self, start: int, positions: Sequence[int], numbers: Collection[int]
-    ) -> Iterator[tuple[int, Chunk]]:
-        def slices() -> Iterator[pa.RecordBatch]:
-            for batch in self._batches():
-                size = max(MIN_CHUNK_ROWS, 8 * CHUNK_VALUES * len(batch) // max(batch.nbytes, 1))
-                yield from (batch.slice(row, size) for row in range(0, len(batch), size))
-
-        return self._as_chunks(slices(), 0, positions)
+    def _small_batches(self, row: int, names: list[str]) -> Iterator[pa.RecordBatch]:
+        for batch in self._batches():
+            size = max(MIN_CHUNK_ROWS, 8 * CHUNK_VALUES * len(batch) // max(batch.nbytes, 1))
+            yield from (batch.slice(first, size) for first in range(0, len(batch), size))
 
 
 def _place(first_row: int, row: int) -> str:

@@ -17,13 +17,13 @@ from lknn.config import ReadOptions
 from lknn.errors import InputError
 from lknn.io.errors import no_rows
 from lknn.io.readers import dialect
-from lknn.io.readers.header import HEADING_ROWS, Record, find_heading, refuse_totals
+from lknn.io.readers.header import HEADER_ROWS, Record, find_header, refuse_totals
 from lknn.io.readers.parsing import MISSING_NUMBER
-from lknn.io.readers.tables import Chunk, Table, counted
+from lknn.io.readers.tables import Chunk, Table
 from lknn.io.readers.text import BLOCK_CHARACTERS, find_encoding, open_lines
 
-HEADING_CHARACTERS = 1 << 16
-HEADING_LINES = 10  # read however long they are
+HEADER_CHARACTERS = 1 << 16
+HEADER_LINES = 10  # read however long they are
 NULL_SPELLINGS = sorted(
     {case(word) for word in MISSING_NUMBER for case in (str, str.upper, str.title)}
 )
@@ -35,38 +35,30 @@ class DelimitedTable(Table):
 
     def __init__(self, location: str, options: ReadOptions, known: Collection[str]) -> None:
         super().__init__(location, options)
-        self._quotes_text = False
         self.encoding = find_encoding(location, options.encoding)
         with open_lines(location, self.encoding) as lines:
-            top = lines.read(HEADING_CHARACTERS)
-            top += b"".join(lines.read() for _ in range(HEADING_LINES))
+            top = lines.read(HEADER_CHARACTERS)
+            top += b"".join(lines.read() for _ in range(HEADER_LINES))
             self.delimiter = dialect.find_delimiter(top.decode(), options.delimiter)
-            numbered = list(islice(self._records(top, 1, lines.read), HEADING_ROWS))
+            numbered = list(islice(self._records(top, 1, lines.read), HEADER_ROWS))
         if dialect.EXCEL_HINT.match(top.decode()):
             del numbered[0]
         records = [[cell.strip() for cell in record] for _, record in numbered]
-        heading = find_heading(location, records, options.header, known)
-        if heading.records == len(records):
+        header = find_header(location, records, options.header, known)
+        if header.records == len(records):
             raise no_rows(location)
-        self.names, self.has_header = heading.names, heading.has_header
+        self.names, self.has_header = header.names, header.has_header
         self.decimal.presume_point = self.delimiter != ";"
-        self._width, self._first_data_line = len(self.names), numbered[heading.records][0]
+        self._width, self._first_data_line = len(self.names), numbered[header.records][0]
         data = top.decode().split("\n", self._first_data_line - 1)[-1]
-        if options.na_values is None and dialect.quotes_all_text(
+        self._quotes_text = options.na_values is None and dialect.quotes_all_text(
             top.decode(), data, self.delimiter
-        ):
-            self._quotes_text = True
+        )
+        if self._quotes_text:
             self.missing_words = tuple(word for word in self.missing_words if word != "na")
 
-    def _chunks(
-        self, start: int, positions: Sequence[int], numbers: Collection[int]
-    ) -> Iterator[tuple[int, Chunk]]:
-        return counted(self._parsed_blocks(positions, numbers))
-
-    def _parsed_blocks(self, positions: Sequence[int], numbers: Collection[int]) -> Iterator[Chunk]:
-        with open_lines(self.location, self.encoding, self.section) as lines:
-            for _ in range(1, 0 if self.section and self.section[0] else self._first_data_line):
-                lines.read()
+    def _chunks(self, row: int, positions: list[int], numbers: Collection[int]) -> Iterator[Chunk]:
+        with open_lines(self.location, self.encoding, self.section, self._first_data_line) as lines:
 
             def read(characters: int = 0) -> bytes:
                 block = lines.read(characters)

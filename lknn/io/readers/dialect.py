@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from lknn import limits
 from lknn.errors import InputError
 from lknn.io.errors import shown
-from lknn.io.readers.header import HEADING_ROWS, Record, usual_width
+from lknn.io.readers.header import HEADER_ROWS, Record, usual_width
 from lknn.io.readers.parsing import is_number, null_where
 
 # On a tie the earlier wins: a comma also appears in numbers and in sentences.
@@ -109,7 +109,7 @@ def null_bare_na(column: pa.Array) -> pa.Array:
 
 def _fit(sample: str, delimiter: str) -> tuple[float, int]:
     """The share of rows that split into the usual number of cells, then how few quotes stray."""
-    records = islice(_split(io.StringIO(sample), delimiter), HEADING_ROWS)
+    records = islice(_split(io.StringIO(sample), delimiter), HEADER_ROWS)
     filled = [record for record in records if any(map(str.strip, record))]
     if not filled or (width := usual_width(filled)) == 1:
         return 0, 0

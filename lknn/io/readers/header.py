@@ -11,7 +11,7 @@ from lknn.io.errors import no_rows, shown
 from lknn.io.readers.names import fold
 from lknn.io.readers.parsing import is_number, is_word
 
-HEADING_ROWS = 200
+HEADER_ROWS = 200
 TYPED_ROWS = 30  # enough to see which columns hold numbers
 _EVEN_NAMES = 5  # fewer numbers may rise evenly by chance
 TOTAL_WORDS = ("total", "totals", "grand total")
@@ -25,7 +25,7 @@ Record = list[str]
 
 
 @dataclass(frozen=True)
-class Heading:
+class Header:
     names: list[str]
     has_header: bool
     records: int  # those that precede the data: titles, the header and its units
@@ -37,9 +37,9 @@ def usual_width(records: Sequence[Record]) -> int:
     return max(counts, key=lambda width: (counts[width] > 1, counts[width] * width))
 
 
-def find_heading(
+def find_header(
     location: str, records: Sequence[Record], header: bool | None, known: Collection[str]
-) -> Heading:
+) -> Header:
     """`records` are the first rows that are not blank, trimmed. `known` are expected names."""
     if not records:
         raise no_rows(location)
@@ -65,7 +65,7 @@ def find_heading(
         names = [f"column{position + 1}" for position in range(len(first))]
         if max(map(_extent, records[titles:])) == len(first) - 1 > 0:
             names[-1] = ""  # a separator at the end of every line
-        return Heading(names, False, titles)
+        return Header(names, False, titles)
     if _extent(first) <= width and all(_extent(record) <= len(first) for record in body):
         first = (first + [""] * width)[:width]  # a trailing separator on one side only
     if len(body) > 1 and width > 1 and _is_dashes(body[0]) and not any("-" in r for r in body[1:]):
@@ -74,7 +74,7 @@ def find_heading(
             "does.\nRemove it; or, if it is a row of missing values, write those as NA."
         )
     units = len(body) > 1 and _is_units(body[0], body[1 : TYPED_ROWS + 1])
-    return Heading(_column_names(first, body), True, titles + 1 + units)
+    return Header(_column_names(first, body), True, titles + 1 + units)
 
 
 def refuse_totals(where: str, last: Record, occurrences: Callable[[str], int]) -> None:
@@ -97,12 +97,10 @@ def _is_units(record: Record, body: Sequence[Record]) -> bool:
     if any(map(is_number, record)):
         return False
     filled = {at: cell for at, cell in enumerate(record) if is_word(cell)}
-    numeric = [at for at in filled if _mostly_numbers([row[at] for row in body if at < len(row)])]
+    numeric = {at for at in filled if _mostly_numbers([row[at] for row in body if at < len(row)])}
     units = {at for at, cell in filled.items() if _UNIT.fullmatch(cell)}
     # A word above text may be a label, so it must be a unit. Above numbers, most must be.
-    return units >= filled.keys() - set(numeric) and 2 * len(units.intersection(numeric)) > len(
-        numeric
-    )
+    return units >= filled.keys() - numeric and 2 * len(units & numeric) > len(numeric)
 
 
 def _extent(record: Record) -> int:

@@ -16,8 +16,8 @@ from lknn.config import ReadOptions
 from lknn.errors import InputError
 from lknn.io.errors import no_rows, shown
 from lknn.io.readers.names import fold
-from lknn.io.readers.tables import Chunk, Table, counted
-from lknn.io.readers.text import BLOCK_CHARACTERS, Lines, find_encoding, open_lines
+from lknn.io.readers.tables import Chunk, Table
+from lknn.io.readers.text import Lines, find_encoding, open_lines
 
 BARE_LIST_NAME = "vector"
 Objects = dict[int, dict[str, Any]]  # by line
@@ -55,10 +55,8 @@ class JsonLinesTable(Table):
             if twin == key or any(key in row and twin in row for row in objects.values()):
                 self.names.append(key)
 
-    def _chunks(
-        self, start: int, positions: Sequence[int], numbers: Collection[int]
-    ) -> Iterator[tuple[int, Chunk]]:
-        return counted(self._chunk(objects, positions) for objects in self._blocks())
+    def _chunks(self, row: int, positions: list[int], numbers: Collection[int]) -> Iterator[Chunk]:
+        return (self._chunk(objects, positions) for objects in self._blocks())
 
     def _chunk(self, objects: Objects, positions: Sequence[int]) -> Chunk:
         spellings = defaultdict(list)
@@ -96,14 +94,8 @@ class JsonLinesTable(Table):
             yield from self._parsed_blocks(lines)
 
     def _parsed_blocks(self, lines: Lines) -> Iterator[Objects]:
-        while True:
-            first, block = lines.line, lines.read(BLOCK_CHARACTERS)
-            if not block:
-                return
-            numbered = enumerate(block.decode().split("\n"), first)
-            objects = {line: self._parse(text, line) for line, text in numbered if text.strip()}
-            if objects:
-                yield objects
+        for block in filter(None, lines.numbered_blocks()):
+            yield {line: self._parse(text, line) for line, text in block}
 
     def _parse(self, text: str, line: int) -> dict[str, Any]:
         try:

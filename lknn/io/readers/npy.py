@@ -3,6 +3,7 @@
 import math
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import IO
@@ -27,9 +28,10 @@ def _read(stream: IO[bytes], offset: int, count: int, dtype: np.dtype, where: st
 
 
 class NpyArray:
-    def __init__(self, where: str, stream: IO[bytes], size: int) -> None:
+    def __init__(self, where: str, stream: IO[bytes], size: int, cleanup: ExitStack) -> None:
         self._where = where
         self._stream = stream
+        self._cleanup = cleanup
         read_header: Callable = (
             np.lib.format.read_array_header_1_0
             if np.lib.format.read_magic(stream) == (1, 0)
@@ -56,32 +58,21 @@ class NpyArray:
         count, width = stop - start, math.prod(self.shape[1:])
         if not self._by_column:
             return self._values(start * width, count * width).reshape(count, *self.shape[1:])
-        stream = self._seekable()
-        columns = [self._values(at * self.shape[0] + start, count, stream) for at in range(width)]
+        self._make_seekable()
+        columns = [self._values(at * self.shape[0] + start, count) for at in range(width)]
         return np.concatenate(columns).reshape(count, *self.shape[1:], order="F")
 
-    def _seekable(self) -> IO[bytes]:
-        return self._stream
-
-    def _values(self, first: int, count: int, stream: IO[bytes] | None = None) -> np.ndarray:
-        offset = self._offset + first * self.dtype.itemsize
-        return _read(stream or self._stream, offset, count, self.dtype, self._where)
-
-
-class NpzMember(NpyArray):
-    """Seeking back in a zip member reads it again, so one stored by column is unpacked to disk."""
-
-    def __init__(self, where: str, stream: IO[bytes], size: int, cleanup: ExitStack) -> None:
-        super().__init__(where, stream, size)
-        self._cleanup = cleanup
-        self._unpacked: IO[bytes] | None = None
-
-    def _seekable(self) -> IO[bytes]:
-        if self._unpacked is None:
-            self._unpacked = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    def _make_seekable(self) -> None:
+        """Unpack a zip member to disk once, because each seek back would decompress it again."""
+        if isinstance(self._stream, zipfile.ZipExtFile):
+            unpacked = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             self._stream.seek(0)
-            shutil.copyfileobj(self._stream, self._unpacked)
-        return self._unpacked
+            shutil.copyfileobj(self._stream, unpacked)
+            self._stream = unpacked
+
+    def _values(self, first: int, count: int) -> np.ndarray:
+        offset = self._offset + first * self.dtype.itemsize
+        return _read(self._stream, offset, count, self.dtype, self._where)
 
 
 class VecsArray:

@@ -34,7 +34,6 @@ class Source(ABC):
     rows: int | None  # None unless known without reading the file
     splittable: bool  # whether a range of rows can be read without those before it
     id_types: set[ValueType]  # of the ids in the rows read so far
-    _options: ReadOptions
 
     def batches(self, rows: int, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
         """Data rows `start` to `stop`. Every batch but the last has exactly `rows` rows."""
@@ -96,19 +95,14 @@ class TableSource(Source):
         if options.decimal is None and table.delimiter == schema.delimiter:
             table.decimal.mark = schema.decimal or table.decimal.mark
         self._binding = binding = bind(table, schema, training)
-        self._table, self._options, self._training = table, options, training
+        self._table, self._training = table, training
         # In a file whose format has a null of its own, a word such as NA is always a label.
         self._schema = replace(schema, numbered_labels=False) if table.typed else schema
         self._offsets = {binding.numbers[at]: n for at, n in schema.offsets if binding.numbers}
+        literal = schema.literal_words
         self._missing_words = [
-            {
-                word
-                for word in table.missing_words_of(at)
-                if (name, word) not in schema.literal_words
-            }
-            for name, at in zip(
-                (c.name for c in schema.categories), binding.categories, strict=True
-            )
+            {word for word in table.missing_words_of(at) if (c.name, word) not in literal}
+            for c, at in zip(schema.categories, binding.categories, strict=True)
         ]
         self.location, self.rows, self.id_types = location, table.rows, set()
         self.splittable = table.groups is not None
@@ -140,7 +134,7 @@ class TableSource(Source):
 
     def _require_keys(self) -> None:
         """A query file's key that no line turned out to have is a mistake, not a missing value."""
-        if unseen := set() if self._training else self._table.unseen:
+        if not self._training and (unseen := self._table.unseen):
             names = Names(self.location, [name for name in self._table.names if name not in unseen])
             for column in self._schema.columns:
                 names.require(column.name, "a feature of the training files")
@@ -168,13 +162,8 @@ class TableSource(Source):
         table.decimal.settle({table.names[at]: chunk.columns[at] for at in spelled})
         mark, trim = table.decimal.mark, table.trimmed
         if binding.vectors is not None:
-            numbers = convert(
-                binding.vectors,
-                as_vectors,
-                schema.width,
-                schema.offsets,
-                self._options.na_values or (),
-            )
+            codes = table.na_values or ()
+            numbers = convert(binding.vectors, as_vectors, schema.width, schema.offsets, codes)
         else:
             numbers = cells.as_matrix(list(map(feature, binding.numbers)), chunk.rows)
         columns: dict[str | int, pa.Array] = {
@@ -191,10 +180,10 @@ class TableSource(Source):
         return Piece(numbers, columns)
 
     def _note_id_type(self, kind: pa.DataType, ids: pa.Array) -> None:
-        if self._table.typed and kind != pa.null():
-            self.id_types.add(cells.value_type(kind))
-        elif not self._table.typed:
+        if not self._table.typed:
             self.id_types.add("int64" if cells.are_plain_integers(ids) else "string")
+        elif kind != pa.null():
+            self.id_types.add(cells.value_type(kind))
 
 
 class ArraySource(Source):
@@ -235,8 +224,10 @@ class ArraySource(Source):
                 yield self._piece(arrays, first, min(first + step, stop))
 
     def _piece(self, arrays: Arrays, start: int, stop: int) -> Piece:
+        codes = self._options.na_values or ()
+
         def convert(name: str, conversion: Callable[..., pa.Array], *settings: Any) -> pa.Array:
-            column, codes = arrays.column(name, start, stop), self._options.na_values
+            column = arrays.column(name, start, stop)
             try:
                 return conversion(cells.without(column, codes) if codes else column, *settings)
             except BadCellError as error:
@@ -251,6 +242,4 @@ class ArraySource(Source):
         if self._id:
             columns["ids"] = convert(self._id, cells.as_text, False)
         vectors = arrays.vectors(self._vectors, start, stop)
-        return Piece(
-            prepared(vectors, self._schema.offsets, self._options.na_values or ()), columns
-        )
+        return Piece(prepared(vectors, self._schema.offsets, codes), columns)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import pyarrow as pa
 
@@ -65,9 +65,7 @@ class Table(ABC):
         self.unseen: set[str] = set()  # the names from `expect` that no row has had so far
 
     @abstractmethod
-    def _chunks(
-        self, start: int, positions: Sequence[int], numbers: Collection[int]
-    ) -> Iterator[tuple[int, Chunk]]:
+    def _chunks(self, row: int, positions: list[int], numbers: Collection[int]) -> Iterator[Chunk]:
         """The file's own columns, from row `start` or before it, each chunk with its first row."""
 
     def read(
@@ -75,9 +73,11 @@ class Table(ABC):
     ) -> Iterator[tuple[int, Chunk]]:
         """The columns at `positions`, with `--na-values` as nulls. Those in `numbers` may come
         already parsed. Each chunk comes with its first row, which may be before `start`."""
-        for row, chunk in self._chunks(start, self._own(positions), numbers):
+        row = max(edge for edge in accumulate(self.groups or (), initial=0) if edge <= start)
+        for chunk in self._chunks(row, self._own(positions), numbers):
             if chunk.rows:
                 yield row, self._completed(chunk, row, positions)
+            row += chunk.rows
 
     def read_wanted(self, wanted: Callable[[int], bool], start: int) -> Iterator[tuple[int, Chunk]]:
         """Like `read`, for all the wanted columns that the file turns out to have."""
@@ -138,11 +138,3 @@ class Table(ABC):
         if self.na_values:
             columns = {at: cells.without(c, self.na_values) for at, c in columns.items()}
         return replace(chunk, columns=columns)
-
-
-def counted(chunks: Iterator[Chunk]) -> Iterator[tuple[int, Chunk]]:
-    """Each chunk of a file that is read from its start, with its first row."""
-    row = 0
-    for chunk in chunks:
-        yield row, chunk
-        row += chunk.rows

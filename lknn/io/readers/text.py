@@ -94,6 +94,14 @@ class Lines:
         self.line += block.count(b"\n")
         return block
 
+    def numbered_blocks(self) -> Iterator[list[tuple[int, str]]]:
+        """Yield the remaining lines that are not blank, with their numbers, a block at a time."""
+        first = self.line
+        while block := self.read(BLOCK_CHARACTERS):
+            numbered = enumerate(block.decode().split("\n"), first)
+            yield [(line, text) for line, text in numbered if text.strip()]
+            first = self.line
+
     def _place(self, text: str, offset: int) -> str:
         line = self.line + text.count("\n", 0, offset)
         return f"{self._location}, line {line}"
@@ -114,11 +122,17 @@ def line_sections(location: str, encoding: str, size: int) -> list[Section]:
 
 
 @contextmanager
-def open_lines(location: str, encoding: str, section: Section | None = None) -> Iterator[Lines]:
+def open_lines(
+    location: str, encoding: str, section: Section | None = None, first_line: int = 1
+) -> Iterator[Lines]:
     """A section's lines are numbered from its own start."""
     with _open_bytes(location) as stream:
         if section:
             stream.seek(section[0])
             stream = io.BytesIO(stream.read(section[1] - section[0]))
         # Bad bytes are escaped here and refused by Lines, which knows their line.
-        yield Lines(location, io.TextIOWrapper(stream, encoding, "surrogateescape"), encoding)
+        lines = Lines(location, io.TextIOWrapper(stream, encoding, "surrogateescape"), encoding)
+        if section is None or section[0] == 0:
+            for _ in range(1, first_line):
+                lines.read()
+        yield lines

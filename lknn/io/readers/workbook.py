@@ -21,10 +21,10 @@ _EMPTINESS = 20  # a larger one must have a value in one cell of so many
 class Extent:
     """The cells of a sheet that hold values."""
 
-    cells: int = 0
-    filled_rows: int = 0
-    last_row: int = 0
-    last_column: str = ""
+    cells: int
+    filled_rows: int
+    last_row: int
+    last_column: str
 
     @property
     def is_vast(self) -> bool:
@@ -63,10 +63,8 @@ def measure(sheet: IO[bytes]) -> Extent:
 def _targets(archive: zipfile.ZipFile, folder: str, name: str, kind: str) -> dict[str, str]:
     """The parts of one kind to which a part refers, by the ids that it uses for them."""
     links = ElementTree.fromstring(archive.read(posixpath.join(folder, "_rels", f"{name}.rels")))
+    wanted = [link.attrib for link in links if link.attrib["Type"].endswith(f"/{kind}")]
     return {
-        link.attrib["Id"]: posixpath.normpath(posixpath.join(folder, link.attrib["Target"])).lstrip(
-            "/"
-        )
-        for link in links
-        if link.attrib["Type"].endswith(f"/{kind}")
+        link["Id"]: posixpath.normpath(posixpath.join(folder, link["Target"])).lstrip("/")
+        for link in wanted
     }

@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from functools import reduce
 from typing import Any
 
@@ -13,13 +13,13 @@ from lknn import paths
 from lknn.config import ReadOptions
 from lknn.errors import InputError
 from lknn.io.errors import import_extra, no_rows, shown
-from lknn.io.readers.header import HEADING_ROWS, Record, find_heading, refuse_totals
+from lknn.io.readers.header import HEADER_ROWS, Record, find_header, refuse_totals
 from lknn.io.readers.names import fold
 from lknn.io.readers.parsing import is_number, null_where
 from lknn.io.readers.tables import Chunk, Table
 from lknn.io.readers.workbook import measure, sheet_parts
 
-_PEEKED_ROWS = 5 * HEADING_ROWS
+_PEEKED_ROWS = 5 * HEADER_ROWS
 
 
 def _load(workbook: Any, name: str, cell_type: str, rows: int | None = None) -> list[pa.Array]:
@@ -38,7 +38,7 @@ class _Sheet:
         self.filled = pc.indices_nonzero(reduce(pc.or_, filled) if filled else pa.array([False]))
 
     def top(self) -> list[Record]:
-        columns = [column.take(self.filled[:HEADING_ROWS]).to_pylist() for column in self.text]
+        columns = [column.take(self.filled[:HEADER_ROWS]).to_pylist() for column in self.text]
         return [list(record) for record in zip(*columns, strict=True)]
 
     def continues(self, other: "_Sheet") -> bool:
@@ -64,10 +64,10 @@ class XlsxTable(Table):
             peeked = [_Sheet(workbook, name, _PEEKED_ROWS) for name in names]
             names = [_data_sheet(location, peeked, known, features).name]
         sheet = _Sheet(workbook, names[0])
-        heading = find_heading(location, sheet.top(), options.header, known)
-        self.names, self.has_header = heading.names, heading.has_header
+        header = find_header(location, sheet.top(), options.header, known)
+        self.names, self.has_header = header.names, header.has_header
         self.decimal.presume_point = False
-        self._data_rows = sheet.filled[heading.records :]
+        self._data_rows = sheet.filled[header.records :]
         self.rows = len(self._data_rows)
         if self.rows:
             span = self._data_rows[-1].as_py() - self._data_rows[0].as_py() + 1
@@ -87,12 +87,10 @@ class XlsxTable(Table):
             lambda word: sum(pc.sum(pc.equal(column, word)).as_py() for column in sheet.text),
         )
 
-    def _chunks(
-        self, start: int, positions: Sequence[int], numbers: Collection[int]
-    ) -> Iterator[tuple[int, Chunk]]:
+    def _chunks(self, row: int, positions: list[int], numbers: Collection[int]) -> Iterator[Chunk]:
         columns = {at: self._column(at, at in numbers) for at in positions}
         rows = self._data_rows
-        yield 0, Chunk(len(rows), columns, lambda row: f"sheet row {rows[row].as_py() + 1}")
+        yield Chunk(len(rows), columns, lambda at: f"sheet row {rows[at].as_py() + 1}")
 
     def _column(self, position: int, holds_numbers: bool) -> pa.Array:
         text = self._text[position].take(self._data_rows)

@@ -31,7 +31,7 @@ class Gaps:
 
 
 @dataclass(frozen=True)
-class _Finder:
+class CellFinder:
     """Reads a file again to say where a value lies, which its parts alone could not tell."""
 
     roles: Roles
@@ -61,44 +61,37 @@ def columns_error(
     location: str,
     doubts: Sequence[tuple[ColumnProfile, Doubt]],
     gaps: Sequence[Gaps],
-    roles: Roles,
     id_name: str | None,
-    options: ReadOptions,
-    layout: Sequence[str],
+    finder: CellFinder,
 ) -> ColumnsError:
-    finder = _Finder(roles, options, layout)
     lines = [_doubt_line(location, *doubt, finder) for doubt in doubts[:_PROBLEMS_SHOWN]]
     lines += [_gap_line(location, gap, finder) for gap in gaps[:_PROBLEMS_SHOWN]]
     if more := len(doubts) + len(gaps) - len(lines):
         lines.append(f"and {more} more columns. --features names the columns to keep.")
     heading = "say how to use these columns" if doubts else "some values are missing"
     lines = [f"{location}: {heading}.", *(f"  {line}" for line in lines)]
-    fixes = _role_fixes(doubts, roles, id_name)
-    if in_features := any(gap.role == "column" for gap in gaps):
+    fixes = _role_fixes(doubts, finder.roles, id_name)
+    if any(gap.role == "column" for gap in gaps):
+        fixes["missing"] = "impute"
         lines.append(
             "Use --missing impute to fill the gaps, or --missing drop to leave such rows out."
         )
     elif gaps:
+        fixes["missing"] = "drop"
         lines.append("Use --missing drop to leave such rows out.")
-    if gaps:
-        fixes["missing"] = "impute" if in_features else "drop"
     return ColumnsError("\n".join(lines), fixes)
 
 
-def refuse_repeated_header(
-    columns: Sequence[ColumnProfile], roles: Roles, options: ReadOptions, layout: Sequence[str]
-) -> None:
+def refuse_repeated_header(columns: Sequence[ColumnProfile], finder: CellFinder) -> None:
     """Files that were joined end to end have their headers among the rows."""
     if len(columns) > 1 and all(column.name in dict(column.lowest_words) for column in columns):
         name, file = columns[0].name, columns[0].stray[1] if columns[0].stray else ""
-        found = _Finder(roles, options, layout).first(
-            file, name, lambda text, _: pc.equal(text, name)
-        )
+        found = finder.first(file, name, lambda text, _: pc.equal(text, name))
         where = f"{file}, {found[1]}" if found else "A training file"
         raise InputError(f"{where} repeats the header among the rows. Remove that row.")
 
 
-def _doubt_line(location: str, column: ColumnProfile, doubt: Doubt, finder: _Finder) -> str:
+def _doubt_line(location: str, column: ColumnProfile, doubt: Doubt, finder: CellFinder) -> str:
     where = ""
     if doubt.shows_stray and column.stray:
         word, file = column.stray
@@ -107,7 +100,7 @@ def _doubt_line(location: str, column: ColumnProfile, doubt: Doubt, finder: _Fin
     return f"{shown(column.name)} {doubt.reason}{where}: {doubt.remedy}."
 
 
-def _gap_line(location: str, gaps: Gaps, finder: _Finder) -> str:
+def _gap_line(location: str, gaps: Gaps, finder: CellFinder) -> str:
     def is_gap(text: pa.Array, table: Table) -> pa.Array:
         if gaps.numeric:
             return pc.match_substring_regex(parsing.plain(text), parsing.INFINITE).fill_null(True)

@@ -13,7 +13,7 @@ from lknn.io.readers.names import Names, fold, is_unnamed, names_an_id
 from lknn.io.readers.opening import is_table
 from lknn.io.records import Column, Schema
 from lknn.io.schema.column_kinds import Doubt, Kind, column_kind, missing_numbers
-from lknn.io.schema.column_problems import Gaps, columns_error, refuse_repeated_header
+from lknn.io.schema.column_problems import CellFinder, Gaps, columns_error, refuse_repeated_header
 from lknn.io.schema.profiles import ColumnProfile, Profile
 from lknn.io.schema.profiling import open_training_table
 from lknn.preprocessing.offsets import Offsets, choose_offsets
@@ -51,9 +51,8 @@ def infer_schema(
     names = Names(location, [column.name for column in columns])
     label, target, ids = (None if at is None else columns[at] for at in _find_roles(names, roles))
     features = _candidates(location, profile, names, roles)
-    refuse_repeated_header(
-        [*features, *filter(None, (label, target))], roles, options, outlined.layout
-    )
+    finder = CellFinder(roles, options, outlined.layout)
+    refuse_repeated_header([*features, *filter(None, (label, target))], finder)
     copies = [] if roles.features else _copies(features, roles)
     features = [column for column in features if column.name not in copies]
     kinds = _kinds(profile, features, names, roles)
@@ -68,9 +67,7 @@ def infer_schema(
     doubts = [(c, kind) for c in features if isinstance(kind := kinds[c.name], Doubt)]
     gaps = [] if allow_gaps else _gaps(profile, features, kinds, label, target, numbered)
     if doubts or gaps:
-        raise columns_error(
-            location, doubts, gaps, roles, ids.name if ids else None, options, outlined.layout
-        )
+        raise columns_error(location, doubts, gaps, ids.name if ids else None, finder)
 
     label_type: Any = min(label.types) if label and len(label.types) == 1 else "text"
     schema = replace(
@@ -123,7 +120,7 @@ def _candidates(location: str, profile: Profile, names: Names, roles: Roles) -> 
     ignored = {names.require(name, "--ignore") for name in roles.ignore}
     if roles.features:
         chosen = list(dict.fromkeys(names.require(name, "--features") for name in roles.features))
-        for at in taken.intersection(chosen) - {None}:
+        for at in taken.intersection(chosen):
             raise InputError(
                 f"{location}: column {shown(columns[at or 0].name)} is the label, target or id, "
                 "so it cannot be a feature too. Take it out of --features."
@@ -204,10 +201,9 @@ def _gaps(
 
 def _layout(outlined: Schema, profile: Profile) -> tuple[str, ...]:
     """The first file's header. JSON Lines files have none, so it is then all of their keys."""
-    every = tuple(
-        column.name for column in profile.columns if column.name not in profile.folder_keys
-    )
-    return outlined.layout if profile.headers else every
+    if profile.headers:
+        return outlined.layout
+    return tuple(c.name for c in profile.columns if c.name not in profile.folder_keys)
 
 
 def _with_vectors(location: str, schema: Schema, column: ColumnProfile, profile: Profile) -> Schema:

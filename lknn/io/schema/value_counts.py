@@ -41,8 +41,8 @@ class ValueCounter:
         elif column.type in (pa.string(), pa.bool_()) or cells.is_numeric(column.type):
             self._add_spelled(profile, pc.utf8_trim_whitespace(column.cast(pa.string())), missing)
         else:
-            profile.other_type = "dates or times" if pa.types.is_temporal(column.type) else None
-            profile.other_type = profile.other_type or f"{column.type} values"
+            is_temporal = pa.types.is_temporal(column.type)
+            profile.other_type = "dates or times" if is_temporal else f"{column.type} values"
 
     def _add_spelled(self, profile: ColumnProfile, text: pa.Array, missing: Sequence[str]) -> None:
         counted = pc.value_counts(text)
