@@ -1,4 +1,4 @@
-"""Users' files, in and out."""
+"""This package finds and reads users' files, and writes their results."""
 
 from lknn.io.discovery import FileFinder, find_files
 from lknn.io.errors import EmptyPartError

@@ -1,4 +1,4 @@
-"""From the files, folders and globs that a user names to the list of a job's inputs."""
+"""This module expands the files, folders and globs that a user names into a job's inputs."""
 
 import glob
 import posixpath
@@ -12,21 +12,23 @@ from lknn.io.errors import reading
 from lknn.io.records import InputFile
 from lknn.io.stamps import TABLE_LOG, Entry, identity, is_folder, stamped
 
-# Hidden files, markers such as _SUCCESS, Office's locks, and a mounted disk's own folder.
+# These prefixes mark hidden files, markers such as _SUCCESS, Office's lock files and a file
+# system's recovery folder.
 SKIPPED_PREFIXES = (".", "_", "~$", "lost+found")
 _DOCUMENT = re.compile(r"readme|licen[cs]e|notes?\b|changelog|report\.json", re.IGNORECASE)
-# Logs with everyday names count only if they hold such a file.
+# A folder with an everyday name counts as a table's log only if it holds a file like this.
 _LOG_ENTRIES = {"metadata": r".*\.metadata\.json(\.gz)?", "snapshot": r"snapshot-\d+"}
 
 
 def find_files(
     patterns: Sequence[str], exclude: Sequence[str] = (), input_format: str | None = None
 ) -> list[InputFile]:
+    """Return the inputs that the patterns name, without descending into the `exclude` folders."""
     return FileFinder(exclude, input_format).find(patterns)
 
 
 def fixed_part(pattern: str) -> str:
-    """The file or folder that a pattern names, or the part of a glob before its first wildcard."""
+    """Return the path that a pattern names, or the folder above a glob's first wildcard."""
     parts = (location := paths.absolute(pattern)).split("/")
     if not glob.has_magic(location) or paths.exists(location):
         return location
@@ -34,7 +36,7 @@ def fixed_part(pattern: str) -> str:
 
 
 class FileFinder:
-    """Finds inputs. `passed_over` gathers the files that it left, though they may hold data."""
+    """A finder lists input files, and notes in `passed_over` skipped ones that may hold data."""
 
     def __init__(self, exclude: Sequence[str] = (), input_format: str | None = None) -> None:
         self._excluded = {identity(paths.absolute(folder)) for folder in exclude}
@@ -42,7 +44,7 @@ class FileFinder:
         self.passed_over: list[str] = []
 
     def find(self, patterns: Sequence[str]) -> list[InputFile]:
-        """The inputs in the order given, and in natural order within a folder or a glob."""
+        """Return each input once, in the order given; a folder or glob is in natural order."""
         if not patterns:
             raise InputError("No input files were given.")
         found: dict[str, InputFile] = {}
@@ -60,7 +62,10 @@ class FileFinder:
         return list(found.values())
 
     def files_in(self, folder: str) -> list[InputFile]:
-        """A folder's inputs, of which there may be none. On S3 an empty one does not exist."""
+        """Return a folder's inputs, of which there may be none.
+
+        S3 has no empty folders, so a missing folder in an existing bucket counts as empty.
+        """
         fs, bucket = paths.filesystem(folder), paths.is_remote(folder) and folder.split("/")[2]
         with reading(folder):
             if fs.isdir(folder):
@@ -85,7 +90,11 @@ class FileFinder:
             raise InputError(f"{location}: no such file or folder. Check the path.")
 
     def _named_folder(self, folder: str) -> Iterator[InputFile]:
-        """One partition of a table, or its `data` folder, holds dead rows as the whole does."""
+        """Return the inputs in a folder that the user named, or the log of a table above it.
+
+        One partition of a table such as Delta Lake's, or its `data` folder, holds deleted rows just
+        as the whole table does.
+        """
         inner = folder
         while (name := posixpath.basename(inner)) == "data" or "=" in name:
             inner = posixpath.dirname(inner)
@@ -94,6 +103,7 @@ class FileFinder:
         return self._walk(folder, frozenset())
 
     def _glob(self, pattern: str) -> Iterator[InputFile]:
+        """Yield the inputs that match a glob, and those in each folder that matches it."""
         entries = paths.filesystem(pattern).glob(pattern, detail=True)
         matches = {_located(name, pattern): entry for name, entry in entries.items()}
         parts = pattern.split("/")
@@ -117,7 +127,9 @@ class FileFinder:
                 yield stamped(location, matches[location])
 
     def _walk(self, folder: str, ancestors: frozenset[str]) -> Iterator[InputFile]:
-        if identity(folder) in ancestors:  # a link back up the tree
+        """Yield the inputs below a folder. A Zarr store or a table with a log counts as one."""
+        # A link that leads back up the tree would make the walk endless.
+        if identity(folder) in ancestors:
             return
         entries = sorted(_entries(folder), key=lambda pair: _natural_key(pair[0]))
         held = [posixpath.basename(location) for location, _ in entries]
@@ -137,7 +149,7 @@ class FileFinder:
                 yield stamped(location, entry)
 
     def _takes(self, location: str) -> bool:
-        """Whether a file that was met in a folder or a glob is an input."""
+        """Return whether a file met in a folder or glob is an input, noting it if in doubt."""
         if (suffix := suffixes.split_name(location)[1]) in suffixes.FORMATS:
             return True
         if suffix in suffixes.COMPANIONS or _DOCUMENT.match(posixpath.basename(location)):
@@ -148,8 +160,11 @@ class FileFinder:
 
 
 def _table_log(folder: str) -> InputFile | None:
-    """The log of a Delta, Iceberg or similar table. It stands as one bad file for the table, so
-    that it holds up no other files."""
+    """Return the log of the Delta Lake, Iceberg or similar table in a folder, if there is one.
+
+    The log stands for the whole table as one unreadable input, so the table holds up no other
+    files.
+    """
     for name in suffixes.TABLE_LOGS:
         try:
             if not paths.filesystem(log := f"{folder}/{name}").isdir(log):
@@ -157,7 +172,8 @@ def _table_log(folder: str) -> InputFile | None:
             pattern = _LOG_ENTRIES.get(name)
             if not pattern or any(re.fullmatch(pattern, entry) for entry in paths.children(log)):
                 return InputFile(log, 0, TABLE_LOG)
-        except PermissionError:  # the user may be allowed only into the folder that they named
+        # The user may be allowed only into the folder that they named.
+        except PermissionError:
             continue
     return None
 
@@ -167,6 +183,8 @@ def _first_wildcard(parts: Sequence[str]) -> int:
 
 
 def _natural_key(location: str) -> list[tuple[list[str | int], str]]:
+    """Return a sort key that ignores letter case and puts part2 before part10."""
+
     def runs(name: str) -> list[str | int]:
         parts = re.split(r"([0-9]+)", name.casefold())
         return [int(part) if at % 2 else part for at, part in enumerate(parts)]
@@ -175,11 +193,16 @@ def _natural_key(location: str) -> list[tuple[list[str | int], str]]:
 
 
 def _located(name: str, beside: str) -> str:
+    """Turn a name from an fsspec listing into a location on the same file system as `beside`."""
     return ("s3://" if paths.is_remote(beside) else "") + name.rstrip("/")
 
 
 def _entries(folder: str) -> Iterator[tuple[str, Entry]]:
-    """On S3 a file and a folder can share a name, and a doubled slash makes a folder of none."""
+    """Yield the location and the fsspec entry of each child of a folder.
+
+    On S3 a file and a folder can share a name, and a doubled slash makes a folder with an empty
+    name.
+    """
     for entry in paths.filesystem(folder).ls(folder, detail=True):
         if (location := _located(entry["name"], folder)) != folder:
             yield location, entry
@@ -188,7 +211,10 @@ def _entries(folder: str) -> Iterator[tuple[str, Entry]]:
 
 
 def _after_doubled_slash(folder: str) -> dict[str, Entry]:
-    """s3fs cannot list these by themselves, only find every key below them."""
+    """Return the children of `folder//` on S3 that are or hold data files.
+
+    s3fs cannot list such a folder, so they are derived from all the keys below it.
+    """
     found: dict[str, Entry] = {}
     for key, entry in paths.filesystem(folder).find(folder, prefix="/", detail=True).items():
         location, name = f"s3://{key}", key.rpartition("/")[2]

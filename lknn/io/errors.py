@@ -1,4 +1,4 @@
-"""What readers say when a user's file cannot be read."""
+"""These are the errors and messages for a user's file that cannot be read."""
 
 import errno
 import importlib
@@ -15,7 +15,11 @@ _NOT_THE_FILES_FAULT = {errno.EIO, errno.EBUSY, errno.ESTALE, errno.EMFILE, errn
 
 
 class BadCellError(Exception):
-    """A value that does not fit its column. Whoever knows the file says where it lies."""
+    """A value does not fit its column.
+
+    `row` counts from the start of the array that was being converted. The caller knows the file,
+    and turns this into an error that says where the value lies.
+    """
 
     def __init__(self, row: int, cause: str) -> None:
         super().__init__(cause)
@@ -23,18 +27,22 @@ class BadCellError(Exception):
 
 
 class EmptyPartError(InputError):
-    """A whole Parquet file of no rows, as Spark and Dask write for an empty partition."""
+    """A valid Parquet or Arrow file has no rows, as Spark and Dask write for an empty partition."""
 
 
 def shown(value: object) -> str:
-    """A user's value, short and with control characters escaped."""
+    """Quote a user's value for a message, shortened and with control characters escaped."""
     text = str(value)
     return repr(text if len(text) <= SHOWN_CHARACTERS else text[:SHOWN_CHARACTERS] + "...")
 
 
 @contextmanager
 def reading(location: str) -> Iterator[None]:
-    """Blame the file for whatever a parsing library raises: they share no base class."""
+    """Turn whatever a parsing library raises into an `InputError` that names the file.
+
+    The libraries' errors share no base class, so all are caught. Faults of the network or the
+    machine pass through unchanged.
+    """
     try:
         yield
     except (LknnError, MemoryError, ConnectionError, TimeoutError):
@@ -57,6 +65,7 @@ def reading(location: str) -> Iterator[None]:
 
 
 def import_extra(module: str, extra: str, location: str) -> ModuleType:
+    """Import an optional package, or say which of lknn's extras the file at `location` needs."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -70,6 +79,7 @@ def no_rows(location: str, kind: type[InputError] = InputError) -> InputError:
 
 
 def check_width(location: str, width: int) -> None:
+    """Refuse a file that has no feature columns or too many."""
     if width == 0:
         raise InputError(
             f"{location} has no feature columns. Check --features, --ignore and --delimiter."

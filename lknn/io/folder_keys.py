@@ -1,4 +1,4 @@
-"""Hive's partitions: a folder named `region=north` gives every row below it that column."""
+"""In Hive partitioning, a folder named `region=north` gives every row below it that column."""
 
 import re
 from urllib.parse import unquote
@@ -11,7 +11,7 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def folder_keys(location: str) -> dict[str, str | None]:
-    """The keys of all the folders above a file. A nearer folder overrides a farther one."""
+    """Return the keys of all the folders above a file. A nearer folder overrides a farther one."""
     if _MATERIALIZED.search(location):
         return {}
     matches = filter(None, map(_KEY.fullmatch, location.split("/")[:-1]))

@@ -1,4 +1,4 @@
-"""Python objects as NumPy arrays and Arrow data."""
+"""These functions convert objects in memory to NumPy arrays and Arrow data."""
 
 import contextlib
 import json
@@ -13,31 +13,33 @@ from lknn.io.errors import shown
 from lknn.io.readers.vectors import is_vector_type
 from lknn.io.records import TEXT
 
-# Dask's tasks for the shuffles that give rows in the order in which they happen to arrive.
+# Dask's shuffle tasks with these names give rows in the order in which they happen to arrive.
 _UNORDERED_TASKS = ("zpartd", "shuffle-transfer", "hash-join-transfer")
 
 
 def is_lazy(data: Any) -> bool:
+    """Return whether the data is a Dask collection."""
     return hasattr(data, "__dask_graph__")
 
 
 def is_frame(data: Any) -> bool:
-    """Whether it is a pandas or a Dask frame."""
+    """Return whether the data is a pandas or a Dask frame."""
     return hasattr(data, "columns") and hasattr(data, "iloc")
 
 
 def as_stream(data: Any) -> pa.RecordBatchReader | None:
-    """Any library's table, through the Arrow stream interface. None if it is not a table."""
+    """Return any library's table as an Arrow stream, or None if the data is not a table."""
     if is_frame(data):
         return from_pandas(data).to_reader()
     if hasattr(data, "__arrow_c_stream__") and getattr(data, "ndim", 2) != 1:
-        with contextlib.suppress(pa.ArrowInvalid):  # a lone column is a stream too
+        # A lone column has the stream interface too, and fails here.
+        with contextlib.suppress(pa.ArrowInvalid):
             return pa.RecordBatchReader.from_stream(data)
     return None
 
 
 def as_array(data: Any) -> Any:
-    """A NumPy array, or a Dask array whose chunk sizes are known."""
+    """Return the data as a NumPy array, or as a Dask array whose chunk sizes are known."""
     if not is_lazy(data):
         return _unmasked(data)
     import dask
@@ -57,7 +59,10 @@ def as_array(data: Any) -> Any:
 
 
 def as_column(name: str, values: Any, data: Any, rows: int | None) -> Any:
-    """Values to be matched by position to the `rows` of `data`, if those are counted yet."""
+    """Return `values` as a 1-D array that can be matched by position to the rows of `data`.
+
+    `rows` is the number of those rows, or None if they have not been counted yet.
+    """
     if unordered_steps(data) or unordered_steps(values):
         raise InputError(
             f"{shown(name)} cannot be matched to rows by position: a Dask merge or shuffle orders "
@@ -77,7 +82,7 @@ def require_one_each(name: str, shape: tuple[int, ...], rows: int) -> None:
 
 
 def as_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
-    """Mixed Python objects, intervals and the like are read as a CSV of them would be."""
+    """Convert a column to Arrow. Mixed objects, intervals and the like become text, as in a CSV."""
     if values.dtype == TEXT:
         values = values.astype(object)
     with contextlib.suppress(pa.ArrowException, OverflowError):
@@ -95,21 +100,24 @@ def partition_lengths(partitioned: Any) -> list[int]:
 
 
 def unordered_steps(data: Any) -> int:
+    """Count the steps of a Dask graph that may order the rows differently on each run."""
     keys = data.__dask_graph__() if is_lazy(data) else ()
     names = {str(key[0] if isinstance(key, tuple) else key) for key in keys}
     return sum(name.startswith(_UNORDERED_TASKS) for name in names)
 
 
 def _unmasked(data: Any) -> np.ndarray:
-    """A masked value is a missing one."""
+    """Return the data as a NumPy array, with NaN or None for each masked or null value."""
     if not np.ma.isMaskedArray(data):
         array = np.asarray(data)
         if array.ndim == 1 and array.dtype.kind == "f" and _is_column(data):
             column = pa.chunked_array(data)
-            if pa.types.is_integer(column.type):  # whose nulls made NumPy round the others
+            # Nulls made NumPy turn these integers into floats, which may round them.
+            if pa.types.is_integer(column.type):
                 return np.array(column.to_pylist(), object)
         return array
-    if data.ndim == 1 and data.dtype.kind != "f":  # labels and ids, which must not be rounded
+    # Labels and ids must not be rounded, so they become objects and not floats.
+    if data.ndim == 1 and data.dtype.kind != "f":
         return np.where(np.ma.getmaskarray(data), np.array(None), data.data.astype(object))
     return np.ma.filled(data.astype(np.promote_types(data.dtype, np.float32)), np.nan)
 
@@ -119,7 +127,10 @@ def _is_column(data: Any) -> bool:
 
 
 def from_pandas(frame: Any) -> pa.Table:
-    """pandas' own stream fails on a column of mixed objects, even one that a job would ignore."""
+    """Convert a pandas frame to Arrow column by column, keeping its named index levels.
+
+    pandas' own stream fails on a column of mixed objects, even one that a job would ignore.
+    """
     own = list(map(str, frame.columns))
     indexes = {
         str(name): frame.index.get_level_values(level)

@@ -1,4 +1,4 @@
-"""Writing objects in memory as files, so that jobs have one kind of input."""
+"""This module writes objects in memory as files, so that jobs have only one kind of input."""
 
 import contextlib
 import json
@@ -61,9 +61,10 @@ def materialize(
 
 
 def name_the_data(message: str, folder: str) -> str:
-    """A message about the files that `materialize` wrote under `folder`, as one about the object.
+    """Rewrite a message about the files under `folder` as one about the object in memory.
 
-    Each file's name ends in the number of its first row, so rows can be counted from the top.
+    `materialize` ends each file's name with the number of its first row, so a row of a file can be
+    turned into a row of the object.
     """
 
     def renamed(match: re.Match[str]) -> str:
@@ -87,8 +88,8 @@ def _refuse_clash(names: list[str], extra: Mapping[str, Any]) -> None:
 
 
 def _tables(stream: pa.RecordBatchReader) -> Iterator[pa.Table]:
-    """The stream's rows, in tables of a size that suits one task."""
-    # A slice of a view would be written with all the text of the whole column.
+    """Regroup the stream's rows into tables of a size that suits one task."""
+    # A slice of a string view would be written with all the text of the whole column.
     plain = [
         f.with_type(pa.large_string()) if f.type == pa.string_view() else f for f in stream.schema
     ]
@@ -106,6 +107,7 @@ def _tables(stream: pa.RecordBatchReader) -> Iterator[pa.Table]:
 
 
 def _write_table(table: pa.Table, extra: Mapping[str, np.ndarray], location: str) -> str:
+    """Write a table and its `extra` columns as an Arrow stream file, and return its location."""
     indexes = (table.schema.pandas_metadata or {}).get("index_columns", [])
     # Labels taken from a frame's index come with its name, and then stand in for it.
     table = table.drop_columns([n for n in extra if n in indexes and n in table.column_names])
@@ -127,7 +129,7 @@ def _write_table(table: pa.Table, extra: Mapping[str, np.ndarray], location: str
 
 
 def _copies(table: pa.Table, values: pa.ChunkedArray) -> Iterator[str]:
-    """The columns that hold just these values."""
+    """Yield the names of the columns that equal `values`, comparing a few rows first for speed."""
     given = cells.decoded(values)
     for name, column in zip(table.column_names, table.columns, strict=True):
         with contextlib.suppress(pa.ArrowException):
@@ -144,6 +146,7 @@ def _write_partition(frame: Any, extra: Mapping[str, np.ndarray], location: str)
 
 
 def _write_partitions(frame: Any, folder: str, extra: Mapping[str, Any]) -> list[str]:
+    """Write each partition of a Dask frame as a file, and return the files in row order."""
     import dask
 
     lengths, columns = partition_lengths(frame), {}
@@ -155,7 +158,8 @@ def _write_partitions(frame: Any, folder: str, extra: Mapping[str, Any]) -> list
             columns[name] = as_column(name, values, frame, sum(lengths))
     writes: list[Any] = []
     for part, length, stop in zip(frame.to_delayed(), lengths, accumulate(lengths), strict=True):
-        # One that was empty is written too: `set_index` may cut elsewhere the second time.
+        # A partition that was empty is written too, because `set_index` may cut elsewhere when the
+        # frame is computed again.
         slices = {name: column[stop - length : stop] for name, column in columns.items()}
         location = f"{folder}/{len(writes)}-{stop - length}.arrows"
         writes.append(dask.delayed(_write_partition)(part, slices, location))
@@ -163,9 +167,10 @@ def _write_partitions(frame: Any, folder: str, extra: Mapping[str, Any]) -> list
 
 
 def _joined(frame: Any, series: Any, name: str, lengths: list[int]) -> Any:
-    """The frame with a series of its own, or None for any other values.
+    """Add a Dask series that derives from the frame as a column; return None for other values.
 
-    Computed apart, each would run their merge or shuffle for itself, in another row order.
+    If the two were computed apart, each would run their shared merge or shuffle for itself and get
+    a different row order.
     """
     import dask.dataframe
 
@@ -189,18 +194,23 @@ def _as_stored_text(values: np.ndarray) -> np.ndarray:
 
 
 def _storable(column: Any) -> Any:
-    """Zarr holds no Python objects: they become numbers if they all are, else text."""
+    """Convert a column to a type that Zarr holds: numbers if all the values are, or else text.
+
+    A lazy column of objects always becomes text, because its values have not been seen.
+    """
     if column.dtype.kind in "biuf":
         return column
     if is_lazy(column):
         return column.map_blocks(_as_stored_text, meta=np.empty(0, object))
     array = as_arrow(column)
     typed = array.to_numpy(zero_copy_only=False)
-    rounded = pa.types.is_integer(array.type) and array.null_count  # into floats, for the NaN
+    # Integers with nulls have become floats, which may have rounded them.
+    rounded = pa.types.is_integer(array.type) and array.null_count
     return typed if typed.dtype.kind in "biuf" and not rounded else _as_stored_text(column)
 
 
 def _write_array(data: Any, location: str, extra: Mapping[str, Any]) -> str:
+    """Write an array and its `extra` columns as a Zarr group, and return its location."""
     import zarr
 
     try:
@@ -228,7 +238,8 @@ def _write_array(data: Any, location: str, extra: Mapping[str, Any]) -> str:
         dtype = array.dtype if array.dtype.kind in "biuf" else TEXT
         target = create_array(group, name, array.shape, chunks, dtype)
         if is_lazy(array):
-            lazy.append(array.rechunk(chunks))  # two tasks must never write to one chunk
+            # Dask's chunks must match Zarr's, so that two tasks never write to one chunk.
+            lazy.append(array.rechunk(chunks))
             targets.append(target)
         else:
             target[:] = array

@@ -1,4 +1,4 @@
-"""What the readers hand to the rest of lknn, whatever the file's format."""
+"""These records are what the readers hand to the rest of lknn, whatever the file's format."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,10 +12,11 @@ TEXT = np.dtypes.StringDType()
 
 @dataclass(frozen=True)
 class InputFile:
-    """A user's file, or a Zarr folder. When its content changes, so does `stamp` or `touched`.
+    """This is a user's file or Zarr folder, as it was when it was found.
 
-    `stamp` is its size with its time of writing or its ETag. `touched` follows a local file's time
-    of change, which a move to another disk or a new owner also changes.
+    When its content changes, so does `stamp` or `touched`. `stamp` comes from its size and its
+    modification time or ETag. `touched` follows a local file's ctime, which a move to another disk
+    or a new owner also changes.
     """
 
     location: str
@@ -26,16 +27,18 @@ class InputFile:
 
 @dataclass(frozen=True)
 class Column:
+    """This is one feature column of a table. A flag holds yes or no."""
+
     name: str
     kind: Literal["number", "flag", "category"]
 
 
 @dataclass(frozen=True)
 class Schema:
-    """How the training files were read, and so how every query file must be.
+    """A schema says how the training files were read, and so how every query file must be.
 
-    A table has `columns`; vectors (an array or a list column) have none, and `vectors` names
-    where they were found. `width` is the width of `Batch.numbers`.
+    A table has `columns`. Vectors (an array or a list column) have none, and `vectors` names the
+    array or column that held them. `width` is the width of `Batch.numbers`.
     """
 
     width: int
@@ -46,25 +49,28 @@ class Schema:
     id: str | None = None
     label_type: ValueType = "string"
     id_type: ValueType = "string"
-    # Every column of the training table, in order: it names those of a file with no header.
+    # This lists all the training table's columns in order, to name those of a file with no header.
     layout: tuple[str, ...] = ()
     # The build's --decimal holds for later files only if they have the training table's delimiter.
     delimiter: str | None = None
     decimal: str | None = None
-    # Whether the labels came from text, in which 1 and True stand for a number and a flag.
+    # Labels that came from a text file have no type, so 1 and True may stand for a number and a
+    # flag.
     untyped_labels: bool = False
-    # Whether the labels are numbers, among which a word such as NA can only mean a missing one.
+    # Among labels that are numbers, a word such as NA can only mean a missing label.
     numbered_labels: bool = False
-    # (position in `Batch.numbers`, integer): taken off a column whose integers float64 would round.
+    # Each pair is a position in `Batch.numbers` and an integer to subtract from that column, whose
+    # values float64 would otherwise round.
     offsets: tuple[tuple[int, int], ...] = ()
-    # (category column, lower-case word): such as NA, where the training rows have it as a value.
+    # Each pair is a category column and a lower-case word, such as "na", that usually means a
+    # missing value but is a category in the training rows.
     literal_words: tuple[tuple[str, str], ...] = ()
-    # Columns that are no features, since they name the rows too or repeat the label.
+    # These columns are not features, because they are further ids or copies of the answers.
     left_out: tuple[str, ...] = ()
 
     @property
     def numbers(self) -> tuple[Column, ...]:
-        """The table columns in `Batch.numbers`, in order."""
+        """Return the table columns that make up `Batch.numbers`, in order."""
         return tuple(column for column in self.columns if column.kind != "category")
 
     @property
@@ -79,7 +85,7 @@ class Schema:
 
 @dataclass(frozen=True)
 class Coded:
-    """Text values as int32 positions in `names`; -1 where the value is missing."""
+    """This holds text values as int32 positions in `names`, with -1 for a missing value."""
 
     codes: np.ndarray
     names: tuple[str, ...]
@@ -87,11 +93,11 @@ class Coded:
 
 @dataclass(frozen=True)
 class Batch:
-    """Consecutive data rows of one file.
+    """A batch holds consecutive data rows of one file.
 
-    `numbers` is C-ordered (rows, width), at the file's own precision, with NaN for a missing
-    value and 0 or 1 for a flag. `targets` is float64 with NaN for a missing value. `ids` is a
-    string array. The last three are None where the file lacks that column.
+    `numbers` is C-ordered (rows, width), at the file's own precision, with NaN for a missing value
+    and 0 or 1 for a flag. `targets` is float64 with NaN for a missing value. `ids` is a string
+    array. `labels`, `targets` and `ids` are None where the file lacks that column.
     """
 
     numbers: np.ndarray

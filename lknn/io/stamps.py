@@ -1,4 +1,4 @@
-"""Telling whether a file has changed, and whether its writer has finished."""
+"""These functions tell whether a file has changed, and whether its writer has finished."""
 
 import hashlib
 import math
@@ -18,7 +18,7 @@ DANGLING = "a link to nothing"
 
 
 def identity(location: str) -> str:
-    """The same string for every path that leads to one file."""
+    """Return a string that is the same for every path that leads to one file."""
     return location if paths.is_remote(location) else os.path.realpath(location)
 
 
@@ -27,7 +27,10 @@ def is_folder(location: str, entry: Entry) -> bool:
 
 
 def stamped(location: str, entry: Entry | None = None) -> InputFile:
-    """A file or a Zarr folder as it is now. `entry` saves a request where a listing has it."""
+    """Record a file or a Zarr folder as it is now.
+
+    Passing the `entry` from a folder listing saves a request.
+    """
     fs = paths.filesystem(location)
     entry = entry or fs.info(location)
     if is_folder(location, entry):
@@ -37,7 +40,8 @@ def stamped(location: str, entry: Entry | None = None) -> InputFile:
         return InputFile(location, size, _hashed(stamps), _touched(location, sorted(entries)))
     if entry.get("islink"):
         if not os.path.exists(location):
-            return InputFile(location, 0, DANGLING)  # a bad file, not a bad folder
+            # A broken link must fail as one bad file, and not fail its whole folder.
+            return InputFile(location, 0, DANGLING)
         with reading(location):
             entry = fs.info(identity(location))
     touched = _touched(location, [location, *linked_files(location)])
@@ -45,6 +49,7 @@ def stamped(location: str, entry: Entry | None = None) -> InputFile:
 
 
 def is_unchanged(file: InputFile) -> bool:
+    """Return whether the file is still as it was when it was stamped."""
     if file.stamp == TABLE_LOG:
         return True
     if file.stamp == DANGLING:
@@ -56,7 +61,7 @@ def is_unchanged(file: InputFile) -> bool:
 
 
 def content_digest(location: str) -> str:
-    """A hash of all that a file or a folder holds. On S3 the ETags stand for the content."""
+    """Hash all that a file or a folder holds. On S3 the ETags stand for the content."""
     if paths.is_remote(location):
         entries = paths.filesystem(location).find(location, detail=True)
         return _hashed(_stamp(entry) for _, entry in sorted(entries.items()))
@@ -68,23 +73,26 @@ def content_digest(location: str) -> str:
 
 
 def has_settled(file: InputFile, seconds: float) -> bool:
-    """Whether writers have left it alone for so long."""
+    """Return whether nothing has written to the file for that many seconds."""
     return time.time() - _last_written(file) >= seconds
 
 
 def last_touched(file: InputFile) -> float:
-    """The latest time of change among a local input's files."""
+    """Return the latest ctime among a local input's files."""
     return max((os.stat(name).st_ctime for name in _local_files(file.location)), default=0.0)
 
 
 def _last_written(file: InputFile) -> float:
-    """When a writer last touched it; long ago for an S3 object, which appears only when whole."""
+    """Return when the input was last written to, or infinity if part of it has just vanished.
+
+    A single S3 object gives 0, because it appears only once it is whole.
+    """
     fs = paths.filesystem(file.location)
     if paths.is_remote(file.location):
         chunks = [] if fs.isfile(file.location) else fs.find(file.location, detail=True).values()
         return float(max((chunk["LastModified"].timestamp() for chunk in chunks), default=0))
     try:
-        # A copy can bring along a time of writing from the future, but not a time of change.
+        # A copied file can have an mtime in the future, but not such a ctime.
         stats = map(os.stat, _local_files(file.location))
         return max((min(stat.st_mtime, stat.st_ctime) for stat in stats), default=0.0)
     except FileNotFoundError:
@@ -92,6 +100,7 @@ def _last_written(file: InputFile) -> float:
 
 
 def _local_files(location: str) -> list[str]:
+    """List the files that make up a local input, including those that an HDF5 file links to."""
     own = sorted(paths.filesystem(location).find(identity(location)))
     return [*own, *linked_files(location)]
 
@@ -101,7 +110,7 @@ def _stamp(entry: Entry) -> str:
 
 
 def _touched(location: str, names: Iterable[str]) -> str:
-    """`cp -p` keeps a file's time of writing, but no program can set its time of change."""
+    """Hash local files' ctimes. `cp -p` preserves an mtime, but no program can set a ctime."""
     if paths.is_remote(location):
         return ""
     return _hashed(str(os.stat(name).st_ctime_ns) for name in names if os.path.exists(name))

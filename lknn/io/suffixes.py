@@ -1,4 +1,4 @@
-"""Which format a file has, told from its name or by `--input-format`."""
+"""This module tells a file's format from its name or from `--input-format`."""
 
 import posixpath
 from typing import get_args
@@ -39,7 +39,7 @@ FORMATS_BY_REQUEST = {
     **dict.fromkeys((".test", ".testing", ".tes", ".tst", ".val", ".valid"), "delimited"),
     ".json": "jsonl",
 }
-# What lies beside data without being data. A search passes these over and says nothing.
+# These files lie beside data without being data, so discovery skips them silently.
 COMPANIONS = {
     *(".md", ".rst", ".pdf", ".html", ".doc", ".docx", ".names", ".info", ".log"),
     *(".png", ".jpg", ".svg", ".py", ".r", ".sh", ".ipynb", ".toml", ".yaml", ".yml", ".ini"),
@@ -49,7 +49,7 @@ COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 TEXT_FORMATS = ("delimited", "jsonl", "arff")
 TABLE_FORMATS = (*TEXT_FORMATS, "xlsx", "parquet", "arrow")
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
-# The folder in which each kind of table records which of its files are live.
+# Each kind of table keeps a log folder that records which of its files are live.
 TABLE_LOGS = {
     "_delta_log": "a Delta Lake",
     ".hoodie": "a Hudi",
@@ -60,7 +60,10 @@ SUPPORTED = "CSV, TSV, JSON Lines, ARFF, xlsx, Parquet, Arrow, npy, npz, Zarr, H
 
 
 def split_name(location: str) -> tuple[str, str, str | None]:
-    """The stem, the lower-case suffix and the compression: a.CSV.gz is a, .csv and gzip."""
+    """Return the stem, the lower-case suffix and the compression.
+
+    For example, a.CSV.gz gives a, .csv and gzip.
+    """
     stem, suffix = posixpath.splitext(location)
     compression = COMPRESSIONS.get(suffix.lower())
     if compression:
@@ -69,12 +72,17 @@ def split_name(location: str) -> tuple[str, str, str | None]:
 
 
 def suffix_of(location: str, input_format: str | None) -> str:
-    """The file's own suffix, or that of `input_format` where its own does not settle a format."""
+    """Return the file's suffix if it is in `FORMATS`, or else that of any `input_format`."""
     suffix = split_name(location)[1]
     return f".{input_format}" if input_format and suffix not in FORMATS else suffix
 
 
 def format_of(location: str, input_format: str | None = None) -> str:
+    """Return the name of the input's format, which is one of the values of `FORMATS`.
+
+    An unknown suffix, a compressed binary file and the log of a table such as Delta Lake's are
+    refused.
+    """
     folder, name = posixpath.split(location)
     if split_name(location)[1] not in FORMATS and paths.filesystem(location).isdir(location):
         if any(paths.exists(f"{location}/{marker}") for marker in ZARR_MARKERS):

@@ -1,4 +1,4 @@
-"""Weka's ARFF files: declared attributes, then dense or sparse rows.
+"""This module reads Weka's ARFF files, which declare attributes and then list dense or sparse rows.
 
 SciPy's reader is not used: it loads a whole file, and refuses text attributes and sparse rows.
 """
@@ -17,11 +17,14 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\S.*)", re.IGNORECASE)
 _VALUE = re.compile(rf"((?:\d+\s+)?(?:{_QUOTED})|[^,]*?)\s*,\s*")
 _COMMENT = re.compile(rf"({_QUOTED})|\s%.*")
-_MOST_CELLS = 1 << 20  # in a chunk; a block of sparse rows can stand for far more than it holds
+# The cells in a chunk are limited, because sparse rows can stand for far more than they hold.
+_MOST_CELLS = 1 << 20
 Row = list[str | None]
 
 
 class ArffTable(Table):
+    """This is an ARFF file. Its values are read as text, and nominal attributes are categories."""
+
     encoding: str
 
     def __init__(self, location: str, options: ReadOptions) -> None:
@@ -39,6 +42,10 @@ class ArffTable(Table):
             self._first_data_line = lines.line
 
     def _declare(self, name: str, kind: str) -> None:
+        """Add an attribute as a column.
+
+        Where a sparse row leaves it out, its value is 0 or the first of its nominal values.
+        """
         if nominal := kind.startswith("{"):
             self.categories.add(len(self.names))
         self._unlisted.append(_value(_split(kind[1 : kind.rfind("}")])[0]) if nominal else "0")
@@ -58,6 +65,7 @@ class ArffTable(Table):
         return Chunk(len(rows), columns, lambda row: f"line {lines[row][0]}")
 
     def _row(self, line: int, text: str) -> Row:
+        """Split a dense or sparse data line into one value for each attribute."""
         width = len(self._unlisted)
         if "%" in text:
             text = _COMMENT.sub(lambda match: match[1] or "", text).strip()
@@ -84,6 +92,7 @@ def _split(text: str) -> list[str]:
 
 
 def _value(cell: str) -> str | None:
+    """Unquote a cell, or return None if it is missing."""
     if len(cell) > 1 and cell[0] == cell[-1] and cell[0] in "'\"":
         return re.sub(r"\\(.)", r"\1", cell[1:-1])
     return None if cell in ("?", "") else cell

@@ -1,4 +1,4 @@
-"""Files of arrays: one bare array, or several under names."""
+"""This module reads files that hold one bare array, or several arrays under names."""
 
 import math
 import zipfile
@@ -27,7 +27,7 @@ IsStored = Callable[[Array, int], bool]  # whether any of that row of the array 
 
 
 class Arrays:
-    """The arrays of an open file. A bare array goes by the name X."""
+    """This gives checked access to the arrays of an open file. A bare array is named X."""
 
     def __init__(
         self, location: str, members: dict[str, Array], is_stored: IsStored | None
@@ -40,7 +40,11 @@ class Arrays:
         self._names = Names(location, self._listed, "array")
 
     def features(self, wanted: str | None, training: bool, required: bool = False) -> str:
-        """The name of the array that holds the rows."""
+        """Return the name of the array that holds the feature vectors.
+
+        If `required` is set, a `wanted` array must exist. Otherwise the fallbacks are X, the train
+        or test array of ann-benchmarks, and the only array of two or more dimensions.
+        """
         if wanted is not None and required:
             return self._listed[self._names.require(wanted, "--features")]
         candidates = [wanted or FEATURES, FEATURES]
@@ -57,7 +61,7 @@ class Arrays:
         return self._listed[self._names.require(wanted or FEATURES, purpose)]
 
     def shape(self, name: str) -> tuple[int, int]:
-        """Rows and width. An array of more dimensions, such as images, is flattened by row."""
+        """Return a feature array's rows and width, flattening further dimensions as of images."""
         array = self.members[name]
         if array.dtype.kind not in "biuf":
             raise InputError(
@@ -71,7 +75,11 @@ class Arrays:
         return array.shape[0], width
 
     def role(self, wanted: str | None, option: str, required: bool, rows: int) -> str | None:
-        """The name of the label, target or id array, checked to hold one value a row."""
+        """Return the name of the label, target or id array, which must have one value a row.
+
+        A folder key can stand in for the array. The result is None if none is wanted, or if it is
+        absent and not `required`.
+        """
         if wanted in self._keys and self._names.find(wanted) is None:
             return wanted
         position = self._names.find_role(wanted, option, required)
@@ -88,6 +96,7 @@ class Arrays:
         return name
 
     def vectors(self, name: str, start: int, stop: int) -> np.ndarray:
+        """Read a range of rows as a writable, C-ordered, native-endian (rows, width) array."""
         values = np.asarray(self.members[name][start:stop]).reshape(stop - start, -1)
         self._require_stored(name, start, values)
         dtype = values.dtype.newbyteorder("=")
@@ -98,7 +107,10 @@ class Arrays:
         return np.require(values, dtype, ["C", "W", "A"])
 
     def _require_stored(self, name: str, start: int, values: np.ndarray) -> None:
-        """Rows that a writer never reached read as the fill value. Only such rows are looked up."""
+        """Refuse rows that were never written, which would otherwise read as the fill value.
+
+        Only rows that hold nothing but that value are looked up in the store.
+        """
         if self._is_stored is None:
             return
         array, step = self.members[name], self.chunk_rows(name)
@@ -111,8 +123,11 @@ class Arrays:
                 raise self._absent(name, row)
 
     def _require_finished(self, name: str, rows: int) -> None:
-        """Labels often have chunks of nothing but class 0, which Zarr does not store. But those
-        at the end were never written, if the last stored chunk shows no such class."""
+        """Refuse a label, target or id array whose last chunks were never written.
+
+        Labels often have chunks of nothing but class 0, which Zarr does not store. So absent chunks
+        at the end count as unwritten only if the last stored chunk has no such value.
+        """
         array, step = self.members[name], self.chunk_rows(name)
         if self._is_stored is None or array.dtype.kind not in "iuf" or not array.chunks:
             return
@@ -130,6 +145,7 @@ class Arrays:
         )
 
     def column(self, name: str, start: int, stop: int) -> pa.Array:
+        """Read a range of a label, target or id array, or of a folder key, as an Arrow array."""
         if name not in self.members:
             return pa.repeat(pa.scalar(self._keys[name], pa.string()), stop - start)
         values = np.asarray(self.members[name][start:stop]).reshape(-1)
@@ -141,7 +157,7 @@ class Arrays:
         return cells.value_type(self.column(name, 0, 1).type) if name else "string"
 
     def chunk_rows(self, name: str) -> int:
-        """The rows that are decompressed together."""
+        """Return the number of rows that are decompressed together."""
         chunks = getattr(self.members[name], "chunks", None)
         return chunks[0] if chunks else 1
 
@@ -152,6 +168,7 @@ def _fill_value(array: Array) -> Any:
 
 @contextmanager
 def open_arrays(location: str, options: ReadOptions) -> Iterator[Arrays]:
+    """Open a Zarr, HDF5, npy, npz or vecs input, and close it when the block ends."""
     kind = format_of(location, options.input_format)
     if kind != "zarr" and paths.filesystem(location).size(location) == 0:
         raise no_rows(location)
@@ -168,6 +185,7 @@ def open_arrays(location: str, options: ReadOptions) -> Iterator[Arrays]:
 
 
 def _plain_members(location: str, suffix: str, cleanup: ExitStack) -> dict[str, Array]:
+    """Open the arrays of an npy, npz or vecs file by name. `cleanup` closes their streams."""
     fs = paths.filesystem(location)
     stream = cleanup.enter_context(fs.open(location, "rb", block_size=1 << 20))
     if suffix == ".npy":
@@ -188,6 +206,7 @@ def _open_archive(stream: IO[bytes]) -> zipfile.ZipFile:
     try:
         return zipfile.ZipFile(stream)
     except zipfile.BadZipFile as error:
-        if isinstance(error.__context__, OSError):  # zipfile blames the file for a failed read
+        # zipfile blames the file for a failed read, which may be the network's fault.
+        if isinstance(error.__context__, OSError):
             raise error.__context__ from None
         raise

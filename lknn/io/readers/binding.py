@@ -1,4 +1,4 @@
-"""Finding the training schema's columns in one table file."""
+"""This module finds the training schema's columns in one table file."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from lknn.io.records import Schema
 
 @dataclass(frozen=True)
 class Binding:
-    """Positions among the file's columns."""
+    """A binding gives the position of each of the schema's columns among those of one file."""
 
     label: int | None
     target: int | None
@@ -27,17 +27,22 @@ class Binding:
 
     @property
     def positions(self) -> list[int]:
+        """Return the positions of all the columns that must be read, in ascending order."""
         used = {self.label, self.target, self.id, self.vectors, *self.numbers, *self.categories}
         return sorted(at for at in used if at is not None)
 
     @property
     def parsed(self) -> frozenset[int]:
-        """The columns that are needed only as numbers."""
+        """Return the columns that are needed only as numbers, so that a reader may parse them."""
         wanted = {at for at in (*self.numbers, self.target) if at is not None}
         return frozenset(wanted - self.flags - {self.label, self.id})
 
 
 def bind(table: Table, schema: Schema, training: bool) -> Binding:
+    """Find the schema's columns in a table, by name or, if it has no header, by position.
+
+    The label, target and id are required only if `training` is set.
+    """
     if isinstance(table, JsonLinesTable):
         _expect_keys(table, schema, training)
     listed = list(table.names)
@@ -71,7 +76,10 @@ def bind(table: Table, schema: Schema, training: bool) -> Binding:
 
 
 def _expect_keys(table: JsonLinesTable, schema: Schema, training: bool) -> None:
-    """A key may first appear on any line. Among training files, it may be in other files only."""
+    """Tell a JSON Lines table of the keys that it may have beyond those in its first block.
+
+    A key may first appear on any line. Among training files, it may be in other files only.
+    """
     wanted = [column.name for column in schema.columns] if training or table.is_long else []
     if table.is_long:
         wanted += filter(None, (schema.label, schema.target, schema.id))
@@ -83,6 +91,7 @@ def _expect_keys(table: JsonLinesTable, schema: Schema, training: bool) -> None:
 def _bind_vectors(
     table: Table, schema: Schema, names: Names, listed: list[str], binding: Binding
 ) -> Binding:
+    """Bind a schema of vectors to one list column, or else to as many columns as it is wide."""
     taken = {binding.label, binding.target, binding.id, *table.indexes, *table.folder_keys}
     rest = [at for at, name in enumerate(listed) if at not in taken and not is_unnamed(name)]
     sample = table.sample(rest)

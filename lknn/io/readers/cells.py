@@ -1,4 +1,4 @@
-"""Turning one Arrow column into numbers, flags or text."""
+"""These functions turn one Arrow column into numbers, flags or text."""
 
 import contextlib
 import re
@@ -31,7 +31,7 @@ def is_numeric(kind: pa.DataType) -> bool:
 
 
 def value_type(kind: pa.DataType) -> ValueType:
-    """The type to which labels or ids of this kind can be cast back from text."""
+    """Return the type to which labels or ids of this Arrow type can be cast back from text."""
     if pa.types.is_dictionary(kind):
         return value_type(kind.value_type)
     if pa.types.is_integer(kind):
@@ -42,7 +42,7 @@ def value_type(kind: pa.DataType) -> ValueType:
 
 
 def decoded(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """One contiguous array, with no dictionary and with one type for all text."""
+    """Return a column as one contiguous array, with no dictionary and one type for all text."""
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, pa.DictionaryArray):
@@ -55,7 +55,7 @@ def decoded(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def without(column: pa.Array, na_values: Collection[str]) -> pa.Array:
-    """The column with a null in place of each of `--na-values`."""
+    """Return the column with a null in place of each of `--na-values`."""
     if column.type == pa.string():
         # A program that writes floats spells the code -999 as -999.0.
         words = [*na_values, *(f"{word}.0" for word in na_values if parsing.is_integer(word))]
@@ -67,7 +67,7 @@ def without(column: pa.Array, na_values: Collection[str]) -> pa.Array:
 
 
 def is_missing_code(numbers: np.ndarray, na_values: Collection[str]) -> np.ndarray:
-    """A mask of the numbers that `--na-values` names, each taken at the numbers' own precision."""
+    """Mark the numbers that `--na-values` names, comparing at the numbers' own precision."""
     mask = np.zeros(numbers.shape, bool)
     for word in na_values:
         with contextlib.suppress(ValueError), np.errstate(over="ignore"):
@@ -76,12 +76,18 @@ def is_missing_code(numbers: np.ndarray, na_values: Collection[str]) -> np.ndarr
 
 
 def refuse_first(bad: pa.Array, values: pa.Array, cause: str) -> None:
+    """Raise a `BadCellError` for the first of the values that the mask `bad` marks, if any."""
     row = pc.index(bad, True).as_py()
     if row >= 0:
         raise BadCellError(row, f"{shown(values[row])} {cause}")
 
 
 def as_numbers(column: pa.Array, mark: str | None) -> pa.Array:
+    """Convert a column to integers or floats, parsing text with `mark` as its decimal mark.
+
+    The mark defaults to a point. Missing values become nulls or NaN, and any other text that is not
+    a number raises a `BadCellError`.
+    """
     kind = column.type
     if kind == pa.bool_():
         return column.cast(pa.uint8())
@@ -109,7 +115,7 @@ def as_numbers(column: pa.Array, mark: str | None) -> pa.Array:
 
 
 def as_numbers_less(column: pa.Array, offset: int, mark: str | None) -> pa.Array:
-    """The numbers less an offset, which is taken off integers before they can be rounded."""
+    """Convert a column to float64 less an offset, subtracting before integers can be rounded."""
     numbers = as_numbers(column, mark)
     shifted = minus(numbers.to_numpy(zero_copy_only=False), offset)
     if not pa.types.is_floating(column.type):
@@ -120,12 +126,13 @@ def as_numbers_less(column: pa.Array, offset: int, mark: str | None) -> pa.Array
 
 
 def spells_integer(text: pa.Array) -> np.ndarray:
+    """Mark the values that are digits with an optional sign."""
     matches = pc.match_substring_regex(text, r"^[+-]?[0-9]{1,150}$")
     return matches.fill_null(False).to_numpy(zero_copy_only=False)
 
 
 def exact_integers(digits: pa.Array) -> np.ndarray:
-    """As int64 where they all fit, and as Python's integers otherwise."""
+    """Parse integers as int64 if they all fit, and as Python's integers otherwise."""
     try:
         return digits.cast(pa.int64()).to_numpy()
     except pa.ArrowInvalid:
@@ -133,7 +140,7 @@ def exact_integers(digits: pa.Array) -> np.ndarray:
 
 
 def are_plain_integers(text: pa.Array) -> bool:
-    """Whether each is spelled as an int64 prints itself, so that 007 is not."""
+    """Return whether every value is written just as an int64 prints, which 007 is not."""
     try:
         return text.cast(pa.int64()).cast(pa.string()).equals(text)
     except pa.ArrowInvalid:
@@ -141,6 +148,7 @@ def are_plain_integers(text: pa.Array) -> bool:
 
 
 def as_flags(column: pa.Array) -> pa.Array:
+    """Convert yes, no, true, false and their short forms to uint8 ones and zeros, keeping nulls."""
     text = parsing.plain(column.cast(pa.string()))
     true = pc.is_in(text, pa.array([*parsing.TRUE_WORDS, "y", "1", "1.0"]))
     false = pc.is_in(text, pa.array([*parsing.FALSE_WORDS, "n", "0", "0.0"]))
@@ -154,7 +162,7 @@ def as_flags(column: pa.Array) -> pa.Array:
 
 
 def as_text(column: pa.Array, trim: bool) -> pa.Array:
-    """Labels or ids as strings; null where the cell is empty."""
+    """Convert labels or ids to strings, with a null for each empty cell or NaN."""
     if pa.types.is_nested(column.type):
         raise BadCellError(0, "it holds lists or records, not one value in each row.")
     if pa.types.is_floating(column.type):
@@ -167,18 +175,22 @@ def as_text(column: pa.Array, trim: bool) -> pa.Array:
 
 
 def as_labels(column: pa.Array, schema: Schema, trim: bool) -> pa.Array:
-    """Labels spelled as the training files spell them: True and true are one class."""
+    """Convert labels to text as the training files write them, so True and true are one class."""
     text = as_text(column, trim)
     if schema.numbered_labels:
         text = null_where(pc.is_in(pc.utf8_lower(text), pa.array(parsing.MISSING_CATEGORY)), text)
     if schema.label_type not in ("string", value_type(column.type)):
-        with contextlib.suppress(pa.ArrowInvalid):  # they then count as labels that no row has
+        # Labels that cannot be cast stay as they are, and match no training class.
+        with contextlib.suppress(pa.ArrowInvalid):
             return text.cast(schema.label_type).cast(pa.string())
     return text
 
 
 def as_categories(column: pa.Array, missing_words: Collection[str]) -> pa.Array:
-    """Category names, spelled alike whichever program saved them."""
+    """Convert a column to category names that are the same whichever program saved the file.
+
+    The lower-case `missing_words` become nulls.
+    """
     if pa.types.is_floating(column.type):
         # Floats get the digits that a text file would have: the fewest, and no exponent.
         encoded = null_where(pc.is_nan(column), column).cast(pa.string()).dictionary_encode()
@@ -197,7 +209,10 @@ def _category_name(name: str) -> str:
 
 
 def as_matrix(columns: list[pa.Array], rows: int) -> np.ndarray:
-    """Number columns side by side, in the narrowest type that holds them all."""
+    """Join number columns into a (rows, columns) array of the narrowest type that holds them all.
+
+    Nulls become NaN.
+    """
     if not columns:
         return np.empty((rows, 0))
     kinds = {column.type for column in columns}
@@ -211,6 +226,7 @@ def as_matrix(columns: list[pa.Array], rows: int) -> np.ndarray:
 
 
 def coded(text: pa.Array) -> Coded:
+    """Encode text as int32 codes into its distinct values, with -1 for a null."""
     encoded = text.dictionary_encode()
     codes = encoded.indices.fill_null(-1).to_numpy(zero_copy_only=False, writable=True)
     return Coded(codes, tuple(encoded.dictionary.to_pylist()))

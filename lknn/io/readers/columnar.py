@@ -1,4 +1,4 @@
-"""Parquet and Arrow IPC (Feather) files, which hold their columns' types."""
+"""This module reads Parquet and Arrow IPC (Feather) files, which store their columns' types."""
 
 import json
 import math
@@ -29,11 +29,13 @@ _IPC_FILE_MAGIC = b"ARROW1"
 
 
 class _ColumnarTable(Table):
+    """This is the base of the tables that are read as Arrow record batches."""
+
     typed = True
     trimmed = False
 
     def _describe(self, schema: pa.Schema) -> None:
-        """Take the names, and what the schema and pandas' notes in it say of the columns."""
+        """Take the column names from the schema, and note the indexes, categories and vectors."""
         self.names, notes = list(schema.names), schema.pandas_metadata or {}
         indexes = notes.get("index_columns", ())
         # Parquet keeps a dictionary's type only for text, but pandas notes each categorical.
@@ -84,7 +86,7 @@ class _ColumnarTable(Table):
 
 
 class ParquetTable(_ColumnarTable):
-    """Read a few megabytes at a time, however large its row groups are."""
+    """A Parquet file is read a few megabytes at a time, however large its row groups are."""
 
     groups: list[int]
 
@@ -116,7 +118,7 @@ class ParquetTable(_ColumnarTable):
 
 
 class ArrowTable(_ColumnarTable):
-    """Arrow's file format, whose sections are runs of record batches, or its stream format."""
+    """This reads Arrow's stream format and its file format, whose sections are runs of batches."""
 
     def __init__(self, location: str, options: ReadOptions) -> None:
         super().__init__(location, options)
@@ -127,7 +129,8 @@ class ArrowTable(_ColumnarTable):
             self.rows = 0
 
     def sections(self, size: int) -> list[Section]:
-        if self.ranges:  # their values follow from the row's number in the whole file
+        # A range index follows from the row's number in the whole file, which a section lacks.
+        if self.ranges:
             return []
         parts = math.ceil(paths.filesystem(self.location).size(self.location) / size)
         step = max(self._batch_count // parts, 1)
@@ -135,7 +138,7 @@ class ArrowTable(_ColumnarTable):
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Any, IO[bytes]]]:
-        """Arrow's reader, and the bytes under it."""
+        """Open the file, and yield Arrow's reader together with the byte stream under it."""
         with paths.filesystem(self.location).open(self.location, "rb") as stream:
             is_file = stream.read(len(_IPC_FILE_MAGIC)) == _IPC_FILE_MAGIC
             stream.seek(0)

@@ -1,4 +1,4 @@
-"""CSV and TSV files.
+"""This module reads CSV and TSV files.
 
 Arrow parses each block of lines. A block that it refuses, or might misread, is split by the
 standard library instead, which is slower but forgives more and knows each row's line.
@@ -30,6 +30,8 @@ NULL_SPELLINGS = sorted(
 
 
 class DelimitedTable(Table):
+    """This is a CSV or TSV file, whose encoding, delimiter and header are found from its top."""
+
     encoding: str
     delimiter: str
 
@@ -83,6 +85,7 @@ class DelimitedTable(Table):
             self._refuse_totals(chunk, filled)
 
     def _refuse_totals(self, last: Chunk, block: bytes) -> None:
+        """Refuse the file if `block`, its last block of data, ends with a row of totals."""
         text = block.decode()
         line = text.rstrip(f"{self.delimiter} \n").rpartition("\n")[2]
         if "total" in line.lower():
@@ -97,6 +100,12 @@ class DelimitedTable(Table):
     def _parse_with_arrow(
         self, block: bytes, line: int, positions: Sequence[int], numbers: Collection[int]
     ) -> Chunk | None:
+        """Parse a block that begins at `line`, or return None if it must be parsed by record.
+
+        That is so where Arrow fails, or would differ from the standard library: at spaces before a
+        quote or around a space delimiter, at values that span lines, and at rows of bare
+        separators.
+        """
         has_quotes = b'"' in block
         if has_quotes and f'{self.delimiter} "'.encode() in block:
             return None
@@ -105,7 +114,8 @@ class DelimitedTable(Table):
         if self.delimiter == " " and (b"  " in block or b" \n" in block or b"\n " in block):
             return None
         if self.decimal.mark is None and not self.decimal.presume_point and b"." in block:
-            numbers = ()  # as text, so that the mark is settled from the values
+            # The columns are read as text, so that their values can settle the decimal mark.
+            numbers = ()
         try:
             columns = self._arrow_columns(block, numbers)
         except pa.ArrowInvalid:
@@ -123,6 +133,7 @@ class DelimitedTable(Table):
         return Chunk(len(columns[0]), {at: columns[at] for at in positions}, place)
 
     def _arrow_columns(self, block: bytes, numbers: Collection[int]) -> list[pa.Array]:
+        """Parse every column of a block, those in `numbers` as float64 and the rest as text."""
         types = {
             str(at): pa.float64() if at in numbers else pa.string() for at in range(self._width)
         }
@@ -144,6 +155,10 @@ class DelimitedTable(Table):
     def _parse_by_record(
         self, block: bytes, line: int, positions: Sequence[int], next_line: Callable[[], bytes]
     ) -> Chunk:
+        """Parse a block as text with the standard library, and refuse a row of the wrong width.
+
+        `next_line` supplies more lines if the block ends inside quotes.
+        """
         numbered = list(self._records(block, line, next_line))
         width, edge = self._width, re.escape(self.delimiter)
         if self.delimiter != " " and re.search(
@@ -171,7 +186,10 @@ def _spans_lines(column: pa.Array) -> bool:
 
 
 def _may_have_blank_row(columns: list[pa.Array]) -> bool:
-    """A row of bare separators is no data row, but once parsed it looks like a row of NA."""
+    """Return whether any row has only empty or null cells.
+
+    A row of bare separators is not a data row, but once parsed it looks like a row of NA.
+    """
     blank = pa.scalar(True)
     for column in columns:
         if column.type == pa.string():

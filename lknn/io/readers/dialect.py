@@ -1,4 +1,4 @@
-"""Splitting delimited text into records, and finding its delimiter and how it quotes."""
+"""This module splits delimited text into records, and finds its delimiter and how it quotes."""
 
 import csv
 import io
@@ -20,7 +20,8 @@ DELIMITERS = ("\t", ";", "|", ",")
 DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
 EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*\n', re.IGNORECASE)
 _BARE_WORDS = {"na", "nan", "inf", "true", "false"}  # which R writes without quotes
-_QUOTED_NA = "\0NA"  # no file holds this: a zero byte is refused as the lines are read
+# No file holds this marker, because a zero byte is refused as the lines are read.
+_QUOTED_NA = "\0NA"
 
 
 def _split(lines: Iterator[str], delimiter: str, strict: bool = False) -> Iterator[Record]:
@@ -31,9 +32,9 @@ def _split(lines: Iterator[str], delimiter: str, strict: bool = False) -> Iterat
 def read_records(
     location: str, text: str, line: int, delimiter: str, next_line: Callable[[], bytes]
 ) -> Iterator[tuple[int, Record]]:
-    """The records that begin in `text`, each with its line, leaving out blank ones.
+    """Yield the line number and cells of each record that begins in `text` and is not blank.
 
-    `text` begins at `line`. `next_line` supplies more if it ends inside quotes.
+    `text` begins at `line`. `next_line` supplies more lines if it ends inside quotes.
     """
     spanned: list[str] = []
 
@@ -63,6 +64,7 @@ def read_records(
 
 
 def find_delimiter(sample: str, given: str | None) -> str:
+    """Return the `given` delimiter, that of Excel's `sep=` line, or the best fit to `sample`."""
     if given is not None:
         delimiter = DELIMITER_NAMES.get(given.lower(), given)
         if len(delimiter.encode()) != 1 or delimiter in '"\r\n':
@@ -82,8 +84,11 @@ def find_delimiter(sample: str, given: str | None) -> str:
 
 
 def quotes_all_text(top: str, data: str, delimiter: str) -> bool:
-    """Whether a file quotes its text and nothing else, as R does. A bare NA is then a missing
-    value, and a quoted one is text. `data` is the part of `top` below the header."""
+    """Return whether a file quotes its text and nothing else, as R does.
+
+    A bare NA is then a missing value, and a quoted one is text. `top` is the start of the file, and
+    `data` is the part of it below the header.
+    """
     edge = re.escape(delimiter)
     if not re.search(rf'(^|{edge})"[^"{edge}\n]+"({edge}|$)', top, re.MULTILINE):
         return False  # it quotes only what it must
@@ -94,13 +99,14 @@ def quotes_all_text(top: str, data: str, delimiter: str) -> bool:
 
 
 def mark_quoted_na(block: bytes, delimiter: str) -> bytes:
-    """Keep "NA" apart from NA through a parser that drops the quotes; see `null_bare_na`."""
+    """Replace each quoted "NA" with a marker that survives a parser which drops the quotes."""
     edge = re.escape(delimiter).encode()
     quoted = rb'"NA"(?<![^%s\n]"NA")(?=[%s\n])' % (edge, edge)
     return re.sub(quoted, f'"{_QUOTED_NA}"'.encode(), block)
 
 
 def null_bare_na(column: pa.Array) -> pa.Array:
+    """Turn each bare NA into a null, and each marker from `mark_quoted_na` back into NA."""
     if column.type != pa.string():
         return column
     column = null_where(pc.equal(column, "NA"), column)
@@ -108,7 +114,11 @@ def null_bare_na(column: pa.Array) -> pa.Array:
 
 
 def _fit(sample: str, delimiter: str) -> tuple[float, int]:
-    """The share of rows that split into the usual number of cells, then how few quotes stray."""
+    """Score a delimiter so that higher is better.
+
+    The score is the share of rows that split into the usual number of cells, followed by the
+    negated count of stray quotes.
+    """
     records = islice(_split(io.StringIO(sample), delimiter), HEADER_ROWS)
     filled = [record for record in records if any(map(str.strip, record))]
     if not filled or (width := usual_width(filled)) == 1:

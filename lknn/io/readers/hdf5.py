@@ -1,4 +1,4 @@
-"""HDF5 files, whose arrays may lie behind links or in other files."""
+"""This module reads HDF5 files, whose arrays may lie behind links or in other files."""
 
 import glob
 import itertools
@@ -16,7 +16,7 @@ _SAME_FILE = "."  # as a virtual dataset names its own file
 
 
 class _Unreachable:
-    """An array whose values cannot be had. It is an error only for a job that needs it."""
+    """This stands for an array that cannot be read. It raises only when a job uses it."""
 
     def __init__(self, why: str) -> None:
         self._why = why
@@ -26,13 +26,14 @@ class _Unreachable:
 
 
 def open_datasets(location: str, cleanup: ExitStack) -> dict[str, Any]:
-    """Every dataset by its path, as h5py finds it."""
+    """Open every dataset in the file, and return them by path. `cleanup` closes the file."""
     h5py = import_extra("h5py", "hdf5", location)
     if paths.is_remote(location):
         stream = paths.filesystem(location).open(location, "rb", block_size=1 << 20)
         file = h5py.File(cleanup.enter_context(stream), "r")
     else:
-        file = h5py.File(location, "r")  # by its path, from which h5py finds the other files
+        # h5py needs the path, and not a stream, to find linked files.
+        file = h5py.File(location, "r")
     datasets = {}
     for name, member in _walk(cleanup.enter_context(file), "", paths.is_remote(location), ()):
         fault = member if isinstance(member, str) else _source_fault(location, member)
@@ -42,7 +43,10 @@ def open_datasets(location: str, cleanup: ExitStack) -> dict[str, Any]:
 
 
 def linked_files(location: str, virtual_only: bool = False) -> list[str]:
-    """The other local files from which an HDF5 file takes values. Any other file has none."""
+    """List the other local files from which an HDF5 file takes values. Other formats have none.
+
+    With `virtual_only`, only the sources of virtual datasets are listed.
+    """
     suffix = split_name(location)[1]
     if paths.is_remote(location) or (FORMATS | FORMATS_BY_REQUEST).get(suffix, "hdf5") != "hdf5":
         return []
@@ -56,7 +60,7 @@ def linked_files(location: str, virtual_only: bool = False) -> list[str]:
 
 
 def has_stored_row(dataset: Any, row: int) -> bool:
-    """Whether any of a row was ever written. HDF5 reads the others as the fill value."""
+    """Return whether any part of a row was written. HDF5 reads other rows as the fill value."""
     if dataset.is_virtual:
         bounds = (source.vspace.get_select_bounds() for source in dataset.virtual_sources())
         return any(first[0] <= row <= last[0] for first, last in bounds)
@@ -68,7 +72,7 @@ def has_stored_row(dataset: Any, row: int) -> bool:
 
 
 def _walk(group: Any, prefix: str, remote: bool, above: tuple[Any, ...]) -> Iterator[Any]:
-    """Each dataset's path, with the dataset or with why it cannot be reached.
+    """Yield each dataset's path, with the dataset or with the reason why it cannot be reached.
 
     h5py's own `visititems` passes over soft and external links.
     """
@@ -89,13 +93,17 @@ def _walk(group: Any, prefix: str, remote: bool, above: tuple[Any, ...]) -> Iter
 
 
 def _member(group: Any, name: str) -> Any:
+    """Return a group's member, or None if its link leads nowhere or round in a circle."""
     with suppress(RuntimeError):  # links that lead only to each other
         return group.get(name)
     return None
 
 
 def _source_fault(location: str, dataset: Any) -> str | None:
-    """HDF5 reads a virtual dataset's missing source as the fill value, and says nothing."""
+    """Say why the files behind a dataset cannot be read, or return None if they can.
+
+    HDF5 itself silently reads a virtual dataset's missing source as the fill value.
+    """
     if paths.is_remote(location) and (dataset.is_virtual or dataset.external):
         return "takes its values from other files, which cannot be followed on S3."
     for name, source in _sources(dataset):
@@ -115,7 +123,7 @@ def _files_of(dataset: Any, virtual_only: bool) -> Iterator[str]:
 
 
 def _sources(dataset: Any) -> Iterator[tuple[str, Any]]:
-    """Each of a virtual dataset's sources by name, open; or None if it is missing."""
+    """Yield each source of a virtual dataset as its name and its dataset, or None if missing."""
     import h5py
 
     holder = dataset.file.filename
@@ -130,7 +138,10 @@ def _sources(dataset: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _find_source(holder: str, name: str) -> list[str]:
-    """Where HDF5 looks, but for the working folder, which a cluster's workers do not share."""
+    """Return the files that the source `name` in the file `holder` refers to.
+
+    It looks where HDF5 does, except in the working folder, which a cluster's workers do not share.
+    """
     folders = os.path.dirname(holder), os.path.dirname(os.path.realpath(holder))
     relative = os.path.basename(name) if os.path.isabs(name) else name
     places = [os.path.join(folder, tail) for tail in (name, relative) for folder in folders]

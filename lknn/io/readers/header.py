@@ -1,4 +1,4 @@
-"""Telling the data from the titles and header above it and the totals below it."""
+"""This module tells the data from the titles and header above it and the totals below it."""
 
 import re
 from collections import Counter
@@ -26,13 +26,21 @@ Record = list[str]
 
 @dataclass(frozen=True)
 class Header:
+    """This gives a table's column names and where its data begins.
+
+    A file with no header row gets the names column1, column2 and so on.
+    """
+
     names: list[str]
     has_header: bool
-    records: int  # those that precede the data: titles, the header and its units
+    records: int  # how many precede the data: titles, the header and its units
 
 
 def usual_width(records: Sequence[Record]) -> int:
-    """The commonest width, by cells, so that many short notes do not outvote a small table."""
+    """Return the width that accounts for the most cells, preferring one that several rows have.
+
+    Counting cells keeps many short notes from outvoting a small table.
+    """
     counts = Counter(map(len, records))
     return max(counts, key=lambda width: (counts[width] > 1, counts[width] * width))
 
@@ -40,7 +48,11 @@ def usual_width(records: Sequence[Record]) -> int:
 def find_header(
     location: str, records: Sequence[Record], header: bool | None, known: Collection[str]
 ) -> Header:
-    """`records` are the first rows that are not blank, trimmed. `known` are expected names."""
+    """Find the titles, the header and any row of units at the top of a table.
+
+    `records` are the first rows that are not blank, with their cells trimmed. `header` is the
+    user's choice, or None to detect it. `known` are the names that the file is expected to have.
+    """
     if not records:
         raise no_rows(location)
     known = dict.fromkeys(fold(name) for name in known if name)
@@ -78,7 +90,10 @@ def find_header(
 
 
 def refuse_totals(where: str, last: Record, occurrences: Callable[[str], int]) -> None:
-    """A last row whose first word is Total is not data, unless other rows have that word too."""
+    """Refuse a last row whose first word is Total, unless other rows have that word too.
+
+    `occurrences` counts how often a word appears in the rows around it, the last one included.
+    """
     word = next(filter(is_word, map(str.strip, last)), "")
     how = "begins with" if word == next(filter(None, map(str.strip, last)), "") else "has"
     if fold(word).rstrip(":") in TOTAL_WORDS and occurrences(word) == 1:
@@ -93,7 +108,7 @@ def _is_dashes(record: Record) -> bool:
 
 
 def _is_units(record: Record, body: Sequence[Record]) -> bool:
-    """Whether the row under the header gives the columns' units, and so is no row of data."""
+    """Return whether the row under the header gives the columns' units, and so is not data."""
     if any(map(is_number, record)):
         return False
     filled = {at: cell for at, cell in enumerate(record) if is_word(cell)}
@@ -104,10 +119,15 @@ def _is_units(record: Record, body: Sequence[Record]) -> bool:
 
 
 def _extent(record: Record) -> int:
+    """Return the number of cells up to and including the last that is not empty."""
     return next((end for end in range(len(record), 0, -1) if record[end - 1]), 0)
 
 
 def _may_be_title(record: Record, width: int, used: int) -> bool:
+    """Return whether a record begins with a word and is not shaped like the table's rows.
+
+    `width` is the usual number of cells, and `used` is the largest `_extent` of such rows.
+    """
     filled = [cell for cell in record if cell]
     if not filled or not is_word(filled[0]):
         return False
@@ -117,7 +137,7 @@ def _may_be_title(record: Record, width: int, used: int) -> bool:
 
 
 def _is_header(records: Sequence[Record], known: Collection[str]) -> bool | None:
-    """Whether the first record names the columns; None if it might equally be data."""
+    """Return whether the first record names the columns, or None if it might equally be data."""
     if by_looks := _looks_like_header(records, known):
         return True
     # Wavelengths or years name columns too, which only the expected names can show.
@@ -129,6 +149,10 @@ def _is_header(records: Sequence[Record], known: Collection[str]) -> bool | None
 
 
 def _looks_like_header(records: Sequence[Record], known: Collection[str]) -> bool | None:
+    """Judge the first record by its words and by how it differs from the rows below it.
+
+    The result is as for `_is_header`.
+    """
     first, body = records[0], records[1 : TYPED_ROWS + 1]
     # One match among many names may be chance: a label X under a column named x.
     matches = [cell for cell in first if fold(cell) in known]
@@ -169,8 +193,11 @@ def _mostly_numbers(cells: list[str]) -> bool:
 
 
 def _column_names(header: Record, body: Sequence[Record]) -> list[str]:
-    """A leading column with no name is an index, and is named as pandas would. A later one that
-    holds data needs a name."""
+    """Return the header's names, with names made up for its empty cells.
+
+    A leading column with no name is an index, and is named as pandas would name it. A later one
+    gets a name only if it holds data.
+    """
     names = list(header)
     first_named = next((at for at, name in enumerate(names) if name), 0)
     for at in range(first_named):

@@ -1,4 +1,4 @@
-"""JSON Lines: one object, or one list of numbers, on each line.
+"""This module reads JSON Lines, with one object or one list of numbers on each line.
 
 Arrow's reader is not used: it turns text that looks like a date into a timestamp, and refuses a
 column that mixes numbers with "NA".
@@ -20,11 +20,14 @@ from lknn.io.readers.tables import Chunk, Table
 from lknn.io.readers.text import Lines, find_encoding, open_lines
 
 BARE_LIST_NAME = "vector"
-Objects = dict[int, dict[str, Any]]  # by line
+Objects = dict[int, dict[str, Any]]  # keyed by line number
 
 
 class JsonLinesTable(Table):
-    """`names` begins with the keys of the first block of lines. Others may come later."""
+    """This is a JSON Lines file, whose columns are its objects' keys.
+
+    `names` begins with the keys of the first block of lines, and grows if later lines have others.
+    """
 
     encoding: str
     typed = ragged = True
@@ -34,7 +37,7 @@ class JsonLinesTable(Table):
         self.encoding = find_encoding(location, options.encoding)
         with open_lines(location, self.encoding) as lines:
             first = next(self._parsed_blocks(lines), None)
-            self.is_long = bool(lines.read())  # so that keys may be yet to come
+            self.is_long = bool(lines.read())  # if so, more keys may be yet to come
         if first is None:
             raise no_rows(location)
         self.names = _keys(first)
@@ -48,7 +51,11 @@ class JsonLinesTable(Table):
             row += len(objects)
 
     def _add_new_keys(self, objects: Objects) -> None:
-        """One that differs from a known key only in case is new if a line has both."""
+        """Append to `names` the keys that first appear in these objects.
+
+        A key that differs from a known one only in case or spacing is new only if some line has
+        both.
+        """
         known, exact = {fold(name): name for name in self.names}, set(self.names)
         for key in (key for key in _keys(objects) if key not in exact):
             twin = known.setdefault(fold(key), key)
@@ -68,7 +75,10 @@ class JsonLinesTable(Table):
         return Chunk(len(lines), columns, lambda row: f"line {lines[row]}")
 
     def _column(self, objects: Objects, name: str, spellings: list[str]) -> pa.Array:
-        """`spellings` are the keys that differ from `name` at most in letter case and spaces."""
+        """Collect one key's values as an Arrow array, which is text if their types are mixed.
+
+        `spellings` are the keys that differ from `name` at most in letter case and spacing.
+        """
         values = [row.get(name) for row in objects.values()]
         for other in (key for key in spellings if key != name and key not in self.names):
             pairs = zip(objects.values(), values, strict=True)
@@ -117,6 +127,7 @@ class JsonLinesTable(Table):
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, refusing a repeated key where `json` would silently keep the last."""
     row = dict(pairs)
     if len(row) < len(pairs):
         raise ValueError("a key appears twice")

@@ -1,4 +1,4 @@
-"""Matching the names that users type to the columns and arrays of a file."""
+"""This module matches the names that users type to the columns and arrays of a file."""
 
 import difflib
 import re
@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from lknn.errors import InputError
 from lknn.io.errors import shown
 
-# What pandas and Dask call an index that had no name.
+# pandas and Dask give these names to an index that had none.
 UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__")
 SUGGESTIONS = 5
-# The words of a name, parted at punctuation, at digits and at the capitals of CamelCase.
+# A name is split into words at punctuation, at digits and at the capitals of CamelCase.
 _WORDS = re.compile(r"[A-Z]+(?![^\W\dA-Z_])|[A-Z]?[^\W\dA-Z_]+|[#№]")
 _ID_WORDS = {"id", "uid", "uuid", "guid", "identifier"}
 _ROW_NUMBER = re.compile(r"#|index|idx|level_\d|row[ _.]?(id|n[or]|num|number|index|names?)?")
@@ -21,6 +21,7 @@ _NUMBERING_WORDS = {"no", "nr", "num", "number", "key", "pk", "serial", "idx", "
 
 
 def fold(name: str) -> str:
+    """Normalise a name's letter case, spaces and Unicode form, so that near matches are equal."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
@@ -33,24 +34,30 @@ def words_of(name: str) -> list[str]:
 
 
 def names_an_id(name: str) -> bool:
-    """Such as Id, PassengerId, store_id or id_client; but not acid or humid."""
+    """Return whether a name begins or ends with a word for an id, as PassengerId does."""
     words = words_of(name)
     return bool(words) and (words[0] in _ID_WORDS or words[-1] in _ID_WORDS)
 
 
 def names_the_rows(name: str) -> bool:
-    """What pandas, R and databases call a row's number when they write it as a column."""
+    """Return whether pandas, R or a database gives this name to a column of row numbers."""
     return _ROW_NUMBER.fullmatch(fold(name)) is not None
 
 
 def may_name_an_id(name: str) -> bool:
-    """Such as customerid or Serial No., which the column's values must bear out."""
+    """Return whether a name hints at an id, as customerid and Serial No. do.
+
+    The column's values must bear the hint out.
+    """
     words = words_of(name)
     return bool(words) and (words[-1] in _NUMBERING_WORDS or bool(_JOINED_ID.fullmatch(words[-1])))
 
 
 class Names:
-    """A file's names. An exact match wins; else letter case and spaces are forgiven."""
+    """This looks up a file's columns or arrays by name.
+
+    An exact match wins. Failing that, differences in letter case and spacing are forgiven.
+    """
 
     def __init__(self, location: str, names: Sequence[str], noun: str = "column") -> None:
         self._location = location
@@ -61,6 +68,7 @@ class Names:
             self._by_fold[fold(name)].append(position)
 
     def find(self, wanted: str) -> int | None:
+        """Return the position of a name, or None if it is absent. An ambiguous name is refused."""
         close = self._by_fold.get(fold(wanted), [])
         matches = [position for position in close if self._names[position] == wanted] or close
         if len(matches) > 1:
@@ -71,6 +79,7 @@ class Names:
         return matches[0] if matches else None
 
     def require(self, wanted: str, purpose: str) -> int:
+        """Return the position of a name, or raise an error that suggests the closest ones."""
         position = self.find(wanted)
         if position is not None:
             return position
@@ -82,6 +91,7 @@ class Names:
         )
 
     def find_role(self, wanted: str | None, option: str, required: bool) -> int | None:
+        """Return the position of the label, target or id that `option` names, if it names one."""
         if wanted is None:
             return None
         return self.require(wanted, option) if required else self.find(wanted)

@@ -1,4 +1,4 @@
-"""Arrays stored as plain bytes (.npy, members of .npz, .fvecs), read a range of rows at a time."""
+"""This module reads ranges of rows from arrays of plain bytes: .npy, .npz members and .fvecs."""
 
 import math
 import shutil
@@ -28,6 +28,11 @@ def _read(stream: IO[bytes], offset: int, count: int, dtype: np.dtype, where: st
 
 
 class NpyArray:
+    """This is an .npy file or .npz member that reads only the rows for which it is sliced.
+
+    `where` names it in messages, and `size` is its length in bytes.
+    """
+
     def __init__(self, where: str, stream: IO[bytes], size: int, cleanup: ExitStack) -> None:
         self._where = where
         self._stream = stream
@@ -76,7 +81,7 @@ class NpyArray:
 
 
 class VecsArray:
-    """Each row is its length, as an int32, and then its values."""
+    """This is an .fvecs, .bvecs or .ivecs file. Each row is an int32 length, then its values."""
 
     def __init__(self, location: str, stream: IO[bytes], size: int, suffix: str) -> None:
         self._location = location

@@ -1,4 +1,4 @@
-"""Choosing the reader for a table file."""
+"""This module chooses the reader for a table file."""
 
 from collections.abc import Collection
 
@@ -17,14 +17,18 @@ from lknn.io.suffixes import TABLE_FORMATS, format_of
 
 
 def is_table(location: str, options: ReadOptions) -> bool:
+    """Return whether the file holds named columns, as opposed to arrays."""
     return format_of(location, options.input_format) in TABLE_FORMATS
 
 
 def open_table(
     location: str, options: ReadOptions, known: Collection[str], features: Collection[str] = ()
 ) -> Table:
-    """`known` are the names that the file may have, and `features` those that it must. They help
-    to find its header and its sheet."""
+    """Open a table file with its format's reader, and add its folders' keys as columns.
+
+    `known` are the column names that the file may have, and `features` those that it must have.
+    They help to find its header and, in a workbook, its sheet.
+    """
     if paths.filesystem(location).size(location) == 0:
         raise no_rows(location)
     table: Table

@@ -1,4 +1,4 @@
-"""How people spell numbers, flags and missing values in text."""
+"""This module knows how people write numbers, flags and missing values in text."""
 
 import re
 import unicodedata
@@ -20,7 +20,7 @@ OTHER_MARK = {".": ",", ",": "."}
 
 
 def number_pattern(mark: str) -> str:
-    """Matches a lower-case number with this decimal mark, its thousands grouped or not."""
+    """Return a regex for a lower-case number with this decimal mark, grouped or not."""
     fraction = f"(?:[{mark}][0-9]*)?"
     grouped = f"[1-9][0-9]{{0,2}}(?:[{OTHER_MARK[mark]} '][0-9]{{3}})+{fraction}"
     ungrouped = f"(?:[0-9]+{fraction}|[{mark}][0-9]+)(?:e[+-]?[0-9]+)?"
@@ -32,6 +32,7 @@ _any_number = re.compile(ANY_NUMBER)
 
 
 def is_number(cell: str) -> bool:
+    """Return whether a cell is a number under either decimal mark."""
     return _any_number.match(cell.lower().replace("\N{MINUS SIGN}", "-")) is not None
 
 
@@ -40,11 +41,12 @@ def is_integer(cell: str) -> bool:
 
 
 def is_word(cell: str) -> bool:
+    """Return whether a cell is neither a number nor a way to write a missing one."""
     return cell.lower() not in MISSING_NUMBER and not is_number(cell)
 
 
 def common_spelling(name: str) -> str:
-    """Of a label or a category, whichever program saved it."""
+    """Return the spelling of a label or category that is the same whichever program saved it."""
     if name.lower() in ("true", "false"):
         return name.lower()
     # pandas writes 3 as 3.0 once the column has a missing value.
@@ -57,7 +59,10 @@ def null_where(mask: pa.Array, values: pa.Array) -> pa.Array:
 
 
 def plain(text: pa.Array) -> pa.Array:
-    """Trimmed lower-case text with ASCII digits, signs and spaces; null where it is missing."""
+    """Trim and lower-case text, and make its digits, signs and spaces ASCII.
+
+    Each word in `MISSING_NUMBER` becomes a null.
+    """
     if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
         text = pc.replace_substring(pc.utf8_normalize(text, "NFKC"), "\N{MINUS SIGN}", "-")
     text = pc.ascii_lower(pc.ascii_trim_whitespace(text))
@@ -65,17 +70,22 @@ def plain(text: pa.Array) -> pa.Array:
 
 
 class DecimalMark:
-    """One file's decimal mark: given, or settled by the first numbers that show it."""
+    """This holds one file's decimal mark, given or settled by the first numbers that show it."""
 
     def __init__(self, location: str, given: str | None, presume_point: bool = True) -> None:
         if given not in (None, *OTHER_MARK):
             raise InputError(f"--decimal must be '.' or ',', not {shown(given)}.")
         self.mark = given
-        # Whether 1.234 is a fraction when no other value settles it.
+        # If this is set, 1.234 is a fraction when no other value settles the mark.
         self.presume_point = presume_point
         self._location = location
 
     def settle(self, columns: dict[str, pa.Array]) -> None:
+        """Settle the mark, if it is still open, by a vote among these text columns' values.
+
+        A value such as 1,234 fits both marks. If only such values have a mark, the file is refused,
+        unless `presume_point` is set and they all have a point.
+        """
         if self.mark is not None:
             return
         votes = dict.fromkeys(OTHER_MARK, 0)

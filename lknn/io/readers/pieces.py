@@ -1,4 +1,4 @@
-"""Converted rows, regrouped from the sizes that suit a reader into the batches asked for."""
+"""This module regroups converted rows from the sizes that suit a reader into even batches."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,7 +12,11 @@ from lknn.io.records import Batch
 
 @dataclass(frozen=True)
 class Piece:
-    """`columns` holds any of labels, targets and ids, and each category under its number."""
+    """A piece holds any number of converted rows.
+
+    `numbers` is (rows, width). The keys of `columns` are any of "labels", "targets" and "ids", and
+    the position of each category among the schema's categories.
+    """
 
     numbers: np.ndarray
     columns: dict[str | int, pa.Array]
@@ -25,6 +29,7 @@ class Piece:
 
 
 def regroup(pieces: Iterable[Piece], rows: int) -> Iterator[Batch]:
+    """Yield the pieces' rows in order, in batches of exactly `rows` rows but for the last."""
     held: list[Piece] = []
     room = rows
     for piece in pieces:
@@ -39,6 +44,7 @@ def regroup(pieces: Iterable[Piece], rows: int) -> Iterator[Batch]:
 
 
 def as_batch(pieces: list[Piece]) -> Batch:
+    """Join pieces into one batch, and encode its categories and labels."""
     matrices = [piece.numbers for piece in pieces]
     numbers = np.concatenate(matrices) if len(pieces) > 1 else matrices[0]
     columns = {

@@ -1,4 +1,4 @@
-"""Naming the columns of a query file that has no header."""
+"""This module names the columns of a file that has no header."""
 
 import operator
 import re
@@ -12,12 +12,16 @@ from lknn.io.readers.tables import Table
 from lknn.io.records import Schema
 
 _ROWS_SEEN = 200
-_COUNTED_ROWS = 12  # a column that counts up through so many holds ids
+_COUNTED_ROWS = 12  # a column that counts up through this many rows holds ids
 _FRACTION = re.compile(r"[.,]\d*[1-9]")
 
 
 def names_by_position(table: Table, schema: Schema) -> list[str]:
-    """The training table's columns, or those less the answers, the ids or both."""
+    """Name a headerless table's columns after the training layout that has as many.
+
+    The layouts tried are the training table's columns; those without the answers, the ids or both;
+    and the features alone.
+    """
     own = table.own_names
     if not schema.columns:
         return own
@@ -50,7 +54,10 @@ def names_by_position(table: Table, schema: Schema) -> list[str]:
 def _tell_apart(
     table: Table, schema: Schema, with_ids: list[str], with_answers: list[str]
 ) -> list[str]:
-    """Two layouts of one width. The wrong one would shift the features by a column."""
+    """Decide from the first rows whether a file lacks the answers or the ids.
+
+    The two layouts are equally wide, and the wrong one would shift the features by a column.
+    """
     sample = table.sample(range(len(with_ids)))
     if sample is None or sum(map(operator.ne, with_ids, with_answers)) == 1:
         return with_ids
@@ -78,7 +85,10 @@ def _counts_up(cells: list[str]) -> bool:
 
 
 def _fits(schema: Schema, names: list[str], columns: list[list[str]]) -> bool:
-    """Measurements are not words, but for a slip; and ids and labels are not fractions."""
+    """Return whether the sampled columns could have these names.
+
+    A number column must not be mostly words, and ids and labels must not be fractions.
+    """
     numbers = {schema.target, *(c.name for c in schema.columns if c.kind == "number")}
     for name, cells in zip(names, columns, strict=True):
         if name in numbers and 2 * sum(map(is_word, cells)) > len(cells):

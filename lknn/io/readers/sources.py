@@ -1,4 +1,4 @@
-"""Any user's file as a stream of batches in the training schema."""
+"""A source presents any user's file as a stream of batches in the training schema."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -28,38 +28,42 @@ MAX_ALIGNED_BYTES = 256 << 20  # larger chunks are decompressed again rather tha
 
 
 class Source(ABC):
-    """One file, checked against the schema. It holds nothing open between calls."""
+    """A source is one file, checked against the schema. It holds nothing open between calls."""
 
     location: str
     rows: int | None  # None unless known without reading the file
     splittable: bool  # whether a range of rows can be read without those before it
-    id_types: set[ValueType]  # of the ids in the rows read so far
+    id_types: set[ValueType]  # the types of the ids in the rows read so far
 
     def batches(self, rows: int, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
-        """Data rows `start` to `stop`. Every batch but the last has exactly `rows` rows."""
+        """Yield data rows `start` to `stop`. Every batch but the last has exactly `rows` rows."""
         with reading(self.location):
             yield from regroup(self._pieces(rows, start, stop), rows)
 
     def sections(self, size: int) -> list[Section]:
-        """For a file that can be read from its middle, but not from a given row."""
+        """Cut a file that is not `splittable` into parts of about `size` bytes, if it allows that.
+
+        Each part can be read by itself through the `section` of `open_source`.
+        """
         return []
 
     @property
     def decimal_mark(self) -> str | None:
-        """As far as the rows read so far have shown it."""
+        """Return the file's decimal mark, or None if nothing has settled it so far."""
         return None
 
     @property
     def skipped_inner_row(self) -> bool:
-        """Whether a row of empty cells, among those read so far, was taken for no row."""
+        """Return whether reading has so far skipped a row of empty cells that other rows follow."""
         return False
 
     @abstractmethod
     def split(self, rows: int) -> list[tuple[int, int]]:
-        """Ranges of about that many rows that cover a splittable file."""
+        """Cut a splittable file into (start, stop) ranges of about `rows` rows."""
 
     @abstractmethod
-    def _pieces(self, rows: int, start: int, stop: int | None) -> Iterator[Piece]: ...
+    def _pieces(self, rows: int, start: int, stop: int | None) -> Iterator[Piece]:
+        """Yield the converted rows from `start` to `stop`, in whatever sizes suit the reader."""
 
 
 def open_source(
@@ -70,7 +74,11 @@ def open_source(
     training: bool,
     section: Section | None = None,
 ) -> Source:
-    """Training files must hold the label, target and id columns; query files may."""
+    """Open a file, and check that it can be read in the training schema.
+
+    Training files must hold the label, target and id columns; query files may. A table is read only
+    within `section`, if one is given.
+    """
     with reading(location):
         if is_table(location, options):
             return TableSource(location, schema, options, training, section)
@@ -82,6 +90,8 @@ def _as_targets(column: pa.Array, mark: str | None) -> pa.Array:
 
 
 class TableSource(Source):
+    """This source converts a table's columns to the features and answers of the schema."""
+
     def __init__(
         self,
         location: str,
@@ -133,13 +143,17 @@ class TableSource(Source):
         self._require_keys()
 
     def _require_keys(self) -> None:
-        """A query file's key that no line turned out to have is a mistake, not a missing value."""
+        """Refuse a JSON Lines query file in which no line turned out to have one of the features.
+
+        That is a mistake, and must not be read as a column of missing values.
+        """
         if not self._training and (unseen := self._table.unseen):
             names = Names(self.location, [name for name in self._table.names if name not in unseen])
             for column in self._schema.columns:
                 names.require(column.name, "a feature of the training files")
 
     def _piece(self, chunk: Chunk) -> Piece:
+        """Convert a chunk's columns, naming the row and column of any value that does not fit."""
         table, binding, schema = self._table, self._binding, self._schema
 
         def convert(at: int, conversion: Callable[..., Converted], *settings: Any) -> Converted:
@@ -187,6 +201,8 @@ class TableSource(Source):
 
 
 class ArraySource(Source):
+    """This source reads the features and answers from a file of arrays."""
+
     rows: int
 
     def __init__(self, location: str, schema: Schema, options: ReadOptions, training: bool) -> None:
@@ -211,6 +227,7 @@ class ArraySource(Source):
         self._aligned_rows = chunk_rows if chunk_bytes <= MAX_ALIGNED_BYTES else 1
 
     def _aligned(self, rows: int) -> int:
+        """Round a number of rows to whole stored chunks, so that none is decompressed twice."""
         return max(1, round(rows / self._aligned_rows)) * self._aligned_rows
 
     def split(self, rows: int) -> list[tuple[int, int]]:

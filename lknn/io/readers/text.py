@@ -1,4 +1,4 @@
-"""A text file as whole lines, whatever its compression, encoding and line ends."""
+"""This module reads a text file as whole lines, whatever its compression and encoding."""
 
 import codecs
 import io
@@ -22,7 +22,7 @@ BLOCK_CHARACTERS = 2 << 20
 _SEEKABLE_ENCODINGS = {"utf-8", "ascii", "cp1252", "iso8859-1", "gb18030", "gbk"}
 _LINE_SEARCH_BYTES = 1 << 20
 
-Section = tuple[int, int]  # a range of bytes
+Section = tuple[int, int]  # a range of bytes, or of record batches in an Arrow file
 
 
 @contextmanager
@@ -33,6 +33,7 @@ def _open_bytes(location: str) -> Iterator[IO[bytes]]:
 
 
 def find_encoding(location: str, given: str | None) -> str:
+    """Return the codec name of the `given` encoding, or detect one from the start of the file."""
     if given is not None:
         try:
             return codecs.lookup(given).name
@@ -41,10 +42,11 @@ def find_encoding(location: str, given: str | None) -> str:
     with _open_bytes(location) as stream:
         sample = stream.read(ENCODING_SAMPLE_BYTES)
     if len(sample) == ENCODING_SAMPLE_BYTES and (end := sample.rfind(b"\n")) > 0:
-        sample = sample[: end + end % 2]  # whole characters, in UTF-16 too
+        # An even length keeps the characters whole in UTF-16 too.
+        sample = sample[: end + end % 2]
     readings = charset_normalizer.from_bytes(sample, cp_isolation=ENCODINGS, threshold=math.inf)
-    # They are ranked by how much they look like prose, which a table never does. But bytes
-    # are almost never valid UTF-8 by accident.
+    # The candidates are ranked by how much they look like prose, which a table never does. UTF-8 is
+    # preferred, because bytes are almost never valid UTF-8 by accident.
     match = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
     if match is None:
         raise InputError(
@@ -55,7 +57,7 @@ def find_encoding(location: str, given: str | None) -> str:
 
 
 class Lines:
-    """Hands out whole lines, each ended by a line feed. `line` numbers the next one, from 1."""
+    """This reader gives whole lines, each ended by a line feed. `line` numbers the next, from 1."""
 
     def __init__(self, location: str, stream: IO[str], encoding: str) -> None:
         self.line = 1
@@ -64,7 +66,11 @@ class Lines:
         self._encoding = encoding
 
     def read(self, characters: int = 0) -> bytes:
-        """That many characters and the rest of their line, as UTF-8. Empty at the end."""
+        """Read that many characters and the rest of their line, and return them as UTF-8.
+
+        The default reads one line. The result is empty at the end of the file. Overlong lines,
+        undecodable bytes and zero bytes are refused.
+        """
         text = self._stream.read(characters)
         rest = self._stream.readline(limits.MAX_LINE_BYTES + 1)
         text += rest
@@ -108,7 +114,10 @@ class Lines:
 
 
 def line_sections(location: str, encoding: str, size: int) -> list[Section]:
-    """Runs of whole lines, of about `size` bytes; none if the file can only be read in order."""
+    """Cut a file into byte ranges of whole lines, each of about `size` bytes.
+
+    There are none if its compression or encoding lets it be read only from the start.
+    """
     if split_name(location)[2] or codecs.lookup(encoding).name not in _SEEKABLE_ENCODINGS:
         return []
     edges, end = [0], paths.filesystem(location).size(location)
@@ -125,7 +134,10 @@ def line_sections(location: str, encoding: str, size: int) -> list[Section]:
 def open_lines(
     location: str, encoding: str, section: Section | None = None, first_line: int = 1
 ) -> Iterator[Lines]:
-    """A section's lines are numbered from its own start."""
+    """Open a text file, or one section of it, and skip the lines before `first_line`.
+
+    A section's lines are numbered from its own start, and only the first section has lines to skip.
+    """
     with _open_bytes(location) as stream:
         if section:
             stream.seek(section[0])

@@ -1,4 +1,4 @@
-"""Columns that hold a whole vector in each cell: lists, Spark ML's vectors, or lists as text."""
+"""This module reads columns with a vector in each cell: lists, Spark ML vectors or text."""
 
 from collections.abc import Collection
 
@@ -16,7 +16,8 @@ _LIST_TYPES = (
 )
 _SPARK_FIELDS = {"type", "size", "indices", "values"}
 _SPARK_SPARSE = 0
-# As Python prints a list or a tuple, NumPy an array, and PostgreSQL an array or a pgvector.
+# These patterns match the way Python prints a list or a tuple, NumPy an array, and PostgreSQL an
+# array or a pgvector.
 _ITEM = r"(np\.\w+\()?([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf|nan|none|null|\.\.\.)\)?"
 _ITEMS = rf"[\s\[]*{_ITEM}([\s,;\[\]]+{_ITEM})+[\s,\]]*"
 _SPELLED = rf"(?i)^\s*(\[{_ITEMS}\]|\({_ITEMS}\)|\{{{_ITEMS}\}})\s*$"
@@ -29,23 +30,24 @@ def is_vector_type(kind: pa.DataType) -> bool:
 
 
 def holds_long_integers(kind: pa.DataType) -> bool:
-    """Whether it is a type of vector whose numbers float64 may not hold."""
+    """Return whether a type is a vector of 64-bit integers, which float64 may round."""
     return is_vector_type(kind) and getattr(kind, "value_type", None) in (pa.int64(), pa.uint64())
 
 
 def spells_vector(text: pa.Array) -> pa.Array:
-    """A mask of the cells that look like a printed list of numbers."""
+    """Mark the cells that look like a printed list of numbers."""
     return pc.match_substring_regex(text, _SPELLED)
 
 
 def holds_vectors(column: pa.Array) -> bool:
+    """Return whether a column has a vector type, or is text with any printed vector in it."""
     if not cells.is_text(column.type):
         return is_vector_type(column.type)
     return bool(pc.any(spells_vector(column)).as_py())
 
 
 def vector_lengths(column: pa.Array) -> pa.Array:
-    """Null where a row has no vector."""
+    """Return the length of each row's vector, or a null where the row has none."""
     if not pa.types.is_struct(column.type):
         return pc.list_value_length(_as_lists(column))
     stored = pc.list_value_length(pc.struct_field(column, "values")).cast(pa.int64())
@@ -55,7 +57,7 @@ def vector_lengths(column: pa.Array) -> pa.Array:
 def as_vectors(
     column: pa.Array, width: int, offsets: Offsets = (), na_values: Collection[str] = ()
 ) -> np.ndarray:
-    """A column of vectors as (rows, width). A null is a row of missing values."""
+    """Convert a column of vectors to a (rows, width) array. A null becomes a row of NaN."""
     if cells.is_text(column.type):
         column = _as_lists(column)
     if not is_vector_type(column.type):
@@ -86,13 +88,14 @@ def as_vectors(
 
 
 def prepared(rows: np.ndarray, offsets: Offsets, na_values: Collection[str]) -> np.ndarray:
-    """Less their offsets, and with NaN for each of `--na-values`."""
+    """Subtract the offsets from (rows, width) values, and put NaN for each of `--na-values`."""
     codes = cells.is_missing_code(rows, na_values) if na_values else None
     rows = take_off(rows, offsets)
     return np.where(codes, np.nan, rows) if codes is not None and codes.any() else rows
 
 
 def _as_lists(column: pa.Array) -> pa.Array:
+    """Split printed vectors into lists of strings, and return other columns as they are."""
     if not cells.is_text(column.type):
         return column
     text = parsing.plain(column)
@@ -107,6 +110,7 @@ def _as_lists(column: pa.Array) -> pa.Array:
 
 
 def _numbers(lists: pa.Array) -> np.ndarray:
+    """Return the items of all the lists as one flat array of numbers."""
     return cells.as_numbers(lists.flatten(), ".").to_numpy(zero_copy_only=False)
 
 
@@ -115,6 +119,7 @@ def _is_sparse(spark: pa.Array) -> pa.Array:
 
 
 def _densified(spark: pa.Array, width: int) -> np.ndarray:
+    """Convert Spark ML vectors, sparse or dense, to a (rows, width) float64 array."""
     is_sparse = _is_sparse(spark)
     sparse = is_sparse.to_numpy(zero_copy_only=False)
     values, indices = (pc.struct_field(spark, name) for name in ("values", "indices"))

@@ -1,4 +1,4 @@
-"""What an xlsx file says of its sheets, found without loading any of them.
+"""This module finds what an xlsx file says of its sheets, without loading any of them.
 
 The library that loads a sheet makes room for the whole rectangle round its cells. One stray cell
 far from the table can therefore take gigabytes, and the library cannot be asked about it first.
@@ -19,7 +19,7 @@ _EMPTINESS = 20  # a larger one must have a value in one cell of so many
 
 @dataclass(frozen=True)
 class Extent:
-    """The cells of a sheet that hold values."""
+    """An extent counts a sheet's cells that hold values, and says how far they reach."""
 
     cells: int
     filled_rows: int
@@ -28,6 +28,7 @@ class Extent:
 
     @property
     def is_vast(self) -> bool:
+        """Return whether the rectangle round the cells is too large and too empty to load."""
         columns = 0
         for letter in self.last_column:
             columns = 26 * columns + ord(letter) - ord("A") + 1
@@ -35,7 +36,7 @@ class Extent:
 
 
 def sheet_parts(archive: zipfile.ZipFile) -> dict[str, tuple[str, bool]]:
-    """Each worksheet by name: its place in the archive, and whether it is visible."""
+    """Map each worksheet's name to its path in the archive and whether it is visible."""
     book = next(iter(_targets(archive, "", "", "officeDocument").values()))
     parts = _targets(archive, *posixpath.split(book), "worksheet")
     sheets = {}
@@ -47,7 +48,7 @@ def sheet_parts(archive: zipfile.ZipFile) -> dict[str, tuple[str, bool]]:
 
 
 def measure(sheet: IO[bytes]) -> Extent:
-    """From the cells' own addresses, since the size that a sheet declares is often wrong."""
+    """Measure a sheet's XML by its cells' addresses, since the size it declares is often wrong."""
     cells, filled_rows, last_row, columns, rest = 0, 0, 0, {b""}, b""
     while block := sheet.read(_READ_BYTES):
         whole_rows, _, rest = (rest + block).rpartition(b"row>")
@@ -61,7 +62,7 @@ def measure(sheet: IO[bytes]) -> Extent:
 
 
 def _targets(archive: zipfile.ZipFile, folder: str, name: str, kind: str) -> dict[str, str]:
-    """The parts of one kind to which a part refers, by the ids that it uses for them."""
+    """Map the ids by which the part `folder/name` refers to parts of one kind to their paths."""
     links = ElementTree.fromstring(archive.read(posixpath.join(folder, "_rels", f"{name}.rels")))
     wanted = [link.attrib for link in links if link.attrib["Type"].endswith(f"/{kind}")]
     return {

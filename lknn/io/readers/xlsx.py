@@ -1,4 +1,4 @@
-"""Excel workbooks. A sheet holds at most a million rows, and is read whole."""
+"""This module reads Excel workbooks. A sheet holds at most a million rows, and is read whole."""
 
 import io
 import zipfile
@@ -23,12 +23,13 @@ _PEEKED_ROWS = 5 * HEADER_ROWS
 
 
 def _load(workbook: Any, name: str, cell_type: str, rows: int | None = None) -> list[pa.Array]:
+    """Load a sheet's columns, or their first `rows` rows, with every cell as `cell_type`."""
     sheet = workbook.load_sheet(name, header_row=None, skip_rows=0, n_rows=rows, dtypes=cell_type)
     return list(sheet.to_arrow().columns)
 
 
 class _Sheet:
-    """The cells of a sheet, or of its first rows, as text; and which rows are not blank."""
+    """This holds a sheet, or its first rows, as text. `filled` lists the non-blank rows."""
 
     def __init__(self, workbook: Any, name: str, rows: int | None = None) -> None:
         self.name = name
@@ -38,21 +39,24 @@ class _Sheet:
         self.filled = pc.indices_nonzero(reduce(pc.or_, filled) if filled else pa.array([False]))
 
     def top(self) -> list[Record]:
+        """Return the first rows that are not blank."""
         columns = [column.take(self.filled[:HEADER_ROWS]).to_pylist() for column in self.text]
         return [list(record) for record in zip(*columns, strict=True)]
 
     def continues(self, other: "_Sheet") -> bool:
-        """Whether its first row has numbers in just the columns in which the other's last does."""
+        """Return whether its first row has numbers in the same columns as `other.top()[-1]`."""
         numbers = list(map(is_number, self.top()[0]))
         return any(numbers) and numbers == list(map(is_number, other.top()[-1]))
 
     def mentions(self, names: Collection[str]) -> int:
-        """In any one row."""
+        """Return the largest number of these names that any one of the first rows holds."""
         expected = {fold(name) for name in names if name}
         return max(len(expected.intersection(map(fold, record))) for record in self.top())
 
 
 class XlsxTable(Table):
+    """This is the one sheet of a workbook that holds a table."""
+
     def __init__(
         self, location: str, options: ReadOptions, known: Collection[str], features: Collection[str]
     ) -> None:
@@ -73,8 +77,9 @@ class XlsxTable(Table):
             span = self._data_rows[-1].as_py() - self._data_rows[0].as_py() + 1
             self.skipped_inner_row = span > self.rows
         self._text = sheet.text
-        # The text of a number is rounded to nine places, so numbers are loaded as such too.
-        # That load also parses text such as 3.750; loaded as booleans, text cells are null.
+        # The text of a number is rounded to nine places, so the sheet is loaded as floats too. That
+        # also parses text cells such as 3.750, which a load as booleans tells apart by leaving them
+        # null.
         floats, booleans = (_load(workbook, sheet.name, kind) for kind in ("float", "boolean"))
         self._numbers = [
             null_where(stored.is_null(), numbers)
@@ -93,6 +98,7 @@ class XlsxTable(Table):
         yield Chunk(len(rows), columns, lambda at: f"sheet row {rows[at].as_py() + 1}")
 
     def _column(self, position: int, holds_numbers: bool) -> pa.Array:
+        """Return a column's data as floats if numbers are wanted and stored, or else as text."""
         text = self._text[position].take(self._data_rows)
         numbers = self._numbers[position].take(self._data_rows)
         if not holds_numbers:
@@ -108,7 +114,7 @@ class XlsxTable(Table):
 
 
 def _unrounded(text: pa.Array, numbers: pa.Array) -> pa.Array:
-    """The text, with each fraction spelled to the fifteen digits that Excel itself keeps."""
+    """Return the text with each fraction written to the fifteen digits that Excel itself keeps."""
     fractional = pc.not_equal(pc.floor(numbers), numbers).fill_null(False)
     fractional = pc.and_(fractional, pc.match_substring_regex(text, r"^-?[\d.]+$"))  # not a time
     spelled = [f"{number:.15g}" for number in numbers.filter(fractional).to_pylist()]
@@ -116,7 +122,10 @@ def _unrounded(text: pa.Array, numbers: pa.Array) -> pa.Array:
 
 
 def _loadable_sheets(location: str, content: bytes) -> list[str]:
-    """The sheets that may hold the table: the visible ones, unless those are all empty."""
+    """Name the sheets that may hold the table: the visible ones, unless those are all empty.
+
+    A sheet whose cells lie too far apart to load is refused, unless it holds only notes.
+    """
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         parts = sheet_parts(archive)
         for shown_ones in (True, False):
@@ -141,7 +150,7 @@ def _loadable_sheets(location: str, content: bytes) -> list[str]:
 def _data_sheet(
     location: str, sheets: list[_Sheet], known: Collection[str], features: Collection[str]
 ) -> _Sheet:
-    """The one sheet that holds the table, among covers and notes."""
+    """Choose the one sheet that holds the table among covers and notes, and refuse several."""
     filled = [sheet for sheet in sheets if len(sheet.filled)]
     if not filled:
         raise no_rows(location)

@@ -1,4 +1,4 @@
-"""Users' Zarr arrays and groups."""
+"""This module opens users' Zarr arrays and groups."""
 
 import itertools
 from typing import Any
@@ -9,6 +9,7 @@ from lknn import paths
 
 
 def zarr_store(location: str, read_only: bool) -> Any:
+    """Return a Zarr store for a local or S3 location."""
     import zarr.storage
     from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
@@ -20,7 +21,7 @@ def zarr_store(location: str, read_only: bool) -> Any:
 
 
 def open_members(location: str, bare_name: str) -> dict[str, Any]:
-    """A group's arrays by their paths, or a lone array under `bare_name`."""
+    """Return a group's arrays by their paths, or a lone array under `bare_name`."""
     import zarr
 
     root = zarr.open(zarr_store(location, read_only=True), mode="r")
@@ -39,7 +40,7 @@ def open_members(location: str, bare_name: str) -> dict[str, Any]:
 
 
 def has_stored_row(location: str, array: Any, row: int) -> bool:
-    """Whether any chunk of a row is in the store. Zarr reads the others as the fill value."""
+    """Return whether any chunk of a row is stored. Zarr reads other rows as the fill value."""
     if array.shards:
         # A shard's writer leaves out exactly those inner chunks that hold only the fill value.
         first = row - row % array.chunks[0]

@@ -1,1 +1,1 @@
-"""The schema is inferred from a profile of all the training rows."""
+"""This package infers the schema from a profile of all the training rows."""

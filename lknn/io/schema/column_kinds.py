@@ -1,4 +1,4 @@
-"""Telling numbers, flags and categories from columns that should not silently be features."""
+"""This module tells numbers, flags and categories from columns that may not be features."""
 
 import re
 from dataclasses import dataclass
@@ -34,16 +34,23 @@ _NAMED_RUN_ROWS = 100  # a shorter table may well have one row for each age, yea
 
 @dataclass(frozen=True)
 class Doubt:
-    """Why a column is not taken as a feature, the options that settle it, and the likeliest."""
+    """A doubt says why a column is not taken as a feature without asking.
+
+    `remedy` lists the options that would settle it, and `fix` is the likeliest of them.
+    """
 
     reason: str
     remedy: str
     fix: Fix = "ignore"
-    shows_stray: bool = False  # whether `reason` ends with the word that the profile calls stray
+    shows_stray: bool = False  # whether `reason` ends with `ColumnProfile.stray`
 
 
 def column_kind(column: ColumnProfile, is_measurement: bool, is_alone: bool) -> Kind | Doubt:
-    """A column `is_measurement` if an option says so, and `is_alone` if it is the only feature."""
+    """Decide from its profile what a column holds, or return a doubt if the user must say.
+
+    `is_measurement` is true if an option asks for the column as a feature, so that its numbers are
+    not suspected of being ids. `is_alone` is true if it is the only candidate feature.
+    """
     if column.other_type:
         return Doubt(f"holds {column.other_type}", "use --ignore, or convert it to a number")
     words = {word: count for word, count in column.lowest_words if parsing.is_word(word)}
@@ -65,11 +72,12 @@ _EMPTY = Doubt("has no value in any row", "use --ignore")
 
 
 def missing_numbers(column: ColumnProfile) -> int:
-    """How many of its words, such as None, would stand for a missing value among numbers."""
+    """Count the column's words, such as None, that would mean a missing value among numbers."""
     return sum(count for word, count in column.lowest_words if not parsing.is_word(word))
 
 
 def _are_flags(column: ColumnProfile, words: dict[str, int]) -> bool:
+    """Return whether the column holds only yes, no, true, false, 0 and 1."""
     if not set(map(str.lower, words)) <= {*parsing.TRUE_WORDS, *parsing.FALSE_WORDS}:
         return False
     # A word such as NA that the file's format does not take for missing is a third category.
@@ -80,6 +88,7 @@ def _are_flags(column: ColumnProfile, words: dict[str, int]) -> bool:
 
 
 def _number_kind(column: ColumnProfile, is_alone: bool) -> Kind | Doubt:
+    """Tell measurements from ids, codes and running numbers in a column of numbers."""
     if column.whole < column.numbers:
         return "number"
     name, count = column.name, column.numbers
@@ -112,14 +121,17 @@ def _span(column: ColumnProfile) -> float:
 
 
 def _is_dense(column: ColumnProfile) -> bool:
-    """Whether its numbers fill their range, at its low end too, where a measurement's thin out."""
+    """Return whether the numbers fill their range, including its low end.
+
+    Measurements would thin out there.
+    """
     steps = np.diff(column.lowest)
     fills = _span(column) <= _SPARSEST_RUN * column.numbers
     return bool(fills and len(steps) and np.median(steps) <= _SPARSEST_RUN)
 
 
 def _is_running_number(column: ColumnProfile) -> bool:
-    """Whether its whole numbers lie so close that measurements would surely have repeated."""
+    """Return whether the whole numbers barely repeat, though so close that measurements would."""
     count = column.numbers
     if count < _NAMED_RUN_ROWS and not re.fullmatch(r"(column)?\d+", column.name):
         return False
@@ -128,13 +140,18 @@ def _is_running_number(column: ColumnProfile) -> bool:
 
 
 def _counts_up_again(column: ColumnProfile) -> bool:
-    """Whether each number occurs about as often as the next, as when each file starts at 1."""
+    """Return whether consecutive numbers are about equally common, as if each file starts at 1."""
     values, counts = column.lowest[:FEW_NUMBERS], column.lowest_counts[:FEW_NUMBERS]
     unbroken = len(values) == FEW_NUMBERS == values[-1] - values[0] + 1
     return bool(unbroken and _span(column) > _NAMED_RUN_ROWS and counts.max() <= 2 * counts.min())
 
 
 def _text_kind(column: ColumnProfile, words: dict[str, int]) -> Kind | Doubt:
+    """Tell categories from mistyped numbers, dates, numbers with units, ids and free text.
+
+    `words` holds the count of each word in the profile's sample.
+    """
+
     def mostly(pattern: str) -> bool:
         matching = (n for word, n in words.items() if re.match(pattern, word, re.IGNORECASE))
         return 2 * sum(matching) > sum(words.values())

@@ -1,4 +1,4 @@
-"""One error for all that is wrong with a table's columns, with the options that would mend it."""
+"""This module reports all the problems with a table's columns, and their fixes, in one error."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,11 @@ _PROBLEMS_SHOWN = 20
 
 @dataclass(frozen=True)
 class Gaps:
-    """A column's missing values. Among numbers, more words stand for one than among categories."""
+    """This counts the missing values of one column.
+
+    `numeric` says whether the column holds numbers, among which more words mean a missing value
+    than among categories.
+    """
 
     column: ColumnProfile
     role: str  # as the message puts it: column, the label or the target
@@ -32,7 +36,7 @@ class Gaps:
 
 @dataclass(frozen=True)
 class CellFinder:
-    """Reads a file again to say where a value lies, which its parts alone could not tell."""
+    """A finder rereads a training file to say where a value lies, which no profile records."""
 
     roles: Roles
     options: ReadOptions
@@ -41,7 +45,11 @@ class CellFinder:
     def first(
         self, location: str, name: str, test: Callable[[pa.Array, Table], pa.Array]
     ) -> tuple[int, str, str | None] | None:
-        """The row, the place and the text of the first cell that passes the test."""
+        """Return the row, the description of its place and the text of the first matching cell.
+
+        `test` gets a chunk of column `name` as trimmed text, and returns a mask. The result is None
+        if no cell matches.
+        """
         with reading(location):
             table = open_training_table(location, self.roles, self.options, self.layout)
             table.expect([name])
@@ -64,6 +72,7 @@ def columns_error(
     id_name: str | None,
     finder: CellFinder,
 ) -> ColumnsError:
+    """Build the error that lists doubtful columns and gaps, with option values that fix them."""
     lines = [_doubt_line(location, *doubt, finder) for doubt in doubts[:_PROBLEMS_SHOWN]]
     lines += [_gap_line(location, gap, finder) for gap in gaps[:_PROBLEMS_SHOWN]]
     if more := len(doubts) + len(gaps) - len(lines):
@@ -83,7 +92,7 @@ def columns_error(
 
 
 def refuse_repeated_header(columns: Sequence[ColumnProfile], finder: CellFinder) -> None:
-    """Files that were joined end to end have their headers among the rows."""
+    """Refuse a header among the data rows, as is left when files are joined end to end."""
     if len(columns) > 1 and all(column.name in dict(column.lowest_words) for column in columns):
         name, file = columns[0].name, columns[0].stray[1] if columns[0].stray else ""
         found = finder.first(file, name, lambda text, _: pc.equal(text, name))
@@ -92,6 +101,7 @@ def refuse_repeated_header(columns: Sequence[ColumnProfile], finder: CellFinder)
 
 
 def _doubt_line(location: str, column: ColumnProfile, doubt: Doubt, finder: CellFinder) -> str:
+    """Describe a doubtful column and its remedy in one line."""
     where = ""
     if doubt.shows_stray and column.stray:
         word, file = column.stray
@@ -101,6 +111,8 @@ def _doubt_line(location: str, column: ColumnProfile, doubt: Doubt, finder: Cell
 
 
 def _gap_line(location: str, gaps: Gaps, finder: CellFinder) -> str:
+    """Describe a column's missing values in one line, naming the first row that has one."""
+
     def is_gap(text: pa.Array, table: Table) -> pa.Array:
         if gaps.numeric:
             return pc.match_substring_regex(parsing.plain(text), parsing.INFINITE).fill_null(True)
@@ -125,7 +137,7 @@ def _gap_line(location: str, gaps: Gaps, finder: CellFinder) -> str:
 def _role_fixes(
     doubts: Sequence[tuple[ColumnProfile, Doubt]], roles: Roles, id_name: str | None
 ) -> dict[str, Any]:
-    """Each option's whole new value, if every doubt is settled in its likeliest way."""
+    """Return the whole new value of each option that settles the doubts in their likeliest way."""
     settled = {fix: [c.name for c, d in doubts if d.fix == fix] for fix in ("id", "categories")}
     ids = sorted(settled["id"], key=lambda name: (not names_an_id(name), not may_name_an_id(name)))
     id_name = id_name or next(iter(ids), None)

@@ -1,4 +1,4 @@
-"""A table of latitudes and longitudes is recognised, so that it gets the haversine distance."""
+"""This module recognises latitudes and longitudes, so that they get the haversine distance."""
 
 import math
 from collections.abc import Callable
@@ -15,13 +15,16 @@ _LONGITUDE = {"lon", "long", "lng", "longitude", "longitud"}
 
 
 def longitude_is_first(schema: Schema) -> bool:
-    """Go by the columns' names. Where they say nothing, the latitude is first."""
+    """Return whether the columns' names put the longitude first. By default the latitude is."""
     first, second = [set(words_of(column.name)) for column in schema.columns] or [set(), set()]
     return bool(first & _LONGITUDE or second & _LATITUDE) and not first & _LATITUDE
 
 
 def default_metric(schema: Schema, profile: Profile, note: Callable[[str], None]) -> str:
-    """Give haversine if the features are just a latitude and a longitude, by name and range."""
+    """Return haversine if the features are a latitude and a longitude, and otherwise euclidean.
+
+    Both the names and the ranges must fit. Values so small that they may be radians are refused.
+    """
     if [column.kind for column in schema.columns] != ["number"] * 2:
         return "euclidean"
     names = [column.name for column in schema.columns][:: -1 if longitude_is_first(schema) else 1]

@@ -1,4 +1,4 @@
-"""Deciding, from a profile of all the training rows, how every file of a job is read."""
+"""This module decides, from a profile of all the training rows, how a job reads every file."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,11 +18,15 @@ from lknn.io.schema.profiles import ColumnProfile, Profile
 from lknn.io.schema.profiling import open_training_table
 from lknn.preprocessing.offsets import Offsets, choose_offsets
 
-_TELLING_ROWS = 20  # in fewer, a feature may equal the labels by chance
+_TELLING_ROWS = 20  # in fewer rows, a feature may equal the labels by chance
 
 
 def outline(location: str, roles: Roles, options: ReadOptions) -> Schema:
-    """What one training file shows by its header alone. A misspelt name fails here, at once."""
+    """Return the partial schema that one training file shows before its rows are profiled.
+
+    A table gives only its layout, delimiter and decimal mark; an array file gives all but the
+    offsets. A misspelt label, target or id fails here, before the long read.
+    """
     with reading(location):
         if not is_table(location, options):
             return _array_schema(location, roles, options)
@@ -31,7 +35,8 @@ def outline(location: str, roles: Roles, options: ReadOptions) -> Schema:
         _find_roles(names := Names(location, table.names), roles)
         for name in roles.features or table.names:
             if not is_unnamed(name) and name not in roles.ignore:
-                names.find(name)  # which refuses two columns of one name
+                # Looking a name up refuses two columns of that name.
+                names.find(name)
     layout = tuple(table.own_names)
     return Schema(0, layout=layout, delimiter=table.delimiter, decimal=options.decimal)
 
@@ -44,7 +49,11 @@ def infer_schema(
     options: ReadOptions,
     allow_gaps: bool,
 ) -> Schema:
-    """`outlined` is the outline of the file at `location`. One error lists every problem."""
+    """Complete `outlined`, the outline of the file at `location`, from the profile of all rows.
+
+    One `ColumnsError` lists every doubtful column and, unless `allow_gaps` is set, every column
+    with missing values.
+    """
     if not outlined.layout:
         return replace(outlined, offsets=_vector_offsets(profile.arrays))
     columns = profile.columns
@@ -109,13 +118,13 @@ def _array_schema(location: str, roles: Roles, options: ReadOptions) -> Schema:
 
 
 def _find_roles(names: Names, roles: Roles) -> list[int | None]:
-    """The label's, the target's and the id's positions."""
+    """Return the positions of the label, target and id columns, with None for any not asked for."""
     given = {"--label": roles.label, "--target": roles.target, "--id": roles.id}
     return [names.find_role(name, option, True) for option, name in given.items()]
 
 
 def _candidates(location: str, profile: Profile, names: Names, roles: Roles) -> list[ColumnProfile]:
-    """The columns that are features unless their values say otherwise."""
+    """Return the columns that are features unless their values say otherwise."""
     columns, taken = profile.columns, set(_find_roles(names, roles))
     ignored = {names.require(name, "--ignore") for name in roles.ignore}
     if roles.features:
@@ -136,7 +145,10 @@ def _candidates(location: str, profile: Profile, names: Names, roles: Roles) -> 
 
 
 def _copies(features: Sequence[ColumnProfile], roles: Roles) -> list[str]:
-    """The columns from which labels, targets or ids that were given as arrays were taken."""
+    """Name the columns that equal labels, targets or ids which were passed as separate arrays.
+
+    None are named if that would leave no feature.
+    """
     same = [c for c in features if c.copied_rows == c.rows >= _TELLING_ROWS and not _is_constant(c)]
     names = [c.name for c in same if c.name not in (*roles.numbers, *roles.categories)]
     return names if len(names) < len(features) else []
@@ -149,6 +161,8 @@ def _is_constant(column: ColumnProfile) -> bool:
 def _kinds(
     profile: Profile, features: Sequence[ColumnProfile], names: Names, roles: Roles
 ) -> dict[str, Kind | Doubt]:
+    """Return each candidate feature's kind, or the doubt about it, by column name."""
+
     def named(option: str, listed: Sequence[str]) -> set[str]:
         return {profile.columns[names.require(name, option)].name for name in listed}
 
@@ -174,6 +188,7 @@ def _kinds(
 
 
 def _has_numbered_classes(label: ColumnProfile) -> bool:
+    """Return whether the labels are numbers, apart from words such as NA for a missing one."""
     only_gaps = all(word.lower() in parsing.MISSING_CATEGORY for word, _ in label.lowest_words)
     is_text = label.zero_padded or "string" in label.types
     return only_gaps and len(label.lowest) > 1 and not is_text
@@ -187,7 +202,10 @@ def _gaps(
     target: ColumnProfile | None,
     numbered: bool,
 ) -> list[Gaps]:
-    """A JSON Lines key that a line lacks is a gap too."""
+    """Count the missing values in each feature, the label and the target.
+
+    A JSON Lines key that a line lacks counts as a missing value too.
+    """
     found = []
     for column in [*features, *filter(None, (label, target))]:
         role = "the label" if column is label else "the target" if column is target else "column"
@@ -200,13 +218,14 @@ def _gaps(
 
 
 def _layout(outlined: Schema, profile: Profile) -> tuple[str, ...]:
-    """The first file's header. JSON Lines files have none, so it is then all of their keys."""
+    """Return the first file's header, or all the keys that were met if the files are JSON Lines."""
     if profile.headers:
         return outlined.layout
     return tuple(c.name for c in profile.columns if c.name not in profile.folder_keys)
 
 
 def _with_vectors(location: str, schema: Schema, column: ColumnProfile, profile: Profile) -> Schema:
+    """Complete the schema for a column of vectors, whose commonest length is the width."""
     width = max(column.lengths, key=lambda length: length[1], default=(1, 0))[0]
     check_width(location, width)
     column.add_vectors([], profile.arrays.vector_range)
@@ -220,6 +239,7 @@ def _vector_offsets(column: ColumnProfile) -> Offsets:
 def _with_columns(
     schema: Schema, features: Sequence[ColumnProfile], kinds: dict[str, Any], profile: Profile
 ) -> Schema:
+    """Complete the schema for a table of number, flag and category columns."""
     numbers = [column for column in features if kinds[column.name] != "category"]
     # A float that large has been rounded already, and taking off an offset would gain nothing.
     exact = [isinstance(c.low, int) or isinstance(c.high, int) for c in numbers]

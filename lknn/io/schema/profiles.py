@@ -1,4 +1,4 @@
-"""Counts of what each column holds, from which its kind is decided.
+"""A profile counts what each column holds, so that the column's kind can be decided.
 
 Profiles of parts add up to the profile of the whole in any order. So the order of the rows and of
 the files changes no decision.
@@ -15,26 +15,28 @@ from lknn.io.readers.names import fold, names_an_id
 # A column's lowest values are a sample of it that does not depend on the order of its rows.
 KEPT_WORDS = 1024  # more than a category may have, so that a category's counts are exact
 KEPT_NUMBERS = 1024  # enough to tell whether the numbers repeat
-FEW_NUMBERS = 64  # kept once they plainly do
+FEW_NUMBERS = 64  # kept instead once the numbers repeat often or include fractions
 
 Key = TypeVar("Key", str, int)
 
 
 @dataclass
 class ColumnProfile:
+    """This counts one column's numbers, words and vectors, and samples the lowest of them."""
+
     name: str
     rows: int = 0
     missing: int = 0
-    copied_rows: int = 0  # those in which it equals labels, targets or ids that were given apart
-    first_gap: str | None = None  # the file
+    copied_rows: int = 0  # rows that equal labels, targets or ids passed as arrays
+    first_gap: str | None = None  # the first file with a missing value
     types: set[str] = field(default_factory=set)  # value types; "text" where a file has none
-    other_type: str | None = None  # an Arrow type that can be no feature
+    other_type: str | None = None  # describes an Arrow type that cannot be a feature
     declared_category: bool = False
 
     numbers: int = 0
     whole: int = 0
     zero_padded: int = 0  # the digits of the longest number with a leading zero
-    # Python integers where they are past float64's precision, and floats otherwise.
+    # The ends are Python integers where float64 might round them, and may otherwise be floats.
     low: int | float | None = None
     high: int | float | None = None
     lowest: np.ndarray = field(default_factory=lambda: np.zeros(0))
@@ -46,11 +48,12 @@ class ColumnProfile:
     stray: tuple[str, str] | None = None  # the lowest word that is no missing number, and its file
 
     vectors: int = 0
-    lengths: list[tuple[int, int]] = field(default_factory=list)  # each with its count
-    # Each position's lowest and highest value, for vectors of 64-bit integers only.
+    lengths: list[tuple[int, int]] = field(default_factory=list)  # (vector length, count)
+    # Only vectors of 64-bit integers need the lowest and highest value at each position.
     vector_range: tuple[list[int], list[int]] | None = None
 
     def add(self, other: "ColumnProfile") -> None:
+        """Merge in the profile of other rows of the same column."""
         for name in ("rows", "missing", "copied_rows", "numbers", "whole", "words", "vectors"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.zero_padded = max(self.zero_padded, other.zero_padded)
@@ -72,12 +75,16 @@ class ColumnProfile:
         self.high = high if self.high is None else max(self.high, high)
 
     def add_lowest(self, values: np.ndarray, counts: np.ndarray) -> None:
-        """`values` are distinct and ascending."""
+        """Merge distinct, ascending `values` and their counts into the sample of lowest numbers."""
         if self.is_settled:
             return
         if len(self.lowest):
-            values, places = np.unique(np.concatenate([self.lowest, values]), return_inverse=True)
-            counts = np.bincount(places, np.concatenate([self.lowest_counts, counts])).astype(int)
+            values, positions = np.unique(
+                np.concatenate([self.lowest, values]), return_inverse=True
+            )
+            counts = np.bincount(positions, np.concatenate([self.lowest_counts, counts])).astype(
+                int
+            )
         values, counts = values[:KEPT_NUMBERS], counts[:KEPT_NUMBERS]
         many = counts.sum() - len(counts) > KEPT_NUMBERS
         self.repeats_often |= bool(many) and not names_an_id(self.name)
@@ -85,12 +92,14 @@ class ColumnProfile:
         self.lowest, self.lowest_counts = values[:kept].copy(), counts[:kept].copy()
 
     def add_words(self, counted: list[tuple[str, int]], stray: tuple[str, str] | None) -> None:
+        """Merge (word, count) pairs into the sample of lowest words, and keep the lower stray."""
         self.lowest_words = sorted(_summed(self.lowest_words, counted))[:KEPT_WORDS]
         self.stray = min(filter(None, (self.stray, stray)), key=lambda s: s[0], default=None)
 
     def add_vectors(
         self, lengths: list[tuple[int, int]], ends: tuple[list[int], list[int]] | None
     ) -> None:
+        """Merge (length, count) pairs, and widen `vector_range` to include `ends`."""
         self.lengths = _summed(self.lengths, lengths)
         if ends and (known := self.vector_range):
             ends = list(map(min, known[0], ends[0])), list(map(max, known[1], ends[1]))
@@ -98,28 +107,29 @@ class ColumnProfile:
 
     @property
     def is_settled(self) -> bool:
-        """Whether its lowest numbers can tell no more: they are many, and no running number."""
+        """Return whether the sample of numbers is large enough and rules out a running number."""
         return len(self.lowest) >= FEW_NUMBERS and (self.repeats_often or self.whole < self.numbers)
 
     @property
     def distinct_share(self) -> float:
-        """Among the lowest numbers."""
+        """Return the number of distinct values per row in the sample of lowest numbers."""
         return len(self.lowest) / max(int(self.lowest_counts.sum()), 1)
 
 
 @dataclass
 class Profile:
-    """Of some of the training rows. Columns come in the order in which they were met."""
+    """This is the profile of some training rows, with columns in the order they were met."""
 
     rows: int = 0
     columns: list[ColumnProfile] = field(default_factory=list)
-    # Each different header, with a file that has it. JSON Lines files have none.
+    # Each distinct header is kept with one file that has it. JSON Lines files have none.
     headers: list[tuple[str, list[str]]] = field(default_factory=list)
     indexes: set[str] = field(default_factory=set)  # the columns that hold pandas' row labels
     folder_keys: set[str] = field(default_factory=set)
     arrays: ColumnProfile = field(default_factory=lambda: ColumnProfile(""))  # of array files
 
     def add(self, other: "Profile") -> None:
+        """Merge in the profile of other rows, matching columns by exact name and then by `fold`."""
         self.rows += other.rows
         exact = {column.name: column for column in self.columns}
         loose = {fold(name): exact[name] for name in exact.keys() - {c.name for c in other.columns}}

@@ -1,4 +1,4 @@
-"""Reading a training file through, to count what its columns hold."""
+"""This module reads through a training file to count what its columns hold."""
 
 import functools
 from collections.abc import Sequence
@@ -32,7 +32,11 @@ def profile_file(
     rows: tuple[int, int | None] = (0, None),
     section: Section | None = None,
 ) -> Profile:
-    """`layout` is the first training file's header. `rows` must begin and end with its groups."""
+    """Profile a training file, or only a range of its `rows` or one `section` of it.
+
+    `layout` is the first training file's header. `rows` must begin and end at the edges of the
+    file's row groups.
+    """
     with reading(location):
         if not is_table(location, options):
             return _profile_arrays(location, roles, options)
@@ -44,7 +48,10 @@ def profile_file(
 def open_training_table(
     location: str, roles: Roles, options: ReadOptions, layout: Sequence[str] = ()
 ) -> Table:
-    """A file with no header takes the names in `layout`, if it has as many columns."""
+    """Open a training table, using the names in `roles` and `layout` to recognise its header.
+
+    A file with no header takes the names in `layout`, if it has as many columns.
+    """
     named = (roles.label, roles.target, roles.id, *roles.features, *roles.ignore)
     known = [name for name in (*named, *roles.categories, *roles.numbers, *layout) if name]
     table = open_table(location, options, known)
@@ -55,6 +62,7 @@ def open_training_table(
 
 
 def _profile_arrays(location: str, roles: Roles, options: ReadOptions) -> Profile:
+    """Profile an array file. Only 64-bit integers are read, to find the range for their offsets."""
     profile = Profile()
     with open_arrays(location, options) as arrays:
         name = arrays.features(roles.features[0] if roles.features else None, training=True)
@@ -69,8 +77,11 @@ def _profile_arrays(location: str, roles: Roles, options: ReadOptions) -> Profil
 
 
 class _Profiler:
-    """Counts one table. Its plain number columns are gathered and counted as matrices, since a
-    call for each column of each chunk would take a wide table longer than reading it does."""
+    """A profiler counts the values of one table.
+
+    Plain number columns are gathered and counted as matrices, because a call for each column of
+    each chunk would take a wide table longer than reading it does.
+    """
 
     def __init__(self, table: Table, roles: Roles) -> None:
         self._table, self._roles = table, roles
@@ -82,6 +93,7 @@ class _Profiler:
         self._find = functools.lru_cache(maxsize=1)(self._positions)
 
     def run(self, start: int, stop: int | None) -> Profile:
+        """Profile the rows from `start` to `stop`, or to the end if `stop` is None."""
         table, rows = self._table, 0
         # A column of vectors is most of its file, and its first rows tell all that is needed.
         lists = set(filter(self._is_wanted, table.float_vectors))
@@ -93,7 +105,7 @@ class _Profiler:
         for row, chunk in table.read_wanted(
             lambda at: at not in lists and self._is_wanted(at), start
         ):
-            if len(chunk.columns) > limits.MAX_COLUMNS + 3:  # the label, target and id
+            if len(chunk.columns) > limits.MAX_COLUMNS + 3:  # the 3 are the label, target and id
                 check_width(table.location, len(chunk.columns))
             self._add_chunk(chunk)
             rows += chunk.rows
@@ -114,7 +126,11 @@ class _Profiler:
         )
 
     def _positions(self, count: int) -> dict[str, set[int | None]]:
-        """The columns that each option names, among the `count` that have been met so far."""
+        """Map each role to the positions of the columns that its option names.
+
+        `count` is the number of columns met so far. It serves only as the cache key, because a JSON
+        Lines file gains columns as it is read.
+        """
         names = Names(self._table.location, self._table.names)
         given = {
             role: (n,) if isinstance(n, str) else n or () for role, n in vars(self._roles).items()
@@ -125,6 +141,7 @@ class _Profiler:
         return any(at in self._find(len(self._table.names))[role] for role in roles)
 
     def _is_wanted(self, at: int) -> bool:
+        """Return whether a column is the label, the target or a possible feature."""
         if self._has_role(at, "label", "target", "features"):
             return True
         aside = is_unnamed(self._table.names[at]) or at in self._table.indexes
@@ -133,6 +150,7 @@ class _Profiler:
         return not aside or self._has_role(at, "numbers", "categories")
 
     def _column(self, at: int) -> ColumnProfile:
+        """Return the profile of the column at a position, creating it on first use."""
         if at not in self._columns:
             name, declared = self._table.names[at], at in self._table.categories
             self._columns[at] = ColumnProfile(name, declared_category=declared)
@@ -156,7 +174,11 @@ class _Profiler:
         self._add_text(text, chunk)
 
     def _add_text(self, positions: list[int], chunk: Chunk) -> None:
-        """As plain numbers, if they all are. Halving finds the columns that are not."""
+        """Add text columns as one matrix if they all hold plain numbers.
+
+        Otherwise the columns are halved until those that do not are found, and those are counted
+        one by one from then on.
+        """
         if not positions:
             return
         try:
@@ -175,7 +197,10 @@ class _Profiler:
         self._gather(positions, numbers.reshape(len(positions), -1), chunk)
 
     def _gather(self, positions: list[int], matrix: np.ndarray, chunk: Chunk) -> None:
-        """`matrix` has a row for each of the columns at `positions`."""
+        """Hold numbers to be counted later. `matrix` has a row for each column in `positions`.
+
+        A column with values that float64 may have rounded is counted at once, from the chunk.
+        """
         if (huge := (np.abs(matrix) >= EXACT).any(axis=1)).any():
             for at in np.compress(huge, positions).tolist():
                 self._add_column(at, chunk.columns[at])
@@ -203,7 +228,10 @@ def _is_plain(kind: pa.DataType) -> bool:
 
 
 def _plain_numbers(text: pa.Array, missing: Sequence[str]) -> np.ndarray:
-    """Raises unless each value is missing or a number that needs no closer look."""
+    """Parse text as float64, with NaN for a missing value.
+
+    Raises `pa.ArrowInvalid` if any value is not a number, is zero-padded or is infinite.
+    """
     try:
         numbers = text.cast(pa.float64())
     except pa.ArrowInvalid:

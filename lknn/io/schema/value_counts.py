@@ -1,4 +1,4 @@
-"""Adding the values of one column to its profile."""
+"""This module adds the values of one column to its profile."""
 
 import contextlib
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _GROUPED = r"^[+-]?[1-9]\d{0,2}([%s ']\d{3})+$"
 
 @dataclass(frozen=True)
 class ValueCounter:
-    """For the columns of one file."""
+    """A counter adds values from the file at `location` to column profiles."""
 
     location: str
     presume_point: bool  # see `parsing.DecimalMark`
@@ -26,7 +26,10 @@ class ValueCounter:
     def add_column(
         self, profile: ColumnProfile, column: pa.Array, missing: Sequence[str], typed: bool
     ) -> None:
-        """`missing` are the words that stand for a missing value, and `typed` is as for a table."""
+        """Add a chunk of a column, of any Arrow type, to its profile.
+
+        `missing` lists the words that mean a missing value, and `typed` is as in `Table.typed`.
+        """
         profile.rows += len(column)
         self._add_missing(profile, column.null_count)
         if not len(column := column.drop_null() if column.null_count else column):
@@ -45,6 +48,7 @@ class ValueCounter:
             profile.other_type = "dates or times" if is_temporal else f"{column.type} values"
 
     def _add_spelled(self, profile: ColumnProfile, text: pa.Array, missing: Sequence[str]) -> None:
+        """Sort text values into missing ones, numbers, vectors and words, and count each sort."""
         counted = pc.value_counts(text)
         values, counts = counted.field("values"), counted.field("counts").to_numpy()
         plain = parsing.plain(values)
@@ -77,7 +81,10 @@ class ValueCounter:
     def _add_spelled_numbers(
         self, profile: ColumnProfile, text: pa.Array, counts: np.ndarray
     ) -> None:
-        """The decimal mark is not settled yet, so 1,234 counts as whole. It could be an id."""
+        """Add numbers that are written as text, each as many times as `counts` says.
+
+        The decimal mark is not settled yet, so 1,234 counts as a whole number: it could be an id.
+        """
         marks = "," if self.presume_point else ",."
         grouped = pc.match_substring_regex(text, _GROUPED % marks)
         text = pc.if_else(grouped, pc.replace_substring_regex(text, "[., ']", ""), text)
@@ -94,7 +101,7 @@ class ValueCounter:
         self.add_numbers(profile, np.repeat(rest.cast(pa.float64()), counts[~is_integer]))
 
     def add_numbers(self, profile: ColumnProfile, values: np.ndarray) -> None:
-        """`values` are float64, or integers of any size."""
+        """Add float64 values or integers of any size. NaN and infinity count as missing."""
         if is_float := values.dtype.kind == "f":
             finite = np.isfinite(values)
             self._add_missing(profile, len(values) - int(finite.sum()))
@@ -108,7 +115,8 @@ class ValueCounter:
         if profile.is_settled:
             return
         if not is_float and max(-int(values.min()), int(values.max())) > EXACT:
-            values = values % EXACT  # which keeps them apart, as rounding would not
+            # Remainders keep neighbouring integers apart, which rounding to float64 would not.
+            values = values % EXACT
         lowest, counts = np.unique(values.astype(np.float64), return_counts=True)
         profile.add_lowest(lowest[:KEPT_NUMBERS], counts[:KEPT_NUMBERS])
 
@@ -130,7 +138,7 @@ def _add_vectors(
 
 
 def integer_range(rows: np.ndarray) -> tuple[list[int], list[int]] | None:
-    """Each column's lowest and highest value, if they are integers that may need an offset."""
+    """Return each column's lowest and highest value, or None unless the dtype may need offsets."""
     if not may_need_offsets(rows.dtype):
         return None
     return rows.min(axis=0).tolist(), rows.max(axis=0).tolist()

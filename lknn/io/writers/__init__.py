@@ -1,1 +1,1 @@
-"""Results are written as CSV, Parquet or Zarr."""
+"""This package writes results as CSV, Parquet or Zarr."""

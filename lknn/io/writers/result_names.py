@@ -1,4 +1,4 @@
-"""Where each input's result goes."""
+"""This module decides where each input's result goes."""
 
 import posixpath
 from collections import Counter
@@ -15,7 +15,7 @@ from lknn.io.suffixes import TEXT_FORMATS, format_of, split_name
 
 
 def top_folder(patterns: Sequence[str], inputs: Sequence[InputFile]) -> str:
-    """The folder whose layout the results mirror: the lowest that holds all that was named.
+    """Return the folder whose layout the results mirror: the lowest that holds all that was named.
 
     It follows what was named and not what was found, so a result's name is the same in every run.
     """
@@ -31,9 +31,10 @@ def result_locations(
     input_format: str | None = None,
     taken: Sequence[str] = (),
 ) -> list[str]:
-    """OUT/<the input's path below `top`>, with the format's suffix.
+    """Return a result location for each input: its path below `top`, moved below `out`.
 
-    None takes one of the names below OUT that are `taken`.
+    The suffix is that of `format`, which defaults to CSV for text files and workbooks and to
+    Parquet otherwise. No result gets one of the `taken` names, which are relative to `out`.
     """
     if format not in (None, *RESULT_FORMATS):
         raise InputError(f"--format must be csv, parquet or zarr, not {shown(format)}.")
@@ -46,7 +47,7 @@ def result_locations(
 
 
 def _rooted(location: str) -> str:
-    """Buckets stand beside local top-level folders, so that a job may mix the two."""
+    """Write an S3 location as a path below /s3, so that a job may mix buckets and local folders."""
     return location.replace("s3://", "/s3/", 1)
 
 
@@ -54,15 +55,21 @@ def _usual_format(location: str, input_format: str | None) -> str:
     try:
         return "csv" if format_of(location, input_format) in (*TEXT_FORMATS, "xlsx") else "parquet"
     except InputError:
-        return "parquet"  # reading it reports the fault, and spares the other files
+        # The fault is reported when the file is read, which spares the other files.
+        return "parquet"
 
 
 def _folders(location: str) -> list[str]:
+    """List the folders above a location, from the outermost inwards."""
     return [location[:at] for at, character in enumerate(location) if character == "/"]
 
 
 def _distinct_names(inputs: list[str], endings: list[str], taken: Sequence[str]) -> list[str]:
-    """Inputs that would share a result keep their own suffix too: a.csv.csv and a.tsv.csv."""
+    """Name each input's result so that no two names clash.
+
+    Inputs that would share a result keep their own suffix too, as in a.csv.csv and a.tsv.csv. A
+    name that still clashes gets a number.
+    """
     plain = [split_name(name)[0] + ending for name, ending in zip(inputs, endings, strict=True)]
     folders = {folder.casefold() for name in [*inputs, *taken] for folder in _folders(name)}
     # Letter case is disregarded, as it is by some file systems.

@@ -1,4 +1,4 @@
-"""Writing a job's result as CSV, Parquet or Zarr, and reading one back."""
+"""This module writes a job's result as CSV, Parquet or Zarr, and reads one back."""
 
 from collections.abc import Iterable, Iterator
 from typing import IO
@@ -41,7 +41,7 @@ def write_result(location: str, schema: pa.Schema, tables: Iterable[pa.Table]) -
 
 
 def read_result(location: str, schema: pa.Schema | None = None) -> pa.Table:
-    """A whole result. A CSV column that `schema` does not name has its type guessed."""
+    """Read a whole result. A CSV column that `schema` does not name has its type guessed."""
     suffix = _suffix(location)
     if suffix == "zarr":
         return read_zarr(location)
@@ -61,7 +61,7 @@ def read_result(location: str, schema: pa.Schema | None = None) -> pa.Table:
 
 
 def with_typed_predictions(table: pa.Table, kind: str | None) -> pa.Table:
-    """With any predictions that are text as the numbers or flags for which they stand."""
+    """Cast a `prediction` column of text to `kind`, the value type of the training labels."""
     at = table.schema.get_field_index("prediction")
     if kind in (None, "string") or at < 0 or table.field(at).type != pa.string():
         return table
@@ -77,6 +77,7 @@ def _suffix(location: str) -> str:
 
 
 def _gathered(schema: pa.Schema, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Cast the tables to `schema`, and join small ones into larger ones."""
     held, rows, size = [], 0, 0
     for table in tables:
         held.append(table if table.schema == schema else table.cast(schema))
@@ -90,7 +91,7 @@ def _gathered(schema: pa.Schema, tables: Iterable[pa.Table]) -> Iterator[pa.Tabl
 
 
 def _as_written(schema: pa.Schema) -> pa.Schema:
-    """A CSV result's: with inert names, and one type for all text."""
+    """Return the schema as a CSV result has it, with inert names and one type for all text."""
 
     def plain(kind: pa.DataType) -> pa.DataType:
         kind = kind.value_type if pa.types.is_dictionary(kind) else kind
@@ -101,7 +102,7 @@ def _as_written(schema: pa.Schema) -> pa.Schema:
 
 
 def _inert(text: pa.Array) -> pa.Array:
-    """An apostrophe before whatever a spreadsheet would run as a formula."""
+    """Put an apostrophe before each value that a spreadsheet would run as a formula."""
     formula = pc.match_substring_regex(text, FORMULA)
     if not pc.any(formula).as_py():
         return text
@@ -110,7 +111,7 @@ def _inert(text: pa.Array) -> pa.Array:
 
 
 def as_spelled(table: pa.Table) -> pa.Table:
-    """A result read from CSV, without the apostrophes that made its text inert."""
+    """Remove the apostrophes that were added to a CSV result to keep formulas from running."""
 
     def restored(text: pa.ChunkedArray) -> pa.ChunkedArray:
         rest = pc.utf8_slice_codeunits(text, 1)
@@ -122,6 +123,7 @@ def as_spelled(table: pa.Table) -> pa.Table:
 
 
 def _write_csv(stream: IO[bytes], schema: pa.Schema, tables: Iterable[pa.Table]) -> int:
+    """Write the tables as CSV, and return the number of cells that got an apostrophe."""
     written, guarded = _as_written(schema), 0
     with pyarrow.csv.CSVWriter(stream, written) as writer:
         for table in tables:

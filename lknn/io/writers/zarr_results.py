@@ -1,4 +1,4 @@
-"""A result as a Zarr group with one array for each column.
+"""A Zarr result is a group with one array for each column.
 
 Zarr has no nulls. A column that has some gets a boolean array of the same name under `_missing`.
 """
@@ -22,7 +22,7 @@ ROOT_FILE = "zarr.json"
 
 
 def _array_name(column: str) -> str:
-    """Class names end up in column names, so what a path cannot hold is percent-escaped."""
+    """Percent-escape what a path cannot hold, since class names end up in column names."""
     unsafe = r"[%/\\\x00-\x1f]|^[._]|^z(?=arr\.json$)"
     return re.sub(unsafe, lambda match: f"%{ord(match[0]):02X}", column)
 
@@ -30,6 +30,7 @@ def _array_name(column: str) -> str:
 def create_array(
     group: Any, name: str, shape: tuple[int, ...], chunks: tuple[int, ...], dtype: Any
 ) -> Any:
+    """Create an uncompressed, checksummed Zarr array that stores even chunks of all fill values."""
     from zarr.codecs import Crc32cCodec
 
     return group.create_array(
@@ -43,6 +44,7 @@ def create_array(
 
 
 def _values(column: pa.Array) -> np.ndarray:
+    """Convert a column to NumPy, with an empty string, NaN or zero in place of each null."""
     if column.type == pa.string():
         return column.fill_null("").to_numpy(zero_copy_only=False).astype(TEXT)
     if not pa.types.is_floating(column.type):
@@ -51,6 +53,7 @@ def _values(column: pa.Array) -> np.ndarray:
 
 
 def write_zarr(location: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    """Write the tables to a draft group, then publish it so that it appears whole or not at all."""
     draft = paths.draft_beside(location)
     paths.make_folder(os.path.dirname(location))
     try:
@@ -85,6 +88,7 @@ def _write_group(location: str, schema: pa.Schema, tables: Iterable[pa.Table]) -
 
 
 def _publish(draft: str, location: str) -> None:
+    """Put the finished draft in place of any earlier result."""
     if not paths.is_remote(location):
         earlier = f"{draft}.earlier"
         paths.flush([draft], os.path.dirname(draft))
@@ -94,7 +98,8 @@ def _publish(draft: str, location: str) -> None:
         paths.sync(os.path.dirname(location))
         paths.remove(earlier)
         return
-    # S3 cannot rename a folder. The group exists only while its root file does.
+    # S3 cannot rename a folder. A group exists only while its root file does, so that file is
+    # removed first and copied last.
     fs = paths.filesystem(location)
     paths.remove(f"{location}/{ROOT_FILE}")
     paths.remove(location)
@@ -105,6 +110,7 @@ def _publish(draft: str, location: str) -> None:
 
 
 def read_zarr(location: str) -> pa.Table:
+    """Read a Zarr result as a table, with its nulls restored."""
     import zarr
 
     group: Any = zarr.open_group(zarr_store(location, read_only=True), mode="r")
