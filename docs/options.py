@@ -3,20 +3,19 @@
 import re
 from pathlib import Path
 
-from lknn.cli.options import describe
+from lknn.cli.options import PANELS, describe
 from lknn.config import JOB_OPTIONS
 from lknn.metrics import METRICS
 from lknn.options import declared
 
 REFERENCE = Path(__file__).with_name("reference.md")
-_PANELS = ["Columns", "Method", "Search", "Index", "Reading files", "Running"]
 
 
 def table() -> str:
     commands: dict[tuple[int, str, str, str, str], list[str]] = {}
     for command, kind in JOB_OPTIONS.items():
         for name, option in declared(kind).items():
-            key = _PANELS.index(option.panel), *describe(kind, name)
+            key = PANELS.index(option.panel), *describe(kind, name)
             commands.setdefault(key, []).append(command)
     lines = ["| Option | Commands | Default | Meaning |", "|---|---|---|---|"]
     flags_in_order = [key[1] for key in commands]

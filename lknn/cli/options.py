@@ -8,7 +8,7 @@ import typer
 
 from lknn.options import declared, flag
 
-_PANELS = ["Columns", "Method", "Search", "Index", "Reading files", "Running"]
+PANELS = ["Columns", "Method", "Search", "Index", "Reading files", "Running"]
 
 
 def with_options(kind: Any) -> Callable[[Any], Any]:
@@ -17,7 +17,7 @@ def with_options(kind: Any) -> Callable[[Any], Any]:
     def decorate(command: Any) -> Any:
         own = list(inspect.signature(command).parameters.values())[:-1]
         known = declared(kind)
-        names = sorted(known, key=lambda name: _PANELS.index(known[name].panel))
+        names = sorted(known, key=lambda name: PANELS.index(known[name].panel))
         command.__signature__ = inspect.Signature([*own, *(_parameter(kind, n) for n in names)])
         return command
 

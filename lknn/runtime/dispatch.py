@@ -178,7 +178,7 @@ class Dispatch:
     def _dying(self) -> LknnError:
         return LknnError(
             f"Workers kept dying in the {self.name} stage, most likely out of memory. Raise "
-            "--memory; the job then resumes from the parts that this does not change."
+            "--memory; the job then resumes from the tasks that this does not change."
         )
 
 

@@ -23,7 +23,7 @@ class Progress:
         self.done += 1
         tenths = 10 * self.done // self.total
         if self.total >= 20 and 10 * (self.done - 1) // self.total < tenths < 10:
-            log.info("%s: %d of %d parts", self.stage, self.done, self.total)
+            log.info("%s: %d of %d tasks", self.stage, self.done, self.total)
 
     def end(self, seconds: float) -> None:
         log.info("%s: done in %.1f s", self.stage, seconds)

@@ -12,13 +12,17 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
+from lknn.config import InputFormat
 from lknn.errors import InputError
+from lknn.metrics import METRICS
 
 FORMAT = 2
 
 _Array = dict[Literal["$array"], str]  # It names an array of the same Zarr group.
-_ValueType = Literal["string", "int64", "uint64", "float64", "bool"]
 _Layer = dict[Literal["weights", "biases"], _Array]
+_ValueType = Literal["string", "int64", "uint64", "float64", "bool"]
+# Adding a distance or a file format needs no change here, and an older lknn refuses its name.
+_Metric: Any = Literal[tuple(METRICS)]
 
 
 class _Column(TypedDict):
@@ -50,7 +54,7 @@ class _Reading(TypedDict):
     delimiter: str | None
     header: bool | None
     decimal: str | None
-    input_format: str | None
+    input_format: InputFormat | None
     na_values: list[str] | None
     allow_absent_chunks: bool | None
 
@@ -64,11 +68,25 @@ class _Defaults(TypedDict):
     reading: _Reading
 
 
+class _Source(TypedDict):
+    location: str
+    first: int
+    rows: int
+    id_type: _ValueType | None
+
+
+class _Partition(TypedDict):
+    location: str
+    rows: int
+    cells: int
+    bytes: int
+
+
 class _Segment(TypedDict):
     """A segment holds the rows that one build added."""
 
-    sources: list[dict[Literal["location", "first", "rows", "id_type"], str | int | None]]
-    partitions: list[dict[Literal["location", "rows", "cells", "bytes"], str | int]]
+    sources: list[_Source]
+    partitions: list[_Partition]
     deleted: None  # a mask of the rows that later builds removed
     codes: None  # the rows' quantised codes, which are otherwise made at each load
 
@@ -91,11 +109,23 @@ class _Survey(TypedDict):
     label_recall: float
 
 
+class _Learned(TypedDict):
+    calibration: str
+    device: str
+    training_queries: int
+
+
+class _Validation(TypedDict):
+    scoring: Literal["accuracy", "r2"]
+    score: float
+    rows: int
+
+
 class _Manifest(TypedDict):
     version: str
     created: str
     lknn: str
-    keys: dict[Literal["rows", "router", "whole"], str]
+    keys: Annotated[dict[Literal["rows", "router", "whole"], str], Field(min_length=3)]
     schema: _Schema
     dropped: int
     imputed: int
@@ -103,8 +133,8 @@ class _Manifest(TypedDict):
     defaults: _Defaults
     layout: _Layout
     survey: _Survey
-    learned: dict[Literal["calibration", "device", "training_queries"], str | int] | None
-    validation: dict[Literal["scoring", "score", "rows"], str | float] | None
+    learned: _Learned | None
+    validation: _Validation | None
     stages: dict[str, float]
     devices: dict[str, str]
 
@@ -122,7 +152,7 @@ class _Transform(TypedDict):
 
 class _Encoder(TypedDict):
     transform: _Transform
-    metric_name: str
+    metric_name: _Metric
     p: float
     narrow: Literal["bits", "bytes", "floats"]
     projection: dict[Literal["row_width", "origin", "scale", "axes"], _Array | float | None]

@@ -17,11 +17,16 @@ import pytest
 import lknn
 from lknn import paths, pipeline
 from lknn.config import BuildOptions, PredictOptions
+from lknn.index.encoder import Encoder
 from lknn.io import find_files
+from lknn.learned.calibration import Calibration
+from lknn.learned.router import Router
 from lknn.options import option
 from lknn.runtime.job import Hooks
 from lknn.store import migrations
-from lknn.store.groups import digest
+from lknn.store.codec import load
+from lknn.store.dataset import Vocabulary
+from lknn.store.groups import digest, write_group
 from lknn.store.versions import open_index
 from tests.jobs.harness import features, snapshot
 
@@ -139,6 +144,8 @@ def test_a_new_version_shares_the_rows_of_one_in_format_1(jobs, old, monkeypatch
         (lambda manifest: manifest["layout"].update(storage="sparse"), "layout.storage"),
         (lambda manifest: manifest["layout"]["segments"][0].update(deleted="x"), "0.deleted"),
         (lambda manifest: manifest["layout"]["payload"].append("year"), "layout.payload"),
+        (lambda manifest: manifest["keys"].pop("rows"), "keys"),
+        (lambda manifest: manifest["defaults"]["reading"].update(input_format="orc"), "format"),
     ],
 )
 def test_an_index_with_anything_unknown_is_refused_by_name(jobs, change, named):
@@ -147,6 +154,13 @@ def test_an_index_with_anything_unknown_is_refused_by_name(jobs, change, named):
     file.write_text(json.dumps(document | {"sha256": digest(document["manifest"])}))
     with pytest.raises(lknn.InputError, match=f"does not understand, at '.*{named}.*Upgrade lknn"):
         lknn.info(index)
+
+
+@pytest.mark.parametrize("kind", [Encoder, Router, Calibration, Vocabulary])
+def test_each_stored_part_is_checked_too(kind, tmp_path):
+    write_group(str(tmp_path), {}, {"unknown": 1})
+    with pytest.raises(lknn.InputError, match="does not understand"):
+        load(str(tmp_path), kind)
 
 
 def test_a_later_release_with_a_new_option_rebuilds_nothing(jobs, monkeypatch):
