@@ -1,1 +1,1 @@
-"""Arrays in, arrays out. Nothing here knows of files, workers or networks."""
+"""These Numba kernels take and return arrays. They know nothing of files, workers or networks."""

@@ -1,8 +1,8 @@
-"""The scan's compact copy of the rows, and the queries in the same coordinates.
+"""This module quantizes rows for the scan, and puts queries in the same coordinates.
 
-Each row is kept as signed bytes, around its cell's centre and with a step of its own. How far
-that moves it is measured, so the scan can prove a row too far without reading the real one.
-Panels depend on the CPU, so they are made when an index is loaded and never stored.
+Each row is kept as signed bytes: its residual from its cell's centre, in units of its own step. The
+quantization error is measured, so the scan can prove a row too far without reading the real one.
+The blocks' layout depends on the CPU, so they are made when an index is loaded and never stored.
 """
 
 import math
@@ -33,7 +33,7 @@ DIRECT_ROWS = 4  # a cell this small gets no block: its true distances cost less
 # The farthest row is scaled to 2**40, unless that leaves a typical one under 2**5. Rows and queries
 # are then clamped to one box, which moves no two apart and keeps their float32 squares finite.
 _FARTHEST_EXPONENT, _TYPICAL_EXPONENT, _CLAMP = 40, 5, 2.0**50
-# An inner product allows no clamping, but it takes no squares either, so it can use more range.
+# An inner product allows no clamping, but it needs no float32 squares, so it can use more range.
 _FARTHEST_FOR_PRODUCTS = 100
 _STRAY = 4096  # a row so many times farther out than a typical one has no say in its cell's centre
 UNDERFLOW = 1e-15
@@ -41,10 +41,15 @@ _CROWDED_ROWS = 8192  # only a pile of copies, which no centroid can part, makes
 
 
 class QuantizedBlocks(NamedTuple):
+    """This is the scan's compact copy of a shard's rows, in blocks of LANES rows.
+
+    Centres, radii and steps are in the coordinates (vector - origin) * scale, within ±clamp.
+    """
+
     words: np.ndarray  # see tiles.py
     terms: np.ndarray
     starts: np.ndarray  # each cell's first block
-    copies: np.ndarray  # every row of the block has this many lower-numbered copies in its cell
+    copies: np.ndarray  # every row of the block has this many copies with lower row ids
     centres: np.ndarray  # float32, of the padded width: each cell's, and then a row of zeros
     radii: np.ndarray  # no row of the cell is farther from its centre
     errors: np.ndarray  # no row of the cell moved by more than this many of its steps
@@ -55,13 +60,20 @@ class QuantizedBlocks(NamedTuple):
 
 
 class PreparedQueries(NamedTuple):
+    """These are a batch's queries, both as given and in the blocks' coordinates."""
+
     values: np.ndarray
     points: np.ndarray  # as the tiles read them
     moved: np.ndarray  # how far rounding moved each point
-    sizes: np.ndarray
+    sizes: np.ndarray  # see `Metric.sizes`
 
 
 def quantize_rows(stored: Rows, metric: "Metric") -> QuantizedBlocks:
+    """Build the blocks for the metric's kind of tile.
+
+    The counting tiles (Hamming and Jaccard) read the rows' own words. All others read quantized
+    residuals.
+    """
     rows, cell_starts = stored.values, stored.cell_starts
     sizes, width = np.diff(cell_starts), rows.shape[1]
     starts = np.r_[0, np.cumsum(np.where(sizes > DIRECT_ROWS, -(-sizes // LANES), 0))]
@@ -88,7 +100,8 @@ def quantize_rows(stored: Rows, metric: "Metric") -> QuantizedBlocks:
     typical = np.quantile(away, 0.5, method="lower") if len(away) else extents.max()
     farthest, usual = math.frexp(extents.max())[1], math.frexp(typical)[1]
     scale = math.ldexp(1, min(max(_FARTHEST_EXPONENT - farthest, _TYPICAL_EXPONENT - usual), 900))
-    blocks, stray = blocks._replace(origin=origin, scale=scale), extents > _STRAY * typical
+    blocks = blocks._replace(origin=origin, scale=scale)
+    stray = extents > _STRAY * typical
     if by_product:
         scale = math.ldexp(1, min(_FARTHEST_FOR_PRODUCTS - farthest, 900))
         blocks = blocks._replace(scale=scale, clamp=math.inf)
@@ -102,6 +115,7 @@ def quantize_rows(stored: Rows, metric: "Metric") -> QuantizedBlocks:
 def prepare_queries(
     values: np.ndarray, width: int, metric: "Metric", blocks: QuantizedBlocks
 ) -> PreparedQueries:
+    """Move encoded queries into the blocks' coordinates. `width` is that of the encoded rows."""
     moved, sizes = np.zeros(len(values)), metric.sizes(values, width)
     if metric.tile_kind in (SHARED_BITS, EQUAL_WORDS):
         return PreparedQueries(values, _as_words(values).view(np.float32), moved, sizes)
@@ -113,24 +127,30 @@ def prepare_queries(
 
 
 def padded(width: int, multiple: int = POINT_LANES) -> int:
+    """Round `width` up to a multiple."""
     return -(-width // multiple) * multiple
 
 
 def _count_copies(rows: Rows, starts: np.ndarray) -> np.ndarray:
-    """A row with k lower-numbered copies is never among the k nearest, though it ties with them."""
+    """Count, for each block, the copies with lower row ids that every one of its rows has.
+
+    A row with k such copies is never among the k nearest, though it ties with them. Only crowded
+    cells are examined; the other blocks get 0.
+    """
     copies = np.zeros(starts[-1], np.int64)
     for cell in np.flatnonzero(np.diff(rows.cell_starts) > _CROWDED_ROWS):
         span = slice(*rows.cell_starts[cell : cell + 2])
         values = rows.values[span].view(f"V{rows.values[0].nbytes}").ravel()
-        kinds = np.unique(values, return_inverse=True)[1]
-        order, lower = np.lexsort((rows.row_ids[span], kinds)), np.empty(len(kinds), np.int64)
-        lower[order] = np.arange(len(kinds)) - np.searchsorted(kinds[order], kinds[order])
-        block_starts = np.arange(0, len(kinds), LANES)
+        value_ids = np.unique(values, return_inverse=True)[1]
+        order, lower = np.lexsort((rows.row_ids[span], value_ids)), np.empty(len(values), np.int64)
+        lower[order] = np.arange(len(values)) - np.searchsorted(value_ids[order], value_ids[order])
+        block_starts = np.arange(0, len(values), LANES)
         copies[starts[cell] : starts[cell + 1]] = np.minimum.reduceat(lower, block_starts)
     return copies
 
 
 def _as_words(encoded: np.ndarray) -> np.ndarray:
+    """Give each value as an int32 word, such that equal values have equal words."""
     if encoded.dtype == np.uint32:
         return encoded.view(np.int32)
     # Equal values stay equal in float32; adding zero makes -0.0 and 0.0 one word.
@@ -147,7 +167,10 @@ def shift_and_scale(
     clamp: float,
     points: np.ndarray,
 ) -> None:
-    """Move vectors in float64, so that a huge offset costs no float32 precision."""
+    """Write (vectors * factors - origin) * scale, clamped, to `points`.
+
+    The arithmetic is float64, so a huge offset costs no float32 precision.
+    """
     for row in range(len(vectors)):
         factor = factors[row]
         for column in range(len(origin)):
@@ -157,13 +180,14 @@ def shift_and_scale(
 
 @kernel
 def _rounding(points: np.ndarray, moved: np.ndarray) -> None:
+    """Write to `moved` a bound on how far rounding to float32 moved each point."""
     for query in range(len(points)):
         moved[query] = _summed_size(points, query) * 2.0**-22 + UNDERFLOW
 
 
 @kernel
 def _extents(vectors: np.ndarray, factors: np.ndarray, origin: np.ndarray, out: np.ndarray) -> None:
-    """How far each row lies from the origin, along its worst column."""
+    """Write to `out` how far each row lies from the origin, along its farthest column."""
     for row in range(len(vectors)):
         largest = 0.0
         for column in range(len(origin)):
@@ -180,6 +204,7 @@ def _clamped(value: float, column: int, blocks: QuantizedBlocks) -> float:
 def _interleave(
     rows: np.ndarray, sizes: np.ndarray, cell_starts: np.ndarray, out: QuantizedBlocks
 ) -> None:
+    """Copy the rows' words and sizes into blocks, one row to a lane."""
     for cell in range(len(cell_starts) - 1):
         if out.starts[cell] == out.starts[cell + 1]:
             continue
@@ -201,6 +226,7 @@ def _quantize(
     out: QuantizedBlocks,
     scratch: np.ndarray,
 ) -> None:
+    """Fill in each cell's centre, blocks, radius and error. `scratch` is (2, width)."""
     width, mean, residual = vectors.shape[1], scratch[0], scratch[1]
     for cell in range(len(cell_starts) - 1):
         start, stop = cell_starts[cell], cell_starts[cell + 1]
@@ -214,7 +240,7 @@ def _quantize(
                 mean[column] += _clamped(vectors[row, column] * factors[row], column, out)
         for column in range(width):
             out.centres[cell, column] = mean[column] / (usual or stop - start)
-        # Lanes past the cell's end are never near, in the tile that looks at sizes.
+        # An infinite size makes the dot tile rule out the lanes past the cell's end.
         out.terms[out.starts[cell + 1] - 1, SIZE, :] = np.inf
         for row in range(start, stop):
             for column in range(width):
@@ -237,6 +263,7 @@ def _quantize_row(
     block: int,
     lane: int,
 ) -> None:
+    """Write one residual to its lane, and widen the cell's radius and error to cover it."""
     largest = summed = squared = 0.0
     for value in residual:
         largest, summed, squared = max(largest, abs(value)), summed + abs(value), squared + value**2
@@ -253,7 +280,7 @@ def _quantize_row(
         out.words[block, column // 4, lane] |= (level & 255) << 8 * (column % 4)
     out.words[block, -1, lane] = -QUERY_ZERO * total  # cancels the queries' unsigned offset
     out.terms[block, STEP, lane] = step
-    # No error exceeds sqrt(width) steps, so this takes off its square; see `set_bound`.
+    # No error exceeds sqrt(width) steps, and `set_bound` needs its square taken off the size.
     out.terms[block, SIZE, lane] = step**2 * (size * (1 - out.margin) - len(residual))
     error = math.sqrt(squared_error) if tile_kind == DOT else 0.5 * (2 * summed_error) ** (1 / p)
     out.errors[cell] = max(out.errors[cell], error)
@@ -261,6 +288,7 @@ def _quantize_row(
 
 @vectorized(types.float32)
 def _summed_size(code: Code, points: Array, query: Value) -> Value:
+    """Return the L1 norm of one point."""
     total = Variable(code.constant(0, F32, POINT_LANES))
     with code.loop(0, points.shape[1], POINT_LANES) as column:
         total.value = total.value + abs(points.load((query, column), POINT_LANES))

@@ -1,4 +1,4 @@
-"""Keeping kernels' machine code between runs, in a folder that several machines may share."""
+"""This module keeps kernels' machine code between runs, in a folder that machines may share."""
 
 import contextlib
 import functools
@@ -39,7 +39,7 @@ def enable_caching(compiled: Any) -> None:
 
 
 class _Entries:
-    """A kernel's saved code, in one file for each of Numba's keys: a signature and a CPU.
+    """This store keeps a kernel's code in one file for each Numba key (signature and CPU).
 
     Numba's own store numbers its files and lists them in an index that it does not lock. Two
     processes that compile at once can take the same number, and then run each other's code.
@@ -69,7 +69,7 @@ class _Entries:
 
 @functools.cache
 def _target() -> str:
-    """Name the kind of CPU, and all else beside a kernel's source that its code depends on."""
+    """Name the CPU and the compilers, on which machine code depends as well as on its source."""
     cpu = numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
     tools = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
     return f"{cpu}-{_digest(repr((CPU_FEATURES, tools)))}"
@@ -77,7 +77,7 @@ def _target() -> str:
 
 @functools.cache
 def _source_digest(module: str) -> str:
-    """Cover a module and those that it imports kernels from, since it may inline them."""
+    """Hash a module's source and that of the kernel modules it imports, which it may inline."""
     source = _PACKAGE.joinpath(*module.split(".")[1:]).with_suffix(".py").read_text("utf-8")
     imported = re.findall(r"^from (lknn\.kernels\.\w+) import", source, re.MULTILINE)
     return _digest("".join([source, *map(_source_digest, imported)]))

@@ -1,7 +1,7 @@
-"""Matrix products whose rows do not depend on their batch, and choosing cells by their scores.
+"""This module multiplies matrices reproducibly, and chooses cells by their linear scores.
 
-BLAS sums in an order that changes with the matrix's shape, which would let a query's answer
-depend on the queries beside it.
+It avoids BLAS, which sums in an order that changes with the matrix's shape. That would let a
+query's answer depend on the other queries in its batch.
 """
 
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from lknn.kernels.simd import DEPTH, F32, I32, LANES, Array, Code, Value, Variab
 def _product_tile(
     code: Code, left: Array, first: Value, right: Array, column: Value, out: Array
 ) -> None:
+    """Compute DEPTH rows of left @ right from row `first`, for one vector of columns."""
     single = out.element == F32
     lanes = LANES if single else LANES // 2
     # Past the last row the tile repeats it, so no shape needs padding.
@@ -26,7 +27,7 @@ def _product_tile(
         vector = right.load((inner, column), lanes)
         for row, total in zip(rows, sums, strict=True):
             factor = left[row, inner]
-            # float64 products feed exact distances, so they must not depend on fusing.
+            # Products in float64 feed exact distances, so they must not depend on fusing.
             fused = vector.times_plus(factor, total.value)
             total.value = fused if single else vector * factor + total.value
     for row, total in zip(rows, sums, strict=True):
@@ -35,7 +36,10 @@ def _product_tile(
 
 @inlined
 def multiply_into(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
-    """out = left @ right, whose width is a multiple of LANES. `right` may have spare rows."""
+    """Write left @ right to `out`.
+
+    The width of `right` must be a multiple of LANES. It may have spare rows.
+    """
     for first in range(0, len(left), DEPTH):
         for column in range(0, right.shape[1], LANES * 4 // out.itemsize):
             _product_tile(left, first, right, column, out)
@@ -47,7 +51,7 @@ def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
 
 
 def multiply(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """left @ right, in the type of `right`."""
+    """Return left @ right in the dtype of `right`. No row's result depends on the others."""
     inner, width = right.shape
     wide = aligned_zeros((inner, padded(width, LANES)), right.dtype)
     wide[:, :width] = right
@@ -58,7 +62,10 @@ def multiply(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 @inlined
 def load_lanes(points: np.ndarray, which: np.ndarray, word: int, lanes: np.ndarray) -> None:
-    """Put one point in each lane, so that a cell's scores for LANES queries are one vector."""
+    """Transpose the `word`-th run of LANES points of `which` into `lanes`, (width, LANES).
+
+    A cell's scores for those queries are then one vector. Spare lanes repeat the last point.
+    """
     for lane in range(LANES):
         point = which[min(word * LANES + lane, len(which) - 1)]
         for column in range(points.shape[1]):
@@ -66,7 +73,7 @@ def load_lanes(points: np.ndarray, which: np.ndarray, word: int, lanes: np.ndarr
 
 
 def _exponential(exponents: Value) -> Value:
-    """Good to 0.2%, for exponents of at most 0."""
+    """Approximate exp to 0.2%, for exponents of at most 0."""
     powers = (exponents * 1.442695).maximum(-100.0)
     whole = powers.call("llvm.floor")
     part = powers - whole
@@ -78,6 +85,7 @@ def _exponential(exponents: Value) -> Value:
 def _find_best(
     code: Code, scores: Array, biases: Array, word: Value, best: Array, tops: Array
 ) -> None:
+    """Write each lane's highest biased score to `tops`, and its cell to `best`."""
     top = Variable(code.constant(float("-inf"), F32, LANES))
     top_cell = Variable(code.constant(0, I32, LANES))
     with code.loop(0, biases.shape[0]) as cell:
@@ -92,6 +100,7 @@ def _find_best(
 def _sum_exponentials(
     code: Code, scores: Array, biases: Array, word: Value, tops: Array, totals: Array
 ) -> None:
+    """Write to `totals` each lane's sum of exp(score + bias - top) over the cells."""
     top, total = tops.load(word * LANES, LANES), Variable(code.constant(0, F32, LANES))
     with code.loop(0, biases.shape[0]) as cell:
         total.value = total.value + _exponential(scores.load((cell, 0), LANES) + biases[cell] - top)
@@ -109,6 +118,7 @@ def _mark_chosen(
     visits: Array,
     covered: Array,
 ) -> None:
+    """Set the visit bits of the cells that reach each lane's limit, and count their rows."""
     limit, rows = limits.load(word * LANES, LANES), Variable(code.constant(0, I32, LANES))
     with code.loop(0, biases.shape[0]) as cell:
         chosen = (scores.load((cell, 0), LANES) + biases[cell]).compare(">=", limit)
@@ -118,7 +128,7 @@ def _mark_chosen(
 
 
 class Head(NamedTuple):
-    """A linear score for each cell. Its logit is that score less the log-sum-exp of them all."""
+    """A head gives each cell a linear score. Its logit is that less the log-sum-exp of them all."""
 
     weights: np.ndarray  # (cells, width) float32
     biases: np.ndarray
@@ -127,10 +137,12 @@ class Head(NamedTuple):
 
 
 class Chosen(NamedTuple):
+    """This is what `choose` finds. All fields but `visits` have one entry for each query."""
+
     visits: np.ndarray  # as in a `Route`
     best: np.ndarray  # each query's cell of highest score
     covered: np.ndarray  # the rows in its chosen cells
-    normalisers: np.ndarray
+    normalisers: np.ndarray  # the log-sum-exp of its scores
 
 
 @kernel
@@ -160,9 +172,9 @@ def _choose(
 def choose(
     points: np.ndarray, which: np.ndarray, head: Head, thresholds: np.ndarray | float | None
 ) -> Chosen:
-    """Mark the cells whose logits reach each query's threshold, never holding all the scores.
+    """Mark the cells whose logits reach the threshold of each query in `points[which]`.
 
-    With no thresholds, only `best` is filled in.
+    Only LANES queries' scores are held at a time. With no thresholds, only `best` is filled in.
     """
     words, cells = -(-len(which) // LANES), len(head.weights)
     spaces = words * LANES
@@ -187,19 +199,21 @@ def choose(
 
 
 def nearest_centroid(points: np.ndarray, centroids: np.ndarray) -> np.ndarray:
+    """Return the index of each point's nearest centroid, by float32 Euclidean distance."""
     biases = -0.5 * (centroids**2).sum(axis=1)
     head = Head(centroids, biases, biases, np.zeros(len(centroids)))
     return choose(points, np.arange(len(points)), head, None).best
 
 
 def visits_of(cells: int, queries: int, visitors: np.ndarray, visited: np.ndarray) -> np.ndarray:
-    """The visits of a `Route` in which query `visitors[i]` goes to cell `visited[i]`."""
+    """Build the `Route.visits` in which query `visitors[i]` visits cell `visited[i]`."""
     visits = np.zeros((cells, -(-queries // LANES)), np.uint32)
     _mark(plain(visitors, np.int64), plain(visited, np.int64), visits)
     return visits
 
 
 def all_visits(cells: int, queries: int) -> np.ndarray:
+    """Build the `Route.visits` in which every query visits every cell."""
     everyone = np.arange(queries)
     return np.repeat(visits_of(1, queries, everyone, np.zeros_like(everyone)), cells, axis=0)
 

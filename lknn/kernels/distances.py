@@ -1,8 +1,8 @@
-"""The distances' arithmetic, and the bounds by which the scan's tiles may rule rows out.
+"""This module computes exact distances, and the bounds by which the scan rules rows out.
 
 A distance with a kernel of its own has a code, a branch in `distance`, and one in `reach` or in
 `count_bound`. The inner product is not bounded by any ball round the query, so its bound is in
-`query_tile`. `lknn.metrics` says all else about a distance.
+`query_tile`. Everything else about a distance is in `lknn.metrics`.
 """
 
 import math
@@ -26,7 +26,7 @@ HAMMING, HAMMING_BITS, JACCARD, INNER_PRODUCT = range(6, 10)
 
 
 class Rows(NamedTuple):
-    """Rows in cell order, with their metric as kernels read it."""
+    """These are a shard's rows in cell order, with their metric as kernels read it."""
 
     values: np.ndarray
     row_ids: np.ndarray
@@ -40,7 +40,7 @@ class Rows(NamedTuple):
 def distance(
     code: int, p: float, rows: np.ndarray, row: int, queries: np.ndarray, query: int
 ) -> float:
-    """The distance that decides, whichever engine proposed the row."""
+    """Compute the float64 distance by which every engine ranks a row for a query."""
     if code == EUCLIDEAN:
         return math.sqrt(squared_gap(rows, row, queries, query))
     if code == MANHATTAN:
@@ -80,14 +80,15 @@ def distance(
 
 @inlined
 def reach(code: int, cutoff: float, size: float) -> float:
-    """How far from the query's vector that of a row within `cutoff` can lie, in the tile's norm.
+    """Bound how far a row within `cutoff` lies from the query, as vectors in the tile's norm.
 
-    The small terms cover rounding and underflow in `distance`.
+    `size` is the query's entry in `Metric.sizes`. The small terms cover rounding and underflow in
+    `distance`.
     """
     if code == COSINE:
         return math.sqrt(2 * cutoff + 1e-10)
     if code == TANIMOTO:
-        # From x.y <= |y| (|y| + |x - y|).
+        # This follows from x.y <= |y| (|y| + |x - y|).
         t = cutoff + 1e-10
         if t >= 1:
             return math.inf
@@ -97,7 +98,10 @@ def reach(code: int, cutoff: float, size: float) -> float:
 
 @inlined
 def count_bound(code: int, cutoff: float, size: float) -> tuple[float, float, float]:
-    """(a, b, c) such that a row within `cutoff` has a * count + b * (its size) <= c."""
+    """Return (a, b, c) such that a row within `cutoff` has a * count + b * row_size <= c.
+
+    `count` is the number of bits or words that it shares with the query, whose size is `size`.
+    """
     if code == JACCARD:
         t = min(cutoff, 1.0) + 1e-6
         return t - 2, 1 - t, (t - 1) * size + 0.05
@@ -108,5 +112,6 @@ def count_bound(code: int, cutoff: float, size: float) -> tuple[float, float, fl
 
 @kernel
 def measure_lengths(rows: np.ndarray, lengths: np.ndarray) -> None:
+    """Write each row's Euclidean length to `lengths`."""
     for row in range(len(rows)):
         lengths[row] = math.sqrt(products(rows, row, rows, row)[0])

@@ -1,4 +1,4 @@
-"""How kernels are compiled."""
+"""This module has the decorators that compile kernels, and helpers for the arrays they take."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,24 +15,24 @@ _ALIGNMENT = 64
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    """A piece of a kernel."""
+    """Compile a function that only kernels call, and inline it into them."""
     return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """A compiled function that Python calls. Its machine code is kept between runs."""
+    """Compile a function that Python calls, and keep its machine code between runs."""
     compiled = numba.njit(**_OPTIONS)(function)
     enable_caching(compiled)
     return compiled
 
 
 def plain(array: Any, dtype: Any = None) -> np.ndarray:
-    """The array C-ordered and writable: any other kind would compile the kernel again."""
+    """Make an array C-ordered, writable and aligned, since Numba recompiles for any other kind."""
     return np.require(array, dtype, ["C", "W", "A", "E"])
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Zeros that start on a cache line, so that no vector load straddles two."""
+    """Allocate zeros that start on a cache line, so that no vector load straddles two."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     raw = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT

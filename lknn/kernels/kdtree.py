@@ -1,8 +1,8 @@
-"""The kd-tree as flat arrays, and its exact search.
+"""This module holds a kd-tree as flat arrays, and searches it exactly.
 
-The tree's shape follows from the row order alone: a node halves its partitions, then its
-cells, then its rows. Boxes are measured from the rows, so the search is right for any order,
-and quick for the one that `ordering.py` gives.
+The tree's shape follows from the row order alone: a node halves its partitions, then its cells,
+then its rows. Boxes are measured from the rows, so the search is right for any order, and quick for
+the one that `ordering.py` gives.
 """
 
 import math
@@ -23,20 +23,24 @@ _SAFETY = 1 + 1e-9  # a box's bound and a row's distance round differently
 
 
 class Tree(NamedTuple):
-    """Nodes are in breadth-first order; a node's children are CHILD and CHILD + 1, or none at 0."""
+    """A tree has its nodes in breadth-first order.
+
+    A node covers rows START to STOP. Its children are CHILD and CHILD + 1; a leaf has CHILD 0.
+    """
 
     nodes: np.ndarray  # (nodes, 4) int32
     edges: np.ndarray  # along AXIS, where the first child ends and the second begins
     boxes: np.ndarray  # (nodes, 2, width)
-    copies: np.ndarray  # where all of a node's rows are equal, their lowest number; else -1
+    copies: np.ndarray  # where all of a node's rows are equal, their lowest row id; else -1
 
 
 def leaf_rows(width: int) -> int:
-    """Wide boxes prune less and cost more, so wide rows get larger leaves."""
+    """Choose the leaf size. Wide boxes prune less and cost more, so wide rows get larger leaves."""
     return 16 if width <= 32 else 64
 
 
 def make_tree(rows: Rows, partition_cells: np.ndarray) -> Tree:
+    """Build the tree. `partition_cells` has each partition's first cell, then the cell count."""
     count, width = rows.values.shape
     leaf = leaf_rows(width)
     most = 2 * (len(rows.cell_starts) + count // (leaf // 2))
@@ -50,6 +54,7 @@ def make_tree(rows: Rows, partition_cells: np.ndarray) -> Tree:
 
 
 def search_tree(rows: Rows, tree: Tree, queries: np.ndarray, best: TopK, work: np.ndarray) -> None:
+    """Push to `best` every row that can be among a query's nearest, and add to `work`."""
     homes = np.empty(len(queries), np.uint16)
     _find_homes(tree, queries, homes)
     # Neighbouring queries read the same nodes, so taking them together keeps those in cache.
@@ -66,7 +71,10 @@ def _lay_out(
     nodes: np.ndarray,
     spans: np.ndarray,
 ) -> int:
-    """`spans` holds each node's range of partitions, then its range of cells."""
+    """Fill in each node's rows and children, and return the number of nodes.
+
+    `spans` is scratch space for each node's range of partitions, then its range of cells.
+    """
     nodes[0, STOP] = cell_starts[-1]
     spans[0, 1], spans[0, 3] = len(partition_cells) - 1, len(cell_starts) - 1
     node, used = 0, 1
@@ -95,6 +103,10 @@ def _lay_out(
 
 @kernel
 def _measure(rows: Rows, tree: Tree) -> None:
+    """Fill in the boxes, axes, edges and copies, from the leaves up.
+
+    A node's axis is the one along which its children lie most clearly apart.
+    """
     width, boxes = rows.values.shape[1], tree.boxes
     for node in range(len(tree.nodes) - 1, -1, -1):
         child = tree.nodes[node, CHILD]
@@ -123,13 +135,14 @@ def _measure(rows: Rows, tree: Tree) -> None:
                 lowest = -1
         tree.copies[node] = lowest
         if lowest >= 0 and child:
-            # Among copies only the numbers differ: steer the search to the lowest.
+            # Among copies only the row ids differ, so the search is steered to the lowest.
             towards = -np.inf if tree.copies[child + 1] == lowest else np.inf
             tree.edges[node, 0], tree.edges[node, 1] = towards, towards
 
 
 @kernel
 def _find_homes(tree: Tree, queries: np.ndarray, homes: np.ndarray) -> None:
+    """Write to `homes` the node near the top of the tree into which each query falls."""
     for query in range(len(queries)):
         node = 0
         while 0 < tree.nodes[node, CHILD] < _SORTING_NODES:
@@ -142,6 +155,7 @@ def _find_homes(tree: Tree, queries: np.ndarray, homes: np.ndarray) -> None:
 def _box_is_beyond(
     rows: Rows, tree: Tree, node: int, queries: np.ndarray, query: int, limit: float
 ) -> bool:
+    """Say whether a lower bound on the distance to the node's box exceeds `limit`."""
     summed = squared = largest = 0.0
     for axis in range(queries.shape[1]):
         value = np.float64(queries[query, axis])
@@ -165,6 +179,10 @@ def _search(
     gaps: np.ndarray,
     work: np.ndarray,
 ) -> None:
+    """Search depth first, nearer child first, taking the queries in `order`.
+
+    `stack` holds the farther children, and `gaps` a lower bound on the distance to each.
+    """
     compared = tried = 0
     for turn in range(len(order)):
         query = np.uint64(order[turn])

@@ -1,4 +1,4 @@
-"""Putting rows in kd-tree order, and refining that order's cells into compact ones."""
+"""This module puts rows in kd-tree order, and refines the tree's cells by k-means."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _ROWS_PER_CENTROID = 96  # early Lloyd steps look at no more
 
 
 def split_into_cells(points: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
-    """An order of the points, and the starts of `cells` equal kd-tree subtrees in it."""
+    """Return a kd-tree order of the points, and the starts of `cells` equal subtrees in it."""
     order, starts = np.arange(len(points)), np.arange(cells + 1) * len(points) // cells
     _split(points, order, starts, np.array([[0, cells]]), 1, *_scratch(points))
     return order, starts
@@ -21,7 +21,7 @@ def split_into_cells(points: np.ndarray, cells: int) -> tuple[np.ndarray, np.nda
 def order_within_cells(
     points: np.ndarray, order: np.ndarray, cell_starts: np.ndarray, leaf: int
 ) -> None:
-    """Continue the tree inside each cell, down to leaves."""
+    """Continue the kd-tree inside each cell down to `leaf` rows, changing `order` in place."""
     spans = plain(np.column_stack([cell_starts[:-1], cell_starts[1:]]))
     _split(points, order, np.arange(len(points) + 1), spans, leaf, *_scratch(points))
 
@@ -29,7 +29,10 @@ def order_within_cells(
 def refine_cells(
     points: np.ndarray, order: np.ndarray, cell_starts: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Move rows to the cell with the nearest centroid, by Lloyd's steps. Emptied cells vanish."""
+    """Run Lloyd's k-means from the given cells, and return the new order and cell starts.
+
+    Cells that end up empty are dropped.
+    """
     cells = len(cell_starts) - 1
     centroids = cell_centroids(points, order, cell_starts)
     sample = min(len(points), cells * _ROWS_PER_CENTROID)
@@ -45,18 +48,21 @@ def refine_cells(
 
 
 def cell_centroids(points: np.ndarray, order: np.ndarray, cell_starts: np.ndarray) -> np.ndarray:
+    """Return each cell's mean as float32. An empty cell gets zeros."""
     sums = np.zeros((len(cell_starts) - 1, points.shape[1]))
     _sum_cells(points, order, cell_starts, sums)
     return (sums / np.maximum(np.diff(cell_starts), 1)[:, None]).astype(np.float32)
 
 
 def _group(cell_of: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the order that sorts rows by cell, and each cell's start in it."""
     # NumPy sorts 16-bit keys in linear time.
     order = np.argsort(cell_of.astype(np.min_scalar_type(cells)), kind="stable")
     return order, np.r_[0, np.cumsum(np.bincount(cell_of, minlength=cells))]
 
 
 def _scratch(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Allocate the `keys`, `moments` and `stack` of `_split`."""
     moments = np.empty((2, points.shape[1]))
     return np.empty(len(points)), moments, np.empty((MAX_DEPTH, 2), np.int64)
 
@@ -80,7 +86,10 @@ def _split(
     moments: np.ndarray,
     stack: np.ndarray,
 ) -> None:
-    """Halve each span of `starts` until none has more than `smallest` parts."""
+    """Halve each span along its widest axis until none has more than `smallest` parts.
+
+    A span is a range of parts, and part i is `order[starts[i]:starts[i + 1]]`.
+    """
     for span in range(len(spans)):
         stack[0, 0], stack[0, 1], depth = spans[span, 0], spans[span, 1], 1
         while depth:
@@ -101,7 +110,7 @@ def _split(
 def _widest_axis(
     points: np.ndarray, order: np.ndarray, start: int, stop: int, moments: np.ndarray
 ) -> int:
-    """The axis of largest variance in a sample; in all the rows, if the sample has none."""
+    """Find the axis of largest variance in a sample, or in all the rows if the sample is flat."""
     axis, stride = 0, max(1, (stop - start) // _AXIS_SAMPLE)
     while True:
         moments[:] = 0
@@ -124,10 +133,13 @@ def _widest_axis(
 
 @inlined
 def _select(keys: np.ndarray, order: np.ndarray, start: int, stop: int, wanted: int) -> None:
-    """Hoare's selection. Both scans stop at equal keys, so a run of copies is halved too."""
+    """Partition `keys[start:stop]`, and `order` with it, round position `wanted`.
+
+    This is Hoare's quickselect. Both scans stop at equal keys, so a run of copies is halved too.
+    """
     low, high, state = start, stop - 1, np.uint64(stop)
     while low < high:
-        # A pseudo-random pivot: no order that files come in can make this quadratic.
+        # The pivot is pseudo-random, so that sorted input cannot make this quadratic.
         state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
         pivot = keys[low + np.int64(state >> np.uint64(33)) % (high - low + 1)]
         left, right = low, high

@@ -1,6 +1,7 @@
-"""Sums over one row and one query, from which the distances are made.
+"""This module has the sums over one row and one query from which the distances are made.
 
-Each is float64, unfused and in a fixed order, so it has the same bits on every machine.
+Kernels call each as `f(rows, row, queries, query)`. Each is float64, unfused and in a fixed order,
+so it has the same bits on every machine.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,78 +14,57 @@ from lknn.kernels.simd import F64, I32, I64, Array, Code, Value, Variable, vecto
 _WIDTH = 8
 
 
-def _reduce(
-    code: Code,
-    pair: tuple[Array, Value, Array, Value],
+def _reduction(
     terms: Callable[[Value, Value], Sequence[Value]],
+    count: int = 1,
     combine: Callable[[Value, Value], Value] = Value.__add__,
 ) -> Any:
-    rows, row, queries, query = pair
-    zero = code.constant(0, F64)
-    count = len(terms(zero, zero))
+    """Make a function that combines, over the columns, each of the `count` `terms(x, y)`.
 
-    def accumulate(sums: list[Variable], column: Value, lanes: int) -> None:
-        x = rows.load((row, column), lanes).to(F64)
-        y = queries.load((query, column), lanes).to(F64)
-        for total, term in zip(sums, terms(x, y), strict=True):
-            total.value = combine(total.value, term)
+    x is the row's value and y the query's. The function returns a float, or a tuple of several.
+    """
 
-    width = rows.shape[1]
-    whole, paired = width & -_WIDTH, width & -2 * _WIDTH
-    totals = [Variable(zero) for _ in range(count)]
-    with code.builder.if_then(whole.compare(">", 0).raw):
-        # Two sets of sums, so that an addition need not wait for the one before it.
-        even, odd = ([Variable(zero.splat(_WIDTH)) for _ in totals] for _ in range(2))
-        with code.loop(0, paired, 2 * _WIDTH) as column:
-            accumulate(even, column, _WIDTH)
-            accumulate(odd, column + _WIDTH, _WIDTH)
-        with code.builder.if_then(whole.compare(">", paired).raw):
-            accumulate(even, paired, _WIDTH)
-        for total, first, second in zip(totals, even, odd, strict=True):
-            total.value = combine(first.value, second.value).fold(combine)
-    with code.loop(whole, width) as column:
-        accumulate(totals, column, 0)
-    return tuple(total.value for total in totals) if count > 1 else totals[0].value
+    def emit(code: Code, rows: Array, row: Value, queries: Array, query: Value) -> Any:
+        def accumulate(sums: list[Variable], column: Value, lanes: int) -> None:
+            x = rows.load((row, column), lanes).to(F64)
+            y = queries.load((query, column), lanes).to(F64)
+            for total, term in zip(sums, terms(x, y), strict=True):
+                total.value = combine(total.value, term)
+
+        zero = code.constant(0, F64)
+        width = rows.shape[1]
+        whole, paired = width & -_WIDTH, width & -2 * _WIDTH
+        totals = [Variable(zero) for _ in range(count)]
+        with code.builder.if_then(whole.compare(">", 0).raw):
+            # With two sets of sums, an addition need not wait for the one before it.
+            even, odd = ([Variable(zero.splat(_WIDTH)) for _ in totals] for _ in range(2))
+            with code.loop(0, paired, 2 * _WIDTH) as column:
+                accumulate(even, column, _WIDTH)
+                accumulate(odd, column + _WIDTH, _WIDTH)
+            with code.builder.if_then(whole.compare(">", paired).raw):
+                accumulate(even, paired, _WIDTH)
+            for total, first, second in zip(totals, even, odd, strict=True):
+                total.value = combine(first.value, second.value).fold(combine)
+        with code.loop(whole, width) as column:
+            accumulate(totals, column, 0)
+        return tuple(total.value for total in totals) if count > 1 else totals[0].value
+
+    return vectorized(types.UniTuple(types.float64, count) if count > 1 else types.float64)(emit)
 
 
 def _square(value: Value) -> Value:
     return value * value
 
 
-@vectorized(types.float64)
-def squared_gap(code: Code, rows: Array, row: Value, queries: Array, query: Value) -> Any:
-    return _reduce(code, (rows, row, queries, query), lambda x, y: [_square(x - y)])
-
-
-@vectorized(types.float64)
-def summed_gap(code: Code, rows: Array, row: Value, queries: Array, query: Value) -> Any:
-    return _reduce(code, (rows, row, queries, query), lambda x, y: [abs(x - y)])
-
-
-@vectorized(types.float64)
-def largest_gap(code: Code, rows: Array, row: Value, queries: Array, query: Value) -> Any:
-    return _reduce(code, (rows, row, queries, query), lambda x, y: [abs(x - y)], Value.maximum)
-
-
-@vectorized(types.float64)
-def unequal_count(code: Code, rows: Array, row: Value, queries: Array, query: Value) -> Any:
-    return _reduce(
-        code, (rows, row, queries, query), lambda x, y: [x.compare("!=", y).to(I32).to(F64)]
-    )
-
-
-@vectorized(types.UniTuple(types.float64, 3))
-def products(code: Code, rows: Array, row: Value, queries: Array, query: Value) -> Any:
-    """x.y, x.x and y.y."""
-    return _reduce(code, (rows, row, queries, query), lambda x, y: [x * y, x * x, y * y])
-
-
-@vectorized(types.UniTuple(types.float64, 2))
-def gap_and_product(code: Code, rows: Array, row: Value, queries: Array, query: Value) -> Any:
-    """|x - y| squared, and x.y."""
-    return _reduce(code, (rows, row, queries, query), lambda x, y: [_square(x - y), x * y])
+squared_gap = _reduction(lambda x, y: [_square(x - y)])
+summed_gap = _reduction(lambda x, y: [abs(x - y)])
+largest_gap = _reduction(lambda x, y: [abs(x - y)], combine=Value.maximum)
+unequal_count = _reduction(lambda x, y: [x.compare("!=", y).to(I32).to(F64)])
+products = _reduction(lambda x, y: [x * y, x * x, y * y], count=3)
+gap_and_product = _reduction(lambda x, y: [_square(x - y), x * y], count=2)
 
 
 @vectorized(types.int64)
 def popcount(code: Code, word: Value) -> Value:
+    """Count the set bits among the low 32 of a word."""
     return word.to(I32).call("llvm.ctpop").to(I64)

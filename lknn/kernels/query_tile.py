@@ -1,4 +1,7 @@
-"""Seating queries in a tile for one cell, and the bound under which the tile rules rows out."""
+"""This module loads queries into a tile for one cell, and sets the bounds that rule rows out.
+
+A query's cut-off is the distance of its k-th nearest row so far, or the search's radius.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -24,19 +27,19 @@ from lknn.kernels.tiles import (
 from lknn.kernels.topk import TopK
 
 _SHORTEST = 1e-150  # a shorter query's length may have underflowed, so nothing is ruled out for it
-WAITING = 24  # their points stay in the first-level cache until they are loaded
+WAITING = 24  # queries gathered at once, so few that their points stay in the first-level cache
 
 
 class QueryTile(NamedTuple):
-    """The queries in the tile's slots, and those waiting for one."""
+    """This holds the queries in the tile's DEPTH slots, and those that wait for a slot."""
 
     queries: np.ndarray
-    probes: np.ndarray  # see tiles.py
+    query_words: np.ndarray  # see tiles.py
     bounds: np.ndarray
-    squares: np.ndarray  # each quantized query's squared length, or else its `_centre_product`
+    squares: np.ndarray  # each quantized query's squared length, or its `_centre_product`
     moved: np.ndarray  # how far quantizing moved it
     waiting: np.ndarray
-    waiting_largest: np.ndarray  # of query - centre
+    waiting_largest: np.ndarray  # the largest magnitude in each one's query - centre
 
 
 def make_query_tile(queries: PreparedQueries) -> QueryTile:
@@ -61,8 +64,11 @@ def drop_distant(
     best: TopK,
     tile: QueryTile,
 ) -> int:
-    """Keep the waiting queries whose cut-off reaches the ball round the cell. No branch is
-    taken on the outcome, so their cache misses overlap."""
+    """Drop the waiting queries whose cut-off cannot reach the ball round the cell.
+
+    Returns how many remain, at the front of `tile.waiting`. No branch is taken on the outcome, so
+    the queries' cache misses overlap.
+    """
     if rows.tile_kind >= SHARED_BITS:
         return waiting
     kept = 0
@@ -96,6 +102,11 @@ def load_query(
     slot: int,
     tile: QueryTile,
 ) -> None:
+    """Put query `tile.waiting[turn]` in a slot, in the form that the cell's tile reads.
+
+    The dot tile takes query - centre as bytes, the other norms take it as float32, and the counting
+    tiles take the query's own words.
+    """
     query = tile.waiting[turn]
     tile.queries[slot], tile.moved[slot] = query, queries.moved[query]
     if rows.tile_kind == DOT:
@@ -104,7 +115,7 @@ def load_query(
             centre = len(blocks.centres) - 1
             largest = _largest_and_squared(queries.points, query, blocks.centres, centre)[0]
         step, size, error = _quantize(
-            queries.points, query, blocks.centres, centre, largest, tile.probes, slot
+            queries.points, query, blocks.centres, centre, largest, tile.query_words, slot
         )
         tile.bounds[slot, FACTOR] = -2 * step
         tile.squares[slot] = np.float64(step) * step * size * (1 - blocks.margin)
@@ -113,16 +124,16 @@ def load_query(
             tile.bounds[slot, FACTOR] = -step
             tile.squares[slot] = _centre_product(blocks, queries, query, cell)
     elif rows.tile_kind < SHARED_BITS:
-        _centre(queries.points, query, blocks.centres, cell, tile.probes, slot)
+        _centre(queries.points, query, blocks.centres, cell, tile.query_words, slot)
         tile.bounds[slot, FACTOR] = min(rows.p, 1e30)
     else:
         for word in range(rows.values.shape[1]):
-            tile.probes[slot, word] = np.float32(queries.points[query, word]).view(np.int32)
+            tile.query_words[slot, word] = np.float32(queries.points[query, word]).view(np.int32)
 
 
 @inlined
 def mask_unused(tile: QueryTile, filled: int) -> None:
-    """The slots past `filled` keep no row."""
+    """Give the slots from `filled` on a bound that rules out every row."""
     for slot in range(filled, DEPTH):
         tile.bounds[slot, SLACK], tile.bounds[slot, OFFSET] = 0, np.inf
 
@@ -137,15 +148,16 @@ def set_bound(
     best: TopK,
     tile: QueryTile,
 ) -> None:
-    """Turn a query's cut-off into the tile's limit.
+    """Turn the cut-off of a slot's query into the slot's entry in `tile.bounds`.
 
     By the triangle inequality, a row within the cut-off has its quantized copy within
     allowed + error * step of the quantized query. The dot tile tests the square of that; the
     term (error * step) ** 2 is already taken off each row's size.
 
-    For an inner product, a row is its cell's centre, plus its quantized copy, plus an error. Its
-    product with the unit query is then at most the centre's, plus that of the two quantized
-    copies, plus what quantizing moved the row, plus what it moved the query times the radius.
+    For an inner product, a row is its cell's centre, plus its quantized residual, plus an error.
+    Its product with the unit query is then at most the sum of four terms: the centre's product, the
+    product of the two quantized vectors, the row's error times the quantized query's length, and
+    the query's error times the cell's radius.
     """
     query = tile.queries[slot]
     if rows.tile_kind >= SHARED_BITS:
@@ -172,6 +184,7 @@ def set_bound(
 def _reach(
     rows: Rows, blocks: QuantizedBlocks, queries: PreparedQueries, query: int, best: TopK
 ) -> float:
+    """Give the `reach` of the query's cut-off, in the blocks' coordinates."""
     return reach(rows.code, best.distances[query, 0], queries.sizes[query]) * blocks.scale
 
 
@@ -200,7 +213,10 @@ def _residual(points: Array, query: Value, centres: Array, cell: Value, column: 
 
 
 def _measuring(squared: bool) -> Any:
-    """The largest part of query - centre, and the sum of its parts' sizes or squares."""
+    """Make a function that returns the largest magnitude in query - centre, and a sum.
+
+    The sum is of the magnitudes or, if `squared`, of their squares.
+    """
 
     def measure(code: Code, points: Array, query: Value, centres: Array, cell: Value) -> Any:
         largest, total = (Variable(code.constant(0, F32, POINT_LANES)) for _ in range(2))
@@ -218,10 +234,11 @@ _largest_and_squared, _largest_and_summed = _measuring(True), _measuring(False)
 
 @vectorized()
 def _centre(
-    code: Code, points: Array, query: Value, centres: Array, cell: Value, probes: Array, slot: Value
+    code: Code, points: Array, query: Value, centres: Array, cell: Value, out: Array, slot: Value
 ) -> None:
+    """Write query - centre to `out[slot]` as float32."""
     with code.loop(0, points.shape[1], POINT_LANES) as column:
-        probes[slot, column] = _residual(points, query, centres, cell, column)
+        out[slot, column] = _residual(points, query, centres, cell, column)
 
 
 @vectorized(types.UniTuple(types.float32, 3))
@@ -232,7 +249,7 @@ def _quantize(
     centres: Array,
     cell: Value,
     largest: Value,
-    probes: Array,
+    query_words: Array,
     slot: Value,
 ) -> Any:
     """Write query - centre to the slot as unsigned bytes.
@@ -247,7 +264,7 @@ def _quantize(
         # Adding 1.5 * 2**23 rounds to an integer and leaves that integer in the low byte.
         shifted = exact + (3 << 22 | QUERY_ZERO)
         level = shifted - (3 << 22 | QUERY_ZERO)
-        probes[slot, column >> 2] = shifted.view(I32).to(I8)
+        query_words[slot, column >> 2] = shifted.view(I32).to(I8)
         size.value = level.times_plus(level, size.value)
         error.value = (exact - level).times_plus(exact - level, error.value)
     return step, size.value.total(), error.value.total().call("llvm.sqrt")

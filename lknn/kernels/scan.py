@@ -1,7 +1,7 @@
-"""The cell-major scan: each cell is read once, for all the queries routed to it.
+"""This is the cell-major scan, which reads each cell once for all the queries routed to it.
 
-Tiles rule rows out in low precision, under a bound that holds whatever the rounding. Every
-other row gets its true float64 distance, so the answer is that of comparing with them all.
+Tiles rule rows out in low precision, under a bound that holds whatever the rounding. Every other
+row is re-ranked by its true float64 distance, so the answer is that of comparing with them all.
 """
 
 from typing import NamedTuple
@@ -40,11 +40,11 @@ from lknn.kernels.tiles import (
 from lknn.kernels.topk import CELLS_TRIED, ROWS_COMPARED, TRUE_DISTANCES, TopK, cap, push
 
 _STRIDE = 32  # blocks between looks at the candidates
-_BATCH = 64  # candidates decided together, so that their cache misses overlap
+_BATCH = 64  # candidates re-ranked together, so that their cache misses overlap
 
 
 class Route(NamedTuple):
-    """Which queries visit which cells.
+    """A route says which queries visit which cells.
 
     Bit b of `visits[c, w]` sends query `queries[w * LANES + b]` to cell `first_cell + c`.
     """
@@ -55,14 +55,14 @@ class Route(NamedTuple):
 
 
 class _Candidates(NamedTuple):
-    """Pairs that wait for their true distance."""
+    """These are the (query, row) pairs that wait to be re-ranked, and the scan's scratch space."""
 
-    held: np.ndarray  # one number: how many
+    held: np.ndarray  # (1,): how many pairs wait
     queries: np.ndarray
     positions: np.ndarray
     distances: np.ndarray
     hits: np.ndarray  # see tiles.py
-    shortlist: np.ndarray
+    shortlist: np.ndarray  # this and the next two are for `_shortlist`
     picks: np.ndarray
     farthest: np.ndarray
 
@@ -75,7 +75,7 @@ def scan(
     best: TopK,
     work: np.ndarray,
 ) -> None:
-    """Offer `best` every row of the route's cells that can be among a query's nearest."""
+    """Push to `best` every row of the route's cells that can be among a query's nearest."""
     room = _BATCH + _STRIDE * DEPTH * LANES
     candidates = _Candidates(
         np.zeros(1, np.int64),
@@ -101,6 +101,10 @@ def _scan(
     candidates: _Candidates,
     work: np.ndarray,
 ) -> None:
+    """Gather each cell's visitors, drop the distant ones, and sweep the rest DEPTH at a time.
+
+    A cell too small to have blocks is re-ranked whole.
+    """
     cells, words = route.visits.shape
     for offset in range(cells):
         cell, word, filled = route.first_cell + offset, 0, np.int64(0)
@@ -150,7 +154,10 @@ def _sweep(
     candidates: _Candidates,
     work: np.ndarray,
 ) -> None:
-    """Pass the loaded queries over the cell."""
+    """Run the tile over the cell for the loaded queries, and add its hits to the candidates.
+
+    The bounds are tightened whenever the candidates have been re-ranked.
+    """
     mask_unused(tile, filled)
     stride = _STRIDE
     for slot in range(filled):
@@ -164,12 +171,11 @@ def _sweep(
             set_bound(rows, blocks, queries, cell, slot, best, tile)
         stop = min(block + stride, last)
         for hit in range(_run_tile(rows.tile_kind, blocks, tile, candidates.hits, block, stop)):
-            outnumbered = blocks.copies[candidates.hits[hit, DEPTH]] >= best.distances.shape[1]
+            hit_block = candidates.hits[hit, DEPTH]
+            outnumbered = blocks.copies[hit_block] >= best.distances.shape[1]
             if outnumbered and not len(best.listed):
                 continue
-            base = (
-                rows.cell_starts[cell] + (candidates.hits[hit, DEPTH] - blocks.starts[cell]) * LANES
-            )
+            base = rows.cell_starts[cell] + (hit_block - blocks.starts[cell]) * LANES
             real, slots = (1 << min(rows.cell_starts[cell + 1] - base, LANES)) - 1, 0
             for slot in range(DEPTH):
                 slots |= (candidates.hits[hit, slot] & real != 0) << slot
@@ -194,18 +200,19 @@ def _run_tile(
     first: int,
     stop: int,
 ) -> int:
-    words, terms, probes, bounds = blocks.words, blocks.terms, tile.probes, tile.bounds
+    """Run one kind of tile over blocks `first` to `stop`, and return the number of hits."""
+    words, terms, query_words, bounds = blocks.words, blocks.terms, tile.query_words, tile.bounds
     if tile_kind == DOT:
-        return dot_tile(words, terms, probes, bounds, hits, first, stop)
+        return dot_tile(words, terms, query_words, bounds, hits, first, stop)
     if tile_kind == SUM:
-        return sum_tile(words, terms, probes, bounds, hits, first, stop)
+        return sum_tile(words, terms, query_words, bounds, hits, first, stop)
     if tile_kind == LARGEST:
-        return largest_tile(words, terms, probes, bounds, hits, first, stop)
+        return largest_tile(words, terms, query_words, bounds, hits, first, stop)
     if tile_kind == POWER:
-        return power_tile(words, terms, probes, bounds, hits, first, stop)
+        return power_tile(words, terms, query_words, bounds, hits, first, stop)
     if tile_kind == EQUAL_WORDS:
-        return equal_words_tile(words, terms, probes, bounds, hits, first, stop)
-    return shared_bits_tile(words, terms, probes, bounds, hits, first, stop)
+        return equal_words_tile(words, terms, query_words, bounds, hits, first, stop)
+    return shared_bits_tile(words, terms, query_words, bounds, hits, first, stop)
 
 
 @inlined
@@ -221,7 +228,8 @@ def _shortlist(
 ) -> bool:
     """Give new queries a cut-off: the true distance to the farthest of k rows that look near.
 
-    That takes k true distances, where taking rows as they come takes several times as many.
+    That takes about k true distances, where taking rows as they come takes several times as many.
+    Returns False, having done nothing, for a radius search, a small cell, or any but the dot tile.
     """
     k, start = best.distances.shape[1], rows.cell_starts[cell]
     whole = (rows.cell_starts[cell + 1] - start) // LANES
@@ -235,7 +243,9 @@ def _shortlist(
         # A last, partly filled block can come along: its empty lanes never score lowest.
         stop = blocks.starts[cell + 1] if size == whole else first + size
         stop = min(stop, first + (1 << SHORTLIST_BITS) // LANES)
-        shortlist_tile(blocks.words, blocks.terms, tile.probes, tile.bounds, found, first, stop)
+        shortlist_tile(
+            blocks.words, blocks.terms, tile.query_words, tile.bounds, found, first, stop
+        )
         for slot in range(filled):
             lanes, query, picked = lowest_lanes(found, slot, -(-k // turns)), tile.queries[slot], 0
             prefetch_row(queries.values, query)
@@ -254,6 +264,7 @@ def _shortlist(
 
 @inlined
 def _add(rows: Rows, candidates: _Candidates, query: int, position: int) -> None:
+    """Queue a pair for re-ranking, and start to fetch its row."""
     prefetch_row(rows.values, position)
     at = np.uint64(candidates.held[0])
     candidates.queries[at], candidates.positions[at] = query, position
@@ -264,7 +275,10 @@ def _add(rows: Rows, candidates: _Candidates, query: int, position: int) -> None
 def _rerank(
     rows: Rows, queries: PreparedQueries, best: TopK, candidates: _Candidates, work: np.ndarray
 ) -> None:
-    """All the distances first, with no branch on any; then the heaps."""
+    """Compute the candidates' true distances, push the near ones to `best`, and empty the queue.
+
+    All the distances come first, with no branch on any, so that their cache misses overlap.
+    """
     kept = np.uint64(0)
     for at in range(candidates.held[0]):
         query, position = candidates.queries[at], candidates.positions[at]
@@ -278,13 +292,7 @@ def _rerank(
         candidates.distances[kept] = true
         kept += np.uint64(true <= best.distances[query, 0])
     for at in range(kept):
-        position = candidates.positions[at]
-        push(
-            best,
-            candidates.queries[at],
-            candidates.distances[at],
-            rows.row_ids[position],
-            np.int64(position),
-        )
+        query, position = candidates.queries[at], candidates.positions[at]
+        push(best, query, candidates.distances[at], rows.row_ids[position], np.int64(position))
     work[TRUE_DISTANCES] += candidates.held[0]
     candidates.held[0] = 0

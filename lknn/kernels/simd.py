@@ -1,7 +1,7 @@
-"""Vector code for Numba kernels, written as arithmetic instead of as LLVM calls.
+"""This module lets Numba kernels have vector code that reads as arithmetic, not as LLVM calls.
 
-A function under `@vectorized` runs once, at compile time: its operations emit instructions.
-LLVM lowers them to AVX-512, AVX2 or NEON.
+A function under `@vectorized` runs once, at compile time: its operations emit instructions. LLVM
+lowers them to AVX-512, AVX2 or NEON.
 """
 
 import inspect
@@ -34,7 +34,10 @@ def _bits(element: ir.Type) -> int:
 
 
 class Value:
-    """A scalar or a vector. Python numbers and scalars broadcast against vectors."""
+    """A value is an LLVM scalar (`lanes` is 0) or vector, whose operators emit instructions.
+
+    Python numbers and scalars on the right of an operator broadcast against a vector on the left.
+    """
 
     def __init__(self, builder: ir.IRBuilder, raw: ir.Value) -> None:
         self.builder, self.raw = builder, raw
@@ -49,7 +52,7 @@ class Value:
         return ir.VectorType(element, self.lanes) if self.lanes else element
 
     def like(self, other: "Value | float") -> "Value":
-        """`other` with this value's number of lanes."""
+        """Broadcast `other` to this value's lanes. A Python number also takes its element type."""
         if not isinstance(other, Value):
             other = self._wrap(self.element(other))
         return other.splat(self.lanes) if self.lanes and not other.lanes else other
@@ -93,6 +96,7 @@ class Value:
         return self._wrap(emit(operator, self.raw, self.like(other).raw))
 
     def where(self, condition: "Value", otherwise: "Value | float") -> "Value":
+        """Select this value in the lanes where `condition` holds, and `otherwise` in the rest."""
         return self._wrap(self.builder.select(condition.raw, self.raw, self.like(otherwise).raw))
 
     def maximum(self, other: "Value | float") -> "Value":
@@ -102,11 +106,11 @@ class Value:
         return self.where(self.compare("<", other), other)
 
     def times_plus(self, factor: "Value | float", addend: "Value | float") -> "Value":
-        """Fused where the CPU can, so the last bit may differ between machines."""
+        """Compute self * factor + addend, fused where the CPU can, so the last bit may vary."""
         return self.call("llvm.fmuladd", factor, addend)
 
     def call(self, name: str, *others: "Value | float") -> "Value":
-        """An LLVM intrinsic whose arguments and result all have this value's type."""
+        """Call an LLVM intrinsic whose arguments and result all have this value's type."""
         suffix = f"{'f' if self.is_float else 'i'}{_bits(self.element)}"
         name = f"{name}.v{self.lanes}{suffix}" if self.lanes else f"{name}.{suffix}"
         return instruction(name, self.raw.type, self, *map(self.like, others))
@@ -125,21 +129,23 @@ class Value:
         return self._wrap(getattr(self.builder, name)(self.raw, self._shaped(element)))
 
     def view(self, element: ir.Type) -> "Value":
-        """The same bits, read as another type."""
+        """Reinterpret the same bits as another element type."""
         lanes = max(self.lanes, 1) * _bits(self.element) // _bits(element)
         kind = ir.VectorType(element, lanes) if lanes > 1 else element
         return self._wrap(self.builder.bitcast(self.raw, kind))
 
     def mask(self) -> "Value":
-        """A vector of comparisons as the low bits of a 32-bit word."""
+        """Pack a vector of comparisons into the low bits of a 32-bit word."""
         word = self.view(ir.IntType(self.lanes))
         return word if self.lanes == 32 else self._wrap(self.builder.zext(word.raw, I32))
 
     def splat(self, lanes: int) -> "Value":
+        """Repeat a scalar in every lane of a vector."""
         one = self.builder.insert_element(ir.VectorType(self.element, 1)(None), self.raw, I32(0))
         return self._wrap(one).pick([0] * lanes)
 
     def pick(self, lanes: Sequence[int], then: "Value | None" = None) -> "Value":
+        """Shuffle out the given lanes. Those past this vector's end come from `then`."""
         order = ir.VectorType(I32, len(lanes))(list(lanes))
         return self._wrap(self.builder.shuffle_vector(self.raw, (then or self).raw, order))
 
@@ -161,6 +167,7 @@ class Value:
 
 
 def instruction(name: str, result: ir.Type, *arguments: Value) -> Value:
+    """Call the LLVM intrinsic with this full name and result type."""
     builder = arguments[0].builder
     signature = ir.FunctionType(result, [argument.raw.type for argument in arguments])
     function = cgutils.get_or_insert_function(builder.module, signature, name)
@@ -168,7 +175,7 @@ def instruction(name: str, result: ir.Type, *arguments: Value) -> Value:
 
 
 class Array:
-    """A C-ordered array. Indexing gives a scalar, or with `load` a vector that starts there."""
+    """This wraps a C-ordered array. Indexing gives a scalar, and `load` a vector from there on."""
 
     def __init__(self, builder: ir.IRBuilder, struct: Any, dimensions: int) -> None:
         self.builder, self.data = builder, struct.data
@@ -182,9 +189,8 @@ class Array:
             offset = offset * size + offset.like(at).to(I64)
         return self.builder.bitcast(self.builder.gep(self.data, [offset.raw]), kind.as_pointer())
 
-    def load(self, index: Any, lanes: int, element: ir.Type | None = None) -> Value:
-        element = element or self.element
-        kind = ir.VectorType(element, lanes) if lanes else element
+    def load(self, index: Any, lanes: int) -> Value:
+        kind = ir.VectorType(self.element, lanes) if lanes else self.element
         return Value(self.builder, self.builder.load(self.address(index, kind), align=1))
 
     def __getitem__(self, index: Any) -> Value:
@@ -195,7 +201,7 @@ class Array:
 
 
 class Variable:
-    """A value that changes inside a loop. LLVM keeps it in a register."""
+    """A variable holds a value that changes inside a loop. LLVM keeps it in a register."""
 
     def __init__(self, start: Value) -> None:
         self._builder = start.builder
@@ -211,13 +217,13 @@ class Variable:
 
 
 class Code:
-    """Constants and control flow."""
+    """This emits the constants and the control flow of a `@vectorized` function."""
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder = builder
 
-    def constant(self, row_id: float, element: ir.Type, lanes: int = 0) -> Value:
-        scalar = Value(self.builder, element(row_id))
+    def constant(self, value: float, element: ir.Type, lanes: int = 0) -> Value:
+        scalar = Value(self.builder, element(value))
         return scalar.splat(lanes) if lanes else scalar
 
     @contextmanager
@@ -231,6 +237,7 @@ class Code:
         self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def rarely(self, condition: Value) -> Any:
+        """Open an `if` block that is marked as unlikely to run."""
         return self.builder.if_then(condition.raw, likely=False)
 
 
@@ -264,7 +271,7 @@ def vectorized(returns: Any = types.none) -> Callable[[Callable[..., Any]], Any]
 
 @vectorized(types.int64)
 def lowest_bit(code: Code, word: Value) -> Value:
-    """The position of the lowest set bit."""
+    """Return the position of the lowest set bit. The word must not be zero."""
     bits = word.to(I64)
     return instruction("llvm.cttz.i64", I64, bits, code.constant(1, I1))
 

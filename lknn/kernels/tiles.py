@@ -1,14 +1,15 @@
-"""The scan's inner loops: DEPTH queries against a cell's blocks of LANES rows.
+"""Tiles are the scan's inner loops. Each compares DEPTH queries with blocks of LANES rows.
 
 A tile keeps its sums in registers and only rules rows out. For each block that holds a row it
 cannot rule out, it appends to `hits` a mask of such rows for each query, and then the block.
 
-Every tile takes the same arguments:
+Every tile takes these arrays and a range of blocks, `first` to `stop`, and returns its hit count:
 
-    words    (blocks, words + 1, LANES)  the rows, 32 bits at a time, then a starting sum
-    terms    (blocks, 2, LANES)          each row's quantization step and size
-    probes   (DEPTH, words or more)      the queries
-    bounds   (DEPTH, 3)                  each query's FACTOR, SLACK and OFFSET
+    words        (blocks, words + 1, LANES)  the rows, 32 bits at a time, then a starting sum
+    terms        (blocks, 2, LANES)          each row's quantization STEP and SIZE
+    query_words  (DEPTH, words or more)      the queries, as `load_query` writes them
+    bounds       (DEPTH, 3)                  each query's FACTOR, SLACK and OFFSET
+    hits         (blocks, DEPTH + 1)         the output
 """
 
 from collections.abc import Callable
@@ -40,28 +41,31 @@ STEP, SIZE = range(2)
 FACTOR, SLACK, OFFSET = range(3)  # OFFSET is minus the limit
 
 ROW_LEVELS = 127
-# Queries are stored unsigned. AVX2 adds pairs of products in 16 bits, which leaves them 7.
+# Queries are stored unsigned. AVX2 adds pairs of products in 16 bits, which leaves 7 bits.
 QUERY_LEVELS = 63 if HAS_AVX2 and not HAS_VNNI else 127
 QUERY_ZERO = QUERY_LEVELS + 1
 
-SHORTLIST_BITS = 13  # of a score, given over to the row's offset
+SHORTLIST_BITS = 13  # the low bits of a score, which hold the row's offset instead
 _ONE_AS_BITS = 127 << 23
 # Reading a float's bits as its logarithm, and back, overstates a power by at most 6.15%.
 _POWER_LIMIT = 1.07
 
 Scores = tuple[list[Value], Value | float]
-Excess = Callable[[Code, Array, Array, Array, Array, Value], Scores]
+ScoreBlock = Callable[[Code, Array, Array, Array, Array, Value], Scores]
 
 
-def _tile(excesses: Excess) -> Any:
-    """Wrap a function that scores a block for each query, and gives the score that a row may
-    have and be kept. No score may be NaN."""
+def _tile(score_block: ScoreBlock) -> Any:
+    """Make a tile from a function that scores one block.
+
+    That function returns a vector of scores for each query, and the highest score at which a row is
+    kept. No score may be NaN.
+    """
 
     def emit(
         code: Code,
         words: Array,
         terms: Array,
-        probes: Array,
+        query_words: Array,
         bounds: Array,
         hits: Array,
         first: Value,
@@ -69,7 +73,7 @@ def _tile(excesses: Excess) -> Any:
     ) -> Value:
         count = Variable(stop.like(0))
         with code.loop(first, stop) as block:
-            scores, allowed = excesses(code, words, terms, probes, bounds, block)
+            scores, allowed = score_block(code, words, terms, query_words, bounds, block)
             with code.rarely(_least(scores).compare("<=", allowed).mask().compare("!=", 0)):
                 for slot, score in enumerate(scores):
                     hits[count.value, slot] = score.compare("<=", allowed).mask()
@@ -108,24 +112,28 @@ def _add_products(total: Value, rows: Value, query: Value) -> Value:
 
 
 def _word_sums(
-    code: Code, words: Array, probes: Array, block: Value, add: Callable[..., Value]
+    code: Code, words: Array, query_words: Array, block: Value, add: Callable[..., Value]
 ) -> list[Value]:
+    """Accumulate `add(total, row words, query word)` over a block, and give each query's sums."""
     count = words.shape[1] - 1
     sums = [Variable(words.load((block, count, 0), LANES)) for _ in range(DEPTH)]
     with code.loop(0, count) as word:
         rows = words.load((block, word, 0), LANES)
         for slot, total in enumerate(sums):
-            total.value = add(total.value, rows, probes[slot, word])
+            total.value = add(total.value, rows, query_words[slot, word])
     code.reload()
     return [total.value.to(F32) for total in sums]
 
 
 @_tile
 def dot_tile(
-    code: Code, words: Array, terms: Array, probes: Array, bounds: Array, block: Value
+    code: Code, words: Array, terms: Array, query_words: Array, bounds: Array, block: Value
 ) -> Scores:
-    """size + step * (factor * dot + slack): a squared distance, less the query's own part."""
-    dots = _word_sums(code, words, probes, block, _add_products)
+    """Keep a row if size + step * (factor * dot + slack) + offset is at most 0.
+
+    That bounds a squared Euclidean distance, or an inner product; see `query_tile.set_bound`.
+    """
+    dots = _word_sums(code, words, query_words, block, _add_products)
     step, size = (terms.load((block, term, 0), LANES) for term in (STEP, SIZE))
     scores = []
     for slot, dot in enumerate(dots):
@@ -139,19 +147,21 @@ def shortlist_tile(
     code: Code,
     words: Array,
     terms: Array,
-    probes: Array,
+    query_words: Array,
     bounds: Array,
     nearest: Array,
     first: Value,
     stop: Value,
 ) -> None:
-    """For each query and lane, the dot tile's lowest score, with the row's offset from the
-    first block in its last bits."""
+    """Write to `nearest`, (DEPTH, LANES), the lowest dot score that each query sees in each lane.
+
+    A score's last SHORTLIST_BITS bits are replaced by its row's offset from block `first`.
+    """
     lanes = Value(code.builder, ir.VectorType(I32, LANES)(list(range(LANES))))
     for slot in range(DEPTH):
         nearest[slot, 0] = code.constant(float("inf"), F32, LANES)
     with code.loop(first, stop) as block:
-        dots = _word_sums(code, words, probes, block, _add_products)
+        dots = _word_sums(code, words, query_words, block, _add_products)
         step, size = (terms.load((block, term, 0), LANES) for term in (STEP, SIZE))
         offsets = lanes + ((block - first) * LANES).to(I32)
         for slot, dot in enumerate(dots):
@@ -162,7 +172,7 @@ def shortlist_tile(
 
 @vectorized(types.int64)
 def lowest_lanes(code: Code, scores: Array, slot: Value, count: Value) -> Value:
-    """A mask of the `count` lowest of a slot's LANES distinct scores."""
+    """Return a mask of the `count` lowest of a slot's LANES scores, which must be distinct."""
     vector = scores.load((slot, 0), LANES)
     ranks = Variable(code.constant(0, I32, LANES))
     with code.loop(0, count.like(LANES)) as lane:
@@ -171,12 +181,12 @@ def lowest_lanes(code: Code, scores: Array, slot: Value, count: Value) -> Value:
 
 
 def _count_tile(add: Callable[[Value, Value, Value], Value]) -> Any:
-    """factor * count + slack * size."""
+    """Make a tile that keeps a row if factor * count + slack * size + offset is at most 0."""
 
-    def excesses(
-        code: Code, words: Array, terms: Array, probes: Array, bounds: Array, block: Value
+    def score_block(
+        code: Code, words: Array, terms: Array, query_words: Array, bounds: Array, block: Value
     ) -> Scores:
-        counts = _word_sums(code, words, probes, block, add)
+        counts = _word_sums(code, words, query_words, block, add)
         size = terms.load((block, SIZE, 0), LANES)
         scores = []
         for slot, count in enumerate(counts):
@@ -184,7 +194,7 @@ def _count_tile(add: Callable[[Value, Value, Value], Value]) -> Any:
             scores.append(count.times_plus(factor, size.times_plus(slack, offset)))
         return scores, 0
 
-    return _tile(excesses)
+    return _tile(score_block)
 
 
 shared_bits_tile = _count_tile(lambda total, rows, query: total + (rows & query).call("llvm.ctpop"))
@@ -192,7 +202,12 @@ equal_words_tile = _count_tile(lambda total, rows, query: total + rows.compare("
 
 
 def _gap_folds(
-    code: Code, words: Array, step: Value, probes: Array, block: Value, add: Callable[..., Value]
+    code: Code,
+    words: Array,
+    step: Value,
+    query_words: Array,
+    block: Value,
+    add: Callable[..., Value],
 ) -> list[Value]:
     """Fold the gaps between decoded rows and queries, which are float32 here."""
     folds = [Variable(step.like(0)) for _ in range(DEPTH)]
@@ -201,25 +216,27 @@ def _gap_folds(
         for position in range(4):
             rows = _signed_byte(packed, position).to(F32) * step
             for slot, fold in enumerate(folds):
-                gap = abs(rows - probes[slot, word * 4 + position].view(F32))
+                gap = abs(rows - query_words[slot, word * 4 + position].view(F32))
                 fold.value = add(fold.value, gap, slot)
     return [fold.value for fold in folds]
 
 
 def _norm_tile(add: Callable[[Value, Value], Value]) -> Any:
-    """norm + step * slack."""
+    """Make a tile that keeps a row if norm + step * slack + offset is at most 0."""
 
-    def excesses(
-        code: Code, words: Array, terms: Array, probes: Array, bounds: Array, block: Value
+    def score_block(
+        code: Code, words: Array, terms: Array, query_words: Array, bounds: Array, block: Value
     ) -> Scores:
         step = terms.load((block, STEP, 0), LANES)
-        norms = _gap_folds(code, words, step, probes, block, lambda fold, gap, _: add(fold, gap))
+        norms = _gap_folds(
+            code, words, step, query_words, block, lambda fold, gap, _: add(fold, gap)
+        )
         return [
             step.times_plus(bounds[slot, SLACK], norm) + bounds[slot, OFFSET]
             for slot, norm in enumerate(norms)
         ], 0
 
-    return _tile(excesses)
+    return _tile(score_block)
 
 
 sum_tile = _norm_tile(Value.__add__)
@@ -228,9 +245,12 @@ largest_tile = _norm_tile(Value.maximum)
 
 @_tile
 def power_tile(
-    code: Code, words: Array, terms: Array, probes: Array, bounds: Array, block: Value
+    code: Code, words: Array, terms: Array, query_words: Array, bounds: Array, block: Value
 ) -> Scores:
-    """Sum (gap / allowed) ** p, with p in FACTOR: past 1, the row is too far. Nothing overflows."""
+    """Keep a row unless the sum of (gap / allowed) ** p passes 1, where p is in FACTOR.
+
+    The powers are approximate and clamped, so nothing overflows.
+    """
     step = terms.load((block, STEP, 0), LANES)
     inverses = [
         step.like(-1) / step.times_plus(bounds[slot, SLACK], bounds[slot, OFFSET])
@@ -242,7 +262,7 @@ def power_tile(
         exponent = (logarithm * bounds[slot, FACTOR]).maximum(-64 << 23).minimum(1 << 23)
         return total + (exponent.to(I32) + _ONE_AS_BITS).view(F32)
 
-    totals = _gap_folds(code, words, step, probes, block, add)
-    # An empty slot has a positive offset.
+    totals = _gap_folds(code, words, step, query_words, block, add)
+    # An empty slot has a positive offset, and must score above the limit.
     loaded = [bounds[slot, OFFSET].compare("<", 0) for slot in range(DEPTH)]
     return [total.where(full, 2) for total, full in zip(totals, loaded, strict=True)], _POWER_LIMIT

@@ -1,4 +1,4 @@
-"""Keeping each query's nearest rows. Order is by distance, then by row number."""
+"""This module keeps each query's nearest rows, in order of distance and then of row id."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from lknn.kernels.jit import inlined, kernel, plain
 
-# The work that a search counts. The kd-tree counts nodes as its cells.
+# These index a search's work counters. The kd-tree counts nodes as its cells.
 ROWS_COMPARED, CELLS_TRIED, TRUE_DISTANCES, LEFT_TO_CPU = range(4)
 
 NO_ROW = np.iinfo(np.int64).max
@@ -15,11 +15,12 @@ _SORTED_UP_TO = 32  # beyond this k a heap moves fewer entries than a sorted lis
 
 
 def no_work() -> np.ndarray:
+    """Return zeroed work counters, indexed by ROWS_COMPARED and the constants beside it."""
     return np.zeros(LEFT_TO_CPU + 1, np.int64)
 
 
 class Neighbors(NamedTuple):
-    """Query i's neighbours, nearest first, are at `starts[i]:starts[i + 1]`."""
+    """These are ragged lists, nearest first. Query i's is at `starts[i]:starts[i + 1]`."""
 
     starts: np.ndarray
     distances: np.ndarray
@@ -47,18 +48,20 @@ class Neighbors(NamedTuple):
         return table
 
     def keep(self, wanted: np.ndarray) -> "Neighbors":
+        """Keep the neighbours that the flat mask `wanted` selects."""
         starts = np.r_[0, np.cumsum(wanted)][self.starts]
         return Neighbors(
             starts, self.distances[wanted], self.row_ids[wanted], self.positions[wanted]
         )
 
     def without(self, own_ids: np.ndarray, k: int | None) -> "Neighbors":
-        """Leave each query's own row out by its number, and keep at most k of the others."""
+        """Leave out each query's own row, by its row id, and keep at most k of the others."""
         others = self.keep(self.row_ids != np.repeat(own_ids, self.counts))
         return others if k is None else others.keep(others.ranks < k)
 
 
 def concatenate(blocks: Sequence[Neighbors]) -> Neighbors:
+    """Join the results of consecutive batches of queries."""
     if len(blocks) == 1:
         return blocks[0]
     starts = np.r_[0, np.cumsum(np.concatenate([block.counts for block in blocks]))]
@@ -66,17 +69,18 @@ def concatenate(blocks: Sequence[Neighbors]) -> Neighbors:
 
 
 class TopK(NamedTuple):
-    """Where a search puts its rows: a max-heap for each query, whose root is the cut-off.
+    """This collects a search's rows, as (queries, k) arrays whose column 0 is the cut-off.
 
-    A radius search has heaps of one entry that never changes, and lists its rows instead.
+    Each query's entries are sorted farthest first, or for a large k form a max-heap. A radius
+    search has one entry, which holds the radius and never changes, and lists its rows instead.
     """
 
     distances: np.ndarray
     row_ids: np.ndarray
     positions: np.ndarray
-    listed: np.ndarray  # (room, 3): query, number, place
+    listed: np.ndarray  # (room, 3): query, row id, position
     listed_distances: np.ndarray
-    listed_count: np.ndarray  # counts on when the room runs out
+    listed_count: np.ndarray  # (1,): goes on counting after the room runs out
 
     @property
     def overflowed(self) -> bool:
@@ -84,6 +88,7 @@ class TopK(NamedTuple):
 
 
 def make_top_k(queries: int, k: int = 1, radius: float = np.inf, room: int = 0) -> TopK:
+    """Make an empty `TopK`. Given `room` for that many pairs, it serves a radius search."""
     shape = (queries, k)
     return TopK(
         np.full(shape, radius, np.float64),
@@ -96,16 +101,18 @@ def make_top_k(queries: int, k: int = 1, radius: float = np.inf, room: int = 0) 
 
 
 def collected(best: TopK) -> Neighbors:
+    """Sort what a search found into `Neighbors`. Nothing may be pushed to `best` afterwards."""
     if len(best.listed):
         queries, count = len(best.distances), best.listed_count[0]
         query_ids, row_ids, positions = best.listed[:count].T
-        return _sort_pairs(queries, query_ids, best.listed_distances[:count], row_ids, positions)
+        found = merge(queries, query_ids, best.listed_distances[:count], row_ids, None)
+        return found._replace(positions=positions[found.positions])
     _sort_heaps(best)
     return from_lists(best.distances, best.row_ids, best.positions)
 
 
 def from_lists(distances: np.ndarray, row_ids: np.ndarray, positions: np.ndarray) -> Neighbors:
-    """From (queries, k) arrays in order, whose numbers end in NO_ROW where rows were too few."""
+    """Make `Neighbors` from sorted (queries, k) arrays, whose short lists end in NO_ROW."""
     starts = np.arange(len(row_ids) + 1) * row_ids.shape[1]
     found = Neighbors(starts, distances.ravel(), row_ids.ravel(), positions.ravel())
     return found.keep(found.row_ids != NO_ROW) if (row_ids[:, -1] == NO_ROW).any() else found
@@ -114,24 +121,17 @@ def from_lists(distances: np.ndarray, row_ids: np.ndarray, positions: np.ndarray
 def merge(
     queries: int, query_ids: np.ndarray, distances: np.ndarray, row_ids: np.ndarray, k: int | None
 ) -> Neighbors:
-    """The k nearest (or all) of some pairs in any order. Places are positions among the pairs."""
+    """Keep each query's k nearest (or, for None, all) of some pairs that come in any order.
+
+    The result's `positions` are indices into the given pairs.
+    """
     if k is None:
-        return _sort_pairs(queries, query_ids, distances, row_ids, np.arange(len(query_ids)))
+        order = np.lexsort((row_ids, distances, query_ids))
+        starts = np.r_[0, np.cumsum(np.bincount(query_ids, minlength=queries))]
+        return Neighbors(starts, distances[order], row_ids[order], order)
     best = make_top_k(queries, k)
     _push_all(best, plain(query_ids, np.int64), plain(distances), plain(row_ids))
     return collected(best)
-
-
-def _sort_pairs(
-    queries: int,
-    query_ids: np.ndarray,
-    distances: np.ndarray,
-    row_ids: np.ndarray,
-    positions: np.ndarray,
-) -> Neighbors:
-    order = np.lexsort((row_ids, distances, query_ids))
-    starts = np.r_[0, np.cumsum(np.bincount(query_ids, minlength=queries))]
-    return Neighbors(starts, distances[order], row_ids[order], positions[order])
 
 
 @inlined
@@ -152,6 +152,7 @@ def _put(best: TopK, query: int, slot: int, entry: tuple[float, int, int]) -> No
 
 @inlined
 def _sift(best: TopK, query: int, size: int, entry: tuple[float, int, int]) -> None:
+    """Replace the root of a query's heap of `size` entries with `entry`, and sift it down."""
     slot = 0
     while 2 * slot + 1 < size:
         child = 2 * slot + 1
@@ -167,7 +168,7 @@ def _sift(best: TopK, query: int, size: int, entry: tuple[float, int, int]) -> N
 
 @inlined
 def push(best: TopK, query: int, distance: float, row_id: int, position: int) -> bool:
-    """Keep the row if it is among the nearest so far. Says whether the cut-off may have moved."""
+    """Keep the row if it is among the nearest so far. Say whether the cut-off may have moved."""
     if not _is_farther(best, query, 0, distance, row_id):
         return False
     if len(best.listed):
@@ -181,7 +182,7 @@ def push(best: TopK, query: int, distance: float, row_id: int, position: int) ->
     if k > _SORTED_UP_TO:
         _sift(best, query, k, (distance, row_id, position))
         return True
-    # Unsigned positions spare each access a test for a negative index.
+    # Unsigned slots spare each access a test for a negative index.
     slot, last, one = np.uint64(0), np.uint64(k - 1), np.uint64(1)
     while slot < last and _is_farther(best, query, slot + one, distance, row_id):
         _put(best, query, slot, _entry(best, query, slot + one))
@@ -192,7 +193,10 @@ def push(best: TopK, query: int, distance: float, row_id: int, position: int) ->
 
 @inlined
 def cap(best: TopK, query: int, distance: float) -> None:
-    """Given a distance within which k rows are about to be offered, forget any row past it."""
+    """Lower a query's cut-off to `distance`, and forget any row beyond it.
+
+    The caller must go on to push k rows within that distance.
+    """
     for slot in range(best.distances.shape[1]):
         if best.distances[query, slot] > distance:
             best.distances[query, slot], best.row_ids[query, slot] = distance, NO_ROW
@@ -208,6 +212,7 @@ def _push_all(
 
 @kernel
 def _sort_heaps(best: TopK) -> None:
+    """Put each query's entries nearest first, in place."""
     queries, k = best.distances.shape
     for query in range(queries):
         if k <= _SORTED_UP_TO:

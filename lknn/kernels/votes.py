@@ -1,6 +1,6 @@
-"""From each query's k neighbours, nearest first, to a prediction.
+"""This module turns each query's k neighbours, nearest first, into a prediction.
 
-Memory grows with queries x k, never with the number of classes.
+Classes and weights are (queries, k). Only `class_shares` takes memory for queries x classes.
 """
 
 import numpy as np
@@ -24,7 +24,7 @@ def neighbor_weights(distances: np.ndarray, weights: str) -> np.ndarray:
 
 
 def vote(classes: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each query's class, that class's share of the weight, and whether another class tied.
+    """Return each query's winning class, its share of the weight, and whether another tied.
 
     A tie goes to the class with the nearest member.
     """
@@ -35,7 +35,7 @@ def vote(classes: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 def running_winners(classes: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Column j is what `vote` gives for the nearest j + 1 neighbours."""
+    """Return (queries, k) winners, where column j is the vote of the nearest j + 1 neighbours."""
     classes, count = plain(classes, np.int32), int(classes.max(initial=0)) + 1
     winners = np.empty_like(classes)
     _run_votes(classes, plain(weights, np.float64), np.zeros(count), np.full(count, -1), winners)
@@ -43,7 +43,7 @@ def running_winners(classes: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def class_shares(classes: np.ndarray, weights: np.ndarray, class_count: int) -> np.ndarray:
-    """(queries, classes): for callers who asked for every class's probability."""
+    """Return each class's share of each query's weight, as (queries, classes)."""
     slots = classes + np.arange(len(classes))[:, None] * class_count
     totals = np.bincount(slots.ravel(), weights.ravel(), len(classes) * class_count)
     totals = totals.reshape(-1, class_count)
@@ -52,7 +52,7 @@ def class_shares(classes: np.ndarray, weights: np.ndarray, class_count: int) -> 
 
 
 def weighted_mean(targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """`targets` is (queries, k) or (queries, k, outputs)."""
+    """Average `targets`, which is (queries, k) or (queries, k, outputs), over the neighbours."""
     weights = weights.reshape(weights.shape + (1,) * (targets.ndim - 2))
     return (targets * weights).sum(axis=1) / weights.sum(axis=1)
 
