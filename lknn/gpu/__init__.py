@@ -1,1 +1,4 @@
-"""The scan and the router on a CUDA card. Only `cards` can be imported without torch and Triton."""
+"""This package runs the scan and the router on a CUDA GPU.
+
+Only `devices` can be imported without torch and Triton.
+"""

@@ -1,4 +1,4 @@
-"""Which cards a machine has, and what a process can do with one."""
+"""This module finds a machine's GPUs, and tests what a process can do with one."""
 
 import functools
 import importlib
@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Device:
+    """This says whether a process can train, and whether it can search, on its GPU."""
+
     trains: bool
     searches: bool
     problem: str = ""  # why it cannot do both
@@ -26,7 +28,10 @@ NO_GPU = Device(trains=False, searches=False)
 
 
 def visible_gpus() -> list[str]:
-    """Asked of the driver's own tool, since importing torch takes seconds."""
+    """List the GPUs that this process may use, as CUDA_VISIBLE_DEVICES would name them.
+
+    They are counted by nvidia-smi, since importing torch takes seconds.
+    """
     present, named = _count_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
     if named is None or not present:
         return list(map(str, range(present)))
@@ -42,17 +47,23 @@ def _count_gpus() -> int:
 
 
 def may_search(device: str) -> bool:
-    """The search kernels have run only under Triton's interpreter, so `auto` leaves them out."""
+    """Say whether this `--device` setting allows searching on a GPU.
+
+    The search kernels have run only under Triton's interpreter, so `auto` leaves them out.
+    """
     return device == "cuda"
 
 
 def is_interpreted() -> bool:
-    """Triton's own switch. Its interpreter stands in for a card, on tensors in main memory."""
+    """Say whether Triton's interpreter stands in for a GPU, on tensors in main memory."""
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def inspect_gpu(device: str) -> Device:
-    """By trying: a card can be too old or full, or Triton lack its C compiler."""
+    """Find what this process can do on its GPU, by trying a tiny search and a tiny training.
+
+    A GPU that torch sees can still be too old or full, or Triton can lack its C compiler.
+    """
     import torch
 
     if not torch.cuda.is_available() and not is_interpreted():
@@ -65,14 +76,18 @@ def inspect_gpu(device: str) -> Device:
     return Device(not training, searches, training or searching)
 
 
-def weakest(cards: Sequence[Device]) -> Device:
-    """What they can all do."""
-    problem = next((card.problem for card in cards if card.problem), "")
-    trains, searches = all(card.trains for card in cards), all(card.searches for card in cards)
-    return Device(trains, searches, problem, cards[0].name)
+def weakest(devices: Sequence[Device]) -> Device:
+    """Return what all the devices can do, with the first problem that any of them has."""
+    problem = next((device.problem for device in devices if device.problem), "")
+    trains, searches = (
+        all(device.trains for device in devices),
+        all(device.searches for device in devices),
+    )
+    return Device(trains, searches, problem, devices[0].name)
 
 
 def _rehearse(module: str, work: str) -> str:
+    """Run a module's `rehearse`, and describe its failure. An empty string means success."""
     try:
         _rehearse_until_passed(module)
     except Exception as error:
@@ -82,5 +97,8 @@ def _rehearse(module: str, work: str) -> str:
 
 @functools.cache
 def _rehearse_until_passed(module: str) -> None:
-    """A failure is not cached: a worker outlives the job, and its card may be free for the next."""
+    """Run a module's `rehearse`, unless it has already passed in this process.
+
+    A failure is not cached: a worker outlives the job, and its GPU may be free for the next.
+    """
     importlib.import_module(module).rehearse()

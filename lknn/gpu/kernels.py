@@ -1,4 +1,4 @@
-"""The Triton kernels: rounding to half precision, bounding distances, and deciding them.
+"""These Triton kernels round vectors to half precision, bound distances, and compute true ones.
 
 Say rounding moves a query and a row by e and f, and leaves them D apart. For any share s, their
 true squared distance is at least (1 - s) D^2 - 2 (e^2 + f^2) / s. So each vector takes its own
@@ -32,7 +32,10 @@ def round_to_halves(
     VECTORS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Vector `which[i]` in the frame of `slabs[i]`, and half of its lowered squared length."""
+    """Write vector `which[i]`, centred and scaled for slab `slabs[i]`, to `halves[i]` as float16.
+
+    `sizes[i]` gets half of its squared length, lowered to allow for the rounding.
+    """
     at = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)
     real = at < count
     vector = tl.load(which + at, real, 0).to(tl.int64)
@@ -78,11 +81,12 @@ def bound_distances(
     COLUMNS: tl.constexpr,
     EACH_ROW: tl.constexpr,
 ) -> None:
-    """A program takes the slots from one of `firsts` to the next, which visit the same rows.
+    """Bound from below the squared distances between rounded queries and the rows they visit.
 
-    It writes each visit's `lowest` bound, and each tile's as `details[tile, slot]`. With
-    `EACH_ROW` a visit is to one tile, and it writes `details[visit, row]` instead. `slots` and
-    `rows` end in spare vectors, so no load of them needs a mask.
+    A slot holds the query of one visit. Program i takes slots `firsts[i]:firsts[i + 1]`, which all
+    visit the same rows. It writes each visit's `lowest` bound, and each tile's as `details[tile,
+    slot]`. With `EACH_ROW` a visit is to one tile, and it writes `details[visit, row]` instead.
+    `slots` and `rows` end in spare vectors, so no load of them needs a mask.
     """
     first, last = tl.load(firsts + tl.program_id(0)), tl.load(firsts + tl.program_id(0) + 1)
     leader = tl.load(visit_of + first)
@@ -91,10 +95,8 @@ def bound_distances(
     slot, lane, column = tl.arange(0, SLOTS), tl.arange(0, TILE), tl.arange(0, COLUMNS)
     taken = slot < last - first
     visit = tl.load(visit_of + first + slot, taken, 0)
-    own_size, rescale = (
-        tl.load(slot_sizes + first + slot, taken, 0),
-        tl.load(rescales + start // SLAB),
-    )
+    own_size = tl.load(slot_sizes + first + slot, taken, 0)
+    rescale = tl.load(rescales + start // SLAB)
     slots += first * PADDED + (slot[:, None] * PADDED + column[None, :])
     rows += start.to(tl.int64) * PADDED
     row_sizes += start
@@ -130,7 +132,10 @@ def bound_distances(
 def _products(
     held: tl.tensor, slots: tl.tensor, rows: tl.tensor, PADDED: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    """`held` is the slots' first columns, which for narrow rows are all."""
+    """Compute the (slots, rows) dot products.
+
+    `held` has the slots' first COLUMNS columns already loaded. For narrow rows, those are all.
+    """
     if PADDED == COLUMNS:
         products = tl.dot(held, tl.trans(tl.load(rows)))
     else:
@@ -152,7 +157,10 @@ def true_distances(
     COSINE: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    """`core.metrics.distance`, bit for bit. It must be launched with fusing turned off."""
+    """Compute `lknn.kernels.distances.distance`, bit for bit, for `per_query` rows a query.
+
+    It must be launched with fusing turned off.
+    """
     pair = tl.minimum(tl.program_id(0).to(tl.int64) * PAIRS + tl.arange(0, PAIRS), count - 1)
     x, y = rows + tl.load(positions + pair) * WIDTH, queries + pair // per_query * WIDTH
     if COSINE:
@@ -170,7 +178,11 @@ def true_distances(
 def _ordered_sum(
     x: tl.tensor, y: tl.tensor, WIDTH: tl.constexpr, PAIRS: tl.constexpr, GAPS: tl.constexpr
 ) -> tl.tensor:
-    """In the order of `core.pairwise`: sixteen lanes, folded by halves, then the last columns."""
+    """Sum the products of x and y, or with `GAPS` their squared differences.
+
+    The order is that of `lknn.kernels.pairwise`: sixteen lanes, folded by halves, and then the last
+    columns.
+    """
     whole: tl.constexpr = WIDTH // 8 * 8
     lanes = tl.zeros((PAIRS, 16), tl.float64)
     for first in range(0, whole, 16):

@@ -1,4 +1,4 @@
-"""`learned.router.Router.route`, on the card."""
+"""This module does the work of `learned.router.Router.route` on the GPU."""
 
 import itertools
 
@@ -15,6 +15,8 @@ _ALLOWANCE = 0.003
 
 
 class GpuRouter:
+    """This is a copy of a router and its projection on the GPU. `source` is the original."""
+
     def __init__(self, router: Router, projection: Projection) -> None:
         self.source, self._scale = router, projection.scale
         self._origin = upload(projection.origin)
@@ -34,8 +36,12 @@ class GpuRouter:
     def route(
         self, queries: Vectors, thresholds: torch.Tensor, at_least: int, cells: range
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The owners, in order, and the cells of the visits to the groups that hold any of
-        `cells`. Then a mask of the queries that would visit under `at_least` rows."""
+        """Route the queries to the groups that hold any of `cells`.
+
+        Returns the query id and the cell of each visit, sorted by query id, and a mask of the
+        queries that would visit fewer than `at_least` rows. Unlike the CPU's router, this one does
+        not lower their thresholds.
+        """
         codes, gates = self._encode(queries)
         homes, thresholds = gates.argmax(dim=1), thresholds - _ALLOWANCE
         short = self._group_rows[homes] < at_least
@@ -59,6 +65,7 @@ class GpuRouter:
         return ordered, torch.cat(visited)[order], short
 
     def _encode(self, queries: Vectors) -> tuple[torch.Tensor, torch.Tensor]:
+        """Project the queries, and return each one's code and the logarithms of its gates."""
         points = queries.points().sub_(self._origin).mul_(self._scale).clamp_(-CLAMP, CLAMP).float()
         points = points if self._axes is None else points @ self._axes
         shrink = (2 / (1 + points.square().mean(dim=1, keepdim=True))).sqrt()

@@ -1,15 +1,16 @@
-"""Searching a shard on the card, whatever the sizes of the shard and of the queries.
+"""This module searches a shard on the GPU, whatever the sizes of the shard and the queries.
 
-A query's answer stands once its k-th distance is under the floor of all that its shortlist left
-out. One that falls short is tried with a longer shortlist. What is still open then, such as a tie
-among thousands of rows, is left to the CPU's scan.
+Each query gets a shortlist of candidates, and a floor: a lower bound on the distance of every
+visited row that the shortlist left out. Its answer stands once its k-th distance is under that
+floor. Otherwise it is open, and is tried with a longer shortlist. What is still open then, such as
+a tie among thousands of rows, is left to the CPU's scan.
 """
 
 import gc
 import math
 import threading
 from collections.abc import Iterator
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -34,7 +35,7 @@ from lknn.kernels.topk import CELLS_TRIED, NO_ROW, ROWS_COMPARED, TRUE_DISTANCES
 from lknn.learned.router import Router
 from lknn.preprocessing.projection import Projection
 
-_RESIDENT_SHARE = 0.6  # of the card's free memory; a larger shard streams through half as much
+_RESIDENT_SHARE = 0.6  # of the GPU's free memory; a larger shard streams through half as much
 _BLOCK_BYTES = 4 << 30
 _MOST_QUERIES = 1 << 17
 _USUAL_VISITS = 64
@@ -43,7 +44,7 @@ _SPARE_CANDIDATES = (8, 128, 2048)  # beyond k, at each try
 
 @dataclass(frozen=True)
 class GpuSearch:
-    """What to search for. With neither a router nor probes, every row is scanned."""
+    """This says what to search for. With neither a router nor probes, every row is scanned."""
 
     queries: np.ndarray
     k: int
@@ -52,6 +53,7 @@ class GpuSearch:
     probes: np.ndarray | None = None
 
     def only(self, which: np.ndarray | slice) -> "GpuSearch":
+        """Return the same search for some of the queries."""
         probes = None if self.probes is None else self.probes[which]
         logits = None if self.logits is None else self.logits[which]
         return replace(self, queries=self.queries[which], logits=logits, probes=probes)
@@ -59,7 +61,7 @@ class GpuSearch:
 
 @dataclass(frozen=True)
 class Answers:
-    """(queries, k), nearest first, padded with NO_ROW; and each query's floor."""
+    """These are (queries, k) lists, nearest first and padded with NO_ROW, and their floors."""
 
     distances: np.ndarray
     row_ids: np.ndarray
@@ -76,13 +78,20 @@ class Answers:
         return self.distances, self.row_ids, self.positions, self.floors
 
     def only(self, some: slice) -> "Answers":
+        """Return a view of some queries' answers, through which they can be written."""
         return Answers(*(array[some] for array in self.arrays))
 
 
 class Scanner:
+    """A scanner searches one shard, which stays on the GPU if it fits.
+
+    A larger shard is streamed through in sections. Running out of memory halves the block of
+    queries, and then the section.
+    """
+
     def __init__(self, rows: Rows, projection: Projection | None, cells: range) -> None:
-        """`cells` numbers the shard's cells among those of the whole index."""
-        self._rows, self._sketch, self._cells = rows, projection, cells
+        """Prepare to search `rows`, whose cells are the range `cells` of the whole index."""
+        self._rows, self._projection, self._cells = rows, projection, cells
         self._cell_starts = streams.upload(rows.cell_starts)
         streams.finish()
         fitting = int(_RESIDENT_SHARE * streams.free_bytes()) // row_bytes(rows)
@@ -93,7 +102,7 @@ class Scanner:
         self._lock = threading.Lock()
 
     def search(self, search: GpuSearch) -> tuple[Answers, np.ndarray, np.ndarray]:
-        """The answers, the queries that are left to the CPU, and the work."""
+        """Return the answers, the queries that are left to the CPU, and the work counters."""
         answers, work = self._try(search, _SPARE_CANDIDATES[0])
         for spare in _SPARE_CANDIDATES[1:]:
             which = np.flatnonzero(self._is_open(answers) & (answers.floors >= 0))
@@ -105,12 +114,16 @@ class Scanner:
         return answers, np.flatnonzero(self._is_open(answers)), work
 
     def _is_open(self, answers: Answers) -> np.ndarray:
-        """As in `core.metrics.reach`, the small terms cover rounding in the true distance."""
+        """Mark the queries for which a row outside the shortlist could be among the k nearest.
+
+        As in `lknn.kernels.distances.reach`, the small terms cover rounding in the true distance.
+        """
         cutoffs = answers.distances[:, -1]
         reach = np.sqrt(2 * cutoffs + 1e-10) if self._rows.code == COSINE else cutoffs + 1e-158
         return (answers.floors <= reach * (1 + 1e-6)) & (answers.floors < np.inf)
 
     def _try(self, search: GpuSearch, spare: int) -> tuple[Answers, np.ndarray]:
+        """Search every section with `spare` extra candidates, halving the sections if need be."""
         answers, keep = Answers.blank(len(search.queries), search.k), search.k * 9 // 8 + spare
         while True:
             try:
@@ -126,28 +139,27 @@ class Scanner:
             streams.loading.submit(gc.collect).result()
 
     def _sections(self) -> Iterator[Section]:
-        """The next is loaded while the caller searches this one."""
-        count, step = len(self._rows.values), max(self.section_rows, SLAB)
-        if step >= count:
+        """Yield the shard's sections. The next one loads while the caller searches this one."""
+        positions, step = range(len(self._rows.values)), max(self.section_rows, SLAB)
+
+        def load(span: range) -> Future[Section]:
+            return streams.loading.submit(Section, self._rows, span)
+
+        if step >= len(positions):
             with self._lock:
-                section = self._resident
-                section = (
-                    section or streams.loading.submit(Section, self._rows, range(count)).result()
-                )
-                self._resident = section
+                section = self._resident = self._resident or load(positions).result()
             yield section
             return
-        coming = streams.loading.submit(Section, self._rows, range(step))
-        for start in range(step, count, step):
+        coming = load(positions[:step])
+        for start in positions[step::step]:
             section = coming.result()
-            coming = streams.loading.submit(
-                Section, self._rows, range(start, min(start + step, count))
-            )
+            coming = load(positions[start : start + step])
             yield section
             del section
         yield coming.result()
 
     def _pass(self, section: Section, search: GpuSearch, keep: int, answers: Answers) -> np.ndarray:
+        """Search one section for all the queries, in even blocks that the streams share."""
         count = len(search.queries)
         room = min(self.block_bytes, streams.free_bytes() // (2 * streams.SEARCHING_STREAMS))
         size = max(min(room // self._query_bytes(section, search, keep), _MOST_QUERIES), 1)
@@ -161,6 +173,7 @@ class Scanner:
         return np.sum([no_work(), *(block.result() for block in running)], axis=0)
 
     def _query_bytes(self, section: Section, search: GpuSearch, keep: int) -> int:
+        """Estimate the working memory that one query takes on the GPU."""
         width = search.queries.shape[1]
         visit = 2 * padded_width(width) + 4 * SLAB // TILE + 96
         visits, routing = -(-len(section.span) // SLAB), 0
@@ -171,6 +184,7 @@ class Scanner:
         return 24 * width + routing + visits * visit + keep * (visit + 8 * TILE)
 
     def _halving(self, section: Section, search: GpuSearch, keep: int, out: Answers) -> np.ndarray:
+        """Search a block of queries, and halve it for as long as it runs out of memory."""
         count = len(search.queries)
         try:
             return self._block(section, search, keep, out)
@@ -183,6 +197,10 @@ class Scanner:
         return np.add(*(self._halving(section, search.only(h), keep, out.only(h)) for h in halves))
 
     def _block(self, section: Section, search: GpuSearch, keep: int, out: Answers) -> np.ndarray:
+        """Search one section for a block of queries, and return the work counters.
+
+        The rows found are merged with those from earlier sections, which `out` holds.
+        """
         queries, work = make_vectors(streams.upload(search.queries), self._rows.code), no_work()
         visits, floors = self._visits(queries, search)
         visits = within_slabs(visits, section)
@@ -206,15 +224,16 @@ class Scanner:
         return work
 
     def _visits(self, queries: Vectors, search: GpuSearch) -> tuple[Visits, torch.Tensor]:
-        """To the shard's rows; and the floors that the route leaves."""
+        """Return the queries' visits to the shard's rows, and their starting floors.
+
+        A floor is minus infinity if the router's cells hold fewer than k rows, and else infinity.
+        """
         everyone = torch.arange(len(queries.values), device=streams.DEVICE)
         floors = torch.full_like(queries.factors, math.inf)
         if search.router and search.logits is not None:
-            route, logits = (
-                self._gpu_router(search.router).route,
-                streams.upload(search.logits).float(),
-            )
-            query_ids, cells, short = route(queries, logits, search.k, self._cells)
+            router = self._gpu_router(search.router)
+            logits = streams.upload(search.logits).float()
+            query_ids, cells, short = router.route(queries, logits, search.k, self._cells)
             floors.masked_fill_(short, -math.inf)
         elif search.probes is not None:
             query_ids = everyone.repeat_interleave(search.probes.shape[1])
@@ -228,18 +247,18 @@ class Scanner:
         return Visits(query_ids, *edges), floors
 
     def _gpu_router(self, router: Router) -> GpuRouter:
-        assert self._sketch is not None
+        assert self._projection is not None
         with self._lock:
             if self._router is None or self._router.source is not router:
-                self._router = GpuRouter(router, self._sketch)
+                self._router = GpuRouter(router, self._projection)
             return self._router
 
 
 def rehearse() -> None:
-    """Raises if the kernels cannot be compiled here, or if rows do not find themselves."""
+    """Run a tiny search, which raises if the kernels do not compile or rows miss themselves."""
     if streams.DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
-        # Triton leaves their tensor cores out, and wide rows would outgrow their shared memory.
-        raise LknnError("the card is older than Ampere (compute capability 8.0)")
+        # On older GPUs Triton uses no tensor cores, and wide rows would outgrow shared memory.
+        raise LknnError("the GPU is older than Ampere (compute capability 8.0)")
     values = np.random.default_rng(0).standard_normal((2 * TILE + 1, 16), np.float32)
     rows = Rows(values, np.arange(len(values)), np.array([0, len(values)]), EUCLIDEAN, 0, 2.0)
     answers = Scanner(rows, None, range(1)).search(GpuSearch(values[::TILE], 1))[0]

@@ -1,7 +1,8 @@
-"""A run of a shard's rows on the card, and lower bounds on the distances to them.
+"""This module holds a run of a shard's rows on the GPU, and bounds the distances to them.
 
-Beside the rows lies a half-precision copy, in slabs. Each slab has a centre and a scale of its
-own, so an offset or a distant cluster costs it no precision.
+Beside the rows lies a half-precision copy, in slabs of SLAB rows. Each slab has a centre and a
+scale of its own, so an offset or a distant cluster costs it no precision. A tile is the TILE rows
+that one matrix product covers.
 """
 
 import math
@@ -19,12 +20,12 @@ SLAB = 8192
 TILE = 128
 _SPARE = 256  # vectors past the end, for the widest load
 _CENTRE_SAMPLE = 63
-_MOST_DOUBLINGS = 30  # a slab's, in doublings beyond that of the widest slab
+_MOST_DOUBLINGS = 30  # by which a slab's scale may exceed that of the widest slab
 _CHUNK_VALUES = 1 << 22
 
 
 class Vectors(NamedTuple):
-    """Rows or queries as given, and the factors under which they are compared."""
+    """These are rows or queries as given, with a factor for each: 1, or 1 / length for cosine."""
 
     values: torch.Tensor
     factors: torch.Tensor
@@ -34,17 +35,11 @@ class Vectors(NamedTuple):
 
 
 class Visits(NamedTuple):
-    """Query `query_ids[i]` looks at rows `starts[i]:stops[i]`. Owners are in order."""
+    """In visit i, query `query_ids[i]` scans rows `starts[i]:stops[i]`. Query ids are sorted."""
 
     query_ids: torch.Tensor
     starts: torch.Tensor
     stops: torch.Tensor
-
-
-class Tiling(NamedTuple):
-    slots: int
-    warps: int
-    stages: int
 
 
 def padded_width(width: int) -> int:
@@ -52,6 +47,7 @@ def padded_width(width: int) -> int:
 
 
 def row_bytes(rows: Rows) -> int:
+    """Estimate the GPU memory that one row of a section takes."""
     return rows.values[0].nbytes + 2 * padded_width(rows.values.shape[1]) + 32
 
 
@@ -65,18 +61,25 @@ def make_vectors(values: torch.Tensor, code: int) -> Vectors:
 
 
 class Section:
+    """A section is the rows `span` of a shard, uploaded along with their half-precision copy.
+
+    Its bounds are on squared distances between vectors that are multiplied by `scale`.
+    """
+
     def __init__(self, rows: Rows, span: range) -> None:
         self.span, self.code = span, rows.code
         self.rows = make_vectors(upload(rows.values[span.start : span.stop]), rows.code)
         self.row_ids = upload(rows.row_ids[span.start : span.stop])
         self._width = self.rows.values.shape[1]
         self._padded = padded_width(self._width)
+        self._columns = self._padded if self._padded <= 128 else 64  # that a kernel loads at once
         positions = torch.arange(len(span), dtype=torch.int32, device=DEVICE)
         self._frame_slabs(slabs := positions // SLAB)
         self._halves, self._sizes = self._round(self.rows, positions, slabs)
         finish()
 
     def _frame_slabs(self, slabs: torch.Tensor) -> None:
+        """Choose each slab's centre and scale. `slabs` gives each row's slab."""
         starts = torch.arange(0, len(slabs), SLAB, device=DEVICE)[:, None]
         lengths = (len(slabs) - starts).clamp_max(SLAB)
         sample = starts + torch.arange(_CENTRE_SAMPLE, device=DEVICE) * lengths // _CENTRE_SAMPLE
@@ -97,6 +100,7 @@ class Section:
     def _round(
         self, vectors: Vectors, which: torch.Tensor, slabs: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the float16 copies and the sizes of some vectors; see `round_to_halves`."""
         count, columns = len(which), self._columns
         halves = torch.empty((count + _SPARE, self._padded), dtype=torch.float16, device=DEVICE)
         halves[count:] = 0
@@ -107,16 +111,13 @@ class Section:
         launch(kernels.round_to_halves, -(-count // together), *arguments, *shape)
         return halves, sizes
 
-    @property
-    def _columns(self) -> int:
-        return self._padded if self._padded <= 128 else 64
-
     def bound_tiles(
         self, queries: Vectors, visits: Visits, tiles: int
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Each visit's bound, its slot, and the bounds by (tile, slot), unset past a visit's end.
+        """Return each visit's lowest bound, each visit's slot, and the bounds by (tile, slot).
 
-        No visit may leave its slab, or cover more than so many `tiles`.
+        Bounds past a visit's end are unset. No visit may leave its slab, or cover more than `tiles`
+        tiles.
         """
         count = len(visits.query_ids)
         lowest = torch.empty(count, dtype=torch.float32, device=DEVICE)
@@ -127,7 +128,10 @@ class Section:
         return lowest, slots, details
 
     def bound_rows(self, queries: Vectors, visits: Visits) -> torch.Tensor:
-        """Bounds by (visit, row), for visits of at most a tile; infinite past a visit's end."""
+        """Return the bounds by (visit, row), which are infinite past a visit's end.
+
+        No visit may cover more than one tile.
+        """
         details = torch.empty((len(visits.query_ids), TILE), dtype=torch.float32, device=DEVICE)
         self._bound(queries, visits, details, details, each_row=True)
         return details
@@ -140,7 +144,10 @@ class Section:
         details: torch.Tensor,
         each_row: bool,
     ) -> torch.Tensor:
-        """Seat together the visits that start at one row. Gives each slot's visit."""
+        """Fill in `lowest` and `details`, and return each slot's visit.
+
+        Visits that start at the same row get neighbouring slots, so that they share its loads.
+        """
         count, (starts, visit_of) = len(visits.query_ids), visits.starts.sort()
         slabs = starts.clamp_max(len(self.span) - 1) // SLAB
         rounded = self._round(queries, visits.query_ids[visit_of], slabs)
@@ -161,15 +168,16 @@ class Section:
         )
         return visit_of
 
-    def _tiling(self, visitors: float, each_row: bool) -> Tiling:
+    def _tiling(self, visitors: float, each_row: bool) -> tuple[int, int, int]:
+        """Choose a program's slots, warps and stages, from the mean visitors to a run of rows."""
         if each_row:
-            return Tiling(32, 4, 2)
+            return 32, 4, 2
         if visitors < 1024:
-            return Tiling(64, 4, 2)
-        return Tiling(256, 8, 3) if shared_bytes() >= 200_000 else Tiling(128, 8, 2)
+            return 64, 4, 2
+        return (256, 8, 3) if shared_bytes() >= 200_000 else (128, 8, 2)
 
     def distances(self, queries: Vectors, positions: torch.Tensor) -> torch.Tensor:
-        """From query i to each row of `positions[i]`."""
+        """Compute the true distance from query i to each row of `positions[i]`."""
         distances = torch.empty_like(positions, dtype=torch.float64)
         count, together = positions.numel(), 32
         launch(
@@ -183,12 +191,13 @@ class Section:
 
 
 def spread(counts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each position, as often as its count; and which of those times it is."""
-    positions = torch.repeat_interleave(counts)
-    befores = counts.cumsum(0) - counts
-    return positions, torch.arange(len(positions), device=DEVICE) - befores[positions]
+    """Repeat each index i `counts[i]` times, and return those with each repeat's rank from 0."""
+    indices = torch.repeat_interleave(counts)
+    starts = counts.cumsum(0) - counts
+    return indices, torch.arange(len(indices), device=DEVICE) - starts[indices]
 
 
 def _chunks(values: torch.Tensor) -> list[slice]:
+    """Split rows into slices whose float64 copies take little memory."""
     count, step = len(values), max(_CHUNK_VALUES // values.shape[1], 1)
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]

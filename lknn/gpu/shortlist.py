@@ -1,4 +1,4 @@
-"""From the rows that queries visit to a few candidates each, with no distance matrix.
+"""This module narrows each query's visits to a few candidate rows, with no distance matrix.
 
 The rows of lowest bound lie in the tiles of lowest bound, and those in the visits of lowest bound.
 So a fixed number is kept at each of the three levels, along with a floor under all the rest.
@@ -15,7 +15,7 @@ from lknn.kernels.topk import NO_ROW
 
 
 class Shortlist(NamedTuple):
-    """For each query, in no order. Where a query has too few rows, the distance is infinite."""
+    """These are (queries, candidates), unsorted. A missing candidate has an infinite distance."""
 
     distances: torch.Tensor
     row_ids: torch.Tensor
@@ -24,7 +24,7 @@ class Shortlist(NamedTuple):
 
 
 def within_slabs(visits: Visits, section: Section) -> Visits:
-    """Visits to a shard's rows, as visits to the section's that each stay in one slab."""
+    """Clip visits to the section, count their rows from its start, and split them at slab edges."""
     starts, stops = ((edge - section.span.start).clamp(0, len(section.span)) for edge in visits[1:])
     first_slabs = starts // SLAB
     whole, turns = spread(((stops - 1) // SLAB - first_slabs + 1) * (stops > starts))
@@ -34,7 +34,10 @@ def within_slabs(visits: Visits, section: Section) -> Visits:
 
 
 def shortlist(section: Section, queries: Vectors, visits: Visits, keep: int) -> Shortlist:
-    """`visits` are from `within_slabs`, and there is at least one."""
+    """Find each query's `keep` rows of lowest bound, and compute their true distances.
+
+    `visits` must come from `within_slabs`, and there must be at least one.
+    """
     count, rows = len(queries.values), len(section.span)
     edges = torch.searchsorted(visits.query_ids, _counting(count + 1).int())
     most, longest = torch.stack([edges.diff().max(), (visits.stops - visits.starts).max()]).tolist()
@@ -76,9 +79,9 @@ def _counting(count: int) -> torch.Tensor:
 def _keep_lowest(
     bounds: torch.Tensor, keep: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Each query's lowest bounds, their positions, and a floor under those left out."""
+    """Return each query's `keep` lowest bounds, their columns, and a floor under the rest."""
     count, width = bounds.shape
     if width <= keep:
         return bounds, _counting(width).expand(count, -1), bounds.new_full((count,), math.inf)
-    kept, positions = bounds.topk(keep, largest=False, sorted=False)
-    return kept, positions, kept.amax(dim=1)
+    kept, columns = bounds.topk(keep, largest=False, sorted=False)
+    return kept, columns, kept.amax(dim=1)

@@ -1,7 +1,7 @@
-"""The threads that feed the card. Each has a stream, so one's copies overlap another's kernels.
+"""This module has the threads that feed the GPU.
 
-They are shared by the whole process, which bounds the card's working memory however many tasks
-search at once.
+Each has a CUDA stream, so one's copies overlap another's kernels. The whole process shares them,
+which bounds the GPU's working memory however many tasks search at once.
 """
 
 import threading
@@ -29,6 +29,7 @@ loading = ThreadPoolExecutor(1, "lknn-gpu-rows", _take_stream)
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **settings: Any) -> None:
+    """Launch a Triton kernel as a one-dimensional grid of `programs`."""
     with _launching, np.errstate(all="ignore"):  # the interpreter computes masked lanes too
         kernel[(programs,)](*arguments, **settings)
 
@@ -44,7 +45,7 @@ def finish() -> None:
 
 
 def free_bytes() -> int:
-    """Counting what torch holds and does not use."""
+    """Return the GPU's free memory, counting what torch has reserved but does not use."""
     if DEVICE.type != "cuda":
         return _INTERPRETED_BYTES
     idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
@@ -52,7 +53,7 @@ def free_bytes() -> int:
 
 
 def shared_bytes() -> int:
-    """The fast memory that one program of a kernel may have."""
+    """Return the shared memory that one program of a kernel may have."""
     if DEVICE.type != "cuda":
         return 0
     properties: Any = torch.cuda.get_device_properties(DEVICE)
