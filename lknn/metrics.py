@@ -1,4 +1,4 @@
-"""The table of distances. An entry says what its distance can do, and how rows are kept for it.
+"""This is the table of distances. An entry says what its distance can do, and how it keeps rows.
 
 A distance that is a transform of another needs only an entry here, with `prepare` and `finish`
 hooks. One with arithmetic of its own also needs a kernel in `kernels/distances.py`.
@@ -23,7 +23,10 @@ _BYTE_COLUMNS = 96  # narrower rows save too little to repay compiling the kerne
 
 @dataclass(frozen=True)
 class Metric:
-    """A distance. `code` selects its kernel, and `tile_kind` the scan's way of ruling rows out."""
+    """A metric is one distance, with its capabilities and its encoding of rows.
+
+    `code` selects its kernel, and `tile_kind` the scan's way of ruling rows out.
+    """
 
     code: int
     tile_kind: int
@@ -42,6 +45,7 @@ class Metric:
 
     @property
     def is_packed(self) -> bool:
+        """Say whether rows are kept as bits, 32 to a word."""
         return self.tile_kind == tiles.SHARED_BITS
 
     @property
@@ -75,17 +79,19 @@ class Metric:
             raise InputError(f"The radius is {radius:g}, but must be finite and not negative.")
 
     def encode_rows(self, values: np.ndarray) -> np.ndarray:
+        """Encode transformed training rows as an index keeps them, as bytes if `narrow` allows."""
         as_bytes = self.narrow == "bytes" and not (self.is_packed or self.limits)
         return plain(values, np.uint8) if as_bytes else self.prepare(values)
 
     def encode_queries(self, values: np.ndarray) -> np.ndarray:
+        """Encode transformed queries. They are never narrowed to bytes, since they may not fit."""
         return self.prepare(values)
 
     def sizes(self, encoded: np.ndarray, width: int) -> np.ndarray:
         """Give the one number of each row or query that the scan's bounds need.
 
-        That is its count of ones if it is packed, and its length for a distance from the origin.
-        `width` is the width of the encoded rows, which encoded queries may exceed.
+        That is its count of ones if it is packed, its length if the metric keeps the origin, and
+        otherwise `width`. `width` is that of the encoded rows, which encoded queries may exceed.
         """
         if self.is_packed:
             return np.bitwise_count(encoded[:, :width]).sum(axis=1, dtype=np.float64)
@@ -95,14 +101,14 @@ class Metric:
         return sizes
 
     def vectors(self, encoded: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
-        """Give vectors, and a factor for each, whose products lie close when the rows do."""
+        """Give vectors and a factor for each, such that near rows have near vector * factor."""
         if self.is_packed:
             encoded = np.unpackbits(plain(encoded[:, :width]).view(np.uint8), axis=1)
         return encoded, np.ones(len(encoded))
 
 
 class _Angular(Metric):
-    """Near rows point the same way, so their vectors are brought to length one."""
+    """This is a metric whose near rows point the same way, so its vectors have length one."""
 
     def vectors(self, encoded: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
         lengths = self.sizes(encoded, width) ** (0.5 if self.is_packed else 1)
@@ -111,6 +117,8 @@ class _Angular(Metric):
 
 
 class _Hamming(Metric):
+    """This is the Hamming distance between rows of any values."""
+
     def vectors(self, encoded: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
         """Hash each value to a few bits, in half of which two unequal values differ on average."""
         mixed = (encoded.astype(np.float64) + 0.0).view(np.uint64)
@@ -123,13 +131,15 @@ class _Hamming(Metric):
 
 
 class _HammingOnBits(Metric):
+    """This is the Hamming distance where every training value is 0 or 1."""
+
     def encode_queries(self, values: np.ndarray) -> np.ndarray:
         # A value that is no bit differs from every row: a second set of words marks those.
         return np.hstack([_pack(values == 1), _pack((values != 0) & (values != 1))])
 
 
 class _Haversine(Metric):
-    """Places become points on the unit sphere, where the straight distance has the same order."""
+    """This metric puts places on the unit sphere, where the chord ranks them as the arc does."""
 
     def prepare(self, values: np.ndarray) -> np.ndarray:
         # These work in degrees, so that a pole, or the date line, is exactly one place.
@@ -193,11 +203,13 @@ def narrowest(low: float, high: float, whole: bool, width: int) -> Narrow:
 
 
 def narrowest_for(rows: np.ndarray) -> Narrow:
+    """Say what these training rows can be kept as, with no loss."""
     low, high = float(rows.min()), float(rows.max())
     whole = low >= 0 and high <= 255 and bool((rows.astype(np.uint8) == rows).all())
     return narrowest(low, high, whole, rows.shape[1])
 
 
 def _pack(bits: np.ndarray) -> np.ndarray:
+    """Pack each row of booleans into uint32 words, padded with zeros."""
     packed = np.packbits(bits, axis=1)
     return plain(np.pad(packed, ((0, 0), (0, -packed.shape[1] % 4)))).view(np.uint32)

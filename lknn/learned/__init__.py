@@ -1,1 +1,1 @@
-"""The network that routes queries to cells. Only `training` imports torch."""
+"""This package has the network that routes queries to cells. Only `training` imports torch."""

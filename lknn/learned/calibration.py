@@ -1,8 +1,8 @@
-"""From queries with known neighbours to a threshold that delivers a recall.
+"""This module finds the routing threshold that delivers a recall, from queries' true neighbours.
 
 The scan is exact within a cell, so a true neighbour is found exactly when its cell is visited.
-`needed[i, j]` is the highest threshold, as a logit, at which query i visits the cell of its
-j-th neighbour.
+Throughout, `needed[i, j]` is the highest threshold, as a logit, at which query i visits the cell of
+its j-th neighbour. A margin is a number of standard errors.
 """
 
 import math
@@ -23,35 +23,44 @@ _CURVE_POINTS = 24
 
 @dataclass(frozen=True)
 class Calibration:
+    """This records a router's recall and work on held-out queries. It is stored with the index."""
+
     needed: np.ndarray  # of held-out queries, float16
     logits: np.ndarray  # ascending thresholds, at which the next two were counted
     rows: np.ndarray
     cells: np.ndarray
 
     def threshold(self, recall: float, k: int) -> float:
+        """Return the highest logit at which the held-out queries vouch for `recall` at k."""
         # Rounding to float16 moves a logit by up to one part in 2,048.
         logit = safe_threshold(self.needed[:, :k].astype(np.float32), recall, _STORED_MARGIN)
         return logit - abs(logit) / 2048 if math.isfinite(logit) else logit
 
     def recalls(self, k: int) -> np.ndarray:
+        """Return the held-out recall at k under each of `logits`."""
         return np.array([(self.needed[:, :k] >= logit).mean() for logit in self.logits])
 
     def work(self, logit: float) -> tuple[float, float]:
-        """The rows and the cells that a query visits."""
+        """Estimate the mean rows and cells that a query visits at a threshold."""
         rows, cells = (np.interp(logit, self.logits, counts) for counts in (self.rows, self.cells))
         return float(rows), float(cells)
 
 
 def held_out_count(queries: int) -> int:
+    """Say how many of the labelled queries to keep out of training, for calibration."""
     return min(_HELD_OUT, max(queries // 4, 1))
 
 
 def calibration_neighbors(k: int, rows: int) -> int:
+    """Say how many true neighbours to find for each held-out query."""
     return min(max(k, 32), _MOST_NEIGHBORS, rows - 1)
 
 
 def calibrate(router: Router, points: np.ndarray, cells: np.ndarray) -> Calibration:
-    """`cells[i]` holds the cells of query i's true neighbours, nearest first."""
+    """Measure a router on held-out queries, given as projected `points`.
+
+    `cells[i]` holds the cells of query i's true neighbours, nearest first.
+    """
     needed = np.maximum(router.needed(points, cells), -6e4)
     finite = needed[np.isfinite(needed)]
     lowest = np.quantile(finite, 0.0005) if len(finite) else -8.0
@@ -63,7 +72,7 @@ def calibrate(router: Router, points: np.ndarray, cells: np.ndarray) -> Calibrat
 
 
 def check_size(recall: float) -> int:
-    """Enough queries to expect twenty misses, so that the check can vouch for `recall`."""
+    """Say how many queries a check of `recall` takes: enough to expect twenty misses."""
     return round(min(max(20 / max(1 - recall, 1e-9), 1000), 20_000))
 
 
@@ -75,11 +84,11 @@ def checked_threshold(
     contested: np.ndarray | None = None,
     margin: float = CHECK_MARGIN,
 ) -> float:
-    """The stored threshold, widened if a job's own queries need that. It is never narrowed.
+    """Return the stored threshold, lowered if a job's own queries need that, but never raised.
 
-    A miss changes a classification only where the neighbours disagree, and those queries are
-    the hardest to route. So the `contested` ones, if there are enough to judge by, must reach
-    the recall by themselves.
+    No margin is taken if the checked queries are the `whole_job`. A miss changes a classification
+    only where the neighbours disagree, and those queries are the hardest to route. So the
+    `contested` ones, if there are enough to judge by, must reach the recall by themselves.
     """
     samples = [needed]
     if contested is not None and contested.sum() >= check_size(recall) / 5:
@@ -91,8 +100,11 @@ def checked_threshold(
 def file_threshold(
     needed: np.ndarray, logits: np.ndarray, recall: float, whole: bool, unlike: bool
 ) -> float:
-    """A threshold for one file, if its checked queries show that their groups' `logits` leave it
-    short; infinity otherwise. Part of a file that is like its job must show it beyond chance."""
+    """Return a threshold for one file if it falls short of `recall`, and otherwise infinity.
+
+    `logits` has each checked query's present threshold. The shortfall must be beyond chance, unless
+    the `whole` file was checked or it is `unlike` the rest of its job.
+    """
     shares = (needed >= logits[:, None]).mean(axis=1)
     if interval_of_shares(shares, 0 if whole or unlike else CHECK_MARGIN)[2] >= recall:
         return math.inf
@@ -101,9 +113,9 @@ def file_threshold(
 
 
 def safe_threshold(needed: np.ndarray, recall: float, margin: float) -> float:
-    """The highest threshold whose recall is `margin` standard errors above the target.
+    """Find the highest threshold whose recall is `margin` standard errors above the target.
 
-    Minus infinity, which is exact search, if the sample cannot vouch for any.
+    The result is minus infinity, which means exact search, if the sample cannot vouch for any.
     """
     candidates = np.r_[-np.inf, np.unique(np.minimum(needed, 30))]
     low, high = 0, len(candidates)
@@ -118,9 +130,10 @@ def safe_threshold(needed: np.ndarray, recall: float, margin: float) -> float:
 
 
 def interval_of_shares(shares: np.ndarray, margin: float = 1.96) -> tuple[float, float, float]:
-    """The recall, from each query's share of its neighbours, and the ends of its Wilson interval.
+    """Return the recall and the low and high ends of its Wilson interval.
 
-    One query's misses come together, so the sample counts for less than queries x k trials.
+    `shares` has the share of each query's neighbours that was found. One query's misses come
+    together, so the sample counts for less than queries x k trials.
     """
     recall, count = float(shares.mean()), len(shares)
     trials = count * (recall * (1 - recall) + 1 / count) / (float(shares.var()) + 1 / count)

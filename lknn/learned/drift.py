@@ -1,11 +1,11 @@
-"""Finding the queries, and the files, that are unlike the rest of their job.
+"""This module finds the queries, and the files, that are unlike the rest of their job.
 
-One threshold gives a job its recall on average, and the few queries that the router knows least
-can fall far short of it. So queries are put in groups, and each group gets its own threshold:
+One threshold gives a job its recall on average, and the few queries that the router knows least can
+fall far short of it. So queries are put in groups, and each group gets its own threshold:
 
-- by stratum: how far a query lies from its nearest centroid, beside the job's typical query;
-- by pool: files whose queries differ on average from the job's are pooled with similar files.
-  This finds a drift that no single query shows.
+- A stratum holds queries of like novelty, which is distance from the nearest centroid.
+- A pool holds similar files whose queries differ on average from the job's. This finds a drift
+  that no single query shows.
 """
 
 import numpy as np
@@ -23,7 +23,7 @@ _TINY = 1e-3  # in the projection, whose typical value is 1
 
 
 def novelty(router: Router, centroids: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The logarithm of each point's distance to the nearest centroid of its home group."""
+    """Return the log of each point's distance to the nearest centroid of its home group."""
     nearest, homes = np.empty(len(points), np.int64), router.home_groups(points)
     for group in np.unique(homes):
         first, last = router.group_starts[group : group + 2]
@@ -33,24 +33,30 @@ def novelty(router: Router, centroids: np.ndarray, points: np.ndarray) -> np.nda
 
 
 def strata_edges(sample: np.ndarray) -> tuple[float, ...]:
-    """From the lower half of a sample of novelties, which drifted queries hardly move."""
+    """Return the novelties at which the strata part.
+
+    They are set by the lower half of the sample, which drifted queries hardly move.
+    """
     low, middle = np.quantile(sample, [0.16, 0.5])
     spread = max(float(middle - low), 0.02)
     return tuple(float(middle) + spread * distance for distance in _STRATA_EDGES)
 
 
 def traits(points: np.ndarray, novelties: np.ndarray) -> np.ndarray:
-    """What files are compared by: (queries, traits). Far values are drawn in, so that a mean of
-    few queries is not one outlier's."""
+    """Return the (queries, traits) figures by which files are compared.
+
+    Far values are compressed, so that one outlier cannot decide the mean of a few queries.
+    """
     lengths = np.log(np.linalg.norm(points, axis=1) + _TINY)
     return np.column_stack([novelties, lengths, np.arcsinh(points[:, :_TRAIT_AXES])]).astype(float)
 
 
 def pool_files(counts: np.ndarray, sums: np.ndarray, squares: np.ndarray) -> np.ndarray:
-    """Each file's pool, from the sums of its `counts` queries' traits; 0 if it is like the job.
+    """Assign each file a pool, or 0 if it is like the job.
 
-    `squares` sums the squared traits of all the files. The pools' centres are the files farthest
-    from the job and from each other, so the oddest get a pool to themselves.
+    `sums[f]` sums the traits of `counts[f]` queries of file f, and `squares` sums the squared
+    traits of all the files. The pools' centres are the files farthest from the job and from each
+    other, so the oddest get a pool to themselves.
     """
     mean = sums.sum(axis=0) / counts.sum()
     spread = np.sqrt(np.maximum(squares / counts.sum() - mean**2, _TINY**2))

@@ -1,13 +1,14 @@
-"""The trained network, as arrays. Routing needs no torch.
+"""This module holds the trained network as arrays, and routes with it. It needs no torch.
 
     hidden = ReLU layers over a query's projection
     gates  = linear([projection, hidden])     one sigmoid for each group of partitions
     code   = linear([projection, hidden])
-    scores = linear(code)                 one for each cell
+    scores = linear(code)                     one for each cell
 
-A cell's sigmoid takes its score, less the log-sum-exp of its group's scores, plus the log of
-its group's gate. It estimates the share of the query's neighbours that lie in the cell. Only
-groups whose gates reach the threshold are scored, so routing stays cheap as an index grows.
+A cell's sigmoid takes its score, less the log-sum-exp of its group's scores, plus the log of its
+group's gate. It estimates the share of the query's neighbours that lie in the cell. Only groups
+whose gates reach the threshold are scored, so routing stays cheap as an index grows. A query's home
+group is the one whose gate is highest.
 """
 
 import functools
@@ -29,6 +30,8 @@ Logits = float | np.ndarray
 
 
 class Layer(NamedTuple):
+    """This is a linear layer, whose output for a row does not depend on the rest of the batch."""
+
     weights: np.ndarray  # (inputs, outputs)
     biases: np.ndarray
 
@@ -39,17 +42,20 @@ class Layer(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """One group's route, and for each of its queries the cell to scan first."""
+    """This is one group's route, with the cell to scan first for each of its queries.
+
+    `best` counts from the group's first cell.
+    """
 
     route: Route
     best: np.ndarray
 
 
 def network_inputs(points: np.ndarray) -> np.ndarray:
-    """The projection with far points drawn in, and one more column that says by how much.
+    """Shrink far points towards the origin, and append a column with each point's factor.
 
-    Without this, a few outliers take most of the gradient. The column also lets a linear
-    layer shrink a cell's bias along with the point, which keeps the cells' order.
+    Without this, a few outliers take most of the gradient. The column also lets a linear layer
+    shrink a cell's bias along with the point, which keeps the cells' order.
     """
     lengths = np.einsum("ij,ij->i", points, points) / points.shape[1]
     shrink = (np.float32(2) / (1 + lengths))[:, None] ** np.float32(0.5)
@@ -58,6 +64,8 @@ def network_inputs(points: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Router:
+    """A router chooses the cells that each query probes, from the query's projected point."""
+
     hidden: tuple[Layer, ...]
     code: Layer
     gates: Layer | None  # None for a single group
@@ -69,10 +77,11 @@ class Router:
     def route(
         self, points: np.ndarray, threshold: Logits, at_least: int, cells: range | None = None
     ) -> Iterator[Choice]:
-        """Route to the groups that hold any of `cells`. `threshold` is a logit, or each query's.
+        """Yield a route for each visited group that holds any of `cells`.
 
-        With `at_least` rows asked for, each query also visits the best cell of its best group,
-        and its threshold is lowered until the cells hold that many.
+        `threshold` is one logit, or one for each query. If `at_least` is positive, each query also
+        visits the best cell of its home group, and its threshold is lowered until its cells hold
+        that many rows.
         """
         codes, gates = self._encode(points)
         for group, which, wanted in self._open_groups(gates, threshold, at_least, cells):
@@ -83,7 +92,7 @@ class Router:
     def visitors(
         self, points: np.ndarray, threshold: Logits, at_least: int, edges: np.ndarray
     ) -> np.ndarray:
-        """For the cells between each two `edges`, a mask of the queries that visit any."""
+        """Mark the queries that visit any cell between each two `edges`, as (ranges, queries)."""
         masks = np.zeros((len(edges) - 1, len(points)), bool)
         for (first, which, visits), _ in self.route(points, threshold, at_least):
             own = np.clip(edges - first, 0, len(visits))
@@ -96,7 +105,7 @@ class Router:
     def _open_groups(
         self, gates: np.ndarray, threshold: Logits, at_least: int, cells: range | None
     ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Each group, the queries that enter it, and the rows that each must visit there."""
+        """Yield each group, the queries that enter it, and how many rows each must visit there."""
         homes = gates.argmax(axis=1)
         group_rows = self.group_rows
         everywhere = group_rows[homes] < at_least
@@ -107,7 +116,7 @@ class Router:
                     yield group, which, at_home[which] * min(at_least, group_rows[group])
 
     def needed(self, points: np.ndarray, cells: np.ndarray) -> np.ndarray:
-        """The highest threshold at which query i still visits `cells[i, j]`."""
+        """Return the highest threshold at which query i still visits `cells[i, j]`."""
         codes, gates = self._encode(points)
         homes, needed = gates.argmax(axis=1), np.empty(cells.shape, np.float32)
         for group, (first, last) in enumerate(self._groups()):
@@ -122,13 +131,13 @@ class Router:
         return needed
 
     def home_groups(self, points: np.ndarray) -> np.ndarray:
-        """The group whose gate is widest open to each query."""
+        """Return the group whose gate is highest for each query."""
         return self._encode(points)[1].argmax(axis=1) if self.gates else np.zeros(len(points), int)
 
     def count_work(
         self, points: np.ndarray, threshold: float, at_least: int
     ) -> tuple[float, float]:
-        """The mean number of rows, and of cells, that a query visits."""
+        """Return the mean number of rows, and of cells, that a query visits."""
         rows = cells = 0
         for route, _ in self.route(points, threshold, at_least):
             visitors = np.bitwise_count(route.visits).sum(axis=1, dtype=np.int64)
@@ -142,18 +151,21 @@ class Router:
 
     @functools.cached_property
     def handicaps(self) -> np.ndarray:
-        """Cells are ranked by their share over their size: a large one costs more to visit."""
+        """Give the log of each cell's relative size, which is taken off its logit.
+
+        A large cell costs more to visit, so cells are ranked by their share over their size.
+        """
         return np.log(self.cell_sizes / self.cell_sizes.mean()).astype(np.float32)
 
     @property
     def multiplications(self) -> int:
-        """For a query that opens one gate."""
+        """Count the multiplications that it takes to route a query that enters one group."""
         layers = [*self.hidden, self.code, *([self.gates] if self.gates else [])]
         head = self.cell_weights.size // (len(self.group_starts) - 1)
         return head + sum(layer.weights.size for layer in layers)
 
     def _encode(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each query's code, and the logarithms of its gates."""
+        """Return each query's code, and the logarithms of its gates."""
         codes = np.empty((len(points), len(self.code.biases)), np.float32)
         gates = np.zeros((len(points), len(self.group_starts) - 1), np.float32)
         for start in range(0, len(points), _CHUNK):
@@ -177,6 +189,7 @@ class Router:
 
 
 def _scores(codes: np.ndarray, query_ids: np.ndarray, head: Head, cells: np.ndarray) -> np.ndarray:
+    """Compute the ranking score of each pair of `query_ids[i]` and `cells[i]`."""
     scores = head.ranking_biases[cells]
     for start in range(0, len(cells), 16 * _CHUNK):
         some = slice(start, start + 16 * _CHUNK)
@@ -192,6 +205,10 @@ def _route_group(
     limits: np.ndarray,
     wanted: np.ndarray,
 ) -> Choice:
+    """Choose one group's cells for the queries `which`. The group starts at cell `first`.
+
+    Each query's limit is lowered, in place, until its cells hold the rows `wanted` for it.
+    """
     visits, best, covered, _ = choose(codes, which, head, limits)
     short = np.flatnonzero(np.maximum(covered, head.sizes[best]) < wanted)
     step = 0.5
@@ -207,6 +224,7 @@ def _route_group(
 
 
 def to_logit(threshold: float) -> float:
+    """Turn a threshold from 0 to 1 into a logit. The ends give infinities."""
     if threshold in (0, 1):
         return math.inf if threshold else -math.inf
     return math.log(threshold / (1 - threshold))

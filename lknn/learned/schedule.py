@@ -1,4 +1,4 @@
-"""What a router learns from, how large it is, and how long it trains."""
+"""This module decides what a router learns from, how large it is, and how long it trains."""
 
 import itertools
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ _FEWEST_STEPS = 300
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """`labels[i]` holds the cells of the neighbours of the query with `inputs[i]`."""
+    """This is what a router is trained on.
+
+    `labels[i]` holds the cells of the neighbours, nearest first, of the query with `inputs[i]`.
+    """
 
     inputs: np.ndarray  # from `network_inputs`
     labels: np.ndarray
@@ -28,6 +31,8 @@ class TrainingSet:
 
 @dataclass(frozen=True)
 class Schedule:
+    """This gives the network's shape, and the number and size of its training steps."""
+
     layers: int  # hidden ones
     width: int
     code_width: int
@@ -36,7 +41,7 @@ class Schedule:
 
 
 def group_partitions(partition_cells: np.ndarray) -> np.ndarray:
-    """The first cell of each group of consecutive partitions, then the number of cells."""
+    """Group consecutive partitions, and return each group's first cell and then the cell count."""
     starts = [0]
     for first, last in itertools.pairwise(partition_cells[1:]):
         if last - starts[-1] > _GROUP_CELLS:
@@ -45,16 +50,23 @@ def group_partitions(partition_cells: np.ndarray) -> np.ndarray:
 
 
 def label_neighbors(k: int, rows: int, cells: int) -> int:
-    """More neighbours than k give a smoother label, unless they overflow small cells."""
+    """Say how many neighbours label a training query.
+
+    More than k give a smoother label, unless they overflow small cells.
+    """
     return min(max(k, min(rows // cells, 30)), 100, rows - 1)
 
 
 def training_queries(cells: int) -> int:
+    """Say how many queries it takes to train a router for so many cells."""
     return max(_QUERIES_PER_CELL * cells, 20_000)
 
 
 def make_schedule(examples: TrainingSet, asked: Training) -> Schedule:
-    """Gates must tell groups apart unaided by centroids, which takes a wider network."""
+    """Fill in whatever the user's options leave open.
+
+    Gates must tell groups apart unaided by centroids, which takes a wider network and more steps.
+    """
     gated = len(examples.group_starts) > 2
     passes = _PASSES * (2 if gated else 1)
     return Schedule(
@@ -66,5 +78,9 @@ def make_schedule(examples: TrainingSet, asked: Training) -> Schedule:
 
 
 def training_bytes(cells: int, width: int) -> int:
-    """The heads with their gradients and Adam's moments, and a batch's scores in a few copies."""
+    """Estimate the memory that training takes.
+
+    It counts the heads with their gradients and Adam's moments, and a few copies of a batch's
+    scores.
+    """
     return 20 * cells * (min(width, 256) + 16) + 16 * _BATCH * min(cells, 1 << 20)

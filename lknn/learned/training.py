@@ -1,8 +1,8 @@
-"""Training the router with torch. See `router.py` for the network."""
+"""This module trains the router with torch. See `router.py` for the network."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -32,22 +32,31 @@ def train(
     save: Callable[[Checkpoint], None] | None = None,
 ) -> Router:
     """Train from the start or from `resume`, and now and then `save` a checkpoint."""
-    # A CUDA graph is recorded from a stream of its own. No search's has this priority.
-    stream = (
-        torch.cuda.stream(torch.cuda.Stream(priority=-1)) if device == "cuda" else nullcontext()
-    )
-    with _thread_count(threads), stream, torch.enable_grad(), _explaining_a_full_card():
-        trainer = _Trainer(examples, schedule, seed, device)
-        first = trainer.restore(resume) if resume else 0
-        for start in range(first, schedule.steps, _CHECKPOINT_STEPS):
-            if save and start > first:
-                save(trainer.checkpoint(start))
-            trainer.run(start, min(start + _CHECKPOINT_STEPS, schedule.steps))
-        return trainer.router()
+    on_gpu = device == "cuda"
+    # A CUDA graph must be recorded from a stream of its own, and no search uses this priority.
+    stream = torch.cuda.stream(torch.cuda.Stream(priority=-1)) if on_gpu else nullcontext()
+    threads_before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with stream, torch.enable_grad():
+            trainer = _Trainer(examples, schedule, seed, device)
+            first = trainer.restore(resume) if resume else 0
+            for start in range(first, schedule.steps, _CHECKPOINT_STEPS):
+                if save and start > first:
+                    save(trainer.checkpoint(start))
+                trainer.run(start, min(start + _CHECKPOINT_STEPS, schedule.steps))
+            return trainer.router()
+    except torch.OutOfMemoryError:
+        raise LknnError(
+            "The GPU has too little free memory to train on. Free some, or use --device cpu; "
+            "the job then resumes."
+        ) from None
+    finally:
+        torch.set_num_threads(threads_before)
 
 
 def rehearse(device: str = "cuda") -> None:
-    """A few steps of every kind, which raise if the device cannot take them."""
+    """Train a tiny router for a few steps of every kind, which raises if the device cannot."""
     points = np.eye(4, dtype=np.float32)
     examples = TrainingSet(
         network_inputs(points), np.arange(4)[:, None], points, np.full(4, 2), np.array([0, 2, 4])
@@ -56,28 +65,9 @@ def rehearse(device: str = "cuda") -> None:
     np.asarray_chkfinite(router.cell_weights)
 
 
-@contextmanager
-def _explaining_a_full_card() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise LknnError(
-            "The GPU has too little free memory to train on. Free some, or use --device cpu; "
-            "the job then resumes."
-        ) from None
-
-
-@contextmanager
-def _thread_count(threads: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 class _Network(nn.Module):
+    """This is the trainable form of a `Router`, with one head for each group of cells."""
+
     def __init__(self, width: int, group_cells: list[int], schedule: Schedule) -> None:
         super().__init__()
         sizes = [width] + [schedule.width] * schedule.layers
@@ -99,6 +89,12 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 class _Trainer:
+    """A trainer holds the training set, the network and the optimiser on one device.
+
+    Each step reads its queries from `batch` and its learning rate from `rate`. They are overwritten
+    in place, so that a CUDA graph can replay the step.
+    """
+
     def __init__(self, examples: TrainingSet, schedule: Schedule, seed: int, device: str) -> None:
         self.examples, self.schedule, self.seed, self.device = examples, schedule, seed, device
         self.starts, counts = examples.group_starts.tolist(), np.diff(examples.group_starts)
@@ -106,7 +102,8 @@ class _Trainer:
         group_of = self._tensor(np.repeat(np.arange(len(counts), dtype=np.int16), counts))
         self.groups = group_of[self.labels]
         members = [torch.nonzero((self.groups == g).any(dim=1))[:, 0] for g in range(len(counts))]
-        self.members, self.turns = torch.cat(members), np.cumsum([0, *map(len, members)])
+        self.members = torch.cat(members)  # for each group, the queries with a neighbour there
+        self.member_starts = np.cumsum([0, *map(len, members)])
         # Far neighbours smooth the label, but the near ones are those that a search must find.
         neighbors = examples.labels.shape[1]
         shares = 1 / (np.arange(neighbors, dtype=np.float32) + neighbors / 6)
@@ -115,12 +112,12 @@ class _Trainer:
         self.network = _Network(examples.inputs.shape[1], counts.tolist(), schedule)
         self._start_from_centroids(max(members, key=len))
         self.network.to(device)
-        self.rate, on_card = torch.zeros((), device=device), device == "cuda"
+        self.rate, on_gpu = torch.zeros((), device=device), device == "cuda"
         self.optimiser = torch.optim.Adam(
-            self.network.parameters(), self.rate, (0.9, 0.99), fused=True, capturable=on_card
+            self.network.parameters(), self.rate, (0.9, 0.99), fused=True, capturable=on_gpu
         )
-        # A small batch leaves a card idle, but a short schedule needs all of its updates.
-        self.joined = min(max(schedule.steps // _FEWEST_UPDATES, 1), _MOST_JOINED) if on_card else 1
+        # A small batch leaves a GPU idle, but a short schedule needs all of its updates.
+        self.joined = min(max(schedule.steps // _FEWEST_UPDATES, 1), _MOST_JOINED) if on_gpu else 1
         self.batch = self.members.new_zeros((min(len(counts), 2), self.joined * schedule.batch))
         self.graphs: dict[int, torch.cuda.CUDAGraph | None] = {}
 
@@ -129,18 +126,14 @@ class _Trainer:
 
     @torch.no_grad()
     def _start_from_centroids(self, queries: torch.Tensor) -> None:
-        """Begin as routing by the nearest centroids, which training then improves on."""
+        """Initialise the network to route by nearest centroid, which training then improves on."""
         generator = torch.Generator().manual_seed(self.seed)
         for layer in self.network.modules():
             if isinstance(layer, nn.Linear):
                 layer.weight.normal_(0, layer.in_features**-0.5, generator=generator)
                 layer.bias.zero_()
-        inputs = self.examples.inputs
-        centroids, biases, width = (
-            self.examples.centroids,
-            np.zeros(self.starts[-1]),
-            inputs.shape[1],
-        )
+        inputs, width = self.examples.inputs, self.examples.inputs.shape[1]
+        centroids, biases = self.examples.centroids, np.zeros(self.starts[-1])
         if self.examples.cell_sizes.max() == 1:
             # These centroids are the rows themselves: copied in, they would make the network a
             # full scan in disguise. It must learn where the rows are from its queries alone.
@@ -153,34 +146,35 @@ class _Trainer:
         code[:width] *= 0.1
         code[:, :width] = torch.eye(len(code), width)
         self.network.gates.weight.zero_()
-        for head, (first, last) in zip(
-            self.network.heads, itertools.pairwise(self.starts), strict=True
-        ):
+        spans = itertools.pairwise(self.starts)
+        for head, (first, last) in zip(self.network.heads, spans, strict=True):
             assert isinstance(head, nn.Linear)
             head.weight.mul_(0.1)
             head.weight[:, :width] = torch.from_numpy(weights[first:last])
             head.bias[:] = torch.from_numpy(biases[first:last])
 
     def run(self, start: int, stop: int) -> None:
-        # Seeded afresh, so that a resumed run draws the same batches.
+        """Take steps `start` to `stop`, each on a group drawn in proportion to its queries."""
+        # The generator is seeded afresh, so that a resumed run draws the same batches.
         rng, steps = np.random.default_rng([self.seed, start]), np.arange(start, stop, self.joined)
-        groups = np.searchsorted(self.turns, rng.integers(self.turns[-1], size=len(steps)), "right")
-        shape = len(steps), self.batch.shape[1]
-        turns = rng.integers(self.turns[groups - 1, None], self.turns[groups, None], shape)
+        starts, shape = self.member_starts, (len(steps), self.batch.shape[1])
+        groups = np.searchsorted(starts, rng.integers(starts[-1], size=len(steps)), "right")
+        picks = rng.integers(starts[groups - 1, None], starts[groups, None], shape)
         anyone = rng.integers(len(self.inputs), size=shape)
-        batches = torch.stack([self.members[self._tensor(turns)], self._tensor(anyone)], dim=1)
+        batches = torch.stack([self.members[self._tensor(picks)], self._tensor(anyone)], dim=1)
         total = self.schedule.steps
         paces = np.minimum((steps + 1) / (_WARM_UP * total), 1 - steps / total)
         rates = self._tensor((_LEARNING_RATE * self.joined**0.5 * paces).astype(np.float32))
-        for group, batch, rate in zip(
-            groups - 1, batches[:, : len(self.batch)], rates, strict=True
-        ):
-            self.batch.copy_(batch)
+        for group, batch, rate in zip(groups - 1, batches, rates, strict=True):
+            self.batch.copy_(batch[: len(self.batch)])
             self.rate.copy_(rate)
             (self._replay if self.device == "cuda" else self._update)(int(group))
 
     def _replay(self, group: int) -> None:
-        """Launching a step's hundred small kernels takes far longer than running them."""
+        """Run `_update` as a CUDA graph, which is recorded at the group's second step.
+
+        Launching a step's hundred small kernels takes far longer than running them.
+        """
         if group not in self.graphs:
             self.graphs[group] = None
             self._update(group)  # it makes the optimiser's state, which a recording must not
@@ -211,7 +205,10 @@ class _Trainer:
         self.optimiser.zero_grad()
 
     def _cell_errors(self, scores: torch.Tensor, group: int, queries: torch.Tensor) -> torch.Tensor:
-        """The gradient of binary cross-entropy, written out: autograd takes thrice the passes."""
+        """Return the gradient of binary cross-entropy with respect to the cells' scores.
+
+        It is written out, since autograd takes three times as many passes.
+        """
         inside = self.groups[queries] == group
         cells = (self.labels[queries].long() - self.starts[group]) * inside
         targets = inside * self.rank_shares
@@ -223,10 +220,12 @@ class _Trainer:
         return errors.addcmul_(shares, errors.sum(dim=1, keepdim=True), value=-1)
 
     def _gate_errors(self, logits: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
+        """Return the gradient of binary cross-entropy with respect to the gates' logits."""
         groups = self.groups[queries].long()
         return logits.sigmoid().scatter_add_(1, groups, -self.rank_shares.expand(groups.shape))
 
     def checkpoint(self, step: int) -> Checkpoint:
+        """Copy out the weights and the optimiser's state as they are before `step`."""
         saved = {"step": np.array([step])}
         for name, weights in self.network.named_parameters():
             saved[f"{name}.value"] = _array(weights)
@@ -236,6 +235,7 @@ class _Trainer:
 
     @torch.no_grad()
     def restore(self, saved: Checkpoint) -> int:
+        """Load a checkpoint, and return the step from which to go on."""
         for name, weights in self.network.named_parameters():
             weights.copy_(self._tensor(saved[f"{name}.value"]))
             if f"{name}.step" in saved:
@@ -246,6 +246,8 @@ class _Trainer:
         return int(saved["step"][0])
 
     def router(self) -> Router:
+        """Copy the network out as a `Router`."""
+
         def layer(linear: nn.Module) -> Layer:
             assert isinstance(linear, nn.Linear)
             return Layer(_array(linear.weight).T.copy(), _array(linear.bias))
@@ -269,7 +271,7 @@ def _array(tensor: torch.Tensor) -> np.ndarray:
 def _label_means(
     inputs: np.ndarray, labels: np.ndarray, cells: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The mean of each cell's queries, drawn towards the origin, and the log of their count."""
+    """Return the mean of each cell's queries, shrunk towards zero, and the log of their count."""
     counts = np.bincount(labels, minlength=cells)
     sums = np.column_stack(
         [np.bincount(labels, column / inputs[:, -1], cells) for column in inputs.T[:-1]]
@@ -278,7 +280,7 @@ def _label_means(
 
 
 def _fit_sharpness(scores: torch.Tensor, biases: torch.Tensor, labels: torch.Tensor) -> float:
-    """The factor under which a softmax of centroid scores best explains a sample's labels."""
+    """Find the factor under which a softmax of centroid scores best explains a sample's labels."""
     gaps = scores - scores.amax(dim=1, keepdim=True)
     labelled = gaps.gather(1, labels.long()).mean()
 

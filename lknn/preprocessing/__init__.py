@@ -1,1 +1,1 @@
-"""These are fitted on the training rows: scaling, PCA, the projection and the partitions' cuts."""
+"""This package fits scaling, PCA, the projection and the partitions' cuts to the training rows."""

@@ -1,4 +1,4 @@
-"""Dealing rows to the folds of a cross-validation."""
+"""This module deals rows to the folds of a stratified cross-validation, round robin."""
 
 from dataclasses import dataclass
 
@@ -7,19 +7,25 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Folds:
-    """`count` folds; or with `holdout`, one fold of that share and the rest in none (-1)."""
+    """This describes `count` folds or, with `holdout`, one fold that takes that share of the rows.
+
+    A row's turn is its place in the deal, and decides its fold. Rows outside a holdout get fold -1.
+    """
 
     count: int
     holdout: float | None
     seed: int
 
     def first_turns(self, class_sizes: np.ndarray) -> np.ndarray:
-        """The classes are dealt one after another, round the folds in turn."""
+        """Return the turn of each class's first row. The classes are dealt one after another."""
         start = np.random.default_rng(self.seed).integers(1 << 20)
         return start + np.cumsum(class_sizes) - class_sizes
 
     def deal(self, classes: np.ndarray, next_turns: np.ndarray, first_row: int) -> np.ndarray:
-        """Shuffle a block of rows, and deal each class on from its next turn, which moves on."""
+        """Return the fold of each row in a block, shuffling the rows within each class.
+
+        Each class goes on from its entry in `next_turns`, which is advanced in place.
+        """
         rng = np.random.default_rng([self.seed, first_row])
         order = np.lexsort((rng.random(len(classes)), classes))
         ordered, turns = classes[order], np.empty(len(classes), np.int64)

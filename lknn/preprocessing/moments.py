@@ -1,4 +1,4 @@
-"""Statistics that are measured chunk by chunk and merged, in float64 and about the mean."""
+"""These statistics are measured chunk by chunk and merged, in float64 and about the mean."""
 
 from dataclasses import dataclass
 
@@ -10,14 +10,14 @@ _LAST_PLACES, _SUMMED_ROUNDING = 4, 32  # in those units
 
 @dataclass(frozen=True)
 class ColumnMoments:
-    """Each column's figures, over its values that are not NaN."""
+    """These are each column's statistics over its values that are not NaN. `+` merges chunks."""
 
     count: np.ndarray
     mean: np.ndarray
     squares: np.ndarray  # summed squared deviations
     low: np.ndarray
     high: np.ndarray
-    whole: np.ndarray
+    whole: np.ndarray  # whether all the values are integers
     single: np.ndarray  # whether the values lie within rounding and were once float32
 
     @classmethod
@@ -43,10 +43,10 @@ class ColumnMoments:
 
     @property
     def only_rounding(self) -> np.ndarray:
-        """A mask of the columns that vary by no more than rounding does, as a total of shares.
+        """Mark the columns that vary by no more than rounding, as a total of shares does.
 
-        Few float32 steps can also be all that a real measurement has, so the wider allowance is
-        for columns round a total such as 1 or 100.
+        A real measurement can also span only a few float32 steps, so the wider allowance is kept
+        for columns whose range includes a total such as 1 or 100.
         """
         low, high = self.low, self.high
         totals = (10.0 ** np.arange(4))[:, None]
@@ -74,7 +74,7 @@ def _within(low: np.ndarray, high: np.ndarray, share: float | np.ndarray) -> np.
 
 
 def _were_float32(values: np.ndarray) -> bool:
-    """Whether each is a float32, or one as a text file spells it."""
+    """Say whether these distinct values are all float32s, exactly or as a text file spells them."""
     if len(values) > 4 * _SUMMED_ROUNDING or np.abs(values).max() > np.finfo(np.float32).max:
         return False
     singles = values.astype(np.float32)
@@ -86,7 +86,7 @@ def _were_float32(values: np.ndarray) -> bool:
 
 @dataclass(frozen=True)
 class Scatter:
-    """What a covariance matrix is made from."""
+    """These are the sums from which a covariance matrix is made. `+` merges chunks."""
 
     count: int
     mean: np.ndarray
@@ -112,14 +112,17 @@ class Scatter:
 
 
 def principal_axes(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Variances, largest first, and their axes as columns whose largest part is positive."""
+    """Return the variances, largest first, and their axes as columns.
+
+    Each axis is signed so that its largest component is positive.
+    """
     variances, axes = np.linalg.eigh(covariance)
     variances, axes = np.maximum(variances[::-1], 0), axes[:, ::-1]
     return variances, axes * np.sign(axes[np.abs(axes).argmax(axis=0), np.arange(len(axes))])
 
 
 def whitening(covariance: np.ndarray) -> np.ndarray:
-    """W such that W @ W.T is the covariance's pseudo-inverse."""
+    """Return W such that W @ W.T is the covariance's pseudo-inverse."""
     spread, variances, axes = _correlation_axes(covariance)
     if not len(variances):
         return np.zeros((len(covariance), 1))
@@ -133,7 +136,7 @@ def whitening(covariance: np.ndarray) -> np.ndarray:
 
 
 def whitened_components(covariance: np.ndarray, count: int) -> np.ndarray:
-    """The leading principal axes, each scaled to unit variance; zeros for those past the rank.
+    """Return `count` leading principal axes, scaled to unit variance, with zeros past the rank.
 
     Columns 1e8 apart in scale have variances 1e16 apart, and the smaller is lost in rounding. So
     the axes come from a square root of the covariance, whose sizes lie only 1e8 apart.
@@ -150,9 +153,10 @@ def whitened_components(covariance: np.ndarray, count: int) -> np.ndarray:
 
 
 def _correlation_axes(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each column's spread; and the correlations' variances and axes, but for those of rounding.
+    """Return each column's standard deviation, and the correlation matrix's variances and axes.
 
-    The rank is judged on correlations, so that a column in tiny units is not taken for none.
+    Axes whose variance is only rounding are left out. The rank is judged on correlations, so that a
+    column in tiny units is not taken for a constant.
     """
     spread = np.sqrt(np.diag(covariance))
     inverse = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)

@@ -1,4 +1,4 @@
-"""Keeping apart integers that float64 would round together, such as times in nanoseconds.
+"""This module keeps apart integers that float64 would round together, such as nanosecond times.
 
 An offset is taken off them while they are still integers. That changes no difference between rows.
 """
@@ -12,7 +12,10 @@ Offsets = tuple[tuple[int, int], ...]  # (column, offset), for the columns that 
 
 
 def choose_offsets(lows: Iterable[float], highs: Iterable[float]) -> Offsets:
-    """The end of each column's range that is nearer zero, so that no value loses precision."""
+    """Choose an offset for each column that passes `EXACT` and lies on one side of zero.
+
+    It is the end of the column's range that is nearer zero, so that no value loses precision.
+    """
     return tuple(
         (column, int(low if low > 0 else high))
         for column, (low, high) in enumerate(zip(lows, highs, strict=True))
@@ -25,17 +28,17 @@ def may_need_offsets(dtype: np.dtype) -> bool:
 
 
 def minus(values: np.ndarray, offset: int) -> np.ndarray:
-    """`values - offset` as float64, rounded only after the subtraction."""
+    """Return `values - offset` as float64, rounded only after the subtraction."""
     if values.dtype.kind != "O" and not may_need_offsets(values.dtype):
         return values.astype(np.float64) - offset
     # Each half fits float64, and neither difference can overflow as an integer's could.
     high, low = divmod(offset, 1 << 32)
-    return ((values >> 32).astype(float) - high) * 2.0**32 + (
-        (values & 0xFFFFFFFF).astype(float) - low
-    )
+    upper, lower = (values >> 32).astype(float), (values & 0xFFFFFFFF).astype(float)
+    return (upper - high) * 2.0**32 + (lower - low)
 
 
 def take_off(rows: np.ndarray, offsets: Sequence[tuple[int, int]]) -> np.ndarray:
+    """Subtract the offsets into a float64 copy. With no offsets, return the rows themselves."""
     if not offsets:
         return rows
     shifted = rows.astype(np.float64)

@@ -1,4 +1,4 @@
-"""Values so far from their column's others that a mean or a spread would be theirs alone.
+"""This module finds values so far out that they alone would set a column's mean and spread.
 
 Such a value is most often a code for a missing one, as NetCDF's 9.96921e36 is. Scaled with it, all
 the column's other values would become equal.
@@ -15,7 +15,10 @@ _SWAMPED = 100  # how many times that range the spread must be, for the values t
 
 
 def fences_round(sample: np.ndarray, moments: ColumnMoments) -> np.ndarray:
-    """(2, columns): bounds on the usual values, infinite for a column that has no others."""
+    """Return (2, columns) low and high bounds on each column's usual values.
+
+    `moments` covers all the rows. The bounds are infinite for a column that has no outliers.
+    """
     some = sample[:: -(-len(sample) // _MOST_ROWS)].astype(np.float64)
     ordered, fences = np.sort(some, axis=0), np.tile([[-np.inf], [np.inf]], some.shape[1])
     counts, columns = (~np.isnan(ordered)).sum(axis=0), np.arange(some.shape[1])

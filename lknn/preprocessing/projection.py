@@ -1,6 +1,6 @@
-"""A short float32 picture of each row, in which cells are formed and queries are routed.
+"""This module projects rows to short float32 points, by which cells are formed and chosen.
 
-It decides where a search looks first, never which row is nearer.
+The projection decides where a search looks, never which of two rows is nearer.
 """
 
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ _CHUNK_VALUES = 1 << 18
 
 @dataclass(frozen=True)
 class Projection:
+    """This maps a metric's vectors to (vector - origin) * scale, and then onto `axes` if any."""
+
     row_width: int  # of the encoded rows
     origin: np.ndarray
     scale: float
@@ -31,20 +33,23 @@ class Projection:
         return len(self.origin) if self.axes is None else self.axes.shape[1]
 
     def points(self, metric: Metric, encoded: np.ndarray) -> np.ndarray:
+        """Project encoded rows or queries to (count, width) float32 points."""
         points = np.empty((len(encoded), self.width), np.float32)
         step = max(64, _CHUNK_VALUES // len(self.origin))
         for start in range(0, len(encoded), step):
-            vectors, factors = metric.vectors(encoded[start : start + step], self.row_width)
+            chunk = slice(start, start + step)
+            vectors, factors = metric.vectors(encoded[chunk], self.row_width)
             placed = np.empty(vectors.shape, np.float32)
             shift_and_scale(vectors, factors, self.origin, self.scale, CLAMP, placed)
-            points[start : start + step] = (
-                placed if self.axes is None else multiply(placed, self.axes)
-            )
+            points[chunk] = placed if self.axes is None else multiply(placed, self.axes)
         return points
 
 
 def fit_projection(metric: Metric, rows: np.ndarray, seed: int) -> Projection:
-    """Centre and scale by a sample's medians, so that outliers cannot squeeze the rest together."""
+    """Fit a projection to a sample of the encoded rows.
+
+    It centres and scales by medians, so that outliers cannot squeeze the other rows together.
+    """
     rng, columns = np.random.default_rng(seed), rows.shape[1] * (32 if metric.is_packed else 1)
     size = min(int(np.clip((1 << 22) // columns, 512, 8192)), len(rows))
     sample = rows[rng.choice(len(rows), size, replace=False)]
@@ -61,7 +66,7 @@ def fit_projection(metric: Metric, rows: np.ndarray, seed: int) -> Projection:
 
 
 def _leading_axes(spread: np.ndarray, typical: float, rng: np.random.Generator) -> np.ndarray:
-    """Principal axes by subspace iteration, which never forms a wide covariance matrix."""
+    """Find principal axes by subspace iteration, which never forms a wide covariance matrix."""
     lengths = np.linalg.norm(spread, axis=1, keepdims=True)
     spread = (spread / np.maximum(lengths / (4 * typical), 1)).astype(np.float32)
     spread -= spread.mean(axis=0)

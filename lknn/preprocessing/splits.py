@@ -1,4 +1,4 @@
-"""The tree's top levels: cuts, fitted on a sample, that send each row to a partition."""
+"""This module fits the tree's top levels on a sample: the cuts that send rows to partitions."""
 
 from dataclasses import dataclass
 
@@ -16,10 +16,11 @@ _TRIAL_ROWS = 1000
 
 @dataclass(frozen=True)
 class Splits:
-    """Cut i parts partitions up to i from those after it, within the range that it halves.
+    """This is a binary tree of planes. In the range that it halves, cut i follows partition i.
 
-    Rows on a cut are parted by row number, so even a file of copies is cut evenly. Among many
-    columns a plane slices most clusters, so each row may first be drawn to its nearest anchor.
+    A cut is a direction and a height along it. Rows on a cut are parted by row id, so even a file
+    of copies is cut evenly. Among many columns a plane slices most clusters, so each row may first
+    be drawn to its nearest anchor, which is a k-means centroid.
     """
 
     anchors: np.ndarray | None
@@ -32,6 +33,7 @@ class Splits:
         return len(self.heights) + 1
 
     def assign(self, points: np.ndarray, row_ids: np.ndarray) -> np.ndarray:
+        """Return the partition of each projected point."""
         partition_of, points = np.zeros(len(points), np.int64), _anchored(points, self.anchors)
         pending = [(0, self.partitions, np.arange(len(points)))]
         while pending:
@@ -50,7 +52,11 @@ class Splits:
 def fit_splits(
     points: np.ndarray, row_ids: np.ndarray, partitions: int, along_axes: bool
 ) -> Splits:
-    """The sample must have a row for each partition. Cuts `along_axes` keep boxes apart."""
+    """Fit cuts that share a sample evenly among the partitions.
+
+    The sample must have a row for each partition. Cuts `along_axes` keep the kd-tree's boxes apart.
+    Other cuts use anchors if that keeps clearly more near neighbours together.
+    """
     planes = _fit_cuts(points, row_ids, partitions, along_axes, None)
     if along_axes or not 1 < partitions <= len(points) / (4 * _SAMPLE_PER_ANCHOR):
         return planes
@@ -108,7 +114,10 @@ def _fit_anchors(points: np.ndarray, partitions: int) -> np.ndarray:
 
 
 def _anchored(points: np.ndarray, anchors: np.ndarray | None) -> np.ndarray:
-    """A trace of each row's own position is kept, by which a crowded anchor can be cut."""
+    """Move each point almost onto its nearest anchor, if there are anchors.
+
+    A trace of the point's own position is kept, by which a crowded anchor can be cut.
+    """
     if anchors is None:
         return points
     own = anchors[nearest_centroid(points, anchors)]
@@ -120,6 +129,7 @@ def _heights(points: np.ndarray, direction: np.ndarray) -> np.ndarray:
 
 
 def _direction(points: np.ndarray, before: int, along_axes: bool) -> np.ndarray:
+    """Choose the unit normal of a cut that leaves `before` of the points on its low side."""
     direction = np.zeros(points.shape[1], np.float32)
     direction[points.var(axis=0).argmax()] = 1
     # Two-means with fixed sizes turns the cut towards a valley between clusters.

@@ -1,4 +1,4 @@
-"""From a file's columns to the vectors that are compared: fill, scale, encode, project."""
+"""This module turns a file's columns into vectors: it fills, scales, encodes and projects them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,10 @@ _MOST_STRETCHED = 16 * MAX_MAGNITUDE  # centring and turning may lengthen a valu
 
 @dataclass(frozen=True)
 class Transform:
-    """Fitted on the training rows and applied to every query. A step that is None is skipped."""
+    """A transform is fitted on the training rows and applied to rows and queries alike.
+
+    A step that is None is skipped.
+    """
 
     fill: np.ndarray | None = None  # for each number column, what replaces NaN
     shift: np.ndarray | None = None
@@ -33,19 +36,21 @@ class Transform:
     variance_shares: np.ndarray | None = None
 
     def width(self, numbers: int) -> int:
+        """Return the output's width, given the count of number columns."""
         if self.matrix is not None:
             return self.matrix.shape[1]
         return numbers + (sum(self.category_counts) if self.one_hot else len(self.category_counts))
 
     def apply(self, numbers: np.ndarray, categories: Sequence[np.ndarray] = ()) -> np.ndarray:
-        """A category's code is -1 where it is missing or was never seen: it then matches none."""
+        """Transform (rows, columns) numbers, and an array of codes for each category column.
+
+        A code is -1 where the category is missing or was never seen. It then matches no known
+        category.
+        """
         values = numbers
-        if (
-            self.fill is not None
-            and values.dtype.kind == "f"
-            and (absent := np.isnan(values)).any()
-        ):
-            values = np.where(absent, self.fill, values)
+        if self.fill is not None and values.dtype.kind == "f":
+            absent = np.isnan(values)
+            values = np.where(absent, self.fill, values) if absent.any() else values
         if self.shift is not None:
             values = values - self.shift
             values /= self.divisor
@@ -66,7 +71,7 @@ class Transform:
         return values
 
     def largest_values(self, numbers: int) -> np.ndarray:
-        """For each number column, the magnitude up to which `apply` is sure to take a row."""
+        """Return, for each number column, a magnitude up to which `apply` is sure to succeed."""
         room = np.ones(numbers) if self.divisor is None else self.divisor
         if self.matrix is not None:
             # Every column may add its most to one component, and the centre has its share.
