@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from lknn.kernels.blocks import POINT_LANES, PreparedQueries, QuantizedBlocks
+from lknn.kernels.blocks import POINT_LANES, UNDERFLOW, PreparedQueries, QuantizedBlocks
 from lknn.kernels.distances import INNER_PRODUCT, Rows, count_bound, reach
 from lknn.kernels.jit import aligned_zeros, inlined
 from lknn.kernels.pairwise import products
@@ -76,7 +76,7 @@ def drop_distant(
         query = tile.waiting[turn]
         if rows.code == INNER_PRODUCT:
             best_product = _centre_product(blocks, queries, query, cell)
-            best_product += blocks.radii[cell] * (1 + blocks.margin)
+            best_product += blocks.radii[cell] * (1 + blocks.margin) + UNDERFLOW
             tile.waiting[kept] = query
             kept += best_product >= _least_product(blocks, queries, query, best)
             continue

@@ -50,6 +50,17 @@ def test_the_tiles_rule_out_nearly_every_row(vast):
     assert work[TRUE_DISTANCES] / 100 < 0.03 * len(rows)
 
 
+def test_tiny_rows_are_found_beside_a_vast_one():
+    rows, queries = 1e-60 * awkward("normal", 4000, 8, 0, np.float64), clustered(50, 8, 1)[0] ** 2
+    rows[7] = -1e150
+    found = search_shard(
+        Index.build(rows, make_metric(NAME)).shard, queries, SearchParams("scan", 5)
+    )
+    np.testing.assert_array_equal(
+        found[0].row_ids, oracle.nearest(rows, queries, 5, NAME)[1].ravel()
+    )
+
+
 def test_negative_distances_are_merged_across_shards(jobs, monkeypatch):
     index = jobs.build([[1, 0], [3, 0], [-5, 0]], metric=NAME, partition_rows=1, k=2)
     monkeypatch.setattr(cluster, "plan_shards", lambda *_: [(0, 1), (1, 2), (2, 3)])
