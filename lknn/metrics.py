@@ -80,7 +80,9 @@ class Metric:
 
     def encode_rows(self, values: np.ndarray) -> np.ndarray:
         """Encode transformed training rows as an index keeps them, as bytes if `narrow` allows."""
-        as_bytes = self.narrow == "bytes" and not (self.is_packed or self.limits)
+        # `narrow` describes the rows as they are, which a subclass's `prepare` may change.
+        unchanged = type(self).prepare is Metric.prepare and not self.is_packed
+        as_bytes = self.narrow == "bytes" and unchanged
         return plain(values, np.uint8) if as_bytes else self.prepare(values)
 
     def encode_queries(self, values: np.ndarray) -> np.ndarray:

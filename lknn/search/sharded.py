@@ -87,6 +87,8 @@ class ShardedSearch:
         return count * (pairs + 4 * width) * math.sqrt(len(self.shards))
 
     def _run_wave(self, blocks: Sequence[SearchTask[T]]) -> list[T]:
+        # The merges are made first, to ask whether they are done. Their partial results are still
+        # empty: `_search` fills them in. As keywords, they are no part of a task's fingerprint.
         partials = [_Partial() for _ in blocks]
         merges = [
             Task(_merge_and_finish, self.layout, block, partial=partial)
@@ -191,7 +193,9 @@ def _split(
     def boxes(shard: int) -> np.ndarray:
         return load_boxes(layout.partitions)[slice(*shards[shard])]
 
-    masks = ENGINES[params.engine].route(Routing(index, batch, params, edges, boxes, cutoffs))
+    masks = ENGINES[params.engine].choose_shards(
+        Routing(index, batch, params, edges, boxes, cutoffs)
+    )
     visits = ((shard, np.flatnonzero(mask)) for shard, mask in enumerate(masks) if mask.any())
     batch, ranges = replace(batch, query_ids=np.arange(count, dtype=np.int32)), []
     # A query can visit every shard, so only a few shards' batches are written to one group.

@@ -1,4 +1,4 @@
-"""The audit measures the recall that a job delivered, on queries with no say in its threshold."""
+"""The audit measures the recall that a job delivered, on a sample of its queries."""
 
 from dataclasses import replace
 

@@ -106,6 +106,8 @@ def _answer(block: SearchedBlock, spec: ResultSpec) -> Answered:
     folder, losses = block.index.folder, np.broadcast_to(computed[0].losses, len(far))
 
     pieces: list[Piece] = []
+    # A span counts all of an input's queries. `query_ids` gives the query of each line of the
+    # table, and `before` turns a span into one among the answered queries, as `far` has them.
     before = np.r_[0, np.cumsum(kept)]
     for source, span, rows, ids, filled in _sources(block, schema):
         first, last = np.searchsorted(query_ids, [span.start, span.stop])

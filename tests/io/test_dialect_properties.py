@@ -13,8 +13,8 @@ NUMBERS = st.one_of(
     st.none(),
     st.integers(-5000, 5000),
     st.integers(-9_999_999, 9_999_999).map(lambda value: value / 1000),
-    # These would be written as long integers, and get an offset.
-    st.floats(allow_nan=False, allow_infinity=False).filter(lambda x: not 2**53 < abs(x) < 2**64),
+    # Larger ones are all whole numbers, and their column could get an offset.
+    st.floats(-(2**53), 2**53),
 )
 LABELS = st.one_of(
     st.sampled_from(["007", "NA", "no", "1.50", "-", "=1+1"]),

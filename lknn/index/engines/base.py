@@ -74,5 +74,5 @@ class Engine(ABC):
         return False
 
     @abstractmethod
-    def route(self, routing: Routing) -> Iterable[np.ndarray]:
+    def choose_shards(self, routing: Routing) -> Iterable[np.ndarray]:
         """Return for each shard a mask of the queries that must visit it."""

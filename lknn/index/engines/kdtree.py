@@ -52,7 +52,7 @@ class KdTree(Engine):
         order = shard.prepared(_prepare).positions
         return found if order is None else found._replace(positions=order[found.positions])
 
-    def route(self, routing: Routing) -> Iterator[np.ndarray]:
+    def choose_shards(self, routing: Routing) -> Iterator[np.ndarray]:
         """Send a query to its nearest shard, and then to the others that could hold nearer rows."""
         batch, params, cutoffs = routing.batch, routing.params, routing.cutoffs
         columns = np.ascontiguousarray(batch.values.T, np.float64)

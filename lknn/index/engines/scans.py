@@ -41,6 +41,7 @@ class Scan(Engine):
         blocks = shard.prepared(quantize)
         passes = [_best_cell_first(shard.span, choice) for choice in self._choose(search)]
         queries = prepare_queries(batch.values, shard.projection.row_width, shard.metric, blocks)
+        # Every group's best cells come first, and then every group's other cells.
         for routes in zip(*passes, strict=True):
             for route in routes:
                 scan(shard.rows, blocks, queries, route, best, work)
@@ -62,7 +63,7 @@ class Scan(Engine):
     def is_full(self, params: SearchParams) -> bool:
         return params.logit == -math.inf
 
-    def route(self, routing: Routing) -> Iterable[np.ndarray]:
+    def choose_shards(self, routing: Routing) -> Iterable[np.ndarray]:
         probes = routing.batch.probes
         assert probes is not None
         spans = itertools.pairwise(routing.cell_edges)
@@ -81,7 +82,7 @@ class Learned(Scan):
         points = shard.projection.points(shard.metric, batch.values)
         return router.route(points, batch.logits, params.k, shard.span)
 
-    def route(self, routing: Routing) -> Iterable[np.ndarray]:
+    def choose_shards(self, routing: Routing) -> Iterable[np.ndarray]:
         index, batch, params = routing.index, routing.batch, routing.params
         assert index.router and params.k
         at_least, packed = params.k + (batch.row_ids is not None), []
