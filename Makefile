@@ -25,6 +25,7 @@ docs: .venv/installed
 
 bench: .venv/installed
 	$(INSTALL) --editable '.[bench]'
+	$(BIN)/python -m benchmarks.races
 	$(BIN)/python -m benchmarks.search $(SETS)
 	$(BIN)/python -m benchmarks.distances
 	$(BIN)/python -m benchmarks.planning

@@ -132,27 +132,20 @@ class Peer(Contender):
 
 
 class Lknn(Contender):
-    """lknn's in-memory index on its defaults, with nothing but the recall target."""
+    """lknn's estimator on its defaults, with nothing but the recall target. Its check is timed."""
 
     def build(self, recall: float) -> None:
-        from lknn.index.engines.scans import quantize
-        from lknn.index.memory import Index
-        from lknn.metrics import make_metric, narrowest_for
+        from lknn import NearestNeighbors
 
-        def build_and_prepare(rows: np.ndarray, engine: str) -> Index:
-            metric = make_metric(self.data.metric, 2, narrowest_for(rows))
-            index = Index.build(rows, metric, K, engine, recall)
-            index.shard.prepared(quantize)
-            return index
-
-        # Compile the kernels and import torch first: an installed lknn does each once.
-        build_and_prepare(self.data.rows[:3000], "learned" if recall < 1 else "auto")
-        self.index, self.build_seconds = timed(build_and_prepare, self.data.rows, "auto")
+        self.model = NearestNeighbors(n_neighbors=K, metric=self.data.metric, recall=recall)
+        # This compiles the kernels, which an installed lknn does once.
+        self.model.fit(self.data.rows[:20_000]).kneighbors(self.data.queries)
+        self.build_seconds = timed(self.model.fit, self.data.rows)[1]
+        self.index = self.model._index
 
     def run(self, queries: np.ndarray, *arguments: Any) -> np.ndarray:
-        return self.index.search(self._encoded(queries), *arguments).neighbors.row_ids.reshape(
-            -1, K
-        )
+        self.model.recall, self.model._engine = arguments
+        return self.model.kneighbors(queries)[1]
 
     def _encoded(self, queries: np.ndarray) -> Any:
         from lknn.index.queries import QueryBatch
@@ -162,12 +155,13 @@ class Lknn(Contender):
     def figures(self) -> dict[str, Any]:
         return super().figures() | {"index_bytes": len(pickle.dumps(self.index))}
 
-    def plan(self, target: float, engine: str = "auto") -> tuple[Any, float]:
-        """The search that a job would run, and the seconds that its check took."""
+    def plan(self, target: float, engine: str = "auto") -> tuple[str, float]:
+        """Give the engine that a call would use, and the seconds that its check takes."""
         from lknn.index.check import Request
 
         request = Request(K, None, engine, target)
-        return timed(self.index.plan, self._encoded(self.data.queries), request)
+        plan, seconds = timed(self.index.plan, self._encoded(self.data.queries), request)
+        return plan.params.engine, seconds
 
     def engines(self) -> tuple[str, ...]:
         return self.index.searcher().planner.trial_engines
@@ -182,7 +176,10 @@ class Lknn(Contender):
             return None
         true = shard.search(self._encoded(queries), SearchParams("scan", K)).neighbors
         cells = shard.cell_of(true.positions).reshape(-1, K)
-        points, centroids = shard.projection.points(shard.metric, queries), shard.cells.centroids
+        points, centroids = (
+            shard.projection.points(shard.metric, queries),
+            shard.cells.shapes.centroids,
+        )
         learned = router.count_work(
             points, safe_threshold(router.needed(points, cells), target, 0), K
         )[0]

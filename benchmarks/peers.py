@@ -75,6 +75,7 @@ def _fill(index: Any, rows: np.ndarray) -> Any:
 def _flat(data: Dataset) -> Built:
     import faiss
 
+    faiss.cvar.distance_compute_blas_threshold = 1  # Else it shuns BLAS for a small batch.
     index = faiss.IndexFlatL2(data.rows.shape[1])
     index.add(data.rows)
     return Built(lambda queries, *_: index.search(queries, K)[1], needs_batches=True)

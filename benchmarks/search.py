@@ -6,12 +6,13 @@ cannot favour one.
 
 import os
 
-# Before NumPy loads. A forced BLAS kernel would slow the peers, which use BLAS and lknn does not.
+from benchmarks.blas import use_quickest_kernel
+
+# These must be set before NumPy loads. The peers' processes inherit them.
 os.environ.update(
     dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 )
-for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
-    os.environ.pop(_name, None)
+_KERNEL = use_quickest_kernel() if __name__ == "__main__" else ""
 
 import argparse
 import json
@@ -101,8 +102,8 @@ def approximate(name: str) -> dict[str, Any]:
     ours = Remote(Lknn, name, truth)
     ours("build", min(TARGETS))
     for target in TARGETS:
-        plan, result["check"][target] = ours("plan", target)
-        entries: dict[str, Entry] = {"lknn": (ours, Point(plan.params.engine, 0, 0, (plan,)), None)}
+        engine, result["check"][target] = ours("plan", target)
+        entries: dict[str, Entry] = {"lknn": (ours, Point(engine, 0, 0, (target, "auto")), None)}
         print(f"{name}: sweeping for recall {target}", flush=True)
         trials = {
             key: point for key, remote in rivals.items() if (point := remote("sweep", target))
@@ -116,7 +117,7 @@ def approximate(name: str) -> dict[str, Any]:
             race(entries),
             ours("routing_gain", target),
         )
-    curve = [ours("measure", "", (ours("plan", r)[0],)) for r in (0.8, 0.9, 0.95, 0.98, 0.99)]
+    curve = [ours("measure", "", (r, "auto")) for r in (0.8, 0.9, 0.95, 0.98, 0.99)]
     result["indexes"] = {"|".join(key): figures_of(remote) for key, remote in rivals.items()}
     result["indexes"]["lknn"] = figures_of(ours) | {"swept": [(p.recall, p.rate) for p in curve]}
     for remote in (ours, *rivals.values()):
@@ -131,10 +132,10 @@ def exact(name: str) -> dict[str, Any]:
     ours("build", 1.0)
     entries: dict[str, Entry] = {}
     for engine in ("auto", *ours("engines")):
-        plan = ours("plan", 1.0, engine)[0]
-        if engine == "auto" or plan != entries["lknn"][1].arguments[0]:
+        used = ours("plan", 1.0, engine)[0]
+        if engine == "auto" or used != entries["lknn"][1].setting:
             label = "lknn" if engine == "auto" else "lknn other"
-            entries[label] = ours, Point(plan.params.engine, 0, 0, (plan,)), None
+            entries[label] = ours, Point(used, 0, 0, (1.0, engine)), None
     for (library, _), remote in rivals.items():
         count = remote("affordable_queries")
         entries[library] = remote, Point(f"{count} queries", 0, 0, (0, 0)), count
@@ -151,7 +152,11 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    results: dict[str, Any] = {"hardware": tables.hardware(), "approximate": {}, "exact": {}}
+    results: dict[str, Any] = {
+        "hardware": f"{tables.hardware()}; FAISS's BLAS kernel: {_KERNEL}",
+        "approximate": {},
+        "exact": {},
+    }
     for kind, measure, usual in (
         ("exact", exact, EXACT),
         ("approximate", approximate, APPROXIMATE),

@@ -23,9 +23,12 @@ def show_index(index: Mapping[str, Any]) -> None:
         method += [f"PCA to {len(shares)} ({sum(shares):.1%} of the variance)"]
     engine = f"{index['engine']} (exact)"
     if (router := index["router"]) and index["engine"] == "learned":
+        origin = f"trained on {router['device']}" if router["network"] else "no network needed"
+        if (saved := router["network_saved"]) is not None:
+            origin += f", which saves {saved:.0%} of the scan" if saved > 0 else ", to no gain"
         engine = (
             f"learned, about {router['scanned_per_query']:,.0f} rows a query for recall "
-            f"{index['recall']:g}; trained on {router['device']}"
+            f"{index['recall']:g}; {origin}"
         )
     unchanged = ", unchanged: same files and options" if index.get("changed") is False else ""
     scored = {}

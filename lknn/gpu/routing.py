@@ -21,7 +21,8 @@ class GpuRouter:
         self.source, self._scale = router, projection.scale
         self._origin = upload(projection.origin)
         self._axes = None if projection.axes is None else upload(projection.axes)
-        self._hidden, self._code = list(map(_Layer, router.hidden)), _Layer(router.code)
+        self._hidden = list(map(_Layer, router.hidden))
+        self._code = router.code and _Layer(router.code)
         self._gates = router.gates and _Layer(router.gates)
         self._spans = list(itertools.starmap(slice, itertools.pairwise(router.group_starts)))
         self._heads = [
@@ -70,6 +71,8 @@ class GpuRouter:
         points = points if self._axes is None else points @ self._axes
         shrink = (2 / (1 + points.square().mean(dim=1, keepdim=True))).sqrt()
         hidden = inputs = torch.cat([points * shrink, shrink], dim=1)
+        if not self._code:
+            return inputs, torch.zeros((len(points), 1), device=DEVICE)
         for layer in self._hidden:
             hidden = layer(hidden).relu_()
         features = torch.cat([inputs, hidden], dim=1)

@@ -3,6 +3,7 @@
 A cell is what FAISS calls an inverted list. One order of the rows serves every engine.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,8 +12,10 @@ import numpy as np
 from lknn.index.encoder import Encoder
 from lknn.index.ranges import ROW_IDS
 from lknn.kernels.kdtree import leaf_rows
-from lknn.kernels.ordering import cell_centroids, order_within_cells, refine_cells, split_into_cells
+from lknn.kernels.ordering import cell_moments, cluster, order_within_cells, split_into_cells
+from lknn.learned.linear import CellShapes
 from lknn.metrics import Metric
+from lknn.threads import chunks, map_in_threads
 
 _PLAIN_COLUMNS = 3  # up to here refined cells would gain a router little
 TREE_COLUMNS = 12  # past here the kd-tree never beats the scan
@@ -26,18 +29,18 @@ class Cells:
 
     values: np.ndarray
     row_ids: np.ndarray
-    starts: np.ndarray
-    centroids: np.ndarray  # in the projection
+    shapes: CellShapes
     payload: dict[str, np.ndarray]  # further columns of the rows, such as `targets` and `ids`
 
     @classmethod
-    def of(
-        cls, arrays: Mapping[str, np.ndarray], sizes: np.ndarray, centroids: np.ndarray
-    ) -> "Cells":
-        """Make cells from the rows' arrays, under their stored names, and each cell's size."""
+    def of(cls, arrays: Mapping[str, np.ndarray], shapes: CellShapes) -> "Cells":
+        """Make cells from the rows' arrays, under their stored names."""
         payload = {name: arrays[name] for name in arrays if name not in ("values", ROW_IDS)}
-        starts = np.r_[0, np.cumsum(sizes)]
-        return cls(arrays["values"], arrays[ROW_IDS], starts, centroids, payload)
+        return cls(arrays["values"], arrays[ROW_IDS], shapes, payload)
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        return np.r_[0, np.cumsum(self.shapes.sizes)]
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:
@@ -50,8 +53,7 @@ class Cells:
         if len(parts) == 1:
             return parts[0]
         arrays = {n: np.concatenate([part.arrays[n] for part in parts]) for n in parts[0].arrays}
-        sizes = np.concatenate([np.diff(part.starts) for part in parts])
-        return cls.of(arrays, sizes, np.concatenate([part.centroids for part in parts]))
+        return cls.of(arrays, CellShapes.joined([part.shapes for part in parts]))
 
 
 def default_cell_rows(rows: int, projected_width: int) -> int:
@@ -88,10 +90,26 @@ def make_cells(
     # Where the kd-tree will be used, the cells stay its own subtrees and are not refined.
     for_tree = suits_tree(metric, width, engine) and (width <= _PLAIN_COLUMNS or engine == "kdtree")
     plain_tree = for_tree or (metric.has_tree and not refines)
-    order, starts = split_into_cells(values if plain_tree else points, -(-len(values) // cell_rows))
+    count = -(-len(values) // cell_rows)
     if refines and not plain_tree:
-        order, starts = refine_cells(points, order, starts, np.random.default_rng(seed))
-    if metric.has_tree:
+        order, starts = cluster(points, count, np.random.default_rng(seed))
+    else:
+        order, starts = split_into_cells(values if plain_tree else points, count)
+    # The kd-tree can be asked to search any order, but on wide rows no order makes it quick.
+    if metric.has_tree and (width <= TREE_COLUMNS or engine == "kdtree"):
         order_within_cells(values, order, starts, leaf_rows(width))
-    ordered = {name: array[order] for name, array in arrays.items()}
-    return Cells.of(ordered, np.diff(starts), cell_centroids(points, order, starts))
+    centroids, spreads = cell_moments(points, order, starts)
+    del points
+    ordered = {name: _taken(array, order) for name, array in arrays.items()}
+    return Cells.of(ordered, CellShapes(centroids, np.diff(starts), spreads))
+
+
+def _taken(array: np.ndarray, order: np.ndarray) -> np.ndarray:
+    if array.ndim == 1:
+        return array[order]
+    out = np.empty(array.shape, array.dtype)
+    # NumPy writes straight to `out` only if it need not check the positions.
+    map_in_threads(
+        lambda some: array.take(order[some], 0, out[some], "clip"), chunks(len(out), 1 << 15)
+    )
+    return out

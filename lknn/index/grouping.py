@@ -193,7 +193,7 @@ def _measure(
     keys = np.random.default_rng([4, seed]).random(len(positions))
     chosen = np.flatnonzero((keys < shares[files]) | (np.arange(len(positions)) == 0))
     points = index.encoder.project(queries.load(index).values[chosen])
-    found = drift.novelty(index.router, index.cell_summaries()[0], points)
+    found = drift.novelty(index.router, index.cell_shapes().centroids, points)
 
     novelty = np.full(len(queries), np.nan, np.float32)
     novelty[positions[chosen]] = found

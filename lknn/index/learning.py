@@ -1,22 +1,27 @@
-"""An index gets its router in three steps: find the labels, train on them, and calibrate.
+"""An index's router is fitted from the survey's labels, or trained as a network on many more.
 
-A query's label is the list of cells that hold its neighbours.
+A query's label is the list of cells that hold its neighbours. Either router is then calibrated.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lknn.errors import InputError
+from lknn.index.probing import nearest_cells
 from lknn.index.queries import Queries, SearchParams
-from lknn.index.ranges import Range, count_rows
+from lknn.index.ranges import Range, count_rows, slice_ranges
 from lknn.index.sampling import disjoint_samples, draw
 from lknn.index.searcher import IndexView, SearchedBlock, Searcher, SearchTask
 from lknn.index.survey import Survey
-from lknn.learned import calibration
+from lknn.learned import calibration, linear
+from lknn.learned.calibration import Calibration
 from lknn.learned.router import Router, network_inputs
 from lknn.learned.schedule import TrainingSet, group_partitions, label_neighbors, training_queries
 from lknn.tasks import Task
+
+_FITTED_NEIGHBORS = 32
 
 
 @dataclass(frozen=True)
@@ -31,8 +36,25 @@ class Labels:
 
 
 def wants_router(engine: str, survey: Survey, rows: int) -> bool:
-    """Say whether a build should train a router."""
+    """Say whether a build should give its index a router, with or without a network."""
     return rows > 1 and (engine == "learned" or (engine == "auto" and survey.router_pays))
+
+
+def fit_linear(index: IndexView, labelled: Sequence[Range]) -> Router:
+    """Fit a router with no network, on an even sample of some labelled queries."""
+    known, shapes = index.read(labelled, ("points", "cells")), index.cell_shapes()
+    some = slice(None, None, -(-len(known["points"]) // linear.FITTED_QUERIES))
+    points, count = known["points"][some], min(linear.NEAR_CELLS, len(shapes.sizes))
+    nearest = nearest_cells(shapes.centroids, points, count)
+    return linear.fit_linear(shapes, points, known["cells"][some, :_FITTED_NEIGHBORS], nearest)
+
+
+def wants_network(
+    searcher: Searcher, survey: Survey, router: Router, known: Calibration, k: int, recall: float
+) -> bool:
+    """Say whether a network would repay its training, given the calibrated linear router."""
+    routed = searcher.planner.learned_cost(router, known, known.threshold(recall, k), k)
+    return searcher.planner.network_pays(survey.costs, routed)
 
 
 def find_labels(
@@ -71,16 +93,31 @@ def _keep_labels(block: SearchedBlock) -> Range:
 
 def training_set(index: IndexView, labels: Labels) -> TrainingSet:
     """Load the training queries and their labels, in the form that the network takes."""
-    centroids, sizes = index.cell_summaries()
-    inputs, at = np.empty((count_rows(labels.training), centroids.shape[1] + 1), np.float32), 0
+    start, at = fit_linear(index, slice_ranges(labels.training, 0, 1 << 16)), 0
+    inputs = np.empty((count_rows(labels.training), start.cell_weights.shape[1]), np.float32)
     for part in (part for part in labels.training if part.stop):
         inputs[at : at + part.stop] = network_inputs(index.read([part], ["points"])["points"])
         at += part.stop
     cells = index.read(labels.training, ["cells"])["cells"]
-    return TrainingSet(inputs, cells, centroids, sizes, group_partitions(index.partition_cells))
+    return TrainingSet(inputs, cells, start, group_partitions(index.partition_cells))
 
 
-def calibrate(index: IndexView, router: Router, labels: Labels) -> calibration.Calibration:
-    """Measure the router's recall and work at each threshold, on the held-out queries."""
-    known = index.read(labels.held_out, ("points", "cells"))
+def calibrate(index: IndexView, router: Router, labelled: Sequence[Range]) -> Calibration:
+    """Measure a router's recall and work at each threshold, on queries that it never trained on."""
+    known = index.read(labelled, ("points", "cells"))
     return calibration.calibrate(router, known["points"], known["cells"])
+
+
+def network_saving(
+    index: IndexView, network: Router, labels: Labels, k: int, recall: float
+) -> float:
+    """Give the share of the linear router's scanning that a network saves, on held-out queries."""
+    known = index.read(labels.held_out, ("points", "cells"))
+    points, cells = known["points"], known["cells"][:, :k]
+
+    def rows_scanned(router: Router) -> float:
+        logit = calibration.safe_threshold(router.needed(points, cells), min(recall, 0.99), 0)
+        return router.count_work(points, logit, 1)[0]
+
+    linear_router = fit_linear(index, slice_ranges(labels.training, 0, 1 << 16))
+    return 1 - rows_scanned(network) / rows_scanned(linear_router)

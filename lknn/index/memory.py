@@ -22,11 +22,13 @@ from lknn.index.shard import SearchResult, Shard
 from lknn.index.survey import Survey, survey
 from lknn.index.thresholds import Plan
 from lknn.learned.calibration import Calibration
+from lknn.learned.linear import CellShapes
 from lknn.learned.router import Router
 from lknn.learned.schedule import make_schedule
 from lknn.metrics import Metric
 from lknn.preprocessing.projection import fit_projection
 from lknn.tasks import T, Task
+from lknn.threads import using_threads
 
 
 class LocalSearcher(Searcher):
@@ -48,8 +50,8 @@ class LocalSearcher(Searcher):
         """Put a batch in the scratch space, and return it as queries that tasks can load."""
         return RangeQueries((self.write(batch.arrays),), own_rows=batch.row_ids is not None)
 
-    def cell_summaries(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._shard.cells.centroids, np.diff(self._shard.cells.starts)
+    def cell_shapes(self) -> CellShapes:
+        return self._shard.cells.shapes
 
     def read(self, ranges: Sequence[Range], names: Sequence[str]) -> dict[str, np.ndarray]:
         arrays = {}
@@ -71,14 +73,16 @@ class LocalSearcher(Searcher):
         return may_search(self._device) and self.gpu.searches
 
     def run(self, tasks: Sequence[Task[IndexView, T]]) -> list[T]:
-        return [task.run(self) for task in tasks]
+        with using_threads(self.threads):
+            return [task.run(self) for task in tasks]
 
     def search_all(self, tasks: Sequence[SearchTask[T]]) -> list[list[T]]:
-        search = functools.partial(self._shard.search, router=self.router, threads=self.threads)
-        return [
-            [task.complete(self, search(task.load(self), task.params, columns=task.columns))]
-            for task in tasks
-        ]
+        search = functools.partial(self._shard.search, router=self.router)
+        with using_threads(self.threads):
+            return [
+                [task.complete(self, search(task.load(self), task.params, columns=task.columns))]
+                for task in tasks
+            ]
 
 
 @dataclass(frozen=True)
@@ -107,26 +111,26 @@ class Index:
     ) -> "Index":
         """Index rows that have already been transformed, with any `payload` columns of theirs.
 
-        A router is trained only for a `recall` under 1, and with `auto` only if it would pay.
+        Only a `recall` under 1 gets a router. With `auto`, that and its network must each pay.
         """
         require_engine(engine, metric)
         if device == "cuda":
             _usable_gpu(device)  # A GPU that cannot be used is refused before any work is done.
-        values, k = metric.encode_rows(rows), min(k, len(rows))
-        projection = fit_projection(metric, values, seed)
-        encoder = Encoder.of(metric, projection)
-        cell_rows = cell_rows or default_cell_rows(len(rows), projection.width)
-        arrays = {"values": values, ROW_IDS: np.arange(len(rows)), **(payload or {})}
-        parts = [
-            make_cells({n: a[own] for n, a in arrays.items()}, encoder, cell_rows, engine, seed)
-            for own in _partitions(encoder, values, partition_rows, engine, seed)
-        ]
-        edges = np.cumsum([0, *(len(part.centroids) for part in parts)]).tolist()
-        shard = Shard(metric, projection, Cells.joined(parts), edges)
-        searcher, exact = LocalSearcher(shard, None, threads, device), recall == 1
-        index = cls(shard, survey(searcher, k, recall, seed, only_costs=exact))
-        if exact or not learning.wants_router(engine, index.survey, len(rows)):
+        with using_threads(threads):
+            arrays = {"values": metric.encode_rows(rows), ROW_IDS: np.arange(len(rows))}
+            shard = _make_shard(
+                arrays | dict(payload or {}), metric, engine, seed, cell_rows, partition_rows
+            )
+        searcher, k = LocalSearcher(shard, None, threads, device), min(k, len(rows))
+        surveyed, labelled = survey(searcher, k, recall, seed, only_costs=recall == 1)
+        index = cls(shard, surveyed)
+        if recall == 1 or not learning.wants_router(engine, surveyed, len(rows)):
             return index
+        if engine == "auto":
+            router = learning.fit_linear(searcher, labelled)
+            known = learning.calibrate(searcher, router, labelled)
+            if not learning.wants_network(searcher, surveyed, router, known, k, recall):
+                return cls(shard, surveyed, router, known)
         return index.with_router(k, seed, Training(), None, threads, device)
 
     def with_router(
@@ -146,7 +150,9 @@ class Index:
         labels = learning.find_labels(searcher, self.survey, k, seed, given)
         examples, device = learning.training_set(searcher, labels), searcher.gpu.training_device
         router = train(examples, make_schedule(examples, options), seed, device, threads)
-        return Index(self.shard, self.survey, router, learning.calibrate(searcher, router, labels))
+        return Index(
+            self.shard, self.survey, router, learning.calibrate(searcher, router, labels.held_out)
+        )
 
     def searcher(self, threads: int = 1, device: str = "cpu") -> LocalSearcher:
         """Make a searcher with an empty scratch space."""
@@ -182,6 +188,25 @@ def _usable_gpu(device: str) -> Device:
 
 def _result(block: SearchedBlock) -> SearchResult:
     return block.result
+
+
+def _make_shard(
+    arrays: Mapping[str, np.ndarray],
+    metric: Metric,
+    engine: str,
+    seed: int,
+    cell_rows: int | None,
+    partition_rows: int | None,
+) -> Shard:
+    values = arrays["values"]
+    encoder = Encoder.of(metric, projection := fit_projection(metric, values, seed))
+    cell_rows = cell_rows or default_cell_rows(len(values), projection.width)
+    parts = [
+        make_cells({n: a[own] for n, a in arrays.items()}, encoder, cell_rows, engine, seed)
+        for own in _partitions(encoder, values, partition_rows, engine, seed)
+    ]
+    edges = np.cumsum([0, *(len(part.shapes.sizes) for part in parts)]).tolist()
+    return Shard(metric, projection, Cells.joined(parts), edges)
 
 
 def _partitions(

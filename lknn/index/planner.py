@@ -16,6 +16,7 @@ from lknn.index.probing import LABEL_RECALL, MOST_PROBES, probes_for
 from lknn.kernels.tiles import DOT, EQUAL_WORDS, LARGEST, POWER, SHARED_BITS, SUM
 from lknn.learned.calibration import Calibration
 from lknn.learned.router import Router
+from lknn.learned.schedule import gated_share, training_queries, training_work
 from lknn.metrics import Metric
 
 TRIAL_QUERIES = 64
@@ -32,6 +33,11 @@ _TILE_COST = {
 _MANY_QUERIES = 5000
 _MULTIPLICATION = 0.018
 _CACHED_VALUES = 2 << 20
+# The share of a linear router's cost that a network may save. The first is a generous one, and the
+# second is high because the linear router knows nothing of the rows' lengths.
+_NETWORK_GAIN, _NETWORK_GAIN_ON_PRODUCTS = 0.15, 0.7
+_FEWEST_EXPECTED = 250_000  # queries of an index, over its life
+_TORCH_IMPORT, _STEP, _TRAINING = 2e9, 1e6, 0.03  # the last is for each multiplication
 _GPU_VALUE = 5e-6  # for each value scanned: an estimate, at 40% of an H100's nominal rate
 _GPU_CHEAP = 2000  # under this a router saves a GPU less than its check costs
 
@@ -108,6 +114,23 @@ class Planner:
             probes = self.cells / 4 if hopeful else self.cells
         cheap = _CHEAP if self.rows < _MANY_ROWS else _CHEAP_FOR_MANY
         return recall < 1 and costs.exact > max(cheap, 1.3 * self._probing(0.8 * probes, k))
+
+    def network_pays(self, costs: Costs, routed: float) -> bool:
+        """Predict whether a network would save its index's jobs more than it costs to train.
+
+        `routed` is the cost of a query under the linear router. An index can expect about as many
+        queries as it has rows.
+        """
+        routed, routing = (
+            min(routed, costs.exact),
+            self.cells * self.projected_width * _MULTIPLICATION,
+        )
+        gain = _NETWORK_GAIN_ON_PRODUCTS if self.metric.is_signed else _NETWORK_GAIN
+        saving = gain * routed + min(routing, routed) * (1 - gated_share(self.cells))
+        steps, multiplications = training_work(self.cells, self.projected_width)
+        training = _TORCH_IMPORT + steps * (_STEP + multiplications * _TRAINING)
+        labels = training_queries(self.cells) * min(3 * routed, costs.exact)
+        return saving * max(self.rows, _FEWEST_EXPECTED) > training + labels
 
     @property
     def gpu_scan(self) -> float:

@@ -39,10 +39,10 @@ def nearest_cells(centroids: np.ndarray, points: np.ndarray, count: int) -> np.n
 def probe_ranks(centroids: np.ndarray, points: np.ndarray, cells: np.ndarray) -> np.ndarray:
     """Return how many probes query i needs to reach `cells[i, j]`; infinity past MOST_PROBES."""
     probes = nearest_cells(centroids, points, min(MOST_PROBES, len(centroids)))
-    ranks = np.full(cells.shape, np.inf)
-    for column, wanted in enumerate(cells.T):
-        queries, positions = np.nonzero(probes == wanted[:, None])
-        ranks[queries, column] = positions + 1
+    ranks = np.empty(cells.shape)
+    for query, (own, wanted) in enumerate(zip(probes, cells, strict=True)):
+        found = own == wanted[:, None]
+        ranks[query] = np.where(found.any(axis=1), found.argmax(axis=1) + 1, np.inf)
     return ranks
 
 

@@ -59,7 +59,7 @@ def _draw_from_slice(
     for positions, count in zip(samples, probes, strict=True):
         chosen = batch[among_kept[positions[kept[positions]]]]
         if count and len(chosen):
-            centroids, points = index.cell_summaries()[0], index.encoder.project(chosen.values)
+            centroids, points = index.cell_shapes().centroids, index.encoder.project(chosen.values)
             chosen = replace(chosen, probes=nearest_cells(centroids, points, count))
         ranges.append(index.write(chosen.arrays))
     return ranges

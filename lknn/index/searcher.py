@@ -17,6 +17,7 @@ from lknn.index.planner import Planner
 from lknn.index.queries import Queries, QueryBatch, RangeQueries, SearchParams, Thresholds
 from lknn.index.ranges import Range
 from lknn.index.shard import SearchResult
+from lknn.learned.linear import CellShapes
 from lknn.learned.router import Router
 from lknn.tasks import T, Task
 
@@ -29,8 +30,8 @@ class IndexView(ABC):
     partition_cells: np.ndarray  # each partition's first cell, and then the number of cells
 
     @abstractmethod
-    def cell_summaries(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return every cell's centroid, and every cell's number of rows."""
+    def cell_shapes(self) -> CellShapes:
+        """Return every cell's centroid, size and spread."""
 
     @abstractmethod
     def read(self, ranges: Sequence[Range], names: Sequence[str]) -> dict[str, np.ndarray]:

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,6 +21,7 @@ from lknn.limits import MAX_RADIUS_NEIGHBORS
 from lknn.metrics import Metric
 from lknn.preprocessing.projection import Projection
 from lknn.tasks import T
+from lknn.threads import allowed_threads, map_in_threads
 
 if TYPE_CHECKING:
     from lknn.gpu.scanner import Scanner
@@ -77,7 +77,6 @@ class Shard:
         params: SearchParams,
         router: Router | None = None,
         columns: Sequence[str] = (),
-        threads: int = 1,
     ) -> SearchResult:
         """Find a batch's neighbours, and fetch those of the `columns` that the rows have.
 
@@ -93,7 +92,7 @@ class Shard:
             values = values.astype(np.float64 if wide else np.float32, copy=False)
         logits = np.full(len(batch), params.logit) if logits is None else logits
         search = self._search_on_gpu if params.on_gpu else self._search_on_cpus
-        found, work = search(replace(batch, values=values, logits=logits), params, router, threads)
+        found, work = search(replace(batch, values=values, logits=logits), params, router)
         if batch.row_ids is not None:
             found = found.without(batch.row_ids, k)
         fetched = {n: c[found.positions] for n, c in self.cells.payload.items() if n in columns}
@@ -102,7 +101,7 @@ class Shard:
         return SearchResult(found, fetched, work)
 
     def _search_on_gpu(
-        self, batch: QueryBatch, params: SearchParams, router: Router | None, threads: int
+        self, batch: QueryBatch, params: SearchParams, router: Router | None
     ) -> _Found:
         """Search on the GPU, and then on CPUs for the queries that it could not settle."""
         from lknn.gpu.scanner import GpuSearch
@@ -113,28 +112,27 @@ class Shard:
         search = GpuSearch(batch.values, params.k, router_used, batch.logits, batch.probes)
         answers, left, work = self.prepared(_make_scanner).search(search)
         if len(left):
-            found = self._search_on_cpus(batch[left], params, router, threads)[0]
+            found = self._search_on_cpus(batch[left], params, router)[0]
             answers.row_ids[left], work[LEFT_TO_CPU] = NO_ROW, len(left)
             for array, settled in zip(answers.arrays[:3], found[1:], strict=True):
                 array[left[found.query_ids], found.ranks] = settled
         return topk.from_lists(*answers.arrays[:3]), work
 
     def _search_on_cpus(
-        self, batch: QueryBatch, params: SearchParams, router: Router | None, threads: int
+        self, batch: QueryBatch, params: SearchParams, router: Router | None
     ) -> _Found:
         """Cut a batch into pieces that suit the engine, and share them among the threads."""
+        engine, threads = ENGINES[params.engine], allowed_threads.get()
+        engine.prepare(self)  # Done here, this can use all the threads too.
         query_bytes = 4 * batch.values.shape[1] + 24 * (params.k or 1) + 64
-        most = ENGINES[params.engine].queries_at_once(query_bytes, len(self.span))
-        parts = max(-(-len(batch) // most), min(threads, -(-len(batch) // 256)), 1)
+        parts = -(-len(batch) // engine.queries_at_once(query_bytes, len(self.span)))
+        parts = max(parts, min(-(-parts // threads) * threads, -(-len(batch) // 256)), 1)
         edges = np.arange(parts + 1) * len(batch) // parts
 
         def answer(part: int) -> _Found:
             return self._answer(batch[edges[part] : edges[part + 1]], params, router)
 
-        if threads > 1:
-            with ThreadPoolExecutor(threads) as pool:
-                return _joined(pool.map(answer, range(parts)))
-        return _joined(map(answer, range(parts)))
+        return _joined(map_in_threads(answer, range(parts)))
 
     def _answer(self, batch: QueryBatch, params: SearchParams, router: Router | None) -> _Found:
         """Run the engine on one piece of a batch.

@@ -7,12 +7,14 @@ import numpy as np
 from lknn.index.planner import TRIAL_QUERIES, Costs
 from lknn.index.probing import probe_ranks
 from lknn.index.queries import SearchParams
+from lknn.index.ranges import Range
 from lknn.index.sampling import disjoint_samples, draw
 from lknn.index.searcher import SearchedBlock, Searcher, SearchTask
+from lknn.learned.calibration import calibration_neighbors, check_size
 from lknn.learned.schedule import label_neighbors
 from lknn.tasks import Task
 
-_SURVEY_QUERIES = 1024
+_SURVEY_QUERIES = (1024, 4000)  # the fewest and the most
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,14 @@ class Survey:
 
 def survey(
     searcher: Searcher, k: int, recall: float, seed: int, only_costs: bool = False
-) -> Survey:
+) -> tuple[Survey, tuple[Range, ...]]:
     """Count the exact engines' work on a sample of the rows, each left out of its own search.
 
-    Unless `only_costs` is set, also search a larger sample to see what a router could save.
+    Unless `only_costs` is set, also search a larger sample to see what a router could save. That
+    one's `points` and neighbours' `cells` are kept, and their ranges returned, to calibrate on.
     """
-    planner, sizes = searcher.planner, (TRIAL_QUERIES, 0 if only_costs else _SURVEY_QUERIES)
+    size = int(np.clip(check_size(recall) if recall < 1 else 0, *_SURVEY_QUERIES))
+    planner, sizes = searcher.planner, (TRIAL_QUERIES, 0 if only_costs else size)
     samples = [disjoint_samples(planner.rows, [size], seed, 1)[0] for size in sizes]
     trial, surveyed = draw(searcher, searcher.rows, samples)
     engines = planner.trial_engines
@@ -41,25 +45,30 @@ def survey(
     work = [np.sum(blocks, axis=0) / len(trial) for blocks in searcher.search_all(tasks)]
     costs = planner.costs(dict(zip(engines, work, strict=True)), k)
     if only_costs or planner.rows == 1:
-        return Survey(costs)
+        return Survey(costs), ()
 
-    params = SearchParams(costs.engine, label_neighbors(k, planner.rows, planner.cells))
+    params = SearchParams(costs.engine, calibration_neighbors(k, planner.rows))
     blocks = searcher.search(SearchTask(surveyed, params, Task(_look), ("cells",)))
-    nearest, ranks = map(np.concatenate, zip(*blocks, strict=True))
+    kept, *measured = zip(*blocks, strict=True)
+    nearest, ranks = map(np.concatenate, measured)
+    ranks = ranks[:, : max(label_neighbors(k, planner.rows, planner.cells), 1)]
     probes = planner.label_probes(costs, ranks, gpu=searcher.searches_on_gpu)
     label_recall = float((ranks <= probes).mean()) if probes else 1.0
     far = None if planner.metric.is_signed else float(np.quantile(nearest, 0.99))
-    return Survey(costs, far, planner.router_pays(costs, ranks, recall, k), probes, label_recall)
+    return Survey(
+        costs, far, planner.router_pays(costs, ranks, recall, k), probes, label_recall
+    ), kept
 
 
 def _count_work(block: SearchedBlock) -> np.ndarray:
     return block.result.work
 
 
-def _look(block: SearchedBlock) -> tuple[np.ndarray, np.ndarray]:
-    """Return each query's nearest distance, and how many probes each of its neighbours needs."""
-    ranks = probe_ranks(block.index.cell_summaries()[0], block.points(), block.table("cells"))
+def _look(block: SearchedBlock) -> tuple[Range, np.ndarray, np.ndarray]:
+    """Keep the labels, and measure each query's nearest distance and its neighbours' probes."""
+    points, cells = block.points(), block.table("cells")
+    ranks = probe_ranks(block.index.cell_shapes().centroids, points, cells)
     # A row's exact copy says nothing of how far new rows will lie, so zeros are skipped.
     distances = block.table("distances")
     nearest = distances[np.arange(len(distances)), (distances > 0).argmax(axis=1)]
-    return nearest, ranks.astype(np.float32)
+    return block.index.write({"points": points, "cells": cells}), nearest, ranks.astype(np.float32)

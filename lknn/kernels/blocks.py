@@ -13,7 +13,7 @@ from numba import types
 
 from lknn.kernels.distances import INNER_PRODUCT, Rows
 from lknn.kernels.jit import aligned_zeros, inlined, kernel
-from lknn.kernels.simd import F32, LANES, Array, Code, Value, Variable, vectorized
+from lknn.kernels.simd import F32, F64, I8, I32, LANES, Array, Code, Value, Variable, vectorized
 from lknn.kernels.tiles import (
     DOT,
     EQUAL_WORDS,
@@ -24,6 +24,7 @@ from lknn.kernels.tiles import (
     STEP,
     SUM,
 )
+from lknn.threads import chunks, map_in_threads
 
 if TYPE_CHECKING:
     from lknn.metrics import Metric
@@ -36,6 +37,7 @@ _FARTHEST_EXPONENT, _TYPICAL_EXPONENT, _CLAMP = 40, 5, 2.0**50
 # An inner product allows no clamping, but it needs no float32 squares, so it can use more range.
 _FARTHEST_FOR_PRODUCTS = 100
 _STRAY = 4096  # a row so many times farther out than a typical one has no say in its cell's centre
+_VALUES_AT_ONCE = 1 << 22
 UNDERFLOW = 1e-15
 _CROWDED_ROWS = 8192  # only a pile of copies, which no centroid can part, makes a cell so large
 
@@ -95,7 +97,10 @@ def quantize_rows(stored: Rows, metric: "Metric") -> QuantizedBlocks:
     origin, extents = np.median(vectors[some] * factors[some, None], axis=0), np.empty(len(rows))
     if by_product := metric.code == INNER_PRODUCT:  # It needs the rows' own origin and lengths.
         origin[:], factors[:] = 0, 1
-    _extents(vectors, factors, origin, extents)
+    map_in_threads(
+        lambda part: _extents(vectors[part], factors[part], origin, extents[part], _scratch(width)),
+        chunks(len(rows), _VALUES_AT_ONCE // width),
+    )
     away = extents[some][extents[some] > 0]
     typical = np.quantile(away, 0.5, method="lower") if len(away) else extents.max()
     farthest, usual = math.frexp(extents.max())[1], math.frexp(typical)[1]
@@ -105,8 +110,13 @@ def quantize_rows(stored: Rows, metric: "Metric") -> QuantizedBlocks:
     if by_product:
         scale = math.ldexp(1, min(_FARTHEST_FOR_PRODUCTS - farthest, 900))
         blocks = blocks._replace(scale=scale, clamp=math.inf)
-    scratch = np.zeros((2, width))
-    _quantize(vectors, factors, stray, cell_starts, metric.tile_kind, metric.p, blocks, scratch)
+
+    def quantize(cells: slice) -> None:
+        scratch, packed = _scratch(width), np.zeros(padded(width) // 4, np.int32)
+        given = vectors, factors, stray, cell_starts, metric.tile_kind, metric.p
+        _quantize(*given, cells.start, cells.stop, blocks, scratch, packed)
+
+    map_in_threads(quantize, chunks(len(sizes), _VALUES_AT_ONCE * len(sizes) // rows.size))
     if by_product:  # A row's squared length has no part in it, and empty lanes are never near.
         terms[:, SIZE] = np.where(terms[:, STEP] > 0, 0, np.inf)
     return blocks
@@ -185,14 +195,25 @@ def _rounding(points: np.ndarray, moved: np.ndarray) -> None:
         moved[query] = _summed_size(points, query) * 2.0**-22 + UNDERFLOW
 
 
+def _scratch(width: int) -> np.ndarray:
+    """Allocate room for a residual and a mean. The padding stays zero."""
+    return aligned_zeros((2, padded(width)), np.float64)
+
+
 @kernel
-def _extents(vectors: np.ndarray, factors: np.ndarray, origin: np.ndarray, out: np.ndarray) -> None:
+def _extents(
+    vectors: np.ndarray,
+    factors: np.ndarray,
+    origin: np.ndarray,
+    out: np.ndarray,
+    scratch: np.ndarray,
+) -> None:
     """Write to `out` how far each row lies from the origin, along its farthest column."""
     for row in range(len(vectors)):
-        largest = 0.0
+        factor = factors[row]
         for column in range(len(origin)):
-            largest = max(largest, abs(vectors[row, column] * factors[row] - origin[column]))
-        out[row] = largest
+            scratch[0, column] = vectors[row, column] * factor - origin[column]
+        out[row] = _norms(scratch)[0]
 
 
 @inlined
@@ -223,12 +244,15 @@ def _quantize(
     cell_starts: np.ndarray,
     tile_kind: int,
     p: float,
+    first_cell: int,
+    last_cell: int,
     out: QuantizedBlocks,
     scratch: np.ndarray,
+    packed: np.ndarray,
 ) -> None:
-    """Fill in each cell's centre, blocks, radius and error. `scratch` is (2, width)."""
-    width, mean, residual = vectors.shape[1], scratch[0], scratch[1]
-    for cell in range(len(cell_starts) - 1):
+    """Fill in the centre, blocks, radius and error of each of some cells."""
+    width, residual, mean = vectors.shape[1], scratch[0], scratch[1]
+    for cell in range(first_cell, last_cell):
         start, stop = cell_starts[cell], cell_starts[cell + 1]
         if out.starts[cell] == out.starts[cell + 1]:
             continue
@@ -236,18 +260,20 @@ def _quantize(
         for row in range(start, stop):
             usual += not stray[row]
         for row in range(start, stop):
+            factor = factors[row]
             for column in range(0 if usual and stray[row] else width):
-                mean[column] += _clamped(vectors[row, column] * factors[row], column, out)
+                mean[column] += _clamped(vectors[row, column] * factor, column, out)
         for column in range(width):
             out.centres[cell, column] = mean[column] / (usual or stop - start)
         # An infinite size makes the dot tile rule out the lanes past the cell's end.
         out.terms[out.starts[cell + 1] - 1, SIZE, :] = np.inf
         for row in range(start, stop):
+            factor = factors[row]
             for column in range(width):
-                point = _clamped(vectors[row, column] * factors[row], column, out)
+                point = _clamped(vectors[row, column] * factor, column, out)
                 residual[column] = point - out.centres[cell, column]
             block, lane = out.starts[cell] + (row - start) // LANES, (row - start) % LANES
-            _quantize_row(residual, tile_kind, p, out, cell, block, lane)
+            _quantize_row(scratch, packed, tile_kind, p, out, cell, block, lane)
         # The second term covers float32 rounding in `query - centre` and in decoding.
         rounding = ROW_LEVELS * width ** (1 / p) * 2.0**-21
         out.errors[cell] = out.errors[cell] * (1 + out.margin) + rounding
@@ -255,7 +281,8 @@ def _quantize(
 
 @inlined
 def _quantize_row(
-    residual: np.ndarray,
+    scratch: np.ndarray,
+    packed: np.ndarray,
     tile_kind: int,
     p: float,
     out: QuantizedBlocks,
@@ -264,26 +291,47 @@ def _quantize_row(
     lane: int,
 ) -> None:
     """Write one residual to its lane, and widen the cell's radius and error to cover it."""
-    largest = summed = squared = 0.0
-    for value in residual:
-        largest, summed, squared = max(largest, abs(value)), summed + abs(value), squared + value**2
+    largest, summed, squared = _norms(scratch)
     radius = math.sqrt(squared) if tile_kind == DOT else summed if tile_kind == SUM else largest
     out.radii[cell] = max(out.radii[cell], radius * (1 + out.margin))
 
     step = np.float64(np.float32(max(largest, 1e-20) / ROW_LEVELS))
-    inverse, total, size, summed_error, squared_error = 1 / step, 0, 0, 0.0, 0.0
-    for column in range(len(residual)):
-        level = int(np.rint(residual[column] * inverse))
-        error = abs(residual[column] * inverse - level)
-        summed_error, squared_error = summed_error + error, squared_error + error**2
-        total, size = total + level, size + level**2
-        out.words[block, column // 4, lane] |= (level & 255) << 8 * (column % 4)
-    out.words[block, -1, lane] = -QUERY_ZERO * total  # cancels the queries' unsigned offset
+    total, size, summed_error, squared_error = _round(scratch, 1 / step, packed)
+    for word in range(out.words.shape[1] - 1):
+        out.words[block, word, lane] = packed[word]
+    out.words[block, -1, lane] = -QUERY_ZERO * int(total)  # cancels the queries' unsigned offset
     out.terms[block, STEP, lane] = step
     # No error exceeds sqrt(width) steps, and `set_bound` needs its square taken off the size.
-    out.terms[block, SIZE, lane] = step**2 * (size * (1 - out.margin) - len(residual))
+    out.terms[block, SIZE, lane] = step**2 * (size * (1 - out.margin) - len(out.origin))
     error = math.sqrt(squared_error) if tile_kind == DOT else 0.5 * (2 * summed_error) ** (1 / p)
     out.errors[cell] = max(out.errors[cell], error)
+
+
+@vectorized(types.UniTuple(types.float64, 3))
+def _norms(code: Code, scratch: Array) -> tuple[Value, ...]:
+    """Return the largest size, the sum of sizes and the sum of squares of the first row."""
+    largest, summed, squared = (Variable(code.constant(0, F64, POINT_LANES)) for _ in range(3))
+    with code.loop(0, scratch.shape[1], POINT_LANES) as column:
+        size = abs(scratch.load((0, column), POINT_LANES))
+        largest.value, summed.value = largest.value.maximum(size), summed.value + size
+        squared.value = size.times_plus(size, squared.value)
+    return largest.value.fold(Value.maximum), summed.value.total(), squared.value.total()
+
+
+@vectorized(types.UniTuple(types.float64, 4))
+def _round(code: Code, scratch: Array, inverse: Value, packed: Array) -> tuple[Value, ...]:
+    """Round the first row's values, in steps of 1 / `inverse`, to the bytes of `packed`.
+
+    Returns the bytes' sum and sum of squares, and the same for the sizes of the rounding errors.
+    """
+    sums = [Variable(code.constant(0, F64, POINT_LANES)) for _ in range(4)]
+    with code.loop(0, scratch.shape[1], POINT_LANES) as column:
+        exact = scratch.load((0, column), POINT_LANES) * inverse
+        level = exact.call("llvm.rint")
+        packed[column >> 2], error = level.to(I32).to(I8), abs(exact - level)
+        for total, term in zip(sums, (level, level * level, error, error * error), strict=True):
+            total.value = total.value + term
+    return tuple(total.value.total() for total in sums)
 
 
 @vectorized(types.float32)

@@ -11,6 +11,9 @@ import numpy as np
 from lknn.kernels.blocks import padded
 from lknn.kernels.jit import aligned_zeros, inlined, kernel, plain
 from lknn.kernels.simd import DEPTH, F32, I32, LANES, Array, Code, Value, Variable, vectorized
+from lknn.threads import chunks, map_in_threads
+
+_PRODUCTS_AT_ONCE = 1 << 28
 
 
 @vectorized()
@@ -200,9 +203,11 @@ def choose(
 
 def nearest_centroid(points: np.ndarray, centroids: np.ndarray) -> np.ndarray:
     """Return the index of each point's nearest centroid, by float32 Euclidean distance."""
-    biases = -0.5 * (centroids**2).sum(axis=1)
+    points, biases = plain(points, np.float32), -0.5 * (centroids**2).sum(axis=1)
     head = Head(centroids, biases, biases, np.zeros(len(centroids)))
-    return choose(points, np.arange(len(points)), head, None).best
+    parts = chunks(len(points), padded(_PRODUCTS_AT_ONCE // centroids.size + 1, LANES))
+    found = map_in_threads(lambda some: choose(points, np.r_[some], head, None).best, parts)
+    return np.concatenate([np.zeros(0, np.int32), *found])
 
 
 def visits_of(cells: int, queries: int, visitors: np.ndarray, visited: np.ndarray) -> np.ndarray:

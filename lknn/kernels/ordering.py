@@ -5,10 +5,13 @@ import numpy as np
 from lknn.kernels.dense import nearest_centroid
 from lknn.kernels.jit import inlined, kernel, plain
 from lknn.kernels.kdtree import MAX_DEPTH
+from lknn.kernels.simd import prefetch_row
+from lknn.threads import chunks, map_in_threads
 
 _AXIS_SAMPLE = 48
-_LLOYD_STEPS = 10
-_ROWS_PER_CENTROID = 96  # early Lloyd steps look at no more
+_LLOYD_SAMPLES = (24, 24, 32, 48, 64, 128)  # the rows for each cell that each step looks at
+_LEAST_SAMPLE = 8192
+_SUMMED_ROWS = 1 << 15
 
 
 def split_into_cells(points: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
@@ -26,32 +29,47 @@ def order_within_cells(
     _split(points, order, np.arange(len(points) + 1), spans, leaf, *_scratch(points))
 
 
-def refine_cells(
-    points: np.ndarray, order: np.ndarray, cell_starts: np.ndarray, rng: np.random.Generator
+def cluster(
+    points: np.ndarray, cells: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Run Lloyd's k-means from the given cells, and return the new order and cell starts.
+    """Find cells by k-means, starting from a kd-tree's. Return the points' order and cell starts.
 
-    Cells that end up empty are dropped.
+    Lloyd's steps look at growing samples, since the early ones need only a rough direction. Cells
+    that end up empty are dropped.
     """
-    cells = len(cell_starts) - 1
-    centroids = cell_centroids(points, order, cell_starts)
-    sample = min(len(points), cells * _ROWS_PER_CENTROID)
-    for step in range(_LLOYD_STEPS):
-        some = points
-        if step < _LLOYD_STEPS - 2 and sample < len(points):
-            some = points[np.sort(rng.choice(len(points), sample, replace=False))]
+    shuffled, centroids = rng.permutation(len(points)), None
+    for rows_per_cell in _LLOYD_SAMPLES:
+        size = max(cells * rows_per_cell, _LEAST_SAMPLE)
+        some = points[np.sort(shuffled[:size])] if size < len(points) else points
+        shuffled = np.roll(shuffled, -size)
+        if centroids is None:
+            centroids = cell_moments(some, *split_into_cells(some, cells))[0]
         members, starts = _group(nearest_centroid(some, centroids), cells)
         held = np.diff(starts) > 0
-        centroids[held] = cell_centroids(some, members, starts)[held]
+        centroids[held] = cell_moments(some, members, starts)[0][held]
+    assert centroids is not None
     order, starts = _group(nearest_centroid(points, centroids), cells)
     return order, np.unique(starts)
 
 
-def cell_centroids(points: np.ndarray, order: np.ndarray, cell_starts: np.ndarray) -> np.ndarray:
-    """Return each cell's mean as float32. An empty cell gets zeros."""
-    sums = np.zeros((len(cell_starts) - 1, points.shape[1]))
-    _sum_cells(points, order, cell_starts, sums)
-    return (sums / np.maximum(np.diff(cell_starts), 1)[:, None]).astype(np.float32)
+def cell_moments(
+    points: np.ndarray, order: np.ndarray, cell_starts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each cell's mean, and its points' mean squared distance from that, as float32.
+
+    An empty cell gets zeros.
+    """
+    sizes = np.maximum(np.diff(cell_starts), 1)
+    sums, squares = np.zeros((2, len(sizes), points.shape[1]))
+    map_in_threads(
+        lambda some: _sum_cells(
+            points, order, cell_starts[some.start :], sums[some], squares[some]
+        ),
+        chunks(len(sizes), _SUMMED_ROWS * len(sizes) // max(len(order), 1) + 1),
+    )
+    means = sums / sizes[:, None]
+    spreads = np.maximum(squares.sum(axis=1) / sizes - (means**2).sum(axis=1), 0)
+    return means.astype(np.float32), spreads.astype(np.float32)
 
 
 def _group(cell_of: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
@@ -68,11 +86,17 @@ def _scratch(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 @kernel
-def _sum_cells(points: np.ndarray, order: np.ndarray, starts: np.ndarray, sums: np.ndarray) -> None:
+def _sum_cells(
+    points: np.ndarray, order: np.ndarray, starts: np.ndarray, sums: np.ndarray, squares: np.ndarray
+) -> None:
     for cell in range(len(sums)):
-        for row in order[starts[cell] : starts[cell + 1]]:
+        for at in range(starts[cell], starts[cell + 1]):
+            row = order[at]
+            prefetch_row(points, order[min(at + 4, len(order) - 1)])
             for column in range(points.shape[1]):
-                sums[cell, column] += points[row, column]
+                value = np.float64(points[row, column])
+                sums[cell, column] += value
+                squares[cell, column] += value * value
 
 
 @kernel

@@ -67,7 +67,7 @@ class Router:
     """A router chooses the cells that each query probes, from the query's projected point."""
 
     hidden: tuple[Layer, ...]
-    code: Layer
+    code: Layer | None  # None, with no hidden layers either, where the inputs are the code
     gates: Layer | None  # None for a single group
     cell_weights: np.ndarray  # (cells, code width)
     cell_biases: np.ndarray
@@ -160,14 +160,16 @@ class Router:
     @property
     def multiplications(self) -> int:
         """Count the multiplications that it takes to route a query that enters one group."""
-        layers = [*self.hidden, self.code, *([self.gates] if self.gates else [])]
+        layers = filter(None, [*self.hidden, self.code, self.gates])
         head = self.cell_weights.size // (len(self.group_starts) - 1)
         return head + sum(layer.weights.size for layer in layers)
 
     def _encode(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each query's code, and the logarithms of its gates."""
-        codes = np.empty((len(points), len(self.code.biases)), np.float32)
         gates = np.zeros((len(points), len(self.group_starts) - 1), np.float32)
+        if self.code is None:
+            return network_inputs(points), gates
+        codes = np.empty((len(points), len(self.code.biases)), np.float32)
         for start in range(0, len(points), _CHUNK):
             chunk = slice(start, start + _CHUNK)
             hidden = inputs = network_inputs(points[chunk])

@@ -7,6 +7,7 @@ import numpy as np
 
 from lknn.config import Training
 from lknn.kernels.blocks import padded
+from lknn.learned.router import Router
 
 _GROUP_CELLS = 4096
 _QUERIES_PER_CELL = 48
@@ -24,8 +25,7 @@ class TrainingSet:
 
     inputs: np.ndarray  # from `network_inputs`
     labels: np.ndarray
-    centroids: np.ndarray
-    cell_sizes: np.ndarray
+    start: Router  # the linear one, from which training begins
     group_starts: np.ndarray
 
 
@@ -75,6 +75,18 @@ def make_schedule(examples: TrainingSet, asked: Training) -> Schedule:
         padded(examples.inputs.shape[1], 8) + 8,
         asked.train_steps or max(_FEWEST_STEPS, passes * len(examples.inputs) // _BATCH),
     )
+
+
+def training_work(cells: int, width: int) -> tuple[int, float]:
+    """Estimate the steps of a default training, and the multiplications in each."""
+    gated = cells > _GROUP_CELLS
+    steps = max(_FEWEST_STEPS, _PASSES * (1 + gated) * training_queries(cells) // _BATCH)
+    return steps, 3 * _BATCH * (min(cells, _GROUP_CELLS) + 3 * width) * (width + 32)
+
+
+def gated_share(cells: int) -> float:
+    """Estimate the share of the cells that a network still scores for a query, given its gates."""
+    return min(2 * _GROUP_CELLS / cells, 1)
 
 
 def training_bytes(cells: int, width: int) -> int:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lknn.errors import LknnError
+from lknn.learned.linear import rank_shares
 from lknn.learned.router import Layer, Router, network_inputs
 from lknn.learned.schedule import Schedule, TrainingSet
 
@@ -57,10 +58,9 @@ def train(
 
 def rehearse(device: str = "cuda") -> None:
     """Train a tiny router for a few steps of every kind, which raises if the device cannot."""
-    points = np.eye(4, dtype=np.float32)
-    examples = TrainingSet(
-        network_inputs(points), np.arange(4)[:, None], points, np.full(4, 2), np.array([0, 2, 4])
-    )
+    inputs = network_inputs(np.eye(4, dtype=np.float32))
+    start = Router((), None, None, inputs, np.zeros(4), np.full(4, 2), np.array([0, 4]))
+    examples = TrainingSet(inputs, np.arange(4)[:, None], start, np.array([0, 2, 4]))
     router = train(examples, Schedule(layers=1, width=8, code_width=8, steps=12), 0, device)
     np.asarray_chkfinite(router.cell_weights)
 
@@ -104,13 +104,10 @@ class _Trainer:
         members = [torch.nonzero((self.groups == g).any(dim=1))[:, 0] for g in range(len(counts))]
         self.members = torch.cat(members)  # for each group, the queries with a neighbour there
         self.member_starts = np.cumsum([0, *map(len, members)])
-        # Far neighbours smooth the label, but the near ones are those that a search must find.
-        neighbors = examples.labels.shape[1]
-        shares = 1 / (np.arange(neighbors, dtype=np.float32) + neighbors / 6)
-        self.rank_shares = self._tensor(shares / shares.sum())
+        self.rank_shares = self._tensor(rank_shares(examples.labels.shape[1]))
 
         self.network = _Network(examples.inputs.shape[1], counts.tolist(), schedule)
-        self._start_from_centroids(max(members, key=len))
+        self._initialise(max(members, key=len))
         self.network.to(device)
         self.rate, on_gpu = torch.zeros((), device=device), device == "cuda"
         self.optimiser = torch.optim.Adam(
@@ -125,23 +122,23 @@ class _Trainer:
         return torch.from_numpy(np.require(array, requirements="W")).to(self.device)
 
     @torch.no_grad()
-    def _start_from_centroids(self, queries: torch.Tensor) -> None:
-        """Initialise the network to route by nearest centroid, which training then improves on."""
+    def _initialise(self, queries: torch.Tensor) -> None:
+        """Initialise the network to route as the linear router does."""
         generator = torch.Generator().manual_seed(self.seed)
         for layer in self.network.modules():
             if isinstance(layer, nn.Linear):
                 layer.weight.normal_(0, layer.in_features**-0.5, generator=generator)
                 layer.bias.zero_()
         inputs, width = self.examples.inputs, self.examples.inputs.shape[1]
-        centroids, biases = self.examples.centroids, np.zeros(self.starts[-1])
-        if self.examples.cell_sizes.max() == 1:
+        weights, biases = self.examples.start.cell_weights, self.examples.start.cell_biases
+        if self.examples.start.cell_sizes.max() == 1:
             # These centroids are the rows themselves: copied in, they would make the network a
             # full scan in disguise. It must learn where the rows are from its queries alone.
-            centroids, biases = _label_means(inputs, self.examples.labels[:, 0], len(centroids))
-        weights = np.column_stack([centroids, -0.5 * (centroids**2).sum(axis=1)])
-        some = queries[:: max(1, len(queries) * len(weights) >> 21)]
-        scores = self.inputs[some] @ self._tensor(weights).T
-        weights *= _fit_sharpness(scores, self._tensor(biases).float(), self.labels[some])
+            centroids, biases = _label_means(inputs, self.examples.labels[:, 0], len(weights))
+            weights = np.column_stack([centroids, -0.5 * (centroids**2).sum(axis=1)])
+            some = queries[:: max(1, len(queries) * len(weights) >> 21)]
+            scores = self.inputs[some] @ self._tensor(weights).T
+            weights *= _fit_sharpness(scores, self._tensor(biases).float(), self.labels[some])
         code = self.network.code.weight
         code[:width] *= 0.1
         code[:, :width] = torch.eye(len(code), width)
@@ -259,7 +256,7 @@ class _Trainer:
             layer(self.network.gates) if len(heads) > 1 else None,
             np.ascontiguousarray(np.vstack([head.weights.T for head in heads])),
             np.concatenate([head.biases for head in heads]),
-            self.examples.cell_sizes.astype(np.int32),
+            self.examples.start.cell_sizes.astype(np.int32),
             self.examples.group_starts,
         )
 

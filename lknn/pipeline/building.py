@@ -1,5 +1,6 @@
 """This module runs `lknn build`, which redoes only the steps whose inputs have changed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 from typing import Any, NamedTuple
@@ -7,10 +8,11 @@ from typing import Any, NamedTuple
 from lknn import paths
 from lknn.config import BuildOptions, Preparation, ReadOptions, Training, TuneOptions, Weights
 from lknn.errors import BelowFloorError, InputError
-from lknn.index.learning import wants_router
-from lknn.index.planner import require_k
-from lknn.index.survey import survey
+from lknn.index.learning import wants_network, wants_router
+from lknn.index.planner import Costs, require_k
+from lknn.index.survey import Survey, survey
 from lknn.io import InputFile, find_files, identity
+from lknn.learned.calibration import Calibration
 from lknn.options import changed_values, narrow
 from lknn.pipeline.info import describe
 from lknn.pipeline.inputs import Inputs, Located, locating, some_locations
@@ -21,10 +23,11 @@ from lknn.runtime.job import Hooks, Job, start_job
 from lknn.search.cluster import DaskSearcher
 from lknn.search.queries import FileQueries
 from lknn.stages.preprocess import choose_scale, require_meaningful
-from lknn.stages.train import require_room
-from lknn.store.codec import fingerprint
+from lknn.stages.train import fit_linear, require_room
+from lknn.store.codec import fingerprint, load
 from lknn.store.disk_format import FORMAT
-from lknn.store.manifest import Defaults, Keys, Manifest, Validation
+from lknn.store.layout import load_router
+from lknn.store.manifest import Defaults, Keys, Learned, Manifest, Validation
 from lknn.store.migrations import keys_in_format_1
 from lknn.store.versions import find_damage, new_version, writing_index
 from lknn.version import VERSION
@@ -160,7 +163,7 @@ def _defaults(options: BuildOptions, k: int, weights: Weights | None) -> Default
 def _store_rows(
     job: Job, training: Located, validation: Sequence[InputFile], keys: Keys, options: BuildOptions
 ) -> Manifest:
-    """Build an index from the training files, as far as the survey. It has no router yet."""
+    """Build an index from the training files, as far as its cells. It has yet to be surveyed."""
     preparation = narrow(options, Preparation)
     schema, ingested, metrics = job.stage("ingest", ingest_training, job, training, options)
     # A missing label column should be found before the build, and not after it.
@@ -177,8 +180,6 @@ def _store_rows(
         defaults, metric = _defaults(options, options.k, options.weights), metrics[0]
     require_k(defaults.k, usable)
     layout = lay_out(job, dataset, usable, schema, metric, options.engine, preparation)
-    searcher = DaskSearcher(job, layout)
-    surveyed = job.stage("survey", survey, searcher, defaults.k, options.recall, options.seed)
     return Manifest(
         version="",
         created="",
@@ -192,7 +193,7 @@ def _store_rows(
         scale=choose_scale(schema, metric, preparation),
         defaults=defaults,
         layout=layout,
-        survey=surveyed,
+        survey=Survey(Costs(math.inf, None)),
         learned=None,
         validation=None,
         stages={},
@@ -210,19 +211,26 @@ def _reuse_rows(job: Job, current: Manifest, keys: Keys, options: BuildOptions) 
     manifest = replace(current, lknn=VERSION, format=FORMAT, keys=keys, defaults=defaults)
     if current.learned and current.keys.router == keys.router:
         return manifest
-    layout = replace(current.layout, router=None)
-    searcher = DaskSearcher(job, layout)
-    surveyed = job.stage("survey", survey, searcher, defaults.k, options.recall, options.seed)
-    return replace(manifest, layout=layout, survey=surveyed, learned=None)
+    return replace(manifest, layout=replace(current.layout, router=None), learned=None)
 
 
 def _add_router(
     job: Job, manifest: Manifest, train_queries: Sequence[InputFile], options: BuildOptions
 ) -> Manifest:
+    """Survey the rows, and give the index the router that the options or the survey call for."""
+    layout, k, recall = manifest.layout, manifest.defaults.k, options.recall
+    searcher = DaskSearcher(job, layout)
+    surveyed, labelled = job.stage("survey", survey, searcher, k, recall, options.seed)
+    manifest, training = replace(manifest, survey=surveyed), narrow(options, Training)
     engine = "learned" if train_queries else options.engine
-    if not wants_router(engine, manifest.survey, manifest.layout.rows):
+    if not wants_router(engine, surveyed, layout.rows):
         return manifest
+    if engine == "auto" and training == Training():  # Whoever shapes the network wants one.
+        router, calibration = job.stage("calibrate", fit_linear, job, layout, labelled)
+        known = load_router(router), load(calibration, Calibration)
+        if not wants_network(searcher, surveyed, *known, k, recall):
+            learned = Learned(calibration, "cpu", training_queries=0)
+            return replace(manifest, layout=replace(layout, router=router), learned=learned)
     given = ingest_whole(job, manifest, train_queries) if train_queries else None
     queries = FileQueries(given.dataset) if given else None
-    training = narrow(options, Training)
-    return learn(job, manifest, manifest.defaults.k, options.seed, training, queries)
+    return learn(job, manifest, k, options.seed, training, queries)

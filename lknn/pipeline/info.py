@@ -30,6 +30,8 @@ def describe(index: str, manifest: Manifest | None = None) -> dict[str, Any]:
             "threshold": to_threshold(logit),
             "scanned_per_query": calibration.work(logit)[0] if to_threshold(logit) else layout.rows,
             "training_queries": learned.training_queries,
+            "network": bool(learned.training_queries),
+            "network_saved": learned.saved,
             "label_recall": manifest.survey.label_recall,
             "device": learned.device,
         }

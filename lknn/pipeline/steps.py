@@ -87,13 +87,14 @@ def learn(
     options: Training,
     queries: FileQueries | None = None,
 ) -> Manifest:
-    """Train and calibrate a router, and return the manifest with it added."""
+    """Train and calibrate a network as the router, and return the manifest with it added."""
     layout, survey = manifest.layout, manifest.survey
     labels = job.stage("labels", find_labels, DaskSearcher(job, layout), survey, k, seed, queries)
     trained = job.stage("train", train, job, layout, labels, options, seed)
     layout = replace(layout, router=trained.router)
-    calibration = job.stage("calibrate", calibrate, job, layout, labels)
-    learned = Learned(calibration, trained.device, count_rows(labels.training))
+    recall = manifest.defaults.recall
+    calibration, saved = job.stage("calibrate", calibrate, job, layout, labels, k, recall)
+    learned = Learned(calibration, trained.device, count_rows(labels.training), saved)
     return replace(manifest, layout=layout, learned=learned)
 
 

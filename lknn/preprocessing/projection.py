@@ -10,11 +10,14 @@ import numpy as np
 from lknn.kernels.blocks import padded, shift_and_scale
 from lknn.kernels.dense import multiply
 from lknn.metrics import Metric
+from lknn.threads import chunks, map_in_threads
 
 _UNROTATED = 16  # so few columns keep their own axes, on which the kd-tree's boxes lie
 _WHOLE = 128  # up to this many columns, none is dropped
 _WIDEST = 256
+_DIRECT = 1024  # up to this many columns, the whole covariance matrix is quicker to decompose
 _VARIANCE_KEPT = 0.87
+_MEDIAN_ROWS = 1024
 CLAMP = 1e6
 _CHUNK_VALUES = 1 << 18
 
@@ -35,13 +38,14 @@ class Projection:
     def points(self, metric: Metric, encoded: np.ndarray) -> np.ndarray:
         """Project encoded rows or queries to (count, width) float32 points."""
         points = np.empty((len(encoded), self.width), np.float32)
-        step = max(64, _CHUNK_VALUES // len(self.origin))
-        for start in range(0, len(encoded), step):
-            chunk = slice(start, start + step)
+
+        def project(chunk: slice) -> None:
             vectors, factors = metric.vectors(encoded[chunk], self.row_width)
             placed = np.empty(vectors.shape, np.float32)
             shift_and_scale(vectors, factors, self.origin, self.scale, CLAMP, placed)
             points[chunk] = placed if self.axes is None else multiply(placed, self.axes)
+
+        map_in_threads(project, chunks(len(encoded), max(256, _CHUNK_VALUES // len(self.origin))))
         return points
 
 
@@ -55,7 +59,7 @@ def fit_projection(metric: Metric, rows: np.ndarray, seed: int) -> Projection:
     sample = rows[rng.choice(len(rows), size, replace=False)]
     vectors, factors = metric.vectors(sample, sample.shape[1])
     spread = vectors * factors[:, None]
-    spread -= (origin := np.median(spread, axis=0))
+    spread -= (origin := np.median(spread[:_MEDIAN_ROWS], axis=0))
     unit = np.abs(spread).max(axis=1)
     unit = np.median(unit[unit > 0]) if unit.any() else 1.0
     spread = np.clip(spread / max(unit, 1e-300), -CLAMP, CLAMP)
@@ -66,17 +70,20 @@ def fit_projection(metric: Metric, rows: np.ndarray, seed: int) -> Projection:
 
 
 def _leading_axes(spread: np.ndarray, typical: float, rng: np.random.Generator) -> np.ndarray:
-    """Find principal axes by subspace iteration, which never forms a wide covariance matrix."""
+    """Find principal axes. Among many columns, subspace iteration narrows them first."""
     lengths = np.linalg.norm(spread, axis=1, keepdims=True)
     spread = (spread / np.maximum(lengths / (4 * typical), 1)).astype(np.float32)
     spread -= spread.mean(axis=0)
     width = spread.shape[1]
-    basis = rng.standard_normal((width, min(width, _WIDEST)), np.float32)
-    for _ in range(3):
-        basis = np.linalg.qr(spread.T @ (spread @ basis))[0]
-    projected = spread @ basis
+    basis = None
+    if width > _DIRECT:
+        basis = rng.standard_normal((width, _WIDEST), np.float32)
+        for _ in range(3):
+            basis = np.linalg.qr(spread.T @ (spread @ basis))[0]
+    projected = spread if basis is None else spread @ basis
     variances, turn = np.linalg.eigh(projected.T @ projected)
-    axes = basis @ turn[:, ::-1]
+    axes = np.ascontiguousarray(turn[:, ::-1][:, :_WIDEST])
+    axes = axes if basis is None else basis @ axes
     if width <= _WHOLE:
         return axes
     enough = np.searchsorted(np.cumsum(variances[::-1]), _VARIANCE_KEPT * (spread**2).sum()) + 1

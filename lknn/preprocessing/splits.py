@@ -6,7 +6,7 @@ import numpy as np
 
 from lknn.kernels.dense import multiply, nearest_centroid
 from lknn.kernels.jit import plain
-from lknn.kernels.ordering import cell_centroids, refine_cells, split_into_cells
+from lknn.kernels.ordering import cell_moments, cluster
 
 _ANCHORS_PER_PARTITION = 256
 _MOST_ANCHORS = 2048
@@ -109,8 +109,7 @@ def _fit_anchors(points: np.ndarray, partitions: int) -> np.ndarray:
     count = min(
         _ANCHORS_PER_PARTITION * partitions, _MOST_ANCHORS, len(points) // _SAMPLE_PER_ANCHOR
     )
-    cells = refine_cells(points, *split_into_cells(points, count), np.random.default_rng(0))
-    return cell_centroids(points, *cells)
+    return cell_moments(points, *cluster(points, count, np.random.default_rng(0)))[0]
 
 
 def _anchored(points: np.ndarray, anchors: np.ndarray | None) -> np.ndarray:

@@ -27,6 +27,7 @@ from lknn.runtime.progress import Progress, log
 from lknn.runtime.workers import Workers
 from lknn.store.codec import fingerprint, from_json, save, to_json
 from lknn.tasks import T, Task
+from lknn.threads import using_threads
 from lknn.version import VERSION
 
 P = ParamSpec("P")
@@ -135,9 +136,11 @@ class Job:
         Tasks that share an affinity need the same data loaded, and so go to the same worker.
         """
         results = self.finished(tasks)
+        # A task may share its loops among its worker's threads, which keeps them all busy.
+        threads = min(self.workers.threads(on_gpu).values())
         calls = {
             position: Call(
-                _run_task, (task, self.record(task)), affinities and affinities[position]
+                _run_task, (task, self.record(task), threads), affinities and affinities[position]
             )
             for position, task in enumerate(tasks)
             if position not in results
@@ -156,9 +159,10 @@ class Job:
         return Dispatch(self.workers, self._stage, calls, on_gpu).run(self.hooks.progress.advance)
 
 
-def _run_task(task: Task[str, T], record: str) -> T:
+def _run_task(task: Task[str, T], record: str, threads: int = 1) -> T:
     """Run a task in a fresh folder, and then write the record that marks it as done."""
-    result = task.run(f"{record.removesuffix('.json')}-{uuid.uuid4().hex[:8]}")
+    with using_threads(threads):
+        result = task.run(f"{record.removesuffix('.json')}-{uuid.uuid4().hex[:8]}")
     paths.write_json(record, to_json(result), durable=False)
     return result
 

@@ -11,10 +11,11 @@ from lknn.index.queries import QueryBatch, SearchParams
 from lknn.index.ranges import Range
 from lknn.index.searcher import IndexView
 from lknn.index.shard import SearchResult
+from lknn.learned.linear import CellShapes
 from lknn.learned.router import Router
 from lknn.runtime import cache
 from lknn.store.groups import read_ranges, write_range
-from lknn.store.layout import Layout, load_cell_summaries, load_encoder, load_router, load_shard
+from lknn.store.layout import Layout, load_cell_shapes, load_encoder, load_router, load_shard
 
 Span = tuple[int, int]  # a shard's first partition, and the one after its last
 
@@ -32,8 +33,8 @@ class StoredView(IndexView):
         """Load the router on first use, since it can be large and most tasks do without it."""
         return load_router(self.layout.router) if self.layout.router else None
 
-    def cell_summaries(self) -> tuple[np.ndarray, np.ndarray]:
-        return load_cell_summaries(self.layout.partitions)
+    def cell_shapes(self) -> CellShapes:
+        return load_cell_shapes(self.layout.partitions)
 
     def read(self, ranges: Sequence[Range], names: Sequence[str]) -> dict[str, np.ndarray]:
         return read_ranges(ranges, names)

@@ -2,6 +2,7 @@
 
 import contextlib
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from lknn.config import Training
 from lknn.errors import DamagedStoreError, InputError
 from lknn.index import learning
 from lknn.index.learning import Labels
+from lknn.index.ranges import Range
 from lknn.learned.schedule import make_schedule, training_bytes
 from lknn.runtime import cache
 from lknn.runtime.job import Job
@@ -49,15 +51,32 @@ def train(job: Job, layout: Layout, labels: Labels, options: Training, seed: int
     return trained
 
 
-def calibrate(job: Job, layout: Layout, labels: Labels) -> str:
-    """Record the threshold that each recall and k needs, and return the record's location."""
-    return job.run([Task(_calibrate, layout, labels)])[0]
+def fit_linear(job: Job, layout: Layout, labelled: Sequence[Range]) -> tuple[str, str]:
+    """Fit and calibrate a router with no network. Return its location and its calibration's."""
+    return job.run([Task(_fit_linear, layout, labelled)])[0]
 
 
-def _calibrate(folder: str, layout: Layout, labels: Labels) -> str:
+def _fit_linear(folder: str, layout: Layout, labelled: Sequence[Range]) -> tuple[str, str]:
+    router = learning.fit_linear(index := StoredView(layout, folder), labelled)
+    calibration = learning.calibrate(index, router, labelled)
+    return save(f"{folder}-router", router), save(folder, calibration)
+
+
+def calibrate(job: Job, layout: Layout, labels: Labels, k: int, recall: float) -> tuple[str, float]:
+    """Record the threshold that each recall and k needs of a network.
+
+    Returns the record's location, and the share of the linear router's scanning that is saved.
+    """
+    return job.run([Task(_calibrate, layout, labels, k, recall)])[0]
+
+
+def _calibrate(
+    folder: str, layout: Layout, labels: Labels, k: int, recall: float
+) -> tuple[str, float]:
     index = StoredView(layout, folder)
     assert index.router is not None
-    return save(folder, learning.calibrate(index, index.router, labels))
+    saved = learning.network_saving(index, index.router, labels, k, recall)
+    return save(folder, learning.calibrate(index, index.router, labels.held_out)), saved
 
 
 def _train(

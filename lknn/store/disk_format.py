@@ -113,6 +113,7 @@ class _Learned(TypedDict):
     calibration: str
     device: str
     training_queries: int
+    saved: float | None
 
 
 class _Validation(TypedDict):
@@ -160,7 +161,7 @@ class _Encoder(TypedDict):
 
 class _Router(TypedDict):
     hidden: list[_Layer]
-    code: _Layer
+    code: _Layer | None
     gates: _Layer | None
     cell_weights: _Array
     cell_biases: _Array

@@ -10,6 +10,7 @@ from lknn.index.cells import Cells
 from lknn.index.encoder import Encoder
 from lknn.index.ranges import ROW_IDS, Range
 from lknn.index.shard import Shard
+from lknn.learned.linear import CellShapes
 from lknn.learned.router import Router
 from lknn.store.codec import load
 from lknn.store.groups import Group, read_ranges, write_group
@@ -66,16 +67,27 @@ def write_partition(location: str, cells: Cells) -> Partition:
     size = sum(array.nbytes for array in cells.arrays.values())
     size += sum(int(np.strings.str_len(column).sum()) for column in texts)
     box = np.array([cells.values.min(axis=0), cells.values.max(axis=0)])
-    summaries = {"cell_starts": cells.starts, "centroids": cells.centroids, "box": box}
+    centroids, _, spreads = cells.shapes
+    summaries = {
+        "cell_starts": cells.starts,
+        "centroids": centroids,
+        "spreads": spreads,
+        "box": box,
+    }
     write_group(location, cells.arrays | summaries)
-    return Partition(location, len(cells.values), len(cells.centroids), size)
+    return Partition(location, len(cells.values), len(centroids), size)
 
 
-def load_cell_summaries(partitions: Sequence[Partition]) -> tuple[np.ndarray, np.ndarray]:
-    """Return every cell's centroid and its number of rows."""
-    groups = [Group(partition.location) for partition in partitions]
-    sizes = np.concatenate([np.diff(group.read("cell_starts")) for group in groups])
-    return np.concatenate([group.read("centroids") for group in groups]), sizes
+def load_cell_shapes(partitions: Sequence[Partition]) -> CellShapes:
+    """Read the centroid, size and spread of every cell of some partitions."""
+
+    def read(group: Group) -> CellShapes:
+        sizes = np.diff(group.read("cell_starts"))
+        # Format 1 has no spreads. If they are all equal, a router makes no use of them.
+        spreads = group.read("spreads") if "spreads" in group.arrays else np.ones(len(sizes))
+        return CellShapes(group.read("centroids"), sizes, spreads)
+
+    return CellShapes.joined([read(Group(partition.location)) for partition in partitions])
 
 
 @functools.lru_cache(maxsize=1)
@@ -87,6 +99,6 @@ def load_boxes(partitions: tuple[Partition, ...]) -> np.ndarray:
 def load_shard(layout: Layout, first: int, last: int) -> Shard:
     """Read partitions `first:last` into memory."""
     arrays = read_ranges(layout.ranges[first:last], ("values", ROW_IDS, *layout.payload))
-    centroids, sizes = load_cell_summaries(layout.partitions[first:last])
+    shapes = load_cell_shapes(layout.partitions[first:last])
     encoder, edges = load_encoder(layout.encoder), layout.partition_cells[first : last + 1].tolist()
-    return Shard(encoder.metric, encoder.projection, Cells.of(arrays, sizes, centroids), edges)
+    return Shard(encoder.metric, encoder.projection, Cells.of(arrays, shapes), edges)

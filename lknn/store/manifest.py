@@ -32,7 +32,8 @@ class Learned:
 
     calibration: str
     device: str
-    training_queries: int
+    training_queries: int  # none for a linear router
+    saved: float | None = None  # the share of a linear router's scanning that its network saves
 
 
 @dataclass(frozen=True)

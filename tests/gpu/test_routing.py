@@ -29,7 +29,7 @@ def index():
 
 def trained(index, groups, steps, device="cpu", **resuming):
     examples = training_set(index, 10)
-    starts = np.arange(groups + 1) * len(examples.cell_sizes) // groups
+    starts = np.arange(groups + 1) * len(examples.start.cell_sizes) // groups
     examples = replace(examples, group_starts=starts)
     schedule = make_schedule(examples, Training(train_steps=steps))
     return training.train(examples, schedule, 0, device, **resuming)

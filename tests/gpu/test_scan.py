@@ -14,6 +14,7 @@ from lknn.index.probing import nearest_cells
 from lknn.index.queries import SearchParams
 from lknn.index.shard import Shard
 from lknn.kernels.topk import LEFT_TO_CPU, ROWS_COMPARED
+from lknn.learned.linear import CellShapes
 from lknn.metrics import make_metric, narrowest_for
 from tests import oracle
 from tests.index.searching import search_shard
@@ -120,14 +121,11 @@ def test_probes_in_part_of_an_index():
     whole, queries = make_shard(clustered(3000, 21, 0)[0]), clustered(16, 21, 1)[0]
     cells = whole.cells
     own = slice(cells.starts[5], cells.starts[15])
-    part = Cells(
-        cells.values[own],
-        cells.row_ids[own],
-        cells.starts[5:16] - own.start,
-        cells.centroids[5:15],
-        {},
+    shapes = CellShapes(*(array[5:15] for array in cells.shapes))
+    part = Cells(cells.values[own], cells.row_ids[own], shapes, {})
+    probes = nearest_cells(
+        cells.shapes.centroids, whole.projection.points(whole.metric, queries), 2
     )
-    probes = nearest_cells(cells.centroids, whole.projection.points(whole.metric, queries), 2)
     shard = Shard(whole.metric, whole.projection, part, [5, 15])
     found, _ = on_both(shard, queries, SearchParams("scan", 3), probes=probes)
     assert set(found.counts) == {0, 3}

@@ -91,7 +91,9 @@ def test_no_threshold_is_exact_search(index, rows):
 
 def in_groups(index, groups):
     examples = training_set(index, 10)
-    return replace(examples, group_starts=np.arange(groups + 1) * len(examples.centroids) // groups)
+    return replace(
+        examples, group_starts=np.arange(groups + 1) * len(examples.start.cell_sizes) // groups
+    )
 
 
 @pytest.mark.parametrize("groups", [1, 4])

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -56,6 +56,10 @@ class Engine(ABC):
     @abstractmethod
     def extra_memory(self, metric: Metric, width: int) -> float:
         """Estimate the size of what it prepares from a shard, as a multiple of the rows' bytes."""
+
+    @abstractmethod
+    def prepare(self, shard: "Shard") -> Any:
+        """Return the engine's own form of a shard's rows, which the shard keeps."""
 
     @abstractmethod
     def queries_at_once(self, query_bytes: int, cells: int) -> int:

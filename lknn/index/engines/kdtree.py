@@ -41,15 +41,18 @@ class KdTree(Engine):
     def extra_memory(self, metric: Metric, width: int) -> float:
         return metric.has_tree and has_own_tree_order(width)
 
+    def prepare(self, shard: "Shard") -> _OrderedTree:
+        return shard.prepared(_prepare)
+
     def queries_at_once(self, query_bytes: int, cells: int) -> int:
         return max(LARGEST_BATCH_BYTES // query_bytes, 1)
 
     def search(self, search: ShardSearch, best: TopK, work: np.ndarray) -> None:
-        rows, tree, _ = search.shard.prepared(_prepare)
+        rows, tree, _ = self.prepare(search.shard)
         search_tree(rows, tree, search.batch.values, best, work)
 
     def located(self, shard: "Shard", found: Neighbors) -> Neighbors:
-        order = shard.prepared(_prepare).positions
+        order = self.prepare(shard).positions
         return found if order is None else found._replace(positions=order[found.positions])
 
     def choose_shards(self, routing: Routing) -> Iterator[np.ndarray]:

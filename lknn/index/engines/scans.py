@@ -31,6 +31,9 @@ class Scan(Engine):
     def extra_memory(self, metric: Metric, width: int) -> float:
         return 1.1 if metric.is_discrete else 0.35
 
+    def prepare(self, shard: "Shard") -> QuantizedBlocks:
+        return shard.prepared(quantize)
+
     def queries_at_once(self, query_bytes: int, cells: int) -> int:
         # Wide queries must still come in numbers that fill the tiles of their cells.
         wanted = max(_BATCH_BYTES // query_bytes, 24 * cells)
@@ -38,7 +41,7 @@ class Scan(Engine):
 
     def search(self, search: ShardSearch, best: TopK, work: np.ndarray) -> None:
         shard, batch = search.shard, search.batch
-        blocks = shard.prepared(quantize)
+        blocks = self.prepare(shard)
         passes = [_best_cell_first(shard.span, choice) for choice in self._choose(search)]
         queries = prepare_queries(batch.values, shard.projection.row_width, shard.metric, blocks)
         # Every group's best cells come first, and then every group's other cells.
@@ -53,7 +56,7 @@ class Scan(Engine):
         if probes is None:
             route = Route(span.start, np.arange(len(batch)), all_visits(len(span), len(batch)))
             points = shard.projection.points(shard.metric, batch.values)
-            return [Choice(route, nearest_centroid(points, shard.cells.centroids))]
+            return [Choice(route, nearest_centroid(points, shard.cells.shapes.centroids))]
         query_ids, ranks = np.nonzero((probes >= span.start) & (probes < span.stop))
         which, firsts, visitors = np.unique(query_ids, return_index=True, return_inverse=True)
         cells = probes[query_ids, ranks] - span.start
