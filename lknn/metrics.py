@@ -12,6 +12,7 @@ import numpy as np
 
 from lknn.errors import InputError
 from lknn.kernels import distances, tiles
+from lknn.kernels.columns import column_ranges
 from lknn.kernels.jit import plain
 
 Narrow = Literal["bits", "bytes", "floats"]
@@ -206,9 +207,11 @@ def narrowest(low: float, high: float, whole: bool, width: int) -> Narrow:
 
 def narrowest_for(rows: np.ndarray) -> Narrow:
     """Say what these training rows can be kept as, with no loss."""
-    low, high = float(rows.min()), float(rows.max())
-    whole = low >= 0 and high <= 255 and bool((rows.astype(np.uint8) == rows).all())
-    return narrowest(low, high, whole, rows.shape[1])
+    for some in (rows[:16], rows):  # A few rows usually settle it.
+        low, high, whole, _ = column_ranges(some)
+        if (kind := narrowest(low.min(), high.max(), bool(whole.all()), rows.shape[1])) == "floats":
+            break
+    return kind
 
 
 def _pack(bits: np.ndarray) -> np.ndarray:

@@ -95,12 +95,14 @@ class NeighborsBase(BaseEstimator):
         return kind((values, row_ids, starts), shape)
 
     def _encode(self, X: Any) -> QueryBatch:
-        """Validate and encode the queries, which with no `X` are the fitted rows in their order."""
+        """Validate and encode the queries, which with no `X` are the fitted rows.
+
+        Those stay in cell order, in which consecutive queries visit the same cells.
+        """
         check_is_fitted(self)
         shard = self._index.shard
         if X is None:
-            order = np.argsort(shard.cells.row_ids)
-            return QueryBatch(shard.cells.values[order], np.arange(len(order)))
+            return QueryBatch(shard.cells.values, shard.cells.row_ids)
         queries = validate_data(self, X, reset=False)
         _require_limits(queries)
         values = self._transform.apply(take_off(queries, self._offsets))
@@ -116,6 +118,8 @@ class NeighborsBase(BaseEstimator):
             request = replace(request, radius=radius * unit * (1 + 1e-12))
         plan = self._index.plan(queries, request, threads, self.device)
         found = self._index.search(queries, plan, threads).neighbors
+        if queries.row_ids is not None:
+            found = found.take(np.argsort(queries.row_ids))
         if unit == 1:
             return found
         found = found._replace(distances=found.distances / unit)

@@ -83,22 +83,23 @@ class Shard:
         The distances are the kernel's, and not yet finished by the metric. A query with a row id is
         left out of its own answer.
         """
-        k, values, logits = params.k, batch.values, batch.logits
+        k, logits = params.k, batch.logits
         if batch.row_ids is not None and k:
             params = replace(params, k=k + 1)
-        if not self.metric.is_packed:
-            # Few pairs of types are used, since each compiles the kernels again.
-            wide = np.float64 in (self.rows.values.dtype, values.dtype)
-            values = values.astype(np.float64 if wide else np.float32, copy=False)
         logits = np.full(len(batch), params.logit) if logits is None else logits
         search = self._search_on_gpu if params.on_gpu else self._search_on_cpus
-        found, work = search(replace(batch, values=values, logits=logits), params, router)
+        found, work = search(replace(batch, logits=logits), params, router)
         if batch.row_ids is not None:
             found = found.without(batch.row_ids, k)
         fetched = {n: c[found.positions] for n, c in self.cells.payload.items() if n in columns}
         if "cells" in columns:
             fetched["cells"] = self.cell_of(found.positions).astype(np.int32)
         return SearchResult(found, fetched, work)
+
+    def _as_compared(self, queries: np.ndarray) -> np.ndarray:
+        """Give queries one of few types, since each pair of types compiles the kernels again."""
+        wide = np.float64 in (self.rows.values.dtype, queries.dtype)
+        return plain(queries, None if self.metric.is_packed else np.float64 if wide else np.float32)
 
     def _search_on_gpu(
         self, batch: QueryBatch, params: SearchParams, router: Router | None
@@ -109,7 +110,9 @@ class Shard:
         assert params.k is not None and batch.logits is not None
         routed = batch.probes is None and (batch.logits > -np.inf).any()
         router_used = router if routed else None
-        search = GpuSearch(batch.values, params.k, router_used, batch.logits, batch.probes)
+        search = GpuSearch(
+            self._as_compared(batch.values), params.k, router_used, batch.logits, batch.probes
+        )
         answers, left, work = self.prepared(_make_scanner).search(search)
         if len(left):
             found = self._search_on_cpus(batch[left], params, router)[0]
@@ -139,7 +142,10 @@ class Shard:
 
         A radius search that finds more rows than it has room for is run again with enough.
         """
-        batch, engine = replace(batch, values=plain(batch.values)), ENGINES[params.engine]
+        batch, engine = (
+            replace(batch, values=self._as_compared(batch.values)),
+            ENGINES[params.engine],
+        )
         radius = self.metric.kernel_radius(params.radius)
         room = 0 if params.k else 32 * len(batch) + 1024
         while True:

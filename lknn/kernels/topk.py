@@ -54,6 +54,13 @@ class Neighbors(NamedTuple):
             starts, self.distances[wanted], self.row_ids[wanted], self.positions[wanted]
         )
 
+    def take(self, query_ids: np.ndarray) -> "Neighbors":
+        """Give the neighbours of these queries, in this order."""
+        counts = self.counts[query_ids]
+        starts = np.r_[0, np.cumsum(counts)]
+        pairs = np.repeat(self.starts[query_ids] - starts[:-1], counts) + np.arange(starts[-1])
+        return Neighbors(starts, self.distances[pairs], self.row_ids[pairs], self.positions[pairs])
+
     def without(self, own_ids: np.ndarray, k: int | None) -> "Neighbors":
         """Leave out each query's own row, by its row id, and keep at most k of the others."""
         others = self.keep(self.row_ids != np.repeat(own_ids, self.counts))

@@ -97,9 +97,8 @@ class Router:
         for (first, which, visits), _ in self.route(points, threshold, at_least):
             own = np.clip(edges - first, 0, len(visits))
             runs = np.flatnonzero(np.diff(own))
-            words = np.bitwise_or.reduceat(visits, own[runs]).astype("<u4")
-            bits = np.unpackbits(words[..., None].view(np.uint8), 2, LANES, "little")
-            masks[np.ix_(runs, which)] |= bits.reshape(len(runs), -1)[:, : len(which)] > 0
+            bits = _as_bits(np.bitwise_or.reduceat(visits, own[runs]))
+            masks[np.ix_(runs, which)] |= bits[:, : len(which)]
         return masks
 
     def _open_groups(
@@ -190,6 +189,12 @@ class Router:
         return Head(self.cell_weights[first:last], biases, ranking, sizes)
 
 
+def _as_bits(visits: np.ndarray) -> np.ndarray:
+    """Unpack a route's visits into a mask with a column for each query, and for any spare lane."""
+    bits = np.unpackbits(visits.astype("<u4")[..., None].view(np.uint8), 2, LANES, "little")
+    return bits.reshape(len(visits), visits.shape[1] * LANES).view(bool)
+
+
 def _scores(codes: np.ndarray, query_ids: np.ndarray, head: Head, cells: np.ndarray) -> np.ndarray:
     """Compute the ranking score of each pair of `query_ids[i]` and `cells[i]`."""
     scores = head.ranking_biases[cells]
@@ -213,13 +218,15 @@ def _route_group(
     """
     visits, best, covered, _ = choose(codes, which, head, limits)
     short = np.flatnonzero(np.maximum(covered, head.sizes[best]) < wanted)
-    step = 0.5
-    if len(short):
-        while len(short):
-            limits[short] = np.minimum(limits[short], 0) - step if step < _GIVE_UP else -np.inf
-            covered = choose(codes, which[short], head, limits[short]).covered
-            short, step = short[(covered < wanted[short]) & (step < _GIVE_UP)], step * 1.5
-        visits = choose(codes, which, head, limits).visits
+    lowered, step = short, 0.5
+    while len(short):
+        limits[short] = np.minimum(limits[short], 0) - step if step < _GIVE_UP else -np.inf
+        covered = choose(codes, which[short], head, limits[short]).covered
+        short, step = short[(covered < wanted[short]) & (step < _GIVE_UP)], step * 1.5
+    for start in range(0, len(lowered), _CHUNK):
+        some = lowered[start : start + _CHUNK]
+        cells, turns = np.nonzero(_as_bits(choose(codes, which[some], head, limits[some]).visits))
+        visits |= visits_of(len(visits), len(which), some[turns], cells)
     at_home = np.flatnonzero(wanted)
     visits |= visits_of(len(visits), len(which), at_home, best[at_home])
     return Choice(Route(first, which, visits), best)

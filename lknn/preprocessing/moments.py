@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lknn.kernels.columns import column_ranges, column_sums
+
 _EPS32, _EPS64 = float(np.finfo(np.float32).eps), float(np.finfo(np.float64).eps)
 _LAST_PLACES, _SUMMED_ROUNDING = 4, 32  # in those units
 
@@ -22,23 +24,15 @@ class ColumnMoments:
 
     @classmethod
     def of(cls, values: np.ndarray) -> "ColumnMoments":
-        values = values.astype(np.float64)
-        absent = np.isnan(values)
-        low = np.fmin.reduce(values, axis=0, initial=np.inf)
-        high = np.fmax.reduce(values, axis=0, initial=-np.inf)
-        whole = ((values == np.rint(values)) | absent).all(axis=0)
-        count = len(values) - absent.sum(axis=0)
+        low, high, whole, count = column_ranges(values)
         single = whole.copy()
         for column in np.flatnonzero(~whole & _within(low, high, _SUMMED_ROUNDING * _EPS32)):
-            single[column] = _were_float32(np.unique(values[~absent[:, column], column]))
+            distinct = np.unique(values[:, column].astype(np.float64))
+            single[column] = _were_float32(distinct[~np.isnan(distinct)])
         # Measuring from the lowest value keeps a constant column's deviations exactly zero.
         base = np.where(count > 0, low, 0)
-        values -= base
-        values[absent] = 0
-        mean = values.sum(axis=0) / np.maximum(count, 1)
-        values -= mean
-        values[absent] = 0
-        squares = np.einsum("ij,ij->j", values, values)
+        mean = column_sums(values, base, np.zeros_like(base))[0] / np.maximum(count, 1)
+        squares = column_sums(values, base, mean)[1]
         return cls(count, base + mean, squares, low, high, whole, single)
 
     @property

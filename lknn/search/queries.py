@@ -1,11 +1,13 @@
 """The rows of users' files become queries, or rows of an index, by passing through its encoder."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lknn.index.encoder import Encoder
 from lknn.index.queries import QueryBatch
+from lknn.index.ranges import ROW_IDS
 from lknn.index.searcher import IndexView, SearchedBlock
 from lknn.store.dataset import Dataset
 
@@ -41,12 +43,31 @@ def dataset_of(block: SearchedBlock) -> Dataset:
 
 def encode_dataset(dataset: Dataset, encoder: Encoder, as_rows: bool = False) -> np.ndarray:
     """Encode a dataset's kept rows as queries, or as an index's own rows."""
-    transform, metric, blocks = encoder.transform, encoder.metric, []
+    transform, metric, count = encoder.transform, encoder.metric, int(dataset.kept().sum())
+    encoded, at = None, 0
     for records in dataset.records(dataset.width + sum(transform.category_counts)):
         categories = records.categories
         if as_rows and not transform.one_hot:
             # A missing category matches none, so each gets a code of its own.
             categories = tuple(np.where(c < 0, -2 - records.row_numbers, c) for c in categories)
         values = transform.apply(records.numbers, categories)
-        blocks.append(metric.encode_rows(values) if as_rows else metric.encode_queries(values))
-    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+        values = metric.encode_rows(values) if as_rows else metric.encode_queries(values)
+        if len(values) == count:
+            return values
+        if encoded is None:
+            encoded = np.empty((count, values.shape[1]), values.dtype)
+        elif not np.can_cast(values.dtype, encoded.dtype):  # Files may differ in precision.
+            encoded[at:] = 0
+            encoded = encoded.astype(values.dtype)
+        encoded[at : at + len(values)], at = values, at + len(values)
+    assert encoded is not None
+    return encoded
+
+
+def stored_arrays(
+    dataset: Dataset, encoder: Encoder, payload: Sequence[str]
+) -> dict[str, np.ndarray]:
+    """Give a dataset's kept rows as an index stores them, with their row ids and payload."""
+    values = encode_dataset(dataset, encoder, as_rows=True)
+    row_ids = dataset.start + np.flatnonzero(dataset.kept())
+    return {"values": values, ROW_IDS: row_ids} | {name: dataset.payload(name) for name in payload}

@@ -1,6 +1,6 @@
 """The partition stage encodes the rows, and shuffles them into partitions that fit a worker."""
 
-import numpy as np
+from collections.abc import Sequence
 
 from lknn.config import Preparation
 from lknn.errors import InputError
@@ -11,7 +11,7 @@ from lknn.preprocessing.splits import Splits
 from lknn.runtime import cache
 from lknn.runtime.budget import Budget
 from lknn.runtime.job import Job
-from lknn.search.queries import encode_dataset
+from lknn.search.queries import stored_arrays
 from lknn.stages.preprocess import Prepared
 from lknn.store.codec import load
 from lknn.store.dataset import Dataset
@@ -19,6 +19,7 @@ from lknn.store.layout import load_encoder
 from lknn.store.shuffle import Spool, bucket_ranges, spool
 from lknn.tasks import Task
 
+_RUN_BYTES, _SHARE_BYTES = 24 << 20, 5 << 20
 _UNEVENNESS = 1.2  # of partitions cut from a sample
 
 
@@ -34,8 +35,11 @@ def partition_sizes(
 
 def partition(
     job: Job, prepared: Prepared, engine: str, options: Preparation
-) -> list[tuple[Range, ...]]:
-    """Shuffle the rows, and return for each partition the ranges that hold its rows."""
+) -> Sequence[tuple[Range, ...] | Dataset]:
+    """Shuffle the rows, and return for each partition the ranges that hold its rows.
+
+    Rows that make just one partition are left where they are, in their dataset.
+    """
     dataset, schema = prepared.dataset, prepared.schema
     encoder, sample = load_encoder(prepared.encoder), prepared.sample
     sizes = sample[0].nbytes, encoder.projection.width, schema.id is not None
@@ -52,8 +56,12 @@ def partition(
             f"{count:,} partitions of {rows:,} rows are more than the limit of "
             f"{MAX_PARTITIONS:,}. Raise --partition-rows or --memory."
         )
+    if count == 1:
+        return [dataset]
     splits = job.keep(partitioning.fit_partitions(encoder, sample, prepared.row_ids, count, engine))
-    runs = dataset.runs(min(fitting * 2 // 3 + 1, max(partitioning.USUAL_ROWS // 4, rows)))
+    # Small runs reuse their memory, but each must give every partition a few chunks' worth.
+    wanted = min(max(_RUN_BYTES, count * _SHARE_BYTES) // sample[0].nbytes, partitioning.USUAL_ROWS)
+    runs = dataset.runs(min(fitting * 2 // 3 + 1, wanted))
     tasks = [Task(_spool_run, run, prepared.encoder, splits, schema.payload) for run in runs]
     return bucket_ranges(job.run(tasks))
 
@@ -64,8 +72,6 @@ def _spool_run(
     """Encode some consecutive rows, and store them sorted by partition."""
     cache.clear()  # An earlier job's index would take this task's memory.
     encoder, splits = load_encoder(stored_encoder), load(stored_splits, Splits)
-    values = encode_dataset(run, encoder, as_rows=True)
-    row_ids = run.start + np.flatnonzero(run.kept())
-    arrays = {"values": values, ROW_IDS: row_ids} | {name: run.payload(name) for name in payload}
-    partition_of = partitioning.assign(encoder, splits, values, row_ids)
+    arrays = stored_arrays(run, encoder, payload)
+    partition_of = partitioning.assign(encoder, splits, arrays["values"], arrays[ROW_IDS])
     return spool(folder, arrays, partition_of, splits.partitions)

@@ -10,6 +10,7 @@ from lknn.index.cells import Cells
 from lknn.index.encoder import Encoder
 from lknn.index.ranges import ROW_IDS, Range
 from lknn.index.shard import Shard
+from lknn.kernels.columns import column_ranges
 from lknn.learned.linear import CellShapes
 from lknn.learned.router import Router
 from lknn.store.codec import load
@@ -66,7 +67,7 @@ def write_partition(location: str, cells: Cells) -> Partition:
     texts = (column for column in cells.payload.values() if column.dtype.kind == "T")
     size = sum(array.nbytes for array in cells.arrays.values())
     size += sum(int(np.strings.str_len(column).sum()) for column in texts)
-    box = np.array([cells.values.min(axis=0), cells.values.max(axis=0)])
+    box = np.array(column_ranges(cells.values)[:2], cells.values.dtype)
     centroids, _, spreads = cells.shapes
     summaries = {
         "cell_starts": cells.starts,

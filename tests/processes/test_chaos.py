@@ -59,8 +59,8 @@ class Chaos:
         if kind == "outage" and not stage:  # the job must have a lock to lose
             wait_until(lambda: paths.exists(f"{self.locked_folder}/lock") or not is_running(job))
         log = ""
+        self.struck[kind, stages[stage]] += is_running(job)
         with contextlib.suppress(psutil.NoSuchProcess), getattr(self, f"_{kind}")(job):
-            self.struck[kind, stages[stage]] += is_running(job) or kind == "driver"
             log = job.stderr.read()
         status = job.wait()
         # A worker's death may stop a job only before its cluster has formed.

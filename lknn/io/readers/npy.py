@@ -21,10 +21,10 @@ def _cut_short(where: str) -> InputError:
 
 def _read(stream: IO[bytes], offset: int, count: int, dtype: np.dtype, where: str) -> np.ndarray:
     stream.seek(offset)
-    data = stream.read(count * dtype.itemsize)
-    if len(data) < count * dtype.itemsize:
+    data = np.empty(count * dtype.itemsize, np.uint8)
+    if stream.readinto(data.data) < len(data):  # type: ignore[attr-defined]
         raise _cut_short(where)
-    return np.frombuffer(data, dtype)
+    return data.view(dtype)
 
 
 class NpyArray:

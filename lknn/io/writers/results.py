@@ -34,7 +34,11 @@ def write_result(location: str, schema: pa.Schema, tables: Iterable[pa.Table]) -
     with paths.write_whole(location) as stream:
         if suffix == "csv":
             return _write_csv(stream, schema, gathered)
-        with pq.ParquetWriter(stream, schema, write_page_checksum=True) as writer:
+        # Row numbers and distances hardly repeat, and trying a dictionary on them doubles the time.
+        repeating = [name for name in schema.names if name not in ("row", "neighbor", "distance")]
+        with pq.ParquetWriter(
+            stream, schema, use_dictionary=repeating, write_page_checksum=True
+        ) as writer:
             for table in gathered:
                 writer.write_table(table)
     return 0

@@ -20,8 +20,11 @@ def rows_in_order(job: Job, manifest: Manifest) -> RangeQueries:
     """Shuffle the rows into buckets of consecutive row ids, and sort each bucket."""
     layout, given = manifest.layout, sum(source.rows for source in manifest.sources)
     size = max(partition.rows for partition in layout.partitions)
-    spools = job.run([Task(_spool_partition, r, size, -(-given // size)) for r in layout.ranges])
-    ranges = job.run([Task(_sort, bucket) for bucket in bucket_ranges(spools)])
+    buckets = [layout.ranges]
+    if len(layout.partitions) > 1:
+        tasks = [Task(_spool_partition, r, size, -(-given // size)) for r in layout.ranges]
+        buckets = bucket_ranges(job.run(tasks))
+    ranges = job.run([Task(_sort, bucket) for bucket in buckets])
     return RangeQueries(tuple(ranges), own_rows=True)
 
 

@@ -1,0 +1,63 @@
+"""These kernels measure each column of some rows, without the copies that NumPy would make."""
+
+import math
+
+import numpy as np
+
+from lknn.kernels.jit import kernel, plain
+from lknn.threads import chunks, map_in_threads
+
+_VALUES_AT_ONCE = 1 << 21
+
+
+def column_ranges(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Give each column's lowest and highest value, whether all are whole, and how many there are.
+
+    NaN counts as no value.
+    """
+
+    def measure(some: slice) -> np.ndarray:
+        found = np.repeat([[np.inf], [-np.inf], [0], [0]], values.shape[1], axis=1)
+        _ranges(_as_floats(values[some]), *found)
+        return found
+
+    parts = chunks(max(len(values), 1), _VALUES_AT_ONCE // max(values.shape[1], 1))
+    lows, highs, fractions, counts = np.stack(map_in_threads(measure, parts), axis=1)
+    return lows.min(0), highs.max(0), ~fractions.any(0), counts.sum(0).astype(np.int64)
+
+
+def column_sums(values: np.ndarray, base: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Sum (value - base) - mean, and its square, down each column, skipping NaN."""
+    sums = np.zeros((2, values.shape[1]))
+    _sums(_as_floats(values), base, mean, *sums)
+    return sums
+
+
+def _as_floats(values: np.ndarray) -> np.ndarray:
+    """Use one of two types that lose nothing, since each further one would be compiled too."""
+    return plain(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64)
+
+
+@kernel
+def _ranges(
+    values: np.ndarray, low: np.ndarray, high: np.ndarray, fractions: np.ndarray, count: np.ndarray
+) -> None:
+    for row in range(len(values)):
+        for column in range(values.shape[1]):
+            value = np.float64(values[row, column])
+            low[column] = value if value < low[column] else low[column]
+            high[column] = value if value > high[column] else high[column]
+            fractions[column] += 1.0 if value > np.floor(value) else 0.0
+            count[column] += 0.0 if math.isnan(value) else 1.0
+
+
+@kernel
+def _sums(
+    values: np.ndarray, base: np.ndarray, mean: np.ndarray, sums: np.ndarray, squares: np.ndarray
+) -> None:
+    for row in range(len(values)):
+        for column in range(values.shape[1]):
+            gap = np.float64(values[row, column]) - base[column] - mean[column]
+            gap = 0.0 if math.isnan(gap) else gap
+            sums[column] += gap
+            squares[column] += gap * gap
