@@ -12,7 +12,13 @@ import numpy as np
 from lknn.index.encoder import Encoder
 from lknn.index.ranges import ROW_IDS
 from lknn.kernels.kdtree import leaf_rows
-from lknn.kernels.ordering import cell_moments, cluster, order_within_cells, split_into_cells
+from lknn.kernels.ordering import (
+    cell_moments,
+    cluster,
+    order_within_cells,
+    permute_rows,
+    split_into_cells,
+)
 from lknn.learned.linear import CellShapes
 from lknn.metrics import Metric
 from lknn.threads import chunks, map_in_threads
@@ -82,9 +88,17 @@ def has_own_tree_order(width: int) -> bool:
 
 
 def make_cells(
-    arrays: Mapping[str, np.ndarray], encoder: Encoder, cell_rows: int, engine: str, seed: int
+    arrays: Mapping[str, np.ndarray],
+    encoder: Encoder,
+    cell_rows: int,
+    engine: str,
+    seed: int,
+    in_place: bool = False,
 ) -> Cells:
-    """Arrange one partition's rows in cells. `arrays` holds them under their stored names."""
+    """Arrange one partition's rows in cells. `arrays` holds them under their stored names.
+
+    With `in_place`, the values are reordered where they are, which saves a copy of them.
+    """
     values, metric = arrays["values"], encoder.metric
     points, width, refines = encoder.project(values), values.shape[1], cell_rows >= _REFINED_ROWS
     # Where the kd-tree will be used, the cells stay its own subtrees and are not refined.
@@ -100,13 +114,12 @@ def make_cells(
         order_within_cells(values, order, starts, leaf_rows(width))
     centroids, spreads = cell_moments(points, order, starts)
     del points
-    ordered = {name: _taken(array, order) for name, array in arrays.items()}
+    ordered = {name: array[order] for name, array in arrays.items() if name != "values"}
+    ordered["values"] = permute_rows(values, order) if in_place else _taken(values, order)
     return Cells.of(ordered, CellShapes(centroids, np.diff(starts), spreads))
 
 
 def _taken(array: np.ndarray, order: np.ndarray) -> np.ndarray:
-    if array.ndim == 1:
-        return array[order]
     out = np.empty(array.shape, array.dtype)
     # NumPy writes straight to `out` only if it need not check the positions.
     map_in_threads(

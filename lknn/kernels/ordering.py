@@ -72,6 +72,13 @@ def cell_moments(
     return means.astype(np.float32), spreads.astype(np.float32)
 
 
+def permute_rows(values: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Return `values[order]`, in the memory of `values` if that is writable and C-ordered."""
+    rows = (values := plain(values)).view(np.uint8)
+    _permute(rows, order.copy(), np.empty(rows.shape[1], np.uint8))
+    return values
+
+
 def _group(cell_of: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the order that sorts rows by cell, and each cell's start in it."""
     # NumPy sorts 16-bit keys in linear time.
@@ -97,6 +104,27 @@ def _sum_cells(
                 value = np.float64(points[row, column])
                 sums[cell, column] += value
                 squares[cell, column] += value * value
+
+
+@kernel
+def _permute(rows: np.ndarray, order: np.ndarray, held: np.ndarray) -> None:
+    """Follow each cycle of `order`, and mark a row as done by making it its own source."""
+    for first in range(len(order)):
+        _copy(rows[first], held)
+        at, source = first, order[first]
+        while source != first:
+            prefetch_row(rows, order[order[source]])
+            _copy(rows[source], rows[at])
+            order[at] = at
+            at, source = source, order[source]
+        _copy(held, rows[at])
+        order[at] = at
+
+
+@inlined
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    for at in range(len(source)):
+        target[at] = source[at]
 
 
 @kernel

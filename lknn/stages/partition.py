@@ -1,7 +1,11 @@
 """The partition stage encodes the rows, and shuffles them into partitions that fit a worker."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
+
+from lknn import paths
 from lknn.config import Preparation
 from lknn.errors import InputError
 from lknn.index import partitioning
@@ -14,12 +18,14 @@ from lknn.runtime.job import Job
 from lknn.search.queries import stored_arrays
 from lknn.stages.preprocess import Prepared
 from lknn.store.codec import load
-from lknn.store.dataset import Dataset
+from lknn.store.dataset import DROPPED, Dataset, Fold
+from lknn.store.groups import write_range
 from lknn.store.layout import load_encoder
 from lknn.store.shuffle import Spool, bucket_ranges, spool
 from lknn.tasks import Task
 
 _RUN_BYTES, _SHARE_BYTES = 24 << 20, 5 << 20
+_READ_AGAIN = 6  # up to this many partitions
 _UNEVENNESS = 1.2  # of partitions cut from a sample
 
 
@@ -38,12 +44,13 @@ def partition(
 ) -> Sequence[tuple[Range, ...] | Dataset]:
     """Shuffle the rows, and return for each partition the ranges that hold its rows.
 
-    Rows that make just one partition are left where they are, in their dataset.
+    If there are few partitions the rows stay where they are, and each is a view of the dataset.
+    Reading all the rows once for each partition then costs less than writing them once.
     """
     dataset, schema = prepared.dataset, prepared.schema
     encoder, sample = load_encoder(prepared.encoder), prepared.sample
-    sizes = sample[0].nbytes, encoder.projection.width, schema.id is not None
-    usual, fitting = partition_sizes(job.budget, prepared.rows, *sizes)
+    shape = sample[0].nbytes, encoder.projection.width, schema.id is not None
+    usual, fitting = partition_sizes(job.budget, prepared.rows, *shape)
     rows = min(options.partition_rows or usual, prepared.rows)
     count = -(-prepared.rows // rows)
     if rows > fitting * _UNEVENNESS:
@@ -62,8 +69,27 @@ def partition(
     # Small runs reuse their memory, but each must give every partition a few chunks' worth.
     wanted = min(max(_RUN_BYTES, count * _SHARE_BYTES) // sample[0].nbytes, partitioning.USUAL_ROWS)
     runs = dataset.runs(min(fitting * 2 // 3 + 1, wanted))
+    if count <= _READ_AGAIN and not paths.is_remote(job.workspace):
+        dealt, sizes = zip(
+            *job.run([Task(_deal, run, prepared.encoder, splits) for run in runs]), strict=True
+        )
+        held = np.flatnonzero(np.sum(sizes, axis=0)).tolist()
+        return [replace(dataset, fold=Fold(dealt, number, inside=True)) for number in held]
     tasks = [Task(_spool_run, run, prepared.encoder, splits, schema.payload) for run in runs]
     return bucket_ranges(job.run(tasks))
+
+
+def _deal(
+    folder: str, run: Dataset, stored_encoder: str, stored_splits: str
+) -> tuple[Range, np.ndarray]:
+    """Store each row's partition as if it were its fold. Also count each partition's rows."""
+    cache.clear()
+    encoder, splits, kept = load_encoder(stored_encoder), load(stored_splits, Splits), run.kept()
+    arrays, dealt = stored_arrays(run, encoder, ()), np.full(len(run), DROPPED, np.int8)
+    dealt[kept] = partitioning.assign(encoder, splits, arrays["values"], arrays[ROW_IDS])
+    return write_range(folder, {"folds": dealt}), np.bincount(
+        dealt[kept], minlength=splits.partitions
+    )
 
 
 def _spool_run(

@@ -49,5 +49,5 @@ def _build_tree(
         arrays = stored_arrays(rows, load_encoder(encoder), payload)
     else:
         arrays = read_ranges(rows, ("values", ROW_IDS, *payload))
-    cells = make_cells(arrays, load_encoder(encoder), cell_rows, engine, seed)
+    cells = make_cells(arrays, load_encoder(encoder), cell_rows, engine, seed, in_place=True)
     return write_partition(folder, cells)

@@ -14,6 +14,7 @@ from lknn.io.records import TEXT
 from lknn.store.classes import as_trained
 from lknn.store.codec import load
 from lknn.store.groups import Group, read_ranges
+from lknn.store.numbers import read_numbers
 
 _RECORD_VALUES = 1 << 21
 DROPPED = -2  # the fold of a row with a missing value
@@ -116,11 +117,13 @@ class Dataset:
         `width` is the number of columns after encoding. Wider rows come in smaller batches.
         """
         known, step = load_vocabulary(self.vocabulary).categories, max(_RECORD_VALUES // width, 1)
+        every = self.kept()
         for block, group, span in self._spans():
-            kept = self._kept(block, group, span)
+            first = block.first + span[0]
+            kept = every[first - self.start :][: span[1] - span[0]]
             rows = slice(None) if kept.all() else kept
-            numbers = group.read("numbers", *span)[rows]
-            row_numbers = block.first + span[0] + np.flatnonzero(kept)
+            numbers = read_numbers(group, *span)[rows]
+            row_numbers = first + np.flatnonzero(kept)
             categories = []
             for position, names in enumerate(known):
                 codes = group.read(f"categories.{position}", *span)[rows]
@@ -131,7 +134,10 @@ class Dataset:
 
     def kept(self) -> np.ndarray:
         """Return a mask of the rows that are usable and, if there is a fold, selected by it."""
-        return np.concatenate([self._kept(*span) for span in self._spans()])
+        if self.fold is not None:
+            dealt = read_folds(self.fold.dealt, self.start, self.stop)
+            return (dealt != DROPPED) & ((dealt == self.fold.number) == self.fold.inside)
+        return self.column("kept", True)
 
     def column(self, name: str, absent: object) -> np.ndarray:
         """Read `filled`, `targets` or `ids` for every row, using `absent` where there is none."""
@@ -174,13 +180,6 @@ class Dataset:
         for block in self.blocks:
             span = max(self.start - block.first, 0), min(self.stop - block.first, block.rows)
             yield block, Group(block.location), span
-
-    def _kept(self, block: Block, group: Group, span: tuple[int, int]) -> np.ndarray:
-        if self.fold is not None:
-            dealt = read_folds(self.fold.dealt, block.first + span[0], block.first + span[1])
-            return (dealt != DROPPED) & ((dealt == self.fold.number) == self.fold.inside)
-        whole = "kept" not in group.arrays
-        return np.ones(span[1] - span[0], bool) if whole else group.read("kept", *span)
 
 
 def read_folds(dealt: Sequence[Range], start: int, stop: int) -> np.ndarray:

@@ -124,7 +124,7 @@ class DelimitedTable(Table):
         if (has_quotes and any(map(_spans_lines, columns))) or _may_have_blank_row(columns):
             return None
         # A point in a label or an id says nothing of the numbers.
-        if self.decimal.mark is None and any(map(_has_fraction, columns)):
+        if self.decimal.mark is None and b"." in block and any(map(_has_fraction, columns)):
             self.decimal.mark = "."
 
         def place(row: int) -> str:

@@ -67,6 +67,12 @@ class NpyArray:
         columns = [self._values(at * self.shape[0] + start, count) for at in range(width)]
         return np.concatenate(columns).reshape(count, *self.shape[1:], order="F")
 
+    def offset_of(self, row: int) -> int | None:
+        """Give the byte at which a row begins, if the rows are whole and need no converting."""
+        if self._by_column or self.dtype not in (np.float32, np.float64, np.uint8, np.int8):
+            return None
+        return self._offset + row * math.prod(self.shape[1:]) * self.dtype.itemsize
+
     def _make_seekable(self) -> None:
         """Unpack a zip member to disk once, because each seek back would decompress it again."""
         if isinstance(self._stream, zipfile.ZipExtFile):

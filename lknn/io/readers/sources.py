@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from lknn import paths
 from lknn.config import ReadOptions
 from lknn.errors import InputError
 from lknn.io.errors import BadCellError, reading, shown, wrong_width
@@ -15,13 +16,14 @@ from lknn.io.readers import cells
 from lknn.io.readers.arrays import Arrays, open_arrays
 from lknn.io.readers.binding import bind
 from lknn.io.readers.names import Names
+from lknn.io.readers.npy import NpyArray
 from lknn.io.readers.opening import is_table, open_table
 from lknn.io.readers.pieces import Piece, regroup
 from lknn.io.readers.tables import Chunk
 from lknn.io.readers.text import Section
 from lknn.io.readers.vectors import as_vectors, prepared
 from lknn.io.records import Batch, Schema, ValueType
-from lknn.io.suffixes import format_of
+from lknn.io.suffixes import format_of, split_name
 
 Converted = TypeVar("Converted")
 MAX_ALIGNED_BYTES = 256 << 20  # larger chunks are decompressed again rather than held
@@ -46,6 +48,10 @@ class Source(ABC):
         Each part can be read by itself through the `section` of `open_source`.
         """
         return []
+
+    def offset_of(self, row: int) -> int | None:
+        """Give the byte at which a row's numbers begin, if a local file has them unconverted."""
+        return None
 
     @property
     def decimal_mark(self) -> str | None:
@@ -224,7 +230,14 @@ class ArraySource(Source):
             self.id_types = {arrays.value_type(self._id)} if self._id else set()
             chunk_rows = arrays.chunk_rows(self._vectors)
             chunk_bytes = chunk_rows * width * arrays.members[self._vectors].dtype.itemsize
+            member = arrays.members[self._vectors]
+        is_plain = self.splittable and not (schema.offsets or options.na_values)
+        is_local = not (paths.is_remote(location) or split_name(location)[2])
+        self._npy = member if is_plain and is_local and isinstance(member, NpyArray) else None
         self._aligned_rows = chunk_rows if chunk_bytes <= MAX_ALIGNED_BYTES else 1
+
+    def offset_of(self, row: int) -> int | None:
+        return self._npy.offset_of(row) if self._npy else None
 
     def _aligned(self, rows: int) -> int:
         """Round a number of rows to whole stored chunks, so that none is decompressed twice."""

@@ -9,7 +9,7 @@ from lknn.errors import InputError
 from lknn.io import TEXT, Batch, Coded, Schema
 from lknn.limits import MAX_MAGNITUDE
 from lknn.metrics import METRICS
-from lknn.store.groups import write_group
+from lknn.store.numbers import InFile, write_block_group
 
 _BLOCK_VALUES = 1 << 21
 
@@ -30,6 +30,7 @@ class Checked:
     batch: Batch
     kept: np.ndarray
     filled: np.ndarray
+    place: InFile | None = None  # where its numbers can be read again, just as they are
 
 
 def check_batch(
@@ -123,7 +124,7 @@ def write_block(location: str, checked: Sequence[Checked]) -> dict[str, np.ndarr
         coded["labels"] = [b.labels or Coded(np.full(len(b.numbers), -1), ()) for b in batches]
     for name, columns in coded.items():
         arrays[name], arrays[f"{name}.names"] = _joined_codes(columns, kept)
-    write_group(location, arrays)
+    write_block_group(location, arrays, checked[0].place if len(checked) == 1 else None)
     return arrays
 
 

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -18,6 +18,7 @@ from lknn.stages.ingest.file_parts import FileSpan, PartRecord, in_sections, rea
 from lknn.stages.ingest.vocabulary import Seen, make_vocabulary, note_unknown_categories
 from lknn.store.dataset import Block, Dataset, Source
 from lknn.store.layout import load_encoder
+from lknn.store.numbers import InFile
 
 _PART_BLOCKS = 8
 
@@ -201,7 +202,14 @@ def _read(span: FileSpan, rules: Rules, limits: np.ndarray, record: _Record) -> 
         location, rules.schema, rules.reading, training=rules.training, section=span.section
     )
     for batch in source.batches(block_rows(rules.schema), span.start, span.stop):
-        yield check_batch(batch, location, row, rules.schema, rules.missing, rules.training, limits)
+        checked = check_batch(
+            batch, location, row, rules.schema, rules.missing, rules.training, limits
+        )
+        # A query file is copied all the same, so that a change to it can fail no other file.
+        unchanged = rules.training and checked.batch.numbers is batch.numbers
+        if unchanged and (offset := source.offset_of(row)) is not None:
+            checked = replace(checked, place=InFile(span.file, offset))
+        yield checked
         row += len(batch.numbers)
     record.decimal_mark = source.decimal_mark
     if source.skipped_inner_row:

@@ -1,0 +1,60 @@
+"""A block's numbers are stored in the least space that loses nothing.
+
+Writing them is most of the cost of ingest. So rows that lie in a local .npy file are left there,
+and small whole numbers that were read as floats are stored as integers.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lknn.errors import InputError
+from lknn.io import InputFile, is_unchanged
+from lknn.io.errors import reading
+from lknn.store.codec import from_json, to_json
+from lknn.store.groups import Group, write_group
+
+
+@dataclass(frozen=True)
+class InFile:
+    """This locates consecutive rows that a user's file holds just as they are in memory."""
+
+    file: InputFile
+    offset: int  # in bytes
+
+
+def write_block_group(location: str, arrays: dict[str, np.ndarray], place: InFile | None) -> None:
+    """Write a block's arrays. `place` is where its `numbers` lie already, if they do."""
+    numbers = arrays["numbers"]
+    stored = numbers[:0] if place else _narrowed(numbers)
+    value = {"dtype": numbers.dtype.name, "place": to_json(place)}
+    write_group(location, arrays | {"numbers": stored}, value)
+
+
+def read_numbers(group: Group, start: int, stop: int) -> np.ndarray:
+    """Read rows `start:stop` of a block's numbers, in the type that they were given in."""
+    if group.value["place"] is None:
+        return group.read("numbers", start, stop).astype(group.value["dtype"], copy=False)
+    place, numbers = from_json(group.value["place"], InFile), group.empty("numbers", stop - start)
+    with reading(location := place.file.location), open(location, "rb") as stream:
+        stream.seek(place.offset + start * numbers.shape[1] * numbers.itemsize)
+        stream.readinto(numbers.reshape(-1).view(np.uint8).data)
+    if not is_unchanged(place.file):
+        raise InputError(f"{location} changed while it was being read. Run the job again.")
+    return numbers
+
+
+def _narrowed(numbers: np.ndarray) -> np.ndarray:
+    def as_type(some: np.ndarray, kind: type) -> np.ndarray | None:
+        with np.errstate(invalid="ignore"):
+            narrow: np.ndarray = some.astype(kind)
+        return narrow if (narrow == some).all() else None
+
+    for kind in (np.uint8, np.int16) if numbers.dtype.kind == "f" else ():
+        # A few rows are tried first, since most numbers are not whole.
+        if (
+            as_type(numbers[:8], kind) is not None
+            and (narrow := as_type(numbers, kind)) is not None
+        ):
+            return narrow
+    return numbers
