@@ -30,6 +30,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.distances
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.jobs
+	$(BIN)/python -m benchmarks.growth
 
 chaos: .venv/installed
 	LKNN_CHAOS_FAULTS=112 $(BIN)/pytest --capture no tests/processes/test_chaos.py

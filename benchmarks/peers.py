@@ -33,9 +33,9 @@ Builder = Callable[[Dataset], Built]
 def approximate(data: Dataset) -> dict[tuple[str, str], Builder]:
     """By (library, build settings)."""
     root, wide = round(math.sqrt(len(data.rows))), data.rows.shape[1] > 128
-    peers: dict[tuple[str, str], Builder] = {("FAISS HNSW", "M 16"): _hnsw}
-    for lists in (root, 4 * root):
-        peers["FAISS IVF", f"{lists} lists"] = partial(_ivf, lists=lists)
+    peers: dict[tuple[str, str], Builder] = {
+        ("FAISS IVF", f"{2 * root} lists"): partial(_ivf, lists=2 * root)
+    }
     for block in (2, 4) if wide else (1, 2):
         name = f"{2 * root} lists, blocks of {block}"
         peers["FAISS fast scan", name] = partial(_fast_scan, lists=2 * root, block=block)
@@ -107,20 +107,6 @@ def _fast_scan(data: Dataset, lists: int, block: int) -> Built:
         return index.search(queries, K)[1]
 
     return Built(search, _faiss_size(index), lists, (20, 40, 100, 300, 1000))
-
-
-def _hnsw(data: Dataset) -> Built:
-    import faiss
-
-    index = faiss.IndexHNSWFlat(data.rows.shape[1], 16)
-    index.hnsw.efConstruction = 100
-    index.add(data.rows)
-
-    def search(queries: np.ndarray, effort: int, depth: int) -> np.ndarray:
-        index.hnsw.efSearch = effort
-        return index.search(queries, K)[1]
-
-    return Built(search, _faiss_size(index), 2048)
 
 
 def _scann(data: Dataset, lists: int, block: int) -> Built:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-LIBRARIES = ["FAISS IVF", "FAISS fast scan", "FAISS HNSW", "ScaNN", "LoRANN"]
+LIBRARIES = ["FAISS IVF", "FAISS fast scan", "ScaNN", "LoRANN"]
 
 
 def hardware() -> str:

@@ -110,6 +110,8 @@ def test_each_kind_of_index_gives_its_old_answers_and_is_not_written_to(jobs, ki
     monkeypatch.setattr(paths, "write_whole", read_only)
     lknn.verify(index)
     described = lknn.info(index)
+    if router := described["router"]:
+        assert (router.pop("network"), router.pop("network_saved")) == (True, None)
     assert {key: described[key] for key in expected["info"]} == expected["info"] | {
         "path": str(index)
     }
