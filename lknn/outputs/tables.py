@@ -58,7 +58,7 @@ def id_column(name: str) -> str:
 
 def typed(text: np.ndarray, value_type: str) -> pa.Array:
     """Convert labels or ids, which are stored as text, back to the type that they came in."""
-    values = pa.array(text.astype(object), pa.string(), mask=text == "")
+    values = pa.array(text, pa.string(), mask=text == "")
     return values.cast(pa.type_for_alias(value_type))
 
 
