@@ -14,6 +14,7 @@ from lknn.learned.calibration import calibration_neighbors, check_size
 from lknn.learned.schedule import label_neighbors
 from lknn.tasks import Task
 
+_SURVEY_VALUES = 3 * 10**10  # compared in all: about a sixth of a second
 _SURVEY_QUERIES = (1024, 4000)  # the fewest and the most
 
 
@@ -36,8 +37,11 @@ def survey(
     Unless `only_costs` is set, also search a larger sample to see what a router could save. That
     one's `points` and neighbours' `cells` are kept, and their ranges returned, to calibrate on.
     """
-    size = int(np.clip(check_size(recall) if recall < 1 else 0, *_SURVEY_QUERIES))
-    planner, sizes = searcher.planner, (TRIAL_QUERIES, 0 if only_costs else size)
+    # A larger sample lets later jobs ask for a higher recall, so a small index gets one.
+    planner = searcher.planner
+    size = max(check_size(recall), _SURVEY_VALUES // (planner.rows * planner.width))
+    size = int(np.clip(size if recall < 1 else 0, *_SURVEY_QUERIES))
+    sizes = TRIAL_QUERIES, 0 if only_costs else size
     samples = [disjoint_samples(planner.rows, [size], seed, 1)[0] for size in sizes]
     trial, surveyed = draw(searcher, searcher.rows, samples)
     engines = planner.trial_engines
@@ -48,7 +52,8 @@ def survey(
         return Survey(costs), ()
 
     params = SearchParams(costs.engine, calibration_neighbors(k, planner.rows))
-    blocks = searcher.search(SearchTask(surveyed, params, Task(_look), ("cells",)))
+    stride = max(size // _SURVEY_QUERIES[0], 1)  # The fewest are enough to rank centroids on.
+    blocks = searcher.search(SearchTask(surveyed, params, Task(_look, stride), ("cells",)))
     kept, *measured = zip(*blocks, strict=True)
     nearest, ranks = map(np.concatenate, measured)
     ranks = ranks[:, : max(label_neighbors(k, planner.rows, planner.cells), 1)]
@@ -64,10 +69,12 @@ def _count_work(block: SearchedBlock) -> np.ndarray:
     return block.result.work
 
 
-def _look(block: SearchedBlock) -> tuple[Range, np.ndarray, np.ndarray]:
+def _look(block: SearchedBlock, stride: int) -> tuple[Range, np.ndarray, np.ndarray]:
     """Keep the labels, and measure each query's nearest distance and its neighbours' probes."""
     points, cells = block.points(), block.table("cells")
-    ranks = probe_ranks(block.index.cell_shapes().centroids, points, cells)
+    centroids = block.index.cell_shapes().centroids
+    ranked = (block.task.first + np.arange(len(points))) % stride == 0
+    ranks = probe_ranks(centroids, points[ranked], cells[ranked])
     # A row's exact copy says nothing of how far new rows will lie, so zeros are skipped.
     distances = block.table("distances")
     nearest = distances[np.arange(len(distances)), (distances > 0).argmax(axis=1)]
