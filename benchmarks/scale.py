@@ -64,8 +64,9 @@ def measure(folder: Path, rows: int, *counts: int) -> list[list[str]]:
     results = [[f"Build, {rows:,} rows", *build.cells(), "", ""]]
     for count in counts:
         write_rows(queries := folder / f"queries-{count}", count, 2)
-        search = watched("neighbors", index, queries, "--out", folder / "out", *_CLUSTER)
-        report = json.loads((folder / "out" / "report.json").read_text())
+        out = folder / f"out-{count}"  # One input's result never replaces another's.
+        search = watched("neighbors", index, queries, "--out", out, *_CLUSTER)
+        report = json.loads((out / "report.json").read_text())
         figures = f"{report['recall']['measured']:.4f}", f"{report['scanned_per_query']:,.0f}"
         results.append([f"{count:,} queries of them", *search.cells(), *figures])
     return results
