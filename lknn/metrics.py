@@ -12,7 +12,7 @@ import numpy as np
 
 from lknn.errors import InputError
 from lknn.kernels import distances, tiles
-from lknn.kernels.columns import column_ranges
+from lknn.kernels.columns import as_floats, column_ranges
 from lknn.kernels.jit import plain
 
 Narrow = Literal["bits", "bytes", "floats"]
@@ -58,7 +58,7 @@ class Metric:
         """Turn transformed rows into what the kernel compares, in a type that loses nothing."""
         if self.is_packed:
             return _pack(values != 0)
-        return plain(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64)
+        return as_floats(values)
 
     def finish(self, kernel_distances: np.ndarray) -> np.ndarray:
         """Turn the kernel's distances into those that users see, keeping their order."""

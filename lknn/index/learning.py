@@ -91,9 +91,14 @@ def _keep_labels(block: SearchedBlock) -> Range:
     return block.index.write({"points": block.points()[whole], "cells": cells[whole]})
 
 
+def _starting_router(index: IndexView, labels: Labels) -> Router:
+    """Fit the linear router that a network starts from, and is later compared with."""
+    return fit_linear(index, slice_ranges(labels.training, 0, 1 << 16))
+
+
 def training_set(index: IndexView, labels: Labels) -> TrainingSet:
     """Load the training queries and their labels, in the form that the network takes."""
-    start, at = fit_linear(index, slice_ranges(labels.training, 0, 1 << 16)), 0
+    start, at = _starting_router(index, labels), 0
     inputs = np.empty((count_rows(labels.training), start.cell_weights.shape[1]), np.float32)
     for part in (part for part in labels.training if part.stop):
         inputs[at : at + part.stop] = network_inputs(index.read([part], ["points"])["points"])
@@ -103,7 +108,11 @@ def training_set(index: IndexView, labels: Labels) -> TrainingSet:
 
 
 def calibrate(index: IndexView, router: Router, labelled: Sequence[Range]) -> Calibration:
-    """Measure a router's recall and work at each threshold, on queries that it never trained on."""
+    """Measure a router's recall and work at each threshold, on some labelled queries.
+
+    A network's must be held out. A linear router has so few weights that it is measured on the
+    sample that it was fitted to.
+    """
     known = index.read(labelled, ("points", "cells"))
     return calibration.calibrate(router, known["points"], known["cells"])
 
@@ -119,5 +128,4 @@ def network_saving(
         logit = calibration.safe_threshold(router.needed(points, cells), min(recall, 0.99), 0)
         return router.count_work(points, logit, 1)[0]
 
-    linear_router = fit_linear(index, slice_ranges(labels.training, 0, 1 << 16))
-    return 1 - rows_scanned(network) / rows_scanned(linear_router)
+    return 1 - rows_scanned(network) / rows_scanned(_starting_router(index, labels))

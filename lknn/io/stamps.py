@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from lknn import paths
+from lknn.errors import InputError
 from lknn.io.errors import reading
 from lknn.io.readers.hdf5 import linked_files
 from lknn.io.records import InputFile
@@ -118,3 +119,9 @@ def _touched(location: str, names: Iterable[str]) -> str:
 
 def _hashed(lines: Iterable[str]) -> str:
     return hashlib.sha256(os.fsencode("\n".join(lines))).hexdigest()[:32]
+
+
+def require_unchanged(file: InputFile) -> None:
+    """Raise `InputError` if a file that has just been read is not as it was when it was stamped."""
+    if not is_unchanged(file):
+        raise InputError(f"{file.location} changed while it was being read. Run the job again.")

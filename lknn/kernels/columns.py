@@ -18,7 +18,7 @@ def column_ranges(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
 
     def measure(some: slice) -> np.ndarray:
         found = np.repeat([[np.inf], [-np.inf], [0], [0]], values.shape[1], axis=1)
-        _ranges(_as_floats(values[some]), *found)
+        _ranges(as_floats(values[some]), *found)
         return found
 
     parts = chunks(max(len(values), 1), _VALUES_AT_ONCE // max(values.shape[1], 1))
@@ -29,11 +29,11 @@ def column_ranges(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
 def column_sums(values: np.ndarray, base: np.ndarray, mean: np.ndarray) -> np.ndarray:
     """Sum (value - base) - mean, and its square, down each column, skipping NaN."""
     sums = np.zeros((2, values.shape[1]))
-    _sums(_as_floats(values), base, mean, *sums)
+    _sums(as_floats(values), base, mean, *sums)
     return sums
 
 
-def _as_floats(values: np.ndarray) -> np.ndarray:
+def as_floats(values: np.ndarray) -> np.ndarray:
     """Use one of two types that lose nothing, since each further one would be compiled too."""
     return plain(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64)
 

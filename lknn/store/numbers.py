@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lknn.errors import InputError
-from lknn.io import InputFile, is_unchanged
+from lknn.io import InputFile
 from lknn.io.errors import reading
+from lknn.io.stamps import require_unchanged
 from lknn.store.codec import from_json, to_json
 from lknn.store.groups import Group, write_group
 
@@ -39,8 +39,7 @@ def read_numbers(group: Group, start: int, stop: int) -> np.ndarray:
     with reading(location := place.file.location), open(location, "rb") as stream:
         stream.seek(place.offset + start * numbers.shape[1] * numbers.itemsize)
         stream.readinto(numbers.reshape(-1).view(np.uint8).data)
-    if not is_unchanged(place.file):
-        raise InputError(f"{location} changed while it was being read. Run the job again.")
+    require_unchanged(place.file)
     return numbers
 
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from lknn.config import ReadOptions
 from lknn.errors import InputError
-from lknn.io import EmptyPartError, InputFile, Schema, is_unchanged, open_source
+from lknn.io import EmptyPartError, InputFile, Schema, open_source
+from lknn.io.stamps import require_unchanged
 from lknn.preprocessing.transform import Transform
 from lknn.runtime.job import Job
 from lknn.stages.ingest import file_parts
@@ -217,8 +218,8 @@ def _read(span: FileSpan, rules: Rules, limits: np.ndarray, record: _Record) -> 
     if source.id_types:
         record.id_types[location] = set(source.id_types)
     # Listing a Zarr folder can take long, so only the last of a file's spans looks again.
-    if span.stop in (None, source.rows) and not is_unchanged(span.file):
-        raise InputError(f"{location} changed while it was being read. Run the job again.")
+    if span.stop in (None, source.rows):
+        require_unchanged(span.file)
 
 
 def _write(location: str, checked: Sequence[Checked], record: _Record, rules: Rules) -> None:
