@@ -72,7 +72,7 @@ class Roles:
 class RunOptions:
     """These say where a job runs. None of them changes an exact answer."""
 
-    scheduler: str | None = _running("ADDRESS", "A Dask scheduler.", "an embedded cluster")
+    scheduler: str | None = _running("ADDRESS", "A Dask scheduler.", "this machine")
     workers: int | None = _running(
         "N", "Worker processes.", "threads of this one", _COUNT, excludes="scheduler"
     )

@@ -1,1 +1,1 @@
-"""The runtime runs resumable tasks on Dask within a memory budget. It knows nothing of kNN."""
+"""The runtime runs resumable tasks on threads or on Dask, within a memory budget."""

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from dask.utils import format_bytes, parse_bytes
-
 from lknn.errors import InputError
 
 BASELINE = 460 << 20  # Python, Dask, Numba and Arrow, and torch on the worker that trains
@@ -49,8 +47,16 @@ def beside_cuda(memory: int) -> int:
     return memory - min(CUDA_BASELINE, memory * 3 // 4)
 
 
+def format_bytes(size: int) -> str:
+    import dask.utils  # This and the next are late, since most jobs need no Dask.
+
+    return str(dask.utils.format_bytes(size))
+
+
 def parse_memory(size: str | int) -> int:
+    import dask.utils
+
     try:
-        return int(parse_bytes(size))
+        return int(dask.utils.parse_bytes(size))
     except ValueError:
         raise InputError(f"--memory {size!r} is not a size. Write it like 4GB or 800MiB.") from None

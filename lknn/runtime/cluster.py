@@ -1,28 +1,27 @@
-"""A job connects to a named Dask scheduler, the caller's client, or an embedded cluster."""
+"""A job joins a Dask cluster that is already running, or starts one of its own."""
 
 import contextlib
 import logging
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
 import dask
-import distributed
-from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, Security
 from distributed.comm import CommClosedError
-from distributed.system import MEMORY_LIMIT
 from distributed.utils import silence_logging_cmgr
 
-from lknn import credentials
-from lknn.config import RunOptions
+from lknn import credentials, paths
 from lknn.errors import InputError, LknnError
-from lknn.gpu.devices import may_search, visible_gpus
-from lknn.runtime import cache
-from lknn.runtime.budget import CUDA_BASELINE, Budget, beside_cuda, parse_memory
+from lknn.runtime import machine
+from lknn.runtime.backlog import Backlog
+from lknn.runtime.budget import CUDA_BASELINE
+from lknn.runtime.dask_workers import DaskWorkers
+from lknn.runtime.placement import LocalPlan
 
 _CONNECT_SECONDS = 15
 _GPU_THREADS = 8
@@ -69,17 +68,28 @@ _embedded_settings = _EmbeddedSettings()
 
 
 @contextlib.contextmanager
-def connect(options: RunOptions) -> Iterator[tuple[Client, bool]]:
-    """Yield a client, and whether its cluster was started for this job alone."""
-    if options.scheduler is not None:
-        client = _named_client(options.scheduler)
-        with client, _explaining_a_lost_scheduler(client, options.scheduler):
-            yield client, False
-    elif options.workers is None and (own := _callers_client()):
-        yield own, False
-    else:
-        with _embedded(options) as client:
-            yield client, True
+def join_cluster(
+    cluster: str | Client, workspace: str, needs: Sequence[str]
+) -> Iterator[DaskWorkers]:
+    """Yield the workers of a scheduler's address or of a client, once they have been checked.
+
+    Each must see the `workspace`, and the locations in `needs`.
+    """
+    given = connect(cluster) if isinstance(cluster, str) else contextlib.nullcontext(cluster)
+    with given as client, Backlog(client, "lknn") as backlog:
+        # This makes an adaptive cluster start its first worker, and keep one between stages.
+        backlog.show(1)
+        # The name is fresh, so that a worker's own folder at the same path cannot have it.
+        paths.write_json(token := f"{workspace}/start/{uuid.uuid4().hex}.json", None)
+        (workers := DaskWorkers(client, may_grow=True)).require([token, *needs])
+        yield workers
+
+
+@contextlib.contextmanager
+def connect(address: str) -> Iterator[Client]:
+    """Yield a client of the scheduler at `address`."""
+    with _named_client(address) as client, _explaining_a_lost_scheduler(client, address):
+        yield client
 
 
 def _named_client(address: str) -> Client:
@@ -115,43 +125,17 @@ def _explaining_a_lost_scheduler(client: Client, address: str) -> Iterator[None]
         ) from error
 
 
-def _callers_client() -> Client | None:
-    try:
-        return distributed.get_client()
-    except ValueError:
-        return None
-
-
 @contextlib.contextmanager
-def _embedded(options: RunOptions) -> Iterator[Client]:
-    """Start a cluster on this machine for one job, and yield its client.
-
-    By default its worker is a set of threads in this process, which share one copy of the index.
-    `--workers` gives processes instead. A process drives one GPU, so searching on several GPUs
-    needs processes too. A job that only trains on a GPU uses just the first.
-    """
-    gpus = [] if options.device == "cpu" else visible_gpus()
-    gpus = gpus if may_search(options.device) else gpus[:1]
-    if options.device == "cuda" and not gpus:
-        raise InputError("--device cuda was given, but this machine shows no GPU. Use auto or cpu.")
-    processes = options.workers or int(len(gpus) > 1)
-    memory = int(MEMORY_LIMIT * 0.8) // (processes + len(gpus) if processes else 1)
-    memory = memory if options.memory is None else parse_memory(options.memory)
-    shares_gpu = gpus and not processes
-    threads = _threads_within(
-        beside_cuda(memory) if shares_gpu else memory, 1 if options.workers else CPU_COUNT
-    )
-    Budget(memory, threads)  # This refuses too little memory before any process starts.
-    settings: dict[str, Any] = {"resources": {"GPU": 1}} if shares_gpu else {}
-    if processes:
-        settings["preload"] = ["lknn.runtime.warm_start"]
+def embed_cluster(plan: LocalPlan) -> Iterator[DaskWorkers]:
+    """Start worker processes on this machine for one job."""
+    processes, threads, memory, gpus = plan
     with (
         _embedded_settings,
         tempfile.TemporaryDirectory(prefix="lknn-dask-") as scratch,
         _start_cluster(
-            n_workers=processes or 1,
+            n_workers=processes,
             threads_per_worker=threads,
-            processes=bool(processes),
+            processes=True,
             memory_limit=memory,
             host=_LOOPBACK,
             # Whoever reaches a scheduler can run code as its user: throwaway keys keep out
@@ -163,17 +147,14 @@ def _embedded(options: RunOptions) -> Iterator[Client]:
             scheduler_kwargs={"dashboard": False},
             silence_logs=logging.CRITICAL,
             local_directory=scratch,
-            **settings,
+            preload=["lknn.runtime.warm_start"],
         ) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
-        if processes and gpus:
+        if gpus:
             _add_gpu_workers(cluster, gpus, memory)
             client.wait_for_workers(processes + len(gpus))
-        try:
-            yield client
-        finally:
-            cache.clear()
+        yield DaskWorkers(client)
 
 
 def _start_cluster(**settings: Any) -> LocalCluster:
@@ -186,11 +167,6 @@ def _start_cluster(**settings: Any) -> LocalCluster:
         ) from error
 
 
-def _threads_within(memory: int, most: int) -> int:
-    """Return the most threads, from 1 to `most`, that fit in `memory`."""
-    return next((threads for threads in range(most, 1, -1) if Budget.allows(memory, threads)), 1)
-
-
 def _add_gpu_workers(cluster: LocalCluster, gpus: list[str], memory: int) -> None:
     """Add one worker process for each GPU, which sees only that GPU."""
     for gpu in gpus:
@@ -198,7 +174,7 @@ def _add_gpu_workers(cluster: LocalCluster, gpus: list[str], memory: int) -> Non
             "resources": {"GPU": 1},
             "env": {"CUDA_VISIBLE_DEVICES": gpu},
             # A GPU answers a block quicker than one thread can read and write it.
-            "nthreads": max(min(_GPU_THREADS, CPU_COUNT // len(gpus), memory >> 31), 1),
+            "nthreads": max(min(_GPU_THREADS, machine.cores() // len(gpus), memory >> 31), 1),
             "memory_limit": memory + CUDA_BASELINE,
         }
         spec = {"cls": cluster.new_spec["cls"], "options": cluster.new_spec["options"] | own}

@@ -13,38 +13,30 @@ and holds a task back until one has a thread free, in order to do what Dask cann
 
 import collections
 import threading
-import time
 import uuid
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distributed import Future, KilledWorker
 
 from lknn.errors import LknnError
 from lknn.fence import Fence, active_fence, fenced
 from lknn.runtime.backlog import Backlog
-from lknn.runtime.workers import REFRESH_SECONDS, WAIT_FOR_WORKERS, Workers
+from lknn.runtime.workers import RETRIES, Call
 
-_RETRIES = 2
+if TYPE_CHECKING:
+    from lknn.runtime.dask_workers import DaskWorkers
+
+REFRESH_SECONDS = 1.0
 _FETCH_SECONDS = 60
 _NOT_FETCHED = object()
 _GPU_SHARE = 1 / 64  # small, so that all of a worker's threads can share its GPU
 
 
-@dataclass(frozen=True)
-class Call:
-    """A call is a function and its arguments, to be run on a worker."""
-
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    affinity: Hashable = None  # equal for calls that need the same data loaded
-
-
 class Dispatch:
     """A dispatch runs one batch of tasks, either on the GPU workers or on the others."""
 
-    def __init__(self, workers: Workers, name: str, tasks: Sequence[Call], gpu: bool) -> None:
+    def __init__(self, workers: "DaskWorkers", name: str, tasks: Sequence[Call], gpu: bool) -> None:
         self.name, self.tasks = name, tasks
         self._workers, self._client, self._gpu = workers, workers.client, gpu
         self._queues = collections.defaultdict[Hashable, collections.deque[int]](collections.deque)
@@ -100,12 +92,7 @@ class Dispatch:
 
     def _gpu_threads(self) -> dict[str, int]:
         """Return each GPU worker's number of threads, waiting for a worker if nothing runs."""
-        deadline = time.monotonic() + WAIT_FOR_WORKERS
-        while not (threads := self._workers.with_gpu()) and not self._running:
-            if time.monotonic() > deadline:
-                raise LknnError("The GPU worker is gone. Run the same command again to resume.")
-            time.sleep(REFRESH_SECONDS)
-        return threads
+        return self._workers.with_gpu() if self._running else self._workers.wait_for_gpu()
 
     def _take(self, worker: str) -> int:
         """Remove the next task for a worker from its queue, and return the task's position."""
@@ -138,7 +125,7 @@ class Dispatch:
             # When Dask moves such a task it disregards resources, and its scheduler then fails.
             allow_other_workers=not self._gpu,
             resources={"GPU": _GPU_SHARE} if self._gpu else None,
-            retries=_RETRIES,
+            retries=RETRIES,
         )
         future.add_done_callback(lambda _: self._any_done.set())
         self._running[future] = position, worker
@@ -159,7 +146,7 @@ class Dispatch:
             position, _ = self._running.pop(future)
             future.cancel()
             self._losses[position] += 1
-            if self._losses[position] > _RETRIES:
+            if self._losses[position] > RETRIES:
                 self._failures[position] = self._dying()
             else:
                 self._queues[self.tasks[position].affinity].appendleft(position)

@@ -13,18 +13,15 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec
 
-from dask.system import CPU_COUNT
-
 from lknn import paths
 from lknn.config import RunOptions
 from lknn.errors import InputError
 from lknn.gpu.devices import NO_GPU, Device, inspect_gpu, may_search, weakest
-from lknn.runtime.backlog import Backlog
+from lknn.runtime import machine
 from lknn.runtime.budget import Budget, parse_memory
-from lknn.runtime.cluster import connect
-from lknn.runtime.dispatch import Call, Dispatch
+from lknn.runtime.placement import start_workers
 from lknn.runtime.progress import Progress, log
-from lknn.runtime.workers import Workers
+from lknn.runtime.workers import Call, Workers
 from lknn.store.codec import fingerprint, from_json, save, to_json
 from lknn.tasks import T, Task
 from lknn.threads import using_threads
@@ -43,14 +40,13 @@ class Hooks:
 
 @dataclass
 class Job:
-    """A job runs tasks on a cluster, and records each stage's seconds, device and notes."""
+    """A job runs tasks on its workers, and records each stage's seconds, device and notes."""
 
     workers: Workers
     budget: Budget
     workspace: str
     device: str
     hooks: Hooks
-    embedded: bool
     stages: dict[str, float] = field(default_factory=dict)
     devices: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -64,9 +60,10 @@ class Job:
     def lone_task_threads(self) -> int:
         """Return how many threads a task may use if it runs alone.
 
-        On an embedded cluster that is every core, since the rest of the machine is idle.
+        On workers that lknn started that is every core, since the rest of the machine is idle.
         """
-        return CPU_COUNT if self.embedded else min(self.workers.threads(gpu=True).values())
+        shared = self.workers.may_grow
+        return min(self.workers.threads(gpu=True).values()) if shared else machine.cores()
 
     @functools.cached_property
     def gpu(self) -> Device:
@@ -74,7 +71,7 @@ class Job:
         if self.device == "cpu" or not self.workers.with_gpu():
             return NO_GPU
         one_each = [Call(inspect_gpu, (self.device,))] * len(self.workers.with_gpu())
-        gpu = weakest(Dispatch(self.workers, "look", one_each, gpu=True).run(lambda: None))
+        gpu = weakest(self.workers.run("look", one_each, True, lambda: None))
         if gpu.problem:
             self.note(f"Work stayed on CPUs, since on the GPU worker {gpu.problem}.")
         return gpu
@@ -156,7 +153,7 @@ class Job:
     def dispatch(self, calls: Sequence[Call], on_gpu: bool = False) -> list[Any]:
         """Make calls that keep no record, and which a resumed job therefore makes again."""
         self.hooks.progress.expect(len(calls))
-        return Dispatch(self.workers, self._stage, calls, on_gpu).run(self.hooks.progress.advance)
+        return self.workers.run(self._stage, calls, on_gpu, self.hooks.progress.advance)
 
 
 def _run_task(task: Task[str, T], record: str, threads: int = 1) -> T:
@@ -171,25 +168,18 @@ def _run_task(task: Task[str, T], record: str, threads: int = 1) -> T:
 def start_job(
     options: RunOptions, workspace: str, needs: Sequence[str], hooks: Hooks
 ) -> Iterator[Job]:
-    """Connect to a cluster, check its workers, and yield a job that runs on them.
+    """Start or join the workers, check them, and yield a job that runs on them.
 
     `needs` lists the locations that every worker must be able to see.
     """
     memory = None if options.memory is None else parse_memory(options.memory)
-    with connect(options) as (client, embedded), Backlog(client, "lknn") as backlog:
-        workers = Workers(client, may_grow=not embedded)
-        if not embedded:
-            # This makes an adaptive cluster start its first worker, and keep one between stages.
-            backlog.show(1)
-            # The name is fresh, so that a worker's own folder at the same path cannot have it.
-            paths.write_json(token := f"{workspace}/start/{uuid.uuid4().hex}.json", None)
-            workers.require([token, *needs])
+    with start_workers(options, workspace, needs) as workers:
         if options.device == "cuda" and not workers.with_gpu():
             raise InputError(
                 "--device cuda was given, but no Dask worker has a GPU resource. Start one with "
                 "`dask worker --resources GPU=1`, or use auto or cpu."
             )
-        job = Job(workers, workers.budget(memory), workspace, options.device, hooks, embedded)
+        job = Job(workers, workers.budget(memory), workspace, options.device, hooks)
         if options.device == "cuda" and job.gpu.problem:
             raise InputError(
                 f"--device cuda was given, but on the GPU worker {job.gpu.problem}. "

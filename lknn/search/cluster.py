@@ -7,13 +7,11 @@ index is cut into shards that do: see `sharded`.
 import itertools
 from collections.abc import Sequence
 
-from dask.utils import format_bytes
-
 from lknn.errors import InputError
 from lknn.index.cells import suits_tree
 from lknn.index.queries import RangeQueries, SearchParams
 from lknn.index.searcher import IndexView, Searcher, SearchTask
-from lknn.runtime.budget import Budget
+from lknn.runtime.budget import Budget, format_bytes
 from lknn.runtime.job import Job
 from lknn.search.sharded import ShardedSearch, grouped
 from lknn.search.view import Span, StoredView, loaded_bytes

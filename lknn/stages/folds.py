@@ -8,8 +8,8 @@ import pyarrow as pa
 from lknn.index.ranges import Range
 from lknn.io import write_result
 from lknn.preprocessing.folds import Folds
-from lknn.runtime.dispatch import Call
 from lknn.runtime.job import Job
+from lknn.runtime.workers import Call
 from lknn.store.dataset import DROPPED, Dataset, load_vocabulary, read_folds
 from lknn.store.groups import write_range
 from lknn.tasks import Task

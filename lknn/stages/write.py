@@ -8,8 +8,8 @@ import pyarrow as pa
 from lknn import paths
 from lknn.errors import DamagedStoreError
 from lknn.io import with_typed_predictions, write_result
-from lknn.runtime.dispatch import Call
 from lknn.runtime.job import Job
+from lknn.runtime.workers import Call
 from lknn.stages.query import Answered
 
 _FILES_PER_TASK = 100

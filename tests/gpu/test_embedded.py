@@ -11,9 +11,8 @@ from distributed import Future, get_worker
 import lknn
 from lknn.config import RunOptions
 from lknn.gpu.devices import is_interpreted
-from lknn.runtime.cluster import connect
-from lknn.runtime.dispatch import Call, Dispatch
-from lknn.runtime.workers import Workers
+from lknn.runtime.placement import start_workers
+from lknn.runtime.workers import Call
 from tests import oracle
 from tests.jobs.harness import command
 from tests.samples import clustered
@@ -21,7 +20,7 @@ from tests.samples import clustered
 
 @pytest.fixture
 def two_cards(monkeypatch):
-    monkeypatch.setattr("lknn.runtime.cluster.visible_gpus", lambda: ["3", "5"])
+    monkeypatch.setattr("lknn.runtime.placement.visible_gpus", lambda: ["3", "5"])
 
 
 def card_after_dying(deaths, folder):
@@ -31,34 +30,34 @@ def card_after_dying(deaths, folder):
     return get_worker().name, os.environ["CUDA_VISIBLE_DEVICES"]
 
 
-def run_on_cards(client, count, deaths, folder):
+def run_on_cards(workers, count, deaths, folder):
     tasks = [Call(card_after_dying, (deaths, folder))] * count
-    return Dispatch(Workers(client), "train", tasks, gpu=True).run(lambda: None)
+    return workers.run("train", tasks, True, lambda: None)
 
 
 def test_each_card_has_a_worker_that_sees_it_alone(two_cards, tmp_path):
-    with connect(RunOptions(device="cuda")) as (client, _):
-        assert len(Workers(client).threads()) == 1
-        assert run_on_cards(client, 2, 0, tmp_path) in (
+    with start_workers(RunOptions(device="cuda"), "", ()) as workers:
+        assert len(workers.threads()) == 1
+        assert run_on_cards(workers, 2, 0, tmp_path) in (
             [("gpu-3", "3"), ("gpu-5", "5")],
             [("gpu-5", "5"), ("gpu-3", "3")],
         )
 
 
 def test_training_alone_starts_no_process(two_cards):
-    with connect(RunOptions()) as (client, _):
-        assert len(Workers(client).with_gpu()) == 1
-        assert list(client.run(os.getpid).values()) == [os.getpid()]
+    with start_workers(RunOptions(), "", ()) as workers:
+        assert len(workers.with_gpu()) == 1
+        assert workers.run("train", [Call(os.getpid, ())], True, lambda: None) == [os.getpid()]
 
 
 def test_a_killed_gpu_workers_task_waits_for_the_next_and_not_for_ever(
     two_cards, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("lknn.runtime.dispatch._RETRIES", 1)
-    with connect(RunOptions(workers=1)) as (client, _):
-        assert run_on_cards(client, 1, 1, tmp_path) == [("gpu-3", "3")]
+    monkeypatch.setattr("lknn.runtime.dispatch.RETRIES", 1)
+    with start_workers(RunOptions(workers=1), "", ()) as workers:
+        assert run_on_cards(workers, 1, 1, tmp_path) == [("gpu-3", "3")]
         with pytest.raises(lknn.LknnError, match="kept dying in the train stage"):
-            run_on_cards(client, 1, 9, tmp_path)
+            run_on_cards(workers, 1, 9, tmp_path)
 
 
 def test_a_result_that_dies_with_its_gpu_worker_is_made_again(two_cards, monkeypatch):
@@ -72,8 +71,8 @@ def test_a_result_that_dies_with_its_gpu_worker_is_made_again(two_cards, monkeyp
 
     monkeypatch.setattr("lknn.runtime.dispatch._FETCH_SECONDS", 2)
     monkeypatch.setattr(Future, "result", kill_then_fetch)
-    with connect(RunOptions(workers=1)) as (client, _):
-        (maker,) = Dispatch(Workers(client), "train", [Call(os.getpid, ())], True).run(lambda: None)
+    with start_workers(RunOptions(workers=1), "", ()) as workers:
+        (maker,) = workers.run("train", [Call(os.getpid, ())], True, lambda: None)
     assert [maker] != killed
     assert isinstance(maker, int)
 

@@ -13,8 +13,8 @@ from sklearn.metrics import r2_score
 
 import lknn
 from lknn.pipeline import steps
+from lknn.runtime.dask_workers import DaskWorkers
 from lknn.runtime.dispatch import Dispatch
-from lknn.runtime.workers import Workers
 from tests import oracle
 from tests.samples import clustered
 
@@ -129,7 +129,7 @@ def test_an_index_under_its_floor_is_not_made_current_nor_built_again(jobs, ran)
 
 
 def test_a_worker_with_another_version_or_no_view_of_the_store_is_named(jobs, client, monkeypatch):
-    monkeypatch.setattr("lknn.runtime.workers.VERSION", "9.9")
+    monkeypatch.setattr("lknn.runtime.dask_workers.VERSION", "9.9")
     with pytest.raises(
         lknn.InputError, match=r"Worker tcp://127\.0\.0\.1:\d+ has lknn .* and this job 9\.9"
     ):
@@ -139,7 +139,7 @@ def test_a_worker_with_another_version_or_no_view_of_the_store_is_named(jobs, cl
     with pytest.raises(
         lknn.InputError, match=r"Worker tcp://127\.0\.0\.1:\d+ cannot see /unshared"
     ):
-        Workers(client).require(["/unshared"])
+        DaskWorkers(client).require(["/unshared"])
 
 
 def test_an_index_of_format_1_opens_whole(jobs):

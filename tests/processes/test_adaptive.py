@@ -48,7 +48,7 @@ def test_a_cluster_grows_from_no_worker_to_three_and_back(cluster, tmp_path, mon
 
 
 def test_a_job_gives_up_only_if_no_worker_has_been_asked_for(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("lknn.runtime.workers.WAIT_FOR_WORKERS", 0.1)
+    monkeypatch.setattr("lknn.runtime.dask_workers.WAIT_FOR_WORKERS", 0.1)
     rows = clustered(50, 3, 0)[0]
     with pytest.raises(lknn.LknnError, match="has had no worker"):
         Harness(tmp_path).build(rows)

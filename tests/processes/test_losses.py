@@ -12,15 +12,16 @@ from distributed import Client
 import lknn
 from lknn.config import RunOptions
 from lknn.runtime.cluster import connect
-from lknn.runtime.dispatch import Call, Dispatch
-from lknn.runtime.workers import Workers
+from lknn.runtime.dask_workers import DaskWorkers
+from lknn.runtime.placement import start_workers
+from lknn.runtime.workers import Call
 from tests.processes.watching import free_ports
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
 def run(workers, function, *arguments):
-    return Dispatch(workers, "query", [Call(function, arguments)], gpu=False).run(lambda: None)[0]
+    return workers.run("query", [Call(function, arguments)], False, lambda: None)[0]
 
 
 def die_once(mark):
@@ -31,15 +32,15 @@ def die_once(mark):
 
 
 def test_the_only_workers_task_goes_to_its_successor(tmp_path):
-    with connect(RunOptions(workers=1, device="cpu")) as (client, _):
-        assert run(Workers(client), die_once, tmp_path / "died") == "done"
+    with start_workers(RunOptions(workers=1, device="cpu"), "", ()) as workers:
+        assert run(workers, die_once, tmp_path / "died") == "done"
 
 
 def test_a_worker_that_joins_late_is_inspected_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("lknn.runtime.workers.REFRESH_SECONDS", 0.05)
+    monkeypatch.setattr("lknn.runtime.dask_workers.REFRESH_SECONDS", 0.05)
     with Client(processes=False, n_workers=1, protocol="tcp://", **LOOPBACK) as client:
-        (workers := Workers(client)).require([str(tmp_path)])
-        monkeypatch.setattr("lknn.runtime.workers.VERSION", "9.9")
+        (workers := DaskWorkers(client)).require([str(tmp_path)])
+        monkeypatch.setattr("lknn.runtime.dask_workers.VERSION", "9.9")
         assert run(workers, abs, -1) == 1
         client.cluster.scale(2)
         client.wait_for_workers(2)
@@ -57,7 +58,7 @@ def test_a_lost_scheduler_is_named():
         pytest.raises(lknn.LknnError, match=f"scheduler at .*{port} was lost"),
     ):
         try:
-            with connect(RunOptions(scheduler=f"tcp://127.0.0.1:{port}")) as (client, _):
+            with connect(f"tcp://127.0.0.1:{port}") as client:
                 waiting = client.submit(abs, -1)
                 server.kill()
                 waiting.result()

@@ -18,7 +18,6 @@ from distributed import Client, Security
 
 import lknn
 from lknn import credentials
-from lknn.config import RunOptions
 from lknn.runtime.cluster import connect
 from tests.processes.watching import INFRA, free_ports, is_listening, local_services, wait_until
 
@@ -29,7 +28,7 @@ def test_local_services_admit_only_the_holder_of_their_key(tmp_path):
     with local_services(ENVIRONMENT, tmp_path, "scheduler", "worker") as address:
         key = credentials.scheduler_key_file(port := int(address.rsplit(":", 1)[1]))
         assert key.stat().st_mode & 0o777 == 0o600
-        with connect(RunOptions(scheduler=f"tls://127.0.0.1:{port}")) as (client, _):
+        with connect(f"tls://127.0.0.1:{port}") as client:
             scheduler = client.scheduler_info()
             (worker,) = scheduler["workers"].values()
             assert client.submit(abs, -1).result() == 1

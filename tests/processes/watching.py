@@ -10,7 +10,6 @@ from pathlib import Path
 
 import psutil
 
-from lknn.config import RunOptions
 from lknn.runtime.cluster import connect
 
 INFRA = Path(__file__).parents[2] / "infra"
@@ -89,7 +88,7 @@ def local_services(environment, folder, *services):
     script = psutil.Popen([INFRA / "local.sh", *services], env=environment | own, cwd=folder)
     try:
         wait_until(lambda: is_listening(port) or not is_running(script), 90, 0.2)
-        with connect(RunOptions(scheduler=(address := f"tcp://127.0.0.1:{port}"))) as (client, _):
+        with connect(address := f"tcp://127.0.0.1:{port}") as client:
             client.wait_for_workers(services.count("worker"), timeout=90)
         yield address
     finally:
