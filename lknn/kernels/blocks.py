@@ -9,7 +9,6 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from numba import types
 
 from lknn.kernels.distances import INNER_PRODUCT, Rows
 from lknn.kernels.jit import aligned_zeros, inlined, kernel
@@ -307,7 +306,7 @@ def _quantize_row(
     out.errors[cell] = max(out.errors[cell], error)
 
 
-@vectorized(types.UniTuple(types.float64, 3))
+@vectorized(F64, F64, F64)
 def _norms(code: Code, scratch: Array) -> tuple[Value, ...]:
     """Return the largest size, the sum of sizes and the sum of squares of the first row."""
     largest, summed, squared = (Variable(code.constant(0, F64, POINT_LANES)) for _ in range(3))
@@ -318,7 +317,7 @@ def _norms(code: Code, scratch: Array) -> tuple[Value, ...]:
     return largest.value.fold(Value.maximum), summed.value.total(), squared.value.total()
 
 
-@vectorized(types.UniTuple(types.float64, 4))
+@vectorized(F64, F64, F64, F64)
 def _round(code: Code, scratch: Array, inverse: Value, packed: Array) -> tuple[Value, ...]:
     """Round the first row's values, in steps of 1 / `inverse`, to the bytes of `packed`.
 
@@ -334,7 +333,7 @@ def _round(code: Code, scratch: Array, inverse: Value, packed: Array) -> tuple[V
     return tuple(total.value.total() for total in sums)
 
 
-@vectorized(types.float32)
+@vectorized(F32)
 def _summed_size(code: Code, points: Array, query: Value) -> Value:
     """Return the L1 norm of one point."""
     total = Variable(code.constant(0, F32, POINT_LANES))

@@ -4,75 +4,61 @@ import contextlib
 import functools
 import hashlib
 import os
-import pickle
 import re
-import sys
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import llvmlite.binding
-import numba
-from numba.core.codegen import get_host_cpu_features
-from numba.core.serialize import dumps
+import llvmlite
 
-CPU_FEATURES: str = (
-    get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
-)
+from lknn.kernels.target import CPU_FEATURES, CPU_NAME
+
 _PACKAGE = Path(__file__).parent.parent
+_CHECKSUM_BYTES = 32
 
 
-def enable_caching(compiled: Any) -> None:
-    """Have a Numba function save and load its machine code, if the cache can be written."""
-    configured = numba.config.CACHE_DIR
-    root = configured or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folders = _target(), _source_digest(compiled.py_func.__module__)
-    numba.config.CACHE_DIR = os.path.join(root, "lknn", *folders)
-    try:
-        compiled.enable_caching()
-    except RuntimeError:
-        return  # nowhere is writable, so each process compiles for itself
-    finally:
-        numba.config.CACHE_DIR = configured
-    cache = compiled._cache
-    cache._cache_file = _Entries(Path(cache.cache_path), compiled.py_func.__name__, folders)
+def machine_code(function: Callable[..., Any], kinds: Any, make: Callable[[], bytes]) -> bytes:
+    """Return a kernel's machine code for arguments of these kinds, from the cache or from `make`.
 
-
-class _Entries:
-    """This store keeps a kernel's code in one file for each Numba key (signature and CPU).
-
-    Numba's own store numbers its files and lists them in an index that it does not lock. Two
-    processes that compile at once can take the same number, and then run each other's code.
+    An entry is the code and then a checksum, which covers the entry's name too. One that is
+    missing, cut short or misplaced is made again.
     """
+    source = _source_digest(function.__module__), _source_digest("lknn.kernels.compiler")
+    name = f"{function.__name__}-{_digest(repr((source, kinds)))}.o"
 
-    def __init__(self, folder: Path, name: str, context: tuple[str, ...]) -> None:
-        self._folder, self._name, self._context = folder, name, context
+    def signed(code: bytes) -> bytes:
+        return code + hashlib.sha256(f"{_target()}/{name}".encode() + code).digest()
 
-    def load(self, key: Any) -> Any:
-        # An entry that is missing or cut short is compiled again.
-        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
-            saved_key, code = pickle.loads(self._path(key).read_bytes())
-            return code if saved_key == key else None
-        return None
-
-    def save(self, key: Any, code: Any) -> None:
-        draft = self._folder / f"{uuid.uuid4().hex}.draft"
+    entry = _root() / "lknn" / _target() / name
+    with contextlib.suppress(OSError):
+        stored = entry.read_bytes()
+        if stored == signed(code := stored[:-_CHECKSUM_BYTES]):
+            return code
+    code, draft = make(), entry.with_name(f"{uuid.uuid4().hex}.draft")
+    # A folder that is full or read-only costs later runs their compiling time, and no more.
+    with contextlib.suppress(OSError):
+        entry.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_bytes(dumps((key, code)))
-            draft.replace(self._path(key))
-        except OSError:  # a full disk costs later runs their compiling time, and no more
+            draft.write_bytes(signed(code))
+            draft.replace(entry)
+        finally:
             draft.unlink(missing_ok=True)
+    return code
 
-    def _path(self, key: Any) -> Path:
-        return self._folder / f"{self._name}-{_digest(repr((self._context, key)))}.nbc"
+
+def _root() -> Path:
+    named = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
+    return Path(named or os.path.expanduser("~/.cache"))
 
 
 @functools.cache
 def _target() -> str:
-    """Name the CPU and the compilers, on which machine code depends as well as on its source."""
-    cpu = numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
-    tools = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
-    return f"{cpu}-{_digest(repr((CPU_FEATURES, tools)))}"
+    """Name the CPU and the compiler, on which machine code depends as well as on its source.
+
+    Each release of Numba has its own of llvmlite, which is far quicker to ask.
+    """
+    return f"{CPU_NAME}-{_digest(repr((CPU_FEATURES, llvmlite.__version__)))}"
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lknn.kernels.arguments import Fixed
 from lknn.kernels.jit import inlined, kernel
 from lknn.kernels.pairwise import (
     gap_and_product,
@@ -20,6 +21,7 @@ from lknn.kernels.pairwise import (
     summed_gap,
     unequal_count,
 )
+from lknn.kernels.tiles import SHARED_BITS
 
 EUCLIDEAN, MANHATTAN, CHEBYSHEV, MINKOWSKI, COSINE, TANIMOTO = range(6)
 HAMMING, HAMMING_BITS, JACCARD, INNER_PRODUCT = range(6, 10)
@@ -31,50 +33,49 @@ class Rows(NamedTuple):
     values: np.ndarray
     row_ids: np.ndarray
     cell_starts: np.ndarray
-    code: int
-    tile_kind: int
+    code: Fixed
+    tile_kind: Fixed
     p: float
 
 
 @inlined
-def distance(
-    code: int, p: float, rows: np.ndarray, row: int, queries: np.ndarray, query: int
-) -> float:
+def distance(rows: Rows, row: int, queries: np.ndarray, query: int) -> float:
     """Compute the float64 distance by which every engine ranks a row for a query."""
-    if code == EUCLIDEAN:
-        return math.sqrt(squared_gap(rows, row, queries, query))
-    if code == MANHATTAN:
-        return summed_gap(rows, row, queries, query)
-    if code == COSINE:
-        xy, xx, yy = products(rows, row, queries, query)
+    values, p = rows.values, rows.p
+    if rows.code == EUCLIDEAN:
+        return math.sqrt(squared_gap(values, row, queries, query))
+    if rows.code == MANHATTAN:
+        return summed_gap(values, row, queries, query)
+    if rows.code == COSINE:
+        xy, xx, yy = products(values, row, queries, query)
         if xx == 0 or yy == 0:
             return 1.0
         # In this order nothing overflows, and equal vectors give exactly 0.
         return min(max(1 - xy / xx * (math.sqrt(xx) / math.sqrt(yy)), 0.0), 2.0)
-    if code == INNER_PRODUCT:
-        return 0.0 - products(rows, row, queries, query)[0]
-    if code == TANIMOTO:
-        gap, xy = gap_and_product(rows, row, queries, query)
+    if rows.code == INNER_PRODUCT:
+        return 0.0 - products(values, row, queries, query)[0]
+    if rows.code == TANIMOTO:
+        gap, xy = gap_and_product(values, row, queries, query)
         return gap / (gap + xy) if gap > 0 else 0.0
-    if code == HAMMING:
-        return unequal_count(rows, row, queries, query)
-    width = rows.shape[1]
-    if code in (HAMMING_BITS, JACCARD):
+    if rows.code == HAMMING:
+        return unequal_count(values, row, queries, query)
+    width = values.shape[1]
+    if rows.tile_kind == SHARED_BITS:
         differing = either = 0
         for word in range(width):
-            x, y = np.int64(rows[row, word]), np.int64(queries[query, word])
+            x, y = np.int64(values[row, word]), np.int64(queries[query, word])
             foreign = np.int64(queries[query, width + word]) if queries.shape[1] > width else 0
             differing += popcount((x ^ y) | foreign)
             either += popcount(x | y)
-        return differing / max(either, 1) if code == JACCARD else float(differing)
-    largest = largest_gap(rows, row, queries, query)
-    if code == CHEBYSHEV or largest == 0:
+        return differing / max(either, 1) if rows.code == JACCARD else float(differing)
+    largest = largest_gap(values, row, queries, query)
+    if rows.code == CHEBYSHEV or largest == 0:
         return largest
     # Dividing by a power of two is exact, so ties stay ties; only a huge p needs the gap itself.
     unit = 2.0 ** math.ceil(math.log2(largest)) if p <= 512 else largest
     total = 0.0
     for column in range(width):
-        total += (abs(np.float64(rows[row, column]) - queries[query, column]) / unit) ** p
+        total += (abs(np.float64(values[row, column]) - queries[query, column]) / unit) ** p
     return unit * total ** (1 / p)
 
 

@@ -46,7 +46,8 @@ def make_tree(rows: Rows, partition_cells: np.ndarray) -> Tree:
     most = 2 * (len(rows.cell_starts) + count // (leaf // 2))
     nodes = np.zeros((most, 4), np.int32)
     spans = np.zeros((most, 4), np.int32)
-    used = _lay_out(partition_cells, rows.cell_starts, leaf, nodes, spans)
+    _lay_out(partition_cells, rows.cell_starts, leaf, nodes, spans)
+    used = np.count_nonzero(nodes[:, STOP])
     boxes = np.empty((used, 2, width), np.promote_types(rows.values.dtype, np.float32))
     tree = Tree(nodes[:used].copy(), np.zeros((used, 2)), boxes, np.empty(used, np.int64))
     _measure(rows, tree)
@@ -70,8 +71,8 @@ def _lay_out(
     leaf: int,
     nodes: np.ndarray,
     spans: np.ndarray,
-) -> int:
-    """Fill in each node's rows and children, and return the number of nodes.
+) -> None:
+    """Fill in each node's rows and children.
 
     `spans` is scratch space for each node's range of partitions, then its range of cells.
     """
@@ -98,7 +99,6 @@ def _lay_out(
             nodes[used + 1, START], nodes[used + 1, STOP] = middle, stop
             used += 2
         node += 1
-    return used
 
 
 @kernel
@@ -199,7 +199,7 @@ def _search(
             # Without this, a tie with a million copies of one row would visit them all.
             if tree.copies[node] > best.row_ids[query, 0]:
                 first = tree.nodes[node, START]
-                true = distance(rows.code, rows.p, rows.values, first, queries, query)
+                true = distance(rows, first, queries, query)
                 if true >= best.distances[query, 0]:
                     continue
             while tree.nodes[node, CHILD]:
@@ -220,7 +220,7 @@ def _search(
                         continue
                     true = math.sqrt(squared)
                 else:
-                    true = distance(rows.code, rows.p, rows.values, position, queries, query)
+                    true = distance(rows, position, queries, query)
                 if push(best, query, true, rows.row_ids[position], np.int64(position)):
                     limit = best.distances[query, 0] * _SAFETY + 1e-150
     work[ROWS_COMPARED] += compared

@@ -74,7 +74,7 @@ def cell_moments(
 
 def permute_rows(values: np.ndarray, order: np.ndarray) -> np.ndarray:
     """Return `values[order]`, in the memory of `values` if that is writable and C-ordered."""
-    rows = (values := plain(values)).view(np.uint8)
+    rows = (values := np.require(values, None, ["C", "W"])).view(np.uint8)
     _permute(rows, order.copy(), np.empty(rows.shape[1], np.uint8))
     return values
 

@@ -7,8 +7,6 @@ so it has the same bits on every machine.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from numba import types
-
 from lknn.kernels.simd import F64, I32, I64, Array, Code, Value, Variable, vectorized
 
 _WIDTH = 8
@@ -49,7 +47,7 @@ def _reduction(
             accumulate(totals, column, 0)
         return tuple(total.value for total in totals) if count > 1 else totals[0].value
 
-    return vectorized(types.UniTuple(types.float64, count) if count > 1 else types.float64)(emit)
+    return vectorized(*[F64] * count)(emit)
 
 
 def _square(value: Value) -> Value:
@@ -64,7 +62,7 @@ products = _reduction(lambda x, y: [x * y, x * x, y * y], count=3)
 gap_and_product = _reduction(lambda x, y: [_square(x - y), x * y], count=2)
 
 
-@vectorized(types.int64)
+@vectorized(I64)
 def popcount(code: Code, word: Value) -> Value:
     """Count the set bits among the low 32 of a word."""
     return word.to(I32).call("llvm.ctpop").to(I64)

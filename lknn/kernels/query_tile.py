@@ -7,7 +7,6 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
 from lknn.kernels.blocks import POINT_LANES, UNDERFLOW, PreparedQueries, QuantizedBlocks
 from lknn.kernels.distances import INNER_PRODUCT, Rows, count_bound, reach
@@ -226,7 +225,7 @@ def _measuring(squared: bool) -> Any:
             total.value = total.value + (size * size if squared else size)
         return largest.value.fold(Value.maximum), total.value.total()
 
-    return vectorized(types.UniTuple(types.float32, 2))(measure)
+    return vectorized(F32, F32)(measure)
 
 
 _largest_and_squared, _largest_and_summed = _measuring(True), _measuring(False)
@@ -241,7 +240,7 @@ def _centre(
         out[slot, column] = _residual(points, query, centres, cell, column)
 
 
-@vectorized(types.UniTuple(types.float32, 3))
+@vectorized(F32, F32, F32)
 def _quantize(
     code: Code,
     points: Array,

@@ -107,10 +107,10 @@ def _scan(
     """
     cells, words = route.visits.shape
     for offset in range(cells):
-        cell, word, filled = route.first_cell + offset, 0, np.int64(0)
+        cell, word, filled = route.first_cell + offset, 0, 0
         start, stop = rows.cell_starts[cell], rows.cell_starts[cell + 1]
         while word < words:
-            waiting = int(np.int64(0))  # not a literal, for which Numba would compile again
+            waiting = 0
             while word < words and waiting < WAITING:
                 visitors = np.int64(route.visits[offset, word])
                 while visitors:
@@ -130,7 +130,7 @@ def _scan(
                 continue
             waiting = drop_distant(rows, blocks, queries, cell, waiting, best, tile)
             work[ROWS_COMPARED] += waiting * (stop - start)
-            turn = int(np.int64(0))
+            turn = 0
             while True:
                 while turn < waiting and filled < DEPTH:
                     load_query(rows, blocks, queries, cell, turn, filled, tile)
@@ -138,7 +138,7 @@ def _scan(
                 if filled < DEPTH and (word < words or filled == 0):
                     break
                 _sweep(rows, blocks, queries, cell, filled, best, tile, candidates, work)
-                filled = np.int64(0)
+                filled = 0
         _rerank(rows, queries, best, candidates, work)
 
 
@@ -170,7 +170,7 @@ def _sweep(
         for slot in range(filled if stale else 0):
             set_bound(rows, blocks, queries, cell, slot, best, tile)
         stop = min(block + stride, last)
-        for hit in range(_run_tile(rows.tile_kind, blocks, tile, candidates.hits, block, stop)):
+        for hit in range(_run_tile(rows, blocks, tile, candidates.hits, block, stop)):
             hit_block = candidates.hits[hit, DEPTH]
             outnumbered = blocks.copies[hit_block] >= best.distances.shape[1]
             if outnumbered and not len(best.listed):
@@ -193,24 +193,24 @@ def _sweep(
 
 @inlined
 def _run_tile(
-    tile_kind: int,
+    rows: Rows,
     blocks: QuantizedBlocks,
     tile: QueryTile,
     hits: np.ndarray,
     first: int,
     stop: int,
 ) -> int:
-    """Run one kind of tile over blocks `first` to `stop`, and return the number of hits."""
+    """Run the metric's tile over blocks `first` to `stop`, and return the number of hits."""
     words, terms, query_words, bounds = blocks.words, blocks.terms, tile.query_words, tile.bounds
-    if tile_kind == DOT:
+    if rows.tile_kind == DOT:
         return dot_tile(words, terms, query_words, bounds, hits, first, stop)
-    if tile_kind == SUM:
+    if rows.tile_kind == SUM:
         return sum_tile(words, terms, query_words, bounds, hits, first, stop)
-    if tile_kind == LARGEST:
+    if rows.tile_kind == LARGEST:
         return largest_tile(words, terms, query_words, bounds, hits, first, stop)
-    if tile_kind == POWER:
+    if rows.tile_kind == POWER:
         return power_tile(words, terms, query_words, bounds, hits, first, stop)
-    if tile_kind == EQUAL_WORDS:
+    if rows.tile_kind == EQUAL_WORDS:
         return equal_words_tile(words, terms, query_words, bounds, hits, first, stop)
     return shared_bits_tile(words, terms, query_words, bounds, hits, first, stop)
 
@@ -255,7 +255,7 @@ def _shortlist(
                 prefetch_row(rows.values, position)
                 candidates.picks[picked], picked, lanes = position, picked + 1, lanes & (lanes - 1)
             for position in candidates.picks[:picked]:
-                true = distance(rows.code, rows.p, rows.values, position, queries.values, query)
+                true = distance(rows, position, queries.values, query)
                 candidates.farthest[slot] = max(candidates.farthest[slot], true)
     for slot in range(filled):
         cap(best, tile.queries[slot], candidates.farthest[slot])
@@ -285,9 +285,7 @@ def _rerank(
         prefetch(rows.row_ids, position)
         prefetch(best.row_ids, query)
         prefetch(best.positions, query)
-        true = distance(
-            rows.code, rows.p, rows.values, np.int64(position), queries.values, np.int64(query)
-        )
+        true = distance(rows, np.int64(position), queries.values, np.int64(query))
         candidates.queries[kept], candidates.positions[kept] = query, position
         candidates.distances[kept] = true
         kept += np.uint64(true <= best.distances[query, 0])

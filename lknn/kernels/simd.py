@@ -4,17 +4,14 @@ A function under `@vectorized` runs once, at compile time: its operations emit i
 lowers them to AVX-512, AVX2 or NEON.
 """
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from lknn.kernels.cache import CPU_FEATURES
+from lknn.kernels.target import CPU_FEATURES
 
 _FEATURES = set(CPU_FEATURES.split(","))
 HAS_AVX512 = "+avx512f" in _FEATURES
@@ -170,18 +167,19 @@ def instruction(name: str, result: ir.Type, *arguments: Value) -> Value:
     """Call the LLVM intrinsic with this full name and result type."""
     builder = arguments[0].builder
     signature = ir.FunctionType(result, [argument.raw.type for argument in arguments])
-    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
     return Value(builder, builder.call(function, [argument.raw for argument in arguments]))
 
 
 class Array:
     """This wraps a C-ordered array. Indexing gives a scalar, and `load` a vector from there on."""
 
-    def __init__(self, builder: ir.IRBuilder, struct: Any, dimensions: int) -> None:
-        self.builder, self.data = builder, struct.data
-        self.element: ir.Type = struct.data.type.pointee
-        sizes = cgutils.unpack_tuple(builder, struct.shape, dimensions)
-        self.shape = [Value(builder, size) for size in sizes]
+    def __init__(self, builder: ir.IRBuilder, data: ir.Value, shape: ir.Value) -> None:
+        self.builder, self.data = builder, data
+        self.element: ir.Type = data.type.pointee
+        self.shape = [
+            Value(builder, builder.extract_value(shape, n)) for n in range(len(shape.type))
+        ]
 
     def address(self, index: Any, kind: ir.Type) -> ir.Value:
         offset = Value(self.builder, I64(0))
@@ -205,7 +203,9 @@ class Variable:
 
     def __init__(self, start: Value) -> None:
         self._builder = start.builder
-        self._slot = cgutils.alloca_once_value(start.builder, start.raw)
+        with start.builder.goto_entry_block():  # Only there does a slot become a register.
+            self._slot = start.builder.alloca(start.raw.type)
+        self.value = start
 
     @property
     def value(self) -> Value:
@@ -228,6 +228,8 @@ class Code:
 
     @contextmanager
     def loop(self, start: Value | int, stop: Value, step: int = 1) -> Iterator[Value]:
+        from numba.core import cgutils  # This runs only while Numba compiles.
+
         first = stop.like(start).raw
         with cgutils.for_range_slice(self.builder, first, stop.raw, I64(step)) as (index, _):
             yield Value(self.builder, index)
@@ -241,35 +243,20 @@ class Code:
         return self.builder.if_then(condition.raw, likely=False)
 
 
-def vectorized(returns: Any = types.none) -> Callable[[Callable[..., Any]], Any]:
+@dataclass(frozen=True)
+class Vectorized:
+    """This is a function that emits vector code, with the type of each number that it returns."""
+
+    function: Callable[..., Any]
+    returns: tuple[ir.Type, ...]
+
+
+def vectorized(*returns: ir.Type) -> Callable[[Callable[..., Any]], Any]:
     """Make `emit(code, *arguments)` callable from kernels as `emit(*arguments)`."""
-
-    def decorate(emit: Callable[..., Any]) -> Any:
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, raws: Any) -> Any:
-            def wrap(kind: Any, raw: ir.Value) -> Array | Value:
-                if not isinstance(kind, types.Array):
-                    return Value(builder, raw)
-                return Array(builder, context.make_array(kind)(context, builder, raw), kind.ndim)
-
-            result = emit(Code(builder), *map(wrap, signature.args, raws))
-            if isinstance(result, tuple):
-                return context.make_tuple(builder, returns, [part.raw for part in result])
-            return context.get_dummy_value() if result is None else result.raw
-
-        def typed(typing_context: Any, *kinds: Any) -> Any:
-            if any(isinstance(kind, types.Array) and kind.layout != "C" for kind in kinds):
-                return None
-            return returns(*map(types.unliteral, kinds)), generate
-
-        # Numba reads the number of arguments from the signature.
-        typed.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
-        typed.__name__ = emit.__name__
-        return intrinsic(typed)
-
-    return decorate
+    return lambda emit: Vectorized(emit, returns)
 
 
-@vectorized(types.int64)
+@vectorized(I64)
 def lowest_bit(code: Code, word: Value) -> Value:
     """Return the position of the lowest set bit. The word must not be zero."""
     bits = word.to(I64)

@@ -16,7 +16,6 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 
 from lknn.kernels.simd import (
     DEPTH,
@@ -81,7 +80,7 @@ def _tile(score_block: ScoreBlock) -> Any:
                 count.value = count.value + 1
         return count.value
 
-    return vectorized(types.int64)(emit)
+    return vectorized(I64)(emit)
 
 
 def _least(scores: list[Value]) -> Value:
@@ -170,7 +169,7 @@ def shortlist_tile(
             nearest[slot, 0] = marked.minimum(nearest.load((slot, 0), LANES))
 
 
-@vectorized(types.int64)
+@vectorized(I64)
 def lowest_lanes(code: Code, scores: Array, slot: Value, count: Value) -> Value:
     """Return a mask of the `count` lowest of a slot's LANES scores, which must be distinct."""
     vector = scores.load((slot, 0), LANES)

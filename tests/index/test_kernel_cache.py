@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-# Prints a sum for each type that it is given, and then how many came from the cache.
+# Prints a sum for each type that it is given, and then whether Numba had to be imported.
 PROGRAM = """
 import sys, numpy as np
 from lknn.kernels import cache
@@ -14,13 +14,14 @@ from lknn.kernels import jit
 cache._source_digest = lambda module: "source"
 
 @jit.kernel
-def total(values):
-    result = 0.0
+def add_up(values, total):
     for value in values:
-        result += value
-    return result
+        total[0] += value
 
-print(*(total(np.arange(5, dtype=kind)) for kind in sys.argv[1:]), len(total.stats.cache_hits))
+for kind in sys.argv[1:]:
+    add_up(np.arange(5, dtype=kind), total := np.zeros(1))
+    print(total[0])
+print("compiled" if "numba" in sys.modules else "loaded")
 """
 
 
@@ -36,16 +37,21 @@ def run(tmp_path):
 
 
 def test_each_kind_of_cpu_has_a_folder_of_its_own(run, tmp_path):
-    assert run("f4") == ["10.0", "0"]
-    assert run("f4", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == ["10.0", "0"]
-    assert run("f4") == ["10.0", "1"]
-    assert len({entry.parent for entry in tmp_path.rglob("*.nbc")}) == 2
+    assert run("f4") == ["10.0", "compiled"]
+    assert run("f4", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == ["10.0", "compiled"]
+    assert run("f4") == ["10.0", "loaded"]
+    assert len({entry.parent for entry in tmp_path.rglob("*.o")}) == 2
 
 
 def test_an_entry_with_other_code_or_cut_short_is_compiled_again(run, tmp_path):
     run("f4", "f8")
-    first, second = tmp_path.rglob("*.nbc")
+    first, second = tmp_path.rglob("*.o")
     second.write_bytes(first.read_bytes())
     first.write_bytes(first.read_bytes()[:100])
-    assert run("f4", "f8") == ["10.0", "10.0", "0"]
-    assert run("f4", "f8") == ["10.0", "10.0", "2"]
+    assert run("f4", "f8") == ["10.0", "10.0", "compiled"]
+    assert run("f4", "f8") == ["10.0", "10.0", "loaded"]
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(run, tmp_path):
+    (tmp_path / "cache").write_text("A file is in the way.")
+    assert run("f4") == ["10.0", "compiled"]
