@@ -4,84 +4,41 @@ No chart holds users' text. Labels, column names and legends are HTML beside the
 browser has fonts for every script and nothing reads `$x$` as mathematics.
 """
 
-import base64
-import io
 import math
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-INK, MUTED, RULE, BLUE, ORANGE = "#1d2733", "#5b6776", "#e3e7ec", "#2563a8", "#c2570c"
+from lknn.reports.axes import Axis, count_ticks, percent_ticks, time_ticks
+from lknn.reports.plot import BLUE, MUTED, ORANGE, Plot
+
 _MOST_RUNS = 2000
-_WIDTH = 4.6  # inches
 _BINS = 31
+_TALL = 260
 LINE_COLORS = (BLUE, "#2f8f5b", "#8a55b0", "#b8961a", "#1a9cb0", "#c04c7c", "#7b5a45", MUTED)
 
 Curve = dict[str, list[float]]
 
 
-def new_axes(xlabel: str = "", ylabel: str = "", height: float = 3.0, grid: bool = True) -> Axes:
-    """Make a figure in the report's style, and return its axes.
-
-    The margins are fixed, since a layout engine would draw each figure twice.
-    """
-    bottom = 0.5 if xlabel else 0.28
-    inner_height = height - bottom - 0.2
-    axes = Figure(figsize=(_WIDTH, height)).add_axes((0, bottom / height, 1, inner_height / height))
-    axes.spines[:].set_color("#c5ccd5")
-    axes.spines[["top", "right"]].set_visible(not grid)
-    axes.tick_params(length=0, pad=5, labelsize=9, labelcolor=MUTED)
-    axes.set_axisbelow(True)
-    if grid:
-        axes.grid(color=RULE, linewidth=0.7)
-    for axis, label in ((axes.xaxis, xlabel), (axes.yaxis, ylabel)):
-        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        axis.set_label_text(label, fontsize=9.5, color=INK)
-    # Fixing these positions spares matplotlib from measuring every tick label.
-    axes.xaxis.set_label_coords(0.5, -0.3 / inner_height)
-    axes.set_title("", y=1)
-    return axes
-
-
-def _fit_left_margin(axes: Axes) -> None:
-    """Size the left margin from the length of the longest tick label."""
-    axis, box = axes.yaxis, axes.get_position()
-    labels = axis.get_major_formatter().format_ticks(list(axis.get_majorticklocs()))
-    digit_inches = 0.0092 * axis.get_tick_params()["labelsize"]
-    ticks = max(max(map(len, labels), default=0) * digit_inches + 0.16, 0.6)
-    left = ticks + (0.18 if axis.get_label_text() else 0)
-    inner_width = _WIDTH - left - 0.28
-    axes.set_position((left / _WIDTH, box.y0, inner_width / _WIDTH, box.height))
-    axis.set_label_coords(-ticks / inner_width, 0.5)
-
-
-def data_uri(axes: Axes) -> str:
-    """Return the figure as SVG for an <img>, which keeps its ids and styles to itself."""
-    _fit_left_margin(axes)
-    svg = io.BytesIO()
-    axes.figure.canvas.print_figure(
-        svg, format="svg", dpi=150, facecolor="white", metadata={"Date": None}
-    )
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
-
-
 def recall_curve(curve: Curve, threshold: float | None, measured: float | None) -> str:
-    axes = _against_threshold(curve["threshold"], curve["recall"], threshold, measured, "Recall")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return data_uri(axes)
+    axis = _share_axis("Recall", [*curve["recall"], *([] if measured is None else [measured])])
+    return _against_threshold(curve["threshold"], curve["recall"], threshold, measured, axis)
 
 
 def work_curve(curve: Curve, threshold: float | None, rows: float | None) -> str:
-    axes = _against_threshold(curve["threshold"], curve["scanned"], threshold, rows, "Rows scanned")
-    axes.set_ylim(bottom=0)
-    axes.yaxis.set_major_formatter(FuncFormatter(_short_count))
-    return data_uri(axes)
+    axis = Axis.from_zero("Rows scanned", [*curve["scanned"], rows or 0])
+    return _against_threshold(curve["threshold"], curve["scanned"], threshold, rows, axis)
+
+
+def _share_axis(label: str, shares: Sequence[float]) -> Axis:
+    """Make an axis of percentages round some shares, with no tick under 0 or over 100."""
+
+    def ticks(low: float, high: float) -> tuple[list[float], list[str]]:
+        return percent_ticks(max(low, 0), min(high, 1))
+
+    return Axis.around(label, shares, ticks)
 
 
 def _against_threshold(
@@ -89,77 +46,59 @@ def _against_threshold(
     values: Sequence[float],
     chosen: float | None,
     measured: float | None,
-    ylabel: str,
-) -> Axes:
-    """Plot values against the router's threshold, marking the chosen one and what it measured.
-
-    The exponents go on a linear axis, since a log axis builds hundreds of ticks and loads mathtext.
-    """
+    y: Axis,
+) -> str:
+    """Plot values against the threshold's logarithm, marking the chosen one and its measurement."""
     # Zero has no logarithm, so it stands a decade or more below the smallest threshold.
     smallest = min((value for value in (*thresholds, chosen) if value), default=1.0)
     zero = math.floor(math.log10(smallest)) - 1
-    exponents = [math.log10(value) if value else zero for value in thresholds]
-    axes = new_axes("Threshold", ylabel)
-    axes.plot(exponents, values, color=BLUE, linewidth=1.8)
-    if chosen is not None:
-        exponent = math.log10(chosen) if chosen else zero
-        axes.axvline(exponent, color=ORANGE, linewidth=0.9, linestyle="--")
-        if measured is not None:
-            axes.plot(exponent, measured, "o", color=ORANGE)
     first = zero if 0 in (*thresholds, chosen) else zero + 1
     powers = range(first, 1, -first // 6 + 1)
-    axes.set_xticks(powers, ["0" if power == zero else f"{10.0**power:g}" for power in powers])
-    return axes
-
-
-def _short_count(count: float, _position: int) -> str:
-    for unit, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if count >= unit:
-            return f"{count / unit:g}{suffix}"
-    return f"{count:g}"
+    labels = ["0" if power == zero else f"{10.0**power:g}" for power in powers]
+    plot = Plot(Axis.around("Threshold", [first, 0], lambda *_: ([*map(float, powers)], labels)), y)
+    plot.line([math.log10(value) if value else zero for value in thresholds], values)
+    if chosen is not None:
+        plot.dashed_upright(exponent := math.log10(chosen) if chosen else zero)
+        if measured is not None:
+            plot.dots([exponent], [measured], 3.3, ORANGE)
+    return plot.data_uri()
 
 
 def over_time(runs: Sequence[dict[str, Any]], key: str, ylabel: str) -> str:
     """Plot the figure `key` for the latest runs that have it, marking each new index version."""
     runs = [run for run in runs if run.get(key) is not None][-_MOST_RUNS:]
-    times = date2num([datetime.fromisoformat(run["created"]) for run in runs])
+    times = np.array([datetime.fromisoformat(run["created"]).timestamp() for run in runs])
     values = [run[key]["measured"] if key == "recall" else run[key] for run in runs]
-    axes = new_axes("Time (UTC)", ylabel)
-    axes.plot(times, values, ".-", color=BLUE, linewidth=1.2)
+    x = Axis.around("Time (UTC)", [times.min() - 60, times.max() + 60], time_ticks)
+    # A point's worth of room keeps a steady share from looking like a swinging one.
+    roomy = max(min(values) - 0.01, 0), min(max(values) + 0.01, 1)
+    plot = Plot(x, Axis.around(ylabel, values) if key == "rmse" else _share_axis(ylabel, roomy))
     versions = np.array([run["index_version"] for run in runs])
     for time in times[1:][versions[1:] != versions[:-1]][-50:]:
-        axes.axvline(time, color=ORANGE, linewidth=0.9, linestyle="--")
-    margin = max(np.ptp(times) / 20, 1 / 1440)
-    axes.set_xlim(times[0] - margin, times[-1] + margin)
-    axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=6))
-    axes.xaxis.set_major_formatter(ConciseDateFormatter(locator, show_offset=False))
-    if key != "rmse":
-        axes.set_ylim(
-            max(min(values) - 0.01 - np.ptp(values) / 10, -0.002), min(max(values) + 0.01, 1.002)
-        )
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return data_uri(axes)
+        plot.dashed_upright(time)
+    plot.line(times, values, width=1.2)
+    plot.dots(times, values, 1.8)
+    return plot.data_uri()
 
 
 def predicted_against_true(pairs: Sequence[tuple[float, float]]) -> str:
     predicted, true = np.array(pairs).T
-    axes = new_axes("True", "Predicted", height=3.6)
-    axes.plot(true, predicted, "o", color=BLUE, alpha=0.4, ms=3.2, mew=0, rasterized=True)
     ends = np.min(pairs), np.max(pairs)
-    axes.plot(ends, ends, color=ORANGE, linewidth=1)
-    return data_uri(axes)
+    plot = Plot(Axis.around("True", ends), Axis.around("Predicted", ends), _TALL)
+    plot.dots(true, predicted, 1.6, style='fill-opacity=".4"')
+    plot.line(ends, ends, ORANGE, 1)
+    return plot.data_uri()
 
 
 def error_histogram(pairs: Sequence[tuple[float, float]]) -> str:
-    return histogram([predicted - true for predicted, true in pairs], "Predicted minus true", 3.6)
+    return histogram([predicted - true for predicted, true in pairs], "Predicted minus true", _TALL)
 
 
-def histogram(values: Sequence[float], xlabel: str, height: float = 3.0) -> str:
+def histogram(values: Sequence[float], xlabel: str, height: int = 216) -> str:
     counts, edges = np.histogram(values, bin_edges(values))
-    axes = new_axes(xlabel, "Sampled rows", height)
-    axes.stairs(counts, edges, fill=True, color=BLUE, alpha=0.85)
-    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    return data_uri(axes)
+    plot = Plot(Axis.around(xlabel, edges), Axis.from_zero("Sampled rows", counts), height)
+    plot.bars(edges, counts)
+    return plot.data_uri()
 
 
 def bin_edges(values: Sequence[float]) -> np.ndarray:
@@ -177,22 +116,19 @@ def bin_edges(values: Sequence[float]) -> np.ndarray:
 
 
 def confidence_histogram(counts: Sequence[int]) -> str:
-    axes = new_axes("Confidence", "Rows")
-    axes.stairs(counts, np.linspace(0, 1, len(counts) + 1), fill=True, color=BLUE, alpha=0.85)
-    axes.set_xlim(0, 1)
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(FuncFormatter(_short_count))
-    return data_uri(axes)
+    plot = Plot(Axis("Confidence", 0, 1, percent_ticks), Axis.from_zero("Rows", counts))
+    plot.bars(np.linspace(0, 1, len(counts) + 1), counts)
+    return plot.data_uri()
 
 
 def pca_variance(shares: Sequence[float]) -> str:
-    axes = new_axes("Components", "Variance kept")
-    axes.plot(np.cumsum([0, *shares]), color=BLUE, marker="o" if len(shares) <= 30 else "", ms=3.5)
-    axes.set_ylim(0, 1.03)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return data_uri(axes)
+    components, kept = np.arange(len(shares) + 1), np.cumsum([0, *shares])
+    x = Axis.around("Components", components, count_ticks)
+    plot = Plot(x, Axis("Variance kept", 0, 1.03, percent_ticks))
+    plot.line(components, kept)
+    if len(shares) <= 30:
+        plot.dots(components, kept, 2.2)
+    return plot.data_uri()
 
 
 def score_lines(ranked: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -208,26 +144,28 @@ def score_lines(ranked: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def score_against_k(lines: Sequence[dict[str, Any]], best: dict[str, Any], scoring: str) -> str:
     """Plot each line's scores against k, with a band of spread around the best line."""
-    axes = new_axes("k", "Accuracy" if scoring == "accuracy" else "RMSE", height=3.3)
     tried = sorted({candidate["k"] for line in lines for candidate in line["candidates"]})
     place: Callable[[Any], Any] = np.log if tried[-1] > 20 * tried[0] else np.asarray
-    for line in reversed(lines):
-        k, score, spread = np.array(
-            [(one["k"], one["score"], one["spread"] or 0) for one in line["candidates"]], float
-        ).T
-        axes.plot(place(k), score, color=line["color"], marker="o", ms=3, linewidth=1.4)
-        if line is lines[0]:
-            axes.fill_between(place(k), score - spread, score + spread, fc=BLUE, alpha=0.12)
-    axes.plot(place(best["k"]), best["score"], "o", ms=11, mfc="none", mec=ORANGE, mew=1.8)
-
     ticks = [best["k"]]
     gap = (place(tried[-1]) - place(tried[0])) / 10
     for candidate_k in tried:
         if all(abs(place(candidate_k) - place(tick)) > gap for tick in ticks):
             ticks.append(candidate_k)
-    axes.set_xticks(place(ticks), [str(tick) for tick in ticks])
-    if scoring == "accuracy":
-        low, high = axes.get_ylim()
-        axes.set_ylim(low, min(high, 1 + (high - low) / 20))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return data_uri(axes)
+    x = Axis.around("k", place(tried), lambda *_: (place(ticks).tolist(), list(map(str, ticks))))
+
+    curves = [
+        np.array([(c["k"], c["score"], c["spread"] or 0) for c in line["candidates"]], float).T
+        for line in lines
+    ]
+    k, score, spread = curves[0]
+    band = np.r_[score - spread, (score + spread)[::-1]]
+    shown = np.concatenate([band, *(curve[1] for curve in curves)]).tolist()
+    y = _share_axis("Accuracy", shown) if scoring == "accuracy" else Axis.around("RMSE", shown)
+    plot = Plot(x, y, 238)
+    plot.area(place(np.r_[k, k[::-1]]), band, 0.12)
+    for line, (k, score, _) in reversed(list(zip(lines, curves, strict=True))):
+        plot.line(place(k), score, line["color"], 1.4)
+        plot.dots(place(k), score, 2, line["color"])
+    ring = f'stroke="{ORANGE}" stroke-width="1.8"'
+    plot.dots(place([best["k"]]), [best["score"]], 5.5, "none", ring)
+    return plot.data_uri()

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from matplotlib.colors import LinearSegmentedColormap
-from matplotlib.ticker import MaxNLocator
 
-from lknn.reports.charts import BLUE, ORANGE, data_uri, new_axes
+from lknn.reports.axes import Axis, count_ticks
+from lknn.reports.plot import BLUE, ORANGE, Plot, gradient
 
 WHOLE_TABLE_CLASSES = 30
 EXCERPT_CLASSES = 20
@@ -59,7 +58,7 @@ def confusion_overview(entries: Entries, class_count: int) -> str:
     side = min(class_count, OVERVIEW_SIDE)
     row, column = true * side // class_count, predicted * side // class_count
     share = count / np.bincount(row, count)[row]
-    image = np.ones((side, side, 4))
+    image = np.full((side, side, 3), 255.0)
     # The square root and the tinted low end keep a rare mistake visible beside the diagonal.
     for chosen, colors in (
         (true != predicted, ["#f6cfae", ORANGE, "#5e2400"]),
@@ -67,14 +66,9 @@ def confusion_overview(entries: Entries, class_count: int) -> str:
     ):
         shares = np.zeros((side, side))
         np.add.at(shares, (row[chosen], column[chosen]), share[chosen])
-        shade = LinearSegmentedColormap.from_list("", colors)
-        image[shares > 0] = shade(np.sqrt(shares[shares > 0]))
+        image[shares > 0] = gradient(colors, np.sqrt(shares[shares > 0]))
 
-    axes = new_axes("Predicted class number", "True class number", height=4.24, grid=False)
-    edge = class_count + 0.5
-    axes.imshow(
-        image, extent=(0.5, edge, edge, 0.5), origin="upper", aspect="auto", interpolation="none"
-    )
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-    return data_uri(axes)
+    x = Axis("Predicted class number", 0.5, class_count + 0.5, count_ticks)
+    plot = Plot(x, Axis("True class number", x.end, x.start, count_ticks), 305, grid=False)
+    plot.image(image)
+    return plot.data_uri()

@@ -1,28 +1,25 @@
 """Decision regions show what each k would predict over a plane, under the training rows."""
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.colors import Normalize, to_hex, to_rgba_array
-from matplotlib.ticker import MaxNLocator
 
-from lknn.reports.charts import data_uri, new_axes
+from lknn.reports.axes import Axis, number_ticks
+from lknn.reports.plot import INK, Plot, gradient, rgb
 
 # Greys are left out, since their tints would pass for the white of a tied vote.
 CLASS_COLORS = [
-    to_hex(colormaps[name](position))
-    for name, positions in (
-        ("tab10", (0, 1, 2, 3, 4, 5, 6, 8, 9)),
-        ("tab20b", (0, 4, 8, 12, 16, 2, 6, 10, 14, 18)),
-        ("Dark2", (0, 3, 5, 1)),
-        ("Set1", (1, 2, 3)),
-    )
-    for position in positions
+    *("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#bcbd22"),
+    *("#17becf", "#393b79", "#637939", "#8c6d31", "#843c39", "#7b4173", "#6b6ecf", "#b5cf6b"),
+    *("#e7ba52", "#d6616b", "#ce6dbd", "#1b9e77", "#e7298a", "#e6ab02", "#d95f02", "#377eb8"),
+    *("#4daf4a", "#984ea3"),
 ]
-TARGET_COLORS = [to_hex(color) for color in colormaps["viridis"](np.linspace(0, 1, 9))]
-REGION_OPACITY = 0.42
+TARGET_COLORS = [  # the viridis scale
+    *("#440154", "#472d7b", "#3b528b", "#2c728e", "#21918c"),
+    *("#28ae80", "#5ec962", "#addc30", "#fde725"),
+]
 
 
 def target_range(regions: dict[str, Any]) -> tuple[float, float]:
@@ -34,45 +31,30 @@ def target_range(regions: dict[str, Any]) -> tuple[float, float]:
     return low, low if math.isclose(low, high, rel_tol=1e-12) else high
 
 
-def whole_ticks(low: float, high: float) -> tuple[list[float], list[str]]:
-    """Return ticks from `low` to `high`, and labels that need no offset or multiplier."""
-    positions = np.array(MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(low, high))
-    decimals = 2 - math.floor(math.log10(positions[1] - positions[0]))
-    ticks = [round(tick, decimals) + 0.0 for tick in positions.tolist() if low <= tick <= high]
-    plain = [np.format_float_positional(tick, trim="-") for tick in ticks]
-    powers = [np.format_float_scientific(tick, trim="-", exp_digits=1) for tick in ticks]
-    return ticks, min(plain, powers, key=lambda labels: max(7, *map(len, labels), 0))
-
-
 def decision_regions(regions: dict[str, Any], region_map: dict[str, Any]) -> str:
     """Draw one k's predictions as a background, with the training rows as dots."""
     points = regions["points"]
+    predicted, known = np.array(region_map["values"], float), np.array(points["value"], float)
     if regions["classes"] is None:
-        scale = Normalize(*target_range(regions))
-        image = colormaps["viridis"](scale(np.array(region_map["values"], float)))
-        point_colors = colormaps["viridis"](scale(np.array(points["value"], float)))
-        image[..., 3] *= 0.8
+        low, high = target_range(regions)
+        image, dots = (
+            gradient(TARGET_COLORS, np.nan_to_num(values - low) / (high - low or math.inf))
+            for values in (predicted, known)
+        )
+        opacity = np.where(np.isnan(predicted), 0, 0.8)
     else:
-        palette = to_rgba_array(CLASS_COLORS)
-        votes = np.array(region_map["values"], int)
-        image = palette[votes % len(palette)]
-        image[..., 3] = np.where(votes < 0, 0, REGION_OPACITY)
-        point_colors = palette[np.array(points["value"], int) % len(palette)]
+        image, dots = (
+            rgb(CLASS_COLORS)[values.astype(int) % len(CLASS_COLORS)]
+            for values in (predicted, known)
+        )
+        opacity = np.where(predicted < 0, 0, 0.42)
 
-    axes = new_axes(height=4.0, grid=False)
-    axes.tick_params(labelsize=12)  # Three maps share a row, so each is shown reduced.
-    extent = regions["extent"]
-    axes.set_xticks(*whole_ticks(*extent[:2]))
-    axes.set_yticks(*whole_ticks(*extent[2:]))
-    axes.imshow(image, extent=extent, origin="lower", aspect="auto", interpolation="none")
-    axes.scatter(
-        points["x"],
-        points["y"],
-        s=22 if len(points["x"]) <= 500 else 9,
-        c=point_colors,
-        edgecolors="#1d2733",
-        linewidths=0.3,
-        rasterized=True,
-    )
-    axes.set(xlim=extent[:2], ylim=extent[2:])
-    return data_uri(axes)
+    ticks, extent = functools.partial(number_ticks, most=4), regions["extent"]
+    x, y = (Axis.around("", ends, ticks, margin=0) for ends in (extent[:2], extent[2:]))
+    # Three maps share a row, so each is shown reduced and needs larger labels.
+    plot = Plot(x, y, 288, grid=False, font_size=12)
+    plot.image((255 - (255 - image) * opacity[..., None])[::-1])
+    colors = [f"#{color.tobytes().hex()}" for color in dots.round().astype(np.uint8)]
+    outline = f'stroke="{INK}" stroke-width=".3"'
+    plot.dots(points["x"], points["y"], 2.3 if len(colors) <= 500 else 1.5, colors, outline)
+    return plot.data_uri()

@@ -1,7 +1,6 @@
 """This module renders report.html, and chooses its headlines and the rows of its tables."""
 
 import heapq
-import threading
 from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -26,8 +25,6 @@ MAX_NOTES = 10
 MAX_RUNS = 200
 
 _PAGES = {"tune": "tune.html", "classify_new_files": "history.html"}
-# Matplotlib's figures share font and text caches, which are not thread-safe.
-_DRAWING = threading.Lock()
 
 
 class Headline(NamedTuple):
@@ -42,10 +39,9 @@ def render(report: Report) -> str:
     """Render one self-contained page, whose size is bounded however many files or classes."""
     name = "failure.html" if report.get("error") else _PAGES.get(report["job"], "job.html")
     template = _TEMPLATES.get_template(name)
-    with _DRAWING:
-        return template.render(
-            report=report, title=title(report), headlines=headlines(report), faults=problems(report)
-        )
+    return template.render(
+        report=report, title=title(report), headlines=headlines(report), faults=problems(report)
+    )
 
 
 def title(report: Report) -> str:

@@ -9,7 +9,7 @@ from lknn.store.outputs import OutputFolder, report_files
 
 def write_report(folder: OutputFolder, report: dict[str, Any], location: str) -> None:
     """Add the entry `attention` to the report, and write both its files in `location`."""
-    from lknn.reports.page import render  # Workers are spared the slow import of matplotlib.
+    from lknn.reports.page import render  # A build has no need to import Jinja.
 
     report["attention"] = problems(report)
     page = render(report)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from lknn.reports import charts, charts_confusion, charts_regions, formatting, page
+from lknn.reports import axes, charts, charts_confusion, charts_regions, formatting, page
 from tests.reports import samples
 from tests.reports.browser import open_in_chromium
 
@@ -159,7 +159,7 @@ def test_long_labels_stay_apart_in_the_matrix():
     ],
 )
 def test_a_maps_ticks_are_its_true_values(low, high, labels):
-    assert charts_regions.whole_ticks(low, high) == (list(map(float, labels)), labels)
+    assert axes.number_ticks(low, high, 4) == (list(map(float, labels)), labels)
 
 
 def test_a_narrow_range_of_large_values_fills_the_histogram():
