@@ -31,7 +31,8 @@ from lknn.learned.router import Router
 from lknn.learned.schedule import make_schedule
 from lknn.learned.training import train
 from lknn.metrics import make_metric
-from lknn.store.layout import load_router, load_shard
+from lknn.store.layout import load_router
+from lknn.store.stored_shard import StoredShard
 from lknn.store.versions import open_index
 
 K, RECALL = 10, 0.95
@@ -143,7 +144,7 @@ def load_index(location: str) -> Index:
     manifest = open_index(location)
     layout = manifest.layout
     assert layout.router
-    shard = load_shard(layout, 0, len(layout.partitions))
+    shard = StoredShard(layout, 0, len(layout.partitions))
     return Index(shard, manifest.survey, load_router(layout.router), manifest.load_calibration())
 
 

@@ -90,6 +90,18 @@ class Metric:
         """Encode transformed queries. They are never narrowed to bytes, since they may not fit."""
         return self.prepare(values)
 
+    def rows(
+        self, values: np.ndarray, row_ids: np.ndarray, cell_starts: np.ndarray, first: int = 0
+    ) -> distances.Rows:
+        """Give encoded rows as the kernels take them. `first` is the position of the first."""
+        arrays = plain(values), plain(row_ids, np.int64), plain(cell_starts, np.int64)
+        return distances.Rows(*arrays, first, self.code, self.tile_kind, self.p)
+
+    def as_compared(self, queries: np.ndarray, rows: distances.Rows) -> np.ndarray:
+        """Give queries one of few types, since each pair of types compiles the kernels again."""
+        wide = np.float64 in (rows.values.dtype, queries.dtype)
+        return plain(queries, None if self.is_packed else np.float64 if wide else np.float32)
+
     def sizes(self, encoded: np.ndarray, width: int) -> np.ndarray:
         """Give the one number of each row or query that the scan's bounds need.
 

@@ -260,6 +260,6 @@ def rehearse() -> None:
         # On older GPUs Triton uses no tensor cores, and wide rows would outgrow shared memory.
         raise LknnError("the GPU is older than Ampere (compute capability 8.0)")
     values = np.random.default_rng(0).standard_normal((2 * TILE + 1, 16), np.float32)
-    rows = Rows(values, np.arange(len(values)), np.array([0, len(values)]), EUCLIDEAN, 0, 2.0)
+    rows = Rows(values, np.arange(len(values)), np.array([0, len(values)]), 0, EUCLIDEAN, 0, 2.0)
     answers = Scanner(rows, None, range(1)).search(GpuSearch(values[::TILE], 1))[0]
     np.testing.assert_array_equal(answers.row_ids[:, 0], rows.row_ids[::TILE])

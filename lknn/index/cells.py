@@ -78,6 +78,11 @@ def suits_tree(metric: Metric, width: int, engine: str) -> bool:
     return metric.has_tree and (few or engine == "kdtree")
 
 
+def may_use_tree(metric: Metric, width: int) -> bool:
+    """Say whether the kd-tree has any chance of being the quicker exact engine."""
+    return metric.has_tree and width <= TREE_COLUMNS
+
+
 def has_own_tree_order(width: int) -> bool:
     """Say whether the kd-tree keeps a copy of the rows in an order of its own.
 
@@ -110,7 +115,7 @@ def make_cells(
     else:
         order, starts = split_into_cells(values if plain_tree else points, count)
     # The kd-tree can be asked to search any order, but on wide rows no order makes it quick.
-    if metric.has_tree and (width <= TREE_COLUMNS or engine == "kdtree"):
+    if may_use_tree(metric, width) or (metric.has_tree and engine == "kdtree"):
         order_within_cells(values, order, starts, leaf_rows(width))
     centroids, spreads = cell_moments(points, order, starts)
     del points

@@ -13,9 +13,10 @@ from lknn.index.engines import ENGINES
 from lknn.index.engines.base import ShardSearch
 from lknn.index.queries import QueryBatch, SearchParams
 from lknn.kernels import topk
+from lknn.kernels.blocks import CodedRows, QuantizedBlocks, quantize_rows
 from lknn.kernels.distances import Rows
-from lknn.kernels.jit import plain
 from lknn.kernels.topk import LEFT_TO_CPU, NO_ROW, Neighbors
+from lknn.learned.linear import CellShapes
 from lknn.learned.router import Router
 from lknn.limits import MAX_RADIUS_NEIGHBORS
 from lknn.metrics import Metric
@@ -39,7 +40,7 @@ class SearchResult(NamedTuple):
 
 
 class Shard:
-    """A shard holds rows in memory. Searching does not change them, so threads can share it."""
+    """A shard holds rows to search. Searching does not change them, so threads can share it."""
 
     def __init__(
         self, metric: Metric, projection: Projection, cells: Cells, edges: Sequence[int] = ()
@@ -49,12 +50,34 @@ class Shard:
         `edges` gives each partition's first cell, and then the end of the last partition. Cells are
         numbered among those of the whole index.
         """
-        self.metric, self.projection, self.cells = metric, projection, cells
-        self.partition_cells = np.array(edges or [0, len(cells.starts) - 1])
-        self.span = range(self.partition_cells[0], self.partition_cells[-1])
-        arrays = plain(cells.values), plain(cells.row_ids, np.int64), plain(cells.starts, np.int64)
-        self.rows = Rows(*arrays, metric.code, metric.tile_kind, metric.p)
+        self.cells = cells
+        self._set_up(metric, projection, cells.shapes, edges or [0, len(cells.shapes.sizes)])
+
+    def _set_up(
+        self, metric: Metric, projection: Projection, shapes: CellShapes, edges: Sequence[int]
+    ) -> None:
+        self.metric, self.projection, self.shapes = metric, projection, shapes
+        self.partition_cells, self.span = np.array(edges), range(edges[0], edges[-1])
+        self.cell_starts = np.r_[0, np.cumsum(shapes.sizes)]
         self._lock, self._prepared = threading.Lock(), dict[Any, Any]()
+
+    @property
+    def rows(self) -> Rows:
+        return self.metric.rows(self.cells.values, self.cells.row_ids, self.cell_starts)
+
+    def quantize(self) -> QuantizedBlocks:
+        """Make the compact codes of the rows that the scan reads."""
+        projection = self.projection
+        return quantize_rows(self.rows, self.metric, projection.origin, projection.scale)
+
+    def coded_rows(self) -> Sequence[CodedRows]:
+        """Return all the rows with their codes, in one or more runs of consecutive cells."""
+        blocks = self.prepared(Shard.quantize)
+        return [CodedRows(self.rows, blocks)]
+
+    def payload_at(self, names: Sequence[str], positions: np.ndarray) -> dict[str, np.ndarray]:
+        """Fetch the values at some positions, for those of the named columns that the rows have."""
+        return {n: column[positions] for n, column in self.cells.payload.items() if n in names}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # What the engines prepare suits one CPU only, so it is made again after unpickling.
@@ -69,7 +92,7 @@ class Shard:
 
     def cell_of(self, positions: np.ndarray) -> np.ndarray:
         """Return the cell, among the whole index's, of the row at each position in this shard."""
-        return self.span.start + np.searchsorted(self.cells.starts, positions, side="right") - 1
+        return self.span.start + np.searchsorted(self.cell_starts, positions, side="right") - 1
 
     def search(
         self,
@@ -91,15 +114,10 @@ class Shard:
         found, work = search(replace(batch, logits=logits), params, router)
         if batch.row_ids is not None:
             found = found.without(batch.row_ids, k)
-        fetched = {n: c[found.positions] for n, c in self.cells.payload.items() if n in columns}
+        fetched = self.payload_at(columns, found.positions)
         if "cells" in columns:
             fetched["cells"] = self.cell_of(found.positions).astype(np.int32)
         return SearchResult(found, fetched, work)
-
-    def _as_compared(self, queries: np.ndarray) -> np.ndarray:
-        """Give queries one of few types, since each pair of types compiles the kernels again."""
-        wide = np.float64 in (self.rows.values.dtype, queries.dtype)
-        return plain(queries, None if self.metric.is_packed else np.float64 if wide else np.float32)
 
     def _search_on_gpu(
         self, batch: QueryBatch, params: SearchParams, router: Router | None
@@ -111,7 +129,11 @@ class Shard:
         routed = batch.probes is None and (batch.logits > -np.inf).any()
         router_used = router if routed else None
         search = GpuSearch(
-            self._as_compared(batch.values), params.k, router_used, batch.logits, batch.probes
+            self.metric.as_compared(batch.values, self.rows),
+            params.k,
+            router_used,
+            batch.logits,
+            batch.probes,
         )
         answers, left, work = self.prepared(_make_scanner).search(search)
         if len(left):
@@ -126,42 +148,41 @@ class Shard:
     ) -> _Found:
         """Cut a batch into pieces that suit the engine, and share them among the threads."""
         engine, threads = ENGINES[params.engine], allowed_threads.get()
-        engine.prepare(self)  # Done here, this can use all the threads too.
+        prepared = engine.prepare(self)  # Done here, this can use all the threads too.
         query_bytes = 4 * batch.values.shape[1] + 24 * (params.k or 1) + 64
         parts = -(-len(batch) // engine.queries_at_once(query_bytes, len(self.span)))
         parts = max(parts, min(-(-parts // threads) * threads, -(-len(batch) // 256)), 1)
         edges = np.arange(parts + 1) * len(batch) // parts
 
         def answer(part: int) -> _Found:
-            return self._answer(batch[edges[part] : edges[part + 1]], params, router)
+            piece = batch[edges[part] : edges[part + 1]]
+            return _answer(ShardSearch(self, prepared, piece, params, router))
 
         return _joined(map_in_threads(answer, range(parts)))
 
-    def _answer(self, batch: QueryBatch, params: SearchParams, router: Router | None) -> _Found:
-        """Run the engine on one piece of a batch.
 
-        A radius search that finds more rows than it has room for is run again with enough.
-        """
-        batch, engine = (
-            replace(batch, values=self._as_compared(batch.values)),
-            ENGINES[params.engine],
-        )
-        radius = self.metric.kernel_radius(params.radius)
-        room = 0 if params.k else 32 * len(batch) + 1024
-        while True:
-            best, work = topk.make_top_k(len(batch), params.k or 1, radius, room), topk.no_work()
-            if len(batch):
-                engine.search(ShardSearch(self, batch, params, router), best, work)
-            if not best.overflowed:
-                found = engine.located(self, topk.collected(best))
-                _require_few_enough(found.counts.max(initial=0), params)
-                return found, work
-            room = int(best.listed_count[0])
-            _require_few_enough(room / len(batch), params)
-            if room > _MOST_PAIRS:
-                count = min(len(batch), 2 * room // _MOST_PAIRS)
-                parts = np.array_split(np.arange(len(batch)), count)
-                return _joined(self._answer(batch[part], params, router) for part in parts)
+def _answer(search: ShardSearch) -> _Found:
+    """Run the engine on one piece of a batch.
+
+    A radius search that finds more rows than it has room for is run again with enough.
+    """
+    shard, _, batch, params, _ = search
+    engine, radius = ENGINES[params.engine], shard.metric.kernel_radius(params.radius)
+    room = 0 if params.k else 32 * len(batch) + 1024
+    while True:
+        best, work = topk.make_top_k(len(batch), params.k or 1, radius, room), topk.no_work()
+        if len(batch):
+            engine.search(search, best, work)
+        if not best.overflowed:
+            found = engine.located(search, topk.collected(best))
+            _require_few_enough(found.counts.max(initial=0), params)
+            return found, work
+        room = int(best.listed_count[0])
+        _require_few_enough(room / len(batch), params)
+        if room > _MOST_PAIRS:
+            count = min(len(batch), 2 * room // _MOST_PAIRS)
+            parts = np.array_split(np.arange(len(batch)), count)
+            return _joined(_answer(search._replace(batch=batch[part])) for part in parts)
 
 
 def _make_scanner(shard: Shard) -> "Scanner":

@@ -2,10 +2,12 @@
 
 Each row is kept as signed bytes: its residual from its cell's centre, in units of its own step. The
 quantization error is measured, so the scan can prove a row too far without reading the real one.
-The blocks' layout depends on the CPU, so they are made when an index is loaded and never stored.
+The blocks' layout depends on the CPU, so a machine of another kind makes stored ones again.
 """
 
 import math
+import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -30,9 +32,10 @@ if TYPE_CHECKING:
 
 POINT_LANES = 16  # points are padded with zeros to a multiple of this
 DIRECT_ROWS = 4  # a cell this small gets no block: its true distances cost less
-# The farthest row is scaled to 2**40, unless that leaves a typical one under 2**5. Rows and queries
-# are then clamped to one box, which moves no two apart and keeps their float32 squares finite.
-_FARTHEST_EXPONENT, _TYPICAL_EXPONENT, _CLAMP = 40, 5, 2.0**50
+BLOCK_LAYOUT = f"bytes-{LANES}-{QUERY_ZERO}"  # Stored blocks with another name cannot be scanned.
+# A typical value is scaled to about 2**10. Rows and queries are then clamped to one box, which
+# moves no two apart and keeps their float32 squares finite.
+_TYPICAL_EXPONENT, _CLAMP = 10, 2.0**50
 # An inner product allows no clamping, but it needs no float32 squares, so it can use more range.
 _FARTHEST_FOR_PRODUCTS = 100
 _STRAY = 4096  # a row so many times farther out than a typical one has no say in its cell's centre
@@ -60,6 +63,23 @@ class QuantizedBlocks(NamedTuple):
     margin: float  # the share of a float32 sum that rounding can change
 
 
+class CodedRows(NamedTuple):
+    """These are the rows and the blocks of consecutive cells of a shard, from `first_cell` on.
+
+    Rows that are mapped from a file are checked only when they have been used: `check` takes those
+    cells, and raises an error if any is damaged.
+    """
+
+    rows: Rows
+    blocks: QuantizedBlocks
+    first_cell: int = 0
+    check: Callable[[np.ndarray], None] = lambda cells: None
+
+    @property
+    def cells(self) -> int:
+        return len(self.rows.cell_starts) - 1
+
+
 class PreparedQueries(NamedTuple):
     """These are a batch's queries, both as given and in the blocks' coordinates."""
 
@@ -69,11 +89,14 @@ class PreparedQueries(NamedTuple):
     sizes: np.ndarray  # see `Metric.sizes`
 
 
-def quantize_rows(stored: Rows, metric: "Metric") -> QuantizedBlocks:
+def quantize_rows(
+    stored: Rows, metric: "Metric", origin: np.ndarray, scale: float
+) -> QuantizedBlocks:
     """Build the blocks for the metric's kind of tile.
 
     The counting tiles (Hamming and Jaccard) read the rows' own words. All others read quantized
-    residuals.
+    residuals. A typical vector's values are near 1 once `origin` is taken off and they are
+    multiplied by `scale`.
     """
     rows, cell_starts = stored.values, stored.cell_starts
     sizes, width = np.diff(cell_starts), rows.shape[1]
@@ -92,23 +115,17 @@ def quantize_rows(stored: Rows, metric: "Metric") -> QuantizedBlocks:
         _interleave(_as_words(rows), metric.sizes(rows, width), cell_starts, blocks)
         return blocks
     vectors, factors = metric.vectors(rows, width)
-    some = slice(None, None, max(1, len(rows) // 256))
-    origin, extents = np.median(vectors[some] * factors[some, None], axis=0), np.empty(len(rows))
+    exponent = math.frexp(scale)[1] + _TYPICAL_EXPONENT
     if by_product := metric.code == INNER_PRODUCT:  # It needs the rows' own origin and lengths.
-        origin[:], factors[:] = 0, 1
-    map_in_threads(
-        lambda part: _extents(vectors[part], factors[part], origin, extents[part], _scratch(width)),
-        chunks(len(rows), _VALUES_AT_ONCE // width),
-    )
-    away = extents[some][extents[some] > 0]
-    typical = np.quantile(away, 0.5, method="lower") if len(away) else extents.max()
-    farthest, usual = math.frexp(extents.max())[1], math.frexp(typical)[1]
-    scale = math.ldexp(1, min(max(_FARTHEST_EXPONENT - farthest, _TYPICAL_EXPONENT - usual), 900))
-    blocks = blocks._replace(origin=origin, scale=scale)
-    stray = extents > _STRAY * typical
-    if by_product:
-        scale = math.ldexp(1, min(_FARTHEST_FOR_PRODUCTS - farthest, 900))
-        blocks = blocks._replace(scale=scale, clamp=math.inf)
+        origin, factors = np.zeros(width), np.ones(len(rows))
+        farthest = max(-float(rows.min()), float(rows.max()))
+        exponent = _FARTHEST_FOR_PRODUCTS - math.frexp(farthest)[1]
+    scale, clamp = math.ldexp(1, min(exponent, 900)), sys.float_info.max if by_product else _CLAMP
+    blocks = blocks._replace(origin=origin, scale=scale, clamp=clamp)
+    some = slice(None, None, max(1, len(rows) // 256))
+    away = np.abs(vectors[some] * factors[some, None] - origin).max(axis=1)
+    typical = np.quantile(away[away > 0], 0.5, method="lower") if away.any() else 1 / scale
+    stray = _STRAY * float(typical) * scale
 
     def quantize(cells: slice) -> None:
         scratch, packed = _scratch(width), np.zeros(padded(width) // 4, np.int32)
@@ -199,22 +216,6 @@ def _scratch(width: int) -> np.ndarray:
     return aligned_zeros((2, padded(width)), np.float64)
 
 
-@kernel
-def _extents(
-    vectors: np.ndarray,
-    factors: np.ndarray,
-    origin: np.ndarray,
-    out: np.ndarray,
-    scratch: np.ndarray,
-) -> None:
-    """Write to `out` how far each row lies from the origin, along its farthest column."""
-    for row in range(len(vectors)):
-        factor = factors[row]
-        for column in range(len(origin)):
-            scratch[0, column] = vectors[row, column] * factor - origin[column]
-        out[row] = _norms(scratch)[0]
-
-
 @inlined
 def _clamped(value: float, column: int, blocks: QuantizedBlocks) -> float:
     return min(max((value - blocks.origin[column]) * blocks.scale, -blocks.clamp), blocks.clamp)
@@ -239,7 +240,7 @@ def _interleave(
 def _quantize(
     vectors: np.ndarray,
     factors: np.ndarray,
-    stray: np.ndarray,
+    stray: float,
     cell_starts: np.ndarray,
     tile_kind: int,
     p: float,
@@ -249,21 +250,29 @@ def _quantize(
     scratch: np.ndarray,
     packed: np.ndarray,
 ) -> None:
-    """Fill in the centre, blocks, radius and error of each of some cells."""
+    """Fill in the centre, blocks, radius and error of each of some cells.
+
+    A row with a value beyond `stray` counts in its cell's centre only if all the rows have one.
+    """
     width, residual, mean = vectors.shape[1], scratch[0], scratch[1]
     for cell in range(first_cell, last_cell):
         start, stop = cell_starts[cell], cell_starts[cell + 1]
         if out.starts[cell] == out.starts[cell + 1]:
             continue
-        mean[:], usual = 0, 0
-        for row in range(start, stop):
-            usual += not stray[row]
-        for row in range(start, stop):
-            factor = factors[row]
-            for column in range(0 if usual and stray[row] else width):
-                mean[column] += _clamped(vectors[row, column] * factor, column, out)
+        for limit in (stray, math.inf):
+            mean[:], usual = 0, 0
+            for row in range(start, stop):
+                factor = factors[row]
+                for column in range(width):
+                    residual[column] = _clamped(vectors[row, column] * factor, column, out)
+                if _norms(scratch)[0] <= limit:
+                    usual += 1
+                    for column in range(width):
+                        mean[column] += residual[column]
+            if usual:
+                break
         for column in range(width):
-            out.centres[cell, column] = mean[column] / (usual or stop - start)
+            out.centres[cell, column] = mean[column] / usual
         # An infinite size makes the dot tile rule out the lanes past the cell's end.
         out.terms[out.starts[cell + 1] - 1, SIZE, :] = np.inf
         for row in range(start, stop):

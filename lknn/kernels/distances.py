@@ -28,11 +28,12 @@ HAMMING, HAMMING_BITS, JACCARD, INNER_PRODUCT = range(6, 10)
 
 
 class Rows(NamedTuple):
-    """These are a shard's rows in cell order, with their metric as kernels read it."""
+    """These are rows in cell order, with their metric as kernels read it."""
 
     values: np.ndarray
     row_ids: np.ndarray
     cell_starts: np.ndarray
+    first_position: int  # of these rows in their shard, of which they may be only a part
     code: Fixed
     tile_kind: Fixed
     p: float

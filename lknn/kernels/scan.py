@@ -4,11 +4,12 @@ Tiles rule rows out in low precision, under a bound that holds whatever the roun
 row is re-ranked by its true float64 distance, so the answer is that of comparing with them all.
 """
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from lknn.kernels.blocks import PreparedQueries, QuantizedBlocks
+from lknn.kernels.blocks import CodedRows, PreparedQueries, QuantizedBlocks
 from lknn.kernels.distances import Rows, distance
 from lknn.kernels.jit import inlined, kernel
 from lknn.kernels.query_tile import (
@@ -68,14 +69,16 @@ class _Candidates(NamedTuple):
 
 
 def scan(
-    rows: Rows,
-    blocks: QuantizedBlocks,
+    parts: Sequence[CodedRows],
     queries: PreparedQueries,
-    route: Route,
+    routes: Iterable[Route],
     best: TopK,
     work: np.ndarray,
 ) -> None:
-    """Push to `best` every row of the route's cells that can be among a query's nearest."""
+    """Push to `best` every row of the routes' cells that can be among a query's nearest.
+
+    A route may cover cells that no part has, which are skipped.
+    """
     room = _BATCH + _STRIDE * DEPTH * LANES
     candidates = _Candidates(
         np.zeros(1, np.int64),
@@ -87,7 +90,15 @@ def scan(
         np.empty(LANES, np.int64),
         np.empty(DEPTH),
     )
-    _scan(rows, blocks, queries, route, best, make_query_tile(queries), candidates, work)
+    tile, read = make_query_tile(queries), [np.zeros(part.cells, bool) for part in parts]
+    for first_cell, which, visits in routes:
+        for part, cells_read in zip(parts, read, strict=True):
+            offset = first_cell - part.first_cell
+            if len(own := visits[max(-offset, 0) : max(part.cells - offset, 0)]):
+                route = Route(max(offset, 0), which, own)
+                _scan(*part[:2], queries, route, best, tile, candidates, work, cells_read)
+    for part, cells_read in zip(parts, read, strict=True):
+        part.check(np.flatnonzero(cells_read))
 
 
 @kernel
@@ -100,6 +111,7 @@ def _scan(
     tile: QueryTile,
     candidates: _Candidates,
     work: np.ndarray,
+    cells_read: np.ndarray,
 ) -> None:
     """Gather each cell's visitors, drop the distant ones, and sweep the rest DEPTH at a time.
 
@@ -121,15 +133,17 @@ def _scan(
                     visitors &= visitors - 1
                 word += 1
             work[CELLS_TRIED] += waiting
-            if blocks.starts[cell] == blocks.starts[cell + 1]:
-                work[ROWS_COMPARED] += waiting * (stop - start)
+            has_blocks = blocks.starts[cell] < blocks.starts[cell + 1]
+            if has_blocks:
+                waiting = drop_distant(rows, blocks, queries, cell, waiting, best, tile)
+            work[ROWS_COMPARED] += waiting * (stop - start)
+            cells_read[cell] |= waiting > 0
+            if not has_blocks:
                 for position in range(start, stop):
                     for turn in range(waiting):
                         _add(rows, candidates, tile.waiting[turn], position)
                 _rerank(rows, queries, best, candidates, work)
                 continue
-            waiting = drop_distant(rows, blocks, queries, cell, waiting, best, tile)
-            work[ROWS_COMPARED] += waiting * (stop - start)
             turn = 0
             while True:
                 while turn < waiting and filled < DEPTH:
@@ -252,6 +266,8 @@ def _shortlist(
             while lanes:
                 marked = np.float32(found[slot, lowest_bit(lanes)]).view(np.int32)
                 position = start + turn * size * LANES + (marked & (1 << SHORTLIST_BITS) - 1)
+                # Damaged codes are found only after the scan, and must not lead out of the rows.
+                position = min(position, rows.cell_starts[cell + 1] - 1)
                 prefetch_row(rows.values, position)
                 candidates.picks[picked], picked, lanes = position, picked + 1, lanes & (lanes - 1)
             for position in candidates.picks[:picked]:
@@ -291,6 +307,12 @@ def _rerank(
         kept += np.uint64(true <= best.distances[query, 0])
     for at in range(kept):
         query, position = candidates.queries[at], candidates.positions[at]
-        push(best, query, candidates.distances[at], rows.row_ids[position], np.int64(position))
+        push(
+            best,
+            query,
+            candidates.distances[at],
+            rows.row_ids[position],
+            rows.first_position + position,
+        )
     work[TRUE_DISTANCES] += candidates.held[0]
     candidates.held[0] = 0

@@ -9,6 +9,7 @@ import numpy as np
 
 from lknn.kernels.blocks import padded, shift_and_scale
 from lknn.kernels.dense import multiply
+from lknn.kernels.jit import plain
 from lknn.metrics import Metric
 from lknn.threads import chunks, map_in_threads
 
@@ -40,7 +41,7 @@ class Projection:
         points = np.empty((len(encoded), self.width), np.float32)
 
         def project(chunk: slice) -> None:
-            vectors, factors = metric.vectors(encoded[chunk], self.row_width)
+            vectors, factors = metric.vectors(plain(encoded[chunk]), self.row_width)
             placed = np.empty(vectors.shape, np.float32)
             shift_and_scale(vectors, factors, self.origin, self.scale, CLAMP, placed)
             points[chunk] = placed if self.axes is None else multiply(placed, self.axes)

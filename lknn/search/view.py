@@ -15,7 +15,8 @@ from lknn.learned.linear import CellShapes
 from lknn.learned.router import Router
 from lknn.runtime import cache
 from lknn.store.groups import read_ranges, write_range
-from lknn.store.layout import Layout, load_cell_shapes, load_encoder, load_router, load_shard
+from lknn.store.layout import Layout, load_cell_shapes, load_encoder, load_router
+from lknn.store.stored_shard import StoredShard
 
 Span = tuple[int, int]  # a shard's first partition, and the one after its last
 
@@ -55,7 +56,7 @@ class StoredView(IndexView):
         layout = self.layout
         key, size = (layout.encoder, layout.partitions[slice(*span)]), loaded_bytes(layout, *span)
         router = self.router if params.engine == "learned" else None
-        with cache.cached(key, size, capacity, lambda: load_shard(layout, *span)) as shard:
+        with cache.cached(key, size, capacity, lambda: StoredShard(layout, *span)) as shard:
             return shard.search(batch, params, router, columns)
 
 

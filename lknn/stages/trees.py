@@ -50,4 +50,4 @@ def _build_tree(
     else:
         arrays = read_ranges(rows, ("values", ROW_IDS, *payload))
     cells = make_cells(arrays, load_encoder(encoder), cell_rows, engine, seed, in_place=True)
-    return write_partition(folder, cells)
+    return write_partition(folder, cells, load_encoder(encoder))

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lknn.index.cells import Cells
+from lknn import paths
+from lknn.index.cells import Cells, may_use_tree
 from lknn.index.encoder import Encoder
-from lknn.index.ranges import ROW_IDS, Range
+from lknn.index.ranges import Range
 from lknn.index.shard import Shard
 from lknn.kernels.columns import column_ranges
 from lknn.learned.linear import CellShapes
 from lknn.learned.router import Router
 from lknn.store.codec import load
-from lknn.store.groups import Group, read_ranges, write_group
+from lknn.store.codes import as_stored
+from lknn.store.groups import Group, write_group
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,8 @@ def load_router(location: str) -> Router:
     return load(location, Router)
 
 
-def write_partition(location: str, cells: Cells) -> Partition:
-    """Store the cells' rows, with each cell's start and centroid and the rows' bounding box."""
+def write_partition(location: str, cells: Cells, encoder: Encoder) -> Partition:
+    """Store the cells' rows and codes, each cell's start and shape, and the rows' bounding box."""
     texts = (column for column in cells.payload.values() if column.dtype.kind == "T")
     size = sum(array.nbytes for array in cells.arrays.values())
     size += sum(int(np.strings.str_len(column).sum()) for column in texts)
@@ -75,7 +77,11 @@ def write_partition(location: str, cells: Cells) -> Partition:
         "spreads": spreads,
         "box": box,
     }
-    write_group(location, cells.arrays | summaries)
+    codes, value = dict[str, np.ndarray](), None
+    # Rows on S3 cannot be mapped, and those that a kd-tree may search are read whole anyway.
+    if not paths.is_remote(location) and not may_use_tree(encoder.metric, cells.values.shape[1]):
+        codes, value = as_stored(Shard(encoder.metric, encoder.projection, cells).quantize())
+    write_group(location, cells.arrays | summaries | codes, value)
     return Partition(location, len(cells.values), len(centroids), size)
 
 
@@ -95,11 +101,3 @@ def load_cell_shapes(partitions: Sequence[Partition]) -> CellShapes:
 def load_boxes(partitions: tuple[Partition, ...]) -> np.ndarray:
     """Return each column's lowest and highest value, in the shape (partitions, 2, width)."""
     return np.array([Group(partition.location).read("box") for partition in partitions], np.float64)
-
-
-def load_shard(layout: Layout, first: int, last: int) -> Shard:
-    """Read partitions `first:last` into memory."""
-    arrays = read_ranges(layout.ranges[first:last], ("values", ROW_IDS, *layout.payload))
-    shapes = load_cell_shapes(layout.partitions[first:last])
-    encoder, edges = load_encoder(layout.encoder), layout.partition_cells[first : last + 1].tolist()
-    return Shard(encoder.metric, encoder.projection, Cells.of(arrays, shapes), edges)

@@ -9,8 +9,9 @@ from typing import Any
 
 from lknn import paths
 from lknn.errors import DamagedStoreError, InputError
+from lknn.store.arrays import damaged
 from lknn.store.disk_format import FORMAT
-from lknn.store.groups import Group, damaged, digest
+from lknn.store.groups import Group, digest
 from lknn.store.locks import locked, remove_lock_file
 from lknn.store.manifest import Manifest
 from lknn.store.migrations import manifest_from_format_1

@@ -23,6 +23,7 @@ class ShardSearch(NamedTuple):
     """This is a batch of queries to search for in one shard."""
 
     shard: "Shard"
+    prepared: Any  # what the engine prepared from the shard
     batch: QueryBatch
     params: SearchParams
     router: Router | None
@@ -59,7 +60,7 @@ class Engine(ABC):
 
     @abstractmethod
     def prepare(self, shard: "Shard") -> Any:
-        """Return the engine's own form of a shard's rows, which the shard keeps."""
+        """Return the engine's own form of a shard's rows, for the searches of one batch."""
 
     @abstractmethod
     def queries_at_once(self, query_bytes: int, cells: int) -> int:
@@ -69,7 +70,7 @@ class Engine(ABC):
     def search(self, search: ShardSearch, best: TopK, work: np.ndarray) -> None:
         """Push each query's candidates to `best`, and add to the counts in `work`."""
 
-    def located(self, shard: "Shard", found: Neighbors) -> Neighbors:
+    def located(self, search: ShardSearch, found: Neighbors) -> Neighbors:
         """Turn positions in the engine's own order, if it has one, into positions in the shard."""
         return found
 

@@ -48,11 +48,12 @@ class KdTree(Engine):
         return max(LARGEST_BATCH_BYTES // query_bytes, 1)
 
     def search(self, search: ShardSearch, best: TopK, work: np.ndarray) -> None:
-        rows, tree, _ = self.prepare(search.shard)
-        search_tree(rows, tree, search.batch.values, best, work)
+        rows, tree, _ = search.prepared
+        queries = search.shard.metric.as_compared(search.batch.values, rows)
+        search_tree(rows, tree, queries, best, work)
 
-    def located(self, shard: "Shard", found: Neighbors) -> Neighbors:
-        order = self.prepare(shard).positions
+    def located(self, search: ShardSearch, found: Neighbors) -> Neighbors:
+        order = search.prepared.positions
         return found if order is None else found._replace(positions=order[found.positions])
 
     def choose_shards(self, routing: Routing) -> Iterator[np.ndarray]:

@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, Routing, ShardSearch
 from lknn.index.queries import SearchParams
-from lknn.kernels.blocks import QuantizedBlocks, prepare_queries, quantize_rows
+from lknn.kernels.blocks import CodedRows, prepare_queries
 from lknn.kernels.dense import all_visits, nearest_centroid, visits_of
 from lknn.kernels.scan import Route, scan
 from lknn.kernels.topk import TopK
@@ -31,8 +31,8 @@ class Scan(Engine):
     def extra_memory(self, metric: Metric, width: int) -> float:
         return 1.1 if metric.is_discrete else 0.35
 
-    def prepare(self, shard: "Shard") -> QuantizedBlocks:
-        return shard.prepared(quantize)
+    def prepare(self, shard: "Shard") -> Sequence[CodedRows]:
+        return shard.coded_rows()
 
     def queries_at_once(self, query_bytes: int, cells: int) -> int:
         # Wide queries must still come in numbers that fill the tiles of their cells.
@@ -40,14 +40,13 @@ class Scan(Engine):
         return max(min(wanted, LARGEST_BATCH_BYTES // (query_bytes + cells // 4)), 1)
 
     def search(self, search: ShardSearch, best: TopK, work: np.ndarray) -> None:
-        shard, batch = search.shard, search.batch
-        blocks = self.prepare(shard)
+        shard, parts = search.shard, search.prepared
         passes = [_best_cell_first(shard.span, choice) for choice in self._choose(search)]
-        queries = prepare_queries(batch.values, shard.projection.row_width, shard.metric, blocks)
+        values = shard.metric.as_compared(search.batch.values, parts[0].rows)
+        # The blocks of all an index's partitions share their coordinates.
+        queries = prepare_queries(values, shard.projection.row_width, shard.metric, parts[0].blocks)
         # Every group's best cells come first, and then every group's other cells.
-        for routes in zip(*passes, strict=True):
-            for route in routes:
-                scan(shard.rows, blocks, queries, route, best, work)
+        scan(parts, queries, itertools.chain(*zip(*passes, strict=True)), best, work)
 
     def _choose(self, search: ShardSearch) -> Iterable[Choice]:
         """Choose the cells that each query visits, and the best of them to visit first."""
@@ -56,7 +55,7 @@ class Scan(Engine):
         if probes is None:
             route = Route(span.start, np.arange(len(batch)), all_visits(len(span), len(batch)))
             points = shard.projection.points(shard.metric, batch.values)
-            return [Choice(route, nearest_centroid(points, shard.cells.shapes.centroids))]
+            return [Choice(route, nearest_centroid(points, shard.shapes.centroids))]
         query_ids, ranks = np.nonzero((probes >= span.start) & (probes < span.stop))
         which, firsts, visitors = np.unique(query_ids, return_index=True, return_inverse=True)
         cells = probes[query_ids, ranks] - span.start
@@ -80,7 +79,7 @@ class Learned(Scan):
         return 0  # It shares the full scan's blocks.
 
     def _choose(self, search: ShardSearch) -> Iterable[Choice]:
-        shard, batch, params, router = search
+        shard, _, batch, params, router = search
         assert router and params.k and batch.logits is not None
         points = shard.projection.points(shard.metric, batch.values)
         return router.route(points, batch.logits, params.k, shard.span)
@@ -98,18 +97,11 @@ class Learned(Scan):
         return (np.unpackbits(bits, count=len(batch)) for bits in np.hstack(packed))
 
 
-def quantize(shard: "Shard") -> QuantizedBlocks:
-    """Make the compact codes of a shard's rows that both scanning engines read."""
-    return quantize_rows(shard.rows, shard.metric)
-
-
 def _best_cell_first(span: range, choice: Choice) -> tuple[Route, Route]:
     """Split a route in two, so that a query's other cells meet the cut-off from its best one."""
     (first_cell, which, visits), best = choice
     firsts = visits_of(len(visits), len(which), np.arange(len(which)), best)
     firsts &= visits
     visits ^= firsts
-    start = max(first_cell, span.start)
-    ours = slice(start - first_cell, span.stop - first_cell)
-    start -= span.start
-    return Route(start, which, firsts[ours]), Route(start, which, visits[ours])
+    first_cell -= span.start
+    return Route(first_cell, which, firsts), Route(first_cell, which, visits)

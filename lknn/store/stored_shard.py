@@ -1,0 +1,68 @@
+"""A stored shard reads from an index's partitions only what its searches turn out to need."""
+
+import functools
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from lknn.index.cells import Cells
+from lknn.index.ranges import ROW_IDS, slice_ranges
+from lknn.index.shard import Shard
+from lknn.kernels.blocks import CodedRows
+from lknn.store.codes import StoredCodes
+from lknn.store.groups import Group, read_ranges
+from lknn.store.layout import Layout, load_cell_shapes, load_encoder
+
+_RUN_ROWS = 1 << 15  # of a payload column, read at once
+
+
+class StoredShard(Shard):
+    """This is partitions `first:last` of an index.
+
+    The scan maps their files into memory for the length of one search, so that a worker holds on
+    to no file that a later job may delete. The other engines, and partitions that cannot be mapped,
+    have their rows read and kept.
+    """
+
+    def __init__(self, layout: Layout, first: int, last: int) -> None:
+        encoder, partitions = load_encoder(layout.encoder), layout.partitions[first:last]
+        edges = layout.partition_cells[first : last + 1].tolist()
+        self._set_up(encoder.metric, encoder.projection, load_cell_shapes(partitions), edges)
+        self._ranges, self._payload = layout.ranges[first:last], layout.payload
+        self._groups = [Group(partition.location) for partition in partitions]
+        self._codes = [StoredCodes.of(group) for group in self._groups]
+        self._columns: dict[str, tuple[np.ndarray, set[int]]] = {}
+        self._reading = threading.Lock()
+
+    @functools.cached_property
+    def cells(self) -> Cells:  # type: ignore[override]
+        self._codes = [None]  # The rows must not be in memory twice.
+        return Cells.of(read_ranges(self._ranges, ("values", ROW_IDS)), self.shapes)
+
+    def coded_rows(self) -> Sequence[CodedRows]:
+        if not all(stored := self._codes):
+            return super().coded_rows()
+        firsts = (self.partition_cells[:-1] - self.span.start).tolist()
+        return [
+            codes.mapped(self.metric, cell, int(self.cell_starts[cell]))
+            for codes, cell in zip(filter(None, stored), firsts, strict=True)
+        ]
+
+    def payload_at(self, names: Sequence[str], positions: np.ndarray) -> dict[str, np.ndarray]:
+        wanted = [name for name in self._payload if name in names]
+        runs = np.flatnonzero(np.bincount(positions // _RUN_ROWS)).tolist() if wanted else []
+        return {name: self._column(name, runs)[positions] for name in wanted}
+
+    def _column(self, name: str, runs: Sequence[int]) -> np.ndarray:
+        """Return a payload column in which at least these runs of rows have been read."""
+        with self._reading:
+            if name not in self._columns:
+                self._columns[name] = self._groups[0].empty(name, self.cell_starts[-1]), set()
+            column, done = self._columns[name]
+            for run in set(runs) - done:
+                rows = slice(run * _RUN_ROWS, (run + 1) * _RUN_ROWS)
+                ranges = slice_ranges(self._ranges, rows.start, rows.stop)
+                column[rows] = read_ranges(ranges, [name])[name]
+                done.add(run)
+            return column
