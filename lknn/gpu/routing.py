@@ -7,6 +7,7 @@ import torch
 
 from lknn.gpu.section import Vectors
 from lknn.gpu.streams import DEVICE, finish, upload
+from lknn.kernels.routing import POINT_LEVELS
 from lknn.learned.router import Layer, Router
 from lknn.preprocessing.projection import CLAMP, Projection
 
@@ -72,6 +73,10 @@ class GpuRouter:
         shrink = (2 / (1 + points.square().mean(dim=1, keepdim=True))).sqrt()
         hidden = inputs = torch.cat([points * shrink, shrink], dim=1)
         if not self._code:
+            if columns := self.source.rounded_columns:
+                leading = inputs[:, :columns]
+                steps = leading.abs().amax(dim=1, keepdim=True).clamp_(min=1e-30) / POINT_LEVELS
+                leading.div_(steps).round_().mul_(steps)
             return inputs, torch.zeros((len(points), 1), device=DEVICE)
         for layer in self._hidden:
             hidden = layer(hidden).relu_()

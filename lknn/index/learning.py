@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lknn.errors import InputError
-from lknn.index.probing import nearest_cells
+from lknn.index.probing import near_cells
 from lknn.index.queries import Queries, SearchParams
 from lknn.index.ranges import Range, count_rows, slice_ranges
 from lknn.index.sampling import disjoint_samples, draw
@@ -45,7 +45,7 @@ def fit_linear(index: IndexView, labelled: Sequence[Range]) -> Router:
     known, shapes = index.read(labelled, ("points", "cells")), index.cell_shapes()
     some = slice(None, None, -(-len(known["points"]) // linear.FITTED_QUERIES))
     points, count = known["points"][some], min(linear.NEAR_CELLS, len(shapes.sizes))
-    nearest = nearest_cells(shapes.centroids, points, count)
+    nearest = near_cells(shapes.centroids, points, count)
     return linear.fit_linear(shapes, points, known["cells"][some, :_FITTED_NEIGHBORS], nearest)
 
 

@@ -153,12 +153,18 @@ class Shard:
         parts = -(-len(batch) // engine.queries_at_once(query_bytes, len(self.span)))
         parts = max(parts, min(-(-parts // threads) * threads, -(-len(batch) // 256)), 1)
         edges = np.arange(parts + 1) * len(batch) // parts
+        order = engine.visiting_order(self, batch) if parts > 1 else None
 
         def answer(part: int) -> _Found:
-            piece = batch[edges[part] : edges[part + 1]]
+            own = slice(edges[part], edges[part + 1])
+            piece = batch[own if order is None else order[own]]
             return _answer(ShardSearch(self, prepared, piece, params, router))
 
-        return _joined(map_in_threads(answer, range(parts)))
+        answers = map_in_threads(answer, range(parts))
+        if order is None:
+            return _joined(answers)
+        neighbors, work = zip(*answers, strict=True)
+        return topk.in_query_order(neighbors, order), np.sum(work, axis=0)
 
 
 def _answer(search: ShardSearch) -> _Found:

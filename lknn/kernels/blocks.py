@@ -198,10 +198,25 @@ def shift_and_scale(
     The arithmetic is float64, so a huge offset costs no float32 precision.
     """
     for row in range(len(vectors)):
-        factor = factors[row]
-        for column in range(len(origin)):
-            moved = (vectors[row, column] * factor - origin[column]) * scale
-            points[row, column] = min(max(moved, -clamp), clamp)
+        shift_row(vectors, factors, row, origin, scale, clamp, points, row)
+
+
+@inlined
+def shift_row(
+    vectors: np.ndarray,
+    factors: np.ndarray,
+    row: int,
+    origin: np.ndarray,
+    scale: float,
+    clamp: float,
+    points: np.ndarray,
+    point: int,
+) -> None:
+    """Do the work of `shift_and_scale` for one row, and write it to `points[point]`."""
+    factor = factors[row]
+    for column in range(len(origin)):
+        moved = (vectors[row, column] * factor - origin[column]) * scale
+        points[point, column] = min(max(moved, -clamp), clamp)
 
 
 @kernel

@@ -117,3 +117,12 @@ def measure_lengths(rows: np.ndarray, lengths: np.ndarray) -> None:
     """Write each row's Euclidean length to `lengths`."""
     for row in range(len(rows)):
         lengths[row] = math.sqrt(products(rows, row, rows, row)[0])
+
+
+@kernel
+def measure_products(
+    rows: np.ndarray, which: np.ndarray, other: np.ndarray, out: np.ndarray
+) -> None:
+    """Write to `out` the product of each of `rows[which]` with the one row of `other`."""
+    for at in range(len(which)):
+        out[at] = products(rows, which[at], other, 0)[0]

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from lknn.kernels.dense import nearest_centroid
 from lknn.kernels.jit import inlined, kernel, plain
 from lknn.kernels.kdtree import MAX_DEPTH
+from lknn.kernels.routing import nearest_centroid, roundable_columns
 from lknn.kernels.simd import prefetch_row
 from lknn.threads import chunks, map_in_threads
 
@@ -16,8 +16,13 @@ _SUMMED_ROWS = 1 << 15
 
 def split_into_cells(points: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
     """Return a kd-tree order of the points, and the starts of `cells` equal subtrees in it."""
-    order, starts = np.arange(len(points)), np.arange(cells + 1) * len(points) // cells
-    _split(points, order, starts, np.array([[0, cells]]), 1, *_scratch(points))
+    return _subtrees(points, np.arange(len(points)), cells)
+
+
+def _subtrees(points: np.ndarray, order: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
+    """Put the points that `order` lists in a kd-tree's order, in place, and add its starts."""
+    starts = np.arange(cells + 1) * len(order) // cells
+    _split(points, order, starts, np.array([[0, cells]]), 1, *_scratch(points, order))
     return order, starts
 
 
@@ -26,7 +31,7 @@ def order_within_cells(
 ) -> None:
     """Continue the kd-tree inside each cell down to `leaf` rows, changing `order` in place."""
     spans = plain(np.column_stack([cell_starts[:-1], cell_starts[1:]]))
-    _split(points, order, np.arange(len(points) + 1), spans, leaf, *_scratch(points))
+    _split(points, order, np.arange(len(points) + 1), spans, leaf, *_scratch(points, order))
 
 
 def cluster(
@@ -37,18 +42,19 @@ def cluster(
     Lloyd's steps look at growing samples, since the early ones need only a rough direction. Cells
     that end up empty are dropped.
     """
-    shuffled, centroids = rng.permutation(len(points)), None
-    for rows_per_cell in _LLOYD_SAMPLES:
+    shuffled = rng.permutation(len(points))
+    for step, rows_per_cell in enumerate(_LLOYD_SAMPLES):
         size = max(cells * rows_per_cell, _LEAST_SAMPLE)
-        some = points[np.sort(shuffled[:size])] if size < len(points) else points
-        shuffled = np.roll(shuffled, -size)
-        if centroids is None:
-            centroids = cell_moments(some, *split_into_cells(some, cells))[0]
-        members, starts = _group(nearest_centroid(some, centroids), cells)
-        held = np.diff(starts) > 0
-        centroids[held] = cell_moments(some, members, starts)[0][held]
-    assert centroids is not None
-    order, starts = _group(nearest_centroid(points, centroids), cells)
+        sample, shuffled = np.sort(shuffled[:size]), np.roll(shuffled, -size)
+        if step == 0:
+            members, starts = _subtrees(points, sample.copy(), cells)
+            centroids, spreads = cell_moments(points, members, starts)
+        columns = roundable_columns(centroids, np.diff(starts), spreads)
+        members, starts = _group(nearest_centroid(points, centroids, columns, sample), cells)
+        means, spreads = cell_moments(points, sample[members], starts)
+        centroids = np.where(np.diff(starts)[:, None] > 0, means, centroids)
+    columns = roundable_columns(centroids, np.diff(starts), spreads)
+    order, starts = _group(nearest_centroid(points, centroids, columns), cells)
     return order, np.unique(starts)
 
 
@@ -86,10 +92,10 @@ def _group(cell_of: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
     return order, np.r_[0, np.cumsum(np.bincount(cell_of, minlength=cells))]
 
 
-def _scratch(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _scratch(points: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Allocate the `keys`, `moments` and `stack` of `_split`."""
     moments = np.empty((2, points.shape[1]))
-    return np.empty(len(points)), moments, np.empty((MAX_DEPTH, 2), np.int64)
+    return np.empty(len(order)), moments, np.empty((MAX_DEPTH, 2), np.int64)
 
 
 @kernel

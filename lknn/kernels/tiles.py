@@ -92,7 +92,7 @@ def _signed_byte(word: Value, position: int) -> Value:
     return (word << (24 - 8 * position)) >> 24
 
 
-def _add_products(total: Value, rows: Value, query: Value) -> Value:
+def add_products(total: Value, rows: Value, query: Value) -> Value:
     """Add to each lane the dot product of its four signed bytes with the query's unsigned four."""
     if not HAS_AVX2:
         for position in range(4):
@@ -101,7 +101,7 @@ def _add_products(total: Value, rows: Value, query: Value) -> Value:
     native = 16 if HAS_VNNI else 8
     if total.lanes > native:
         low, high = zip(total.halves(), rows.halves(), strict=True)
-        return _add_products(*low, query).joined(_add_products(*high, query))
+        return add_products(*low, query).joined(add_products(*high, query))
     spread = query.splat(native)
     if HAS_VNNI:
         return instruction("llvm.x86.avx512.vpdpbusd.512", total.raw.type, total, spread, rows)
@@ -132,7 +132,7 @@ def dot_tile(
 
     That bounds a squared Euclidean distance, or an inner product; see `query_tile.set_bound`.
     """
-    dots = _word_sums(code, words, query_words, block, _add_products)
+    dots = _word_sums(code, words, query_words, block, add_products)
     step, size = (terms.load((block, term, 0), LANES) for term in (STEP, SIZE))
     scores = []
     for slot, dot in enumerate(dots):
@@ -160,7 +160,7 @@ def shortlist_tile(
     for slot in range(DEPTH):
         nearest[slot, 0] = code.constant(float("inf"), F32, LANES)
     with code.loop(first, stop) as block:
-        dots = _word_sums(code, words, query_words, block, _add_products)
+        dots = _word_sums(code, words, query_words, block, add_products)
         step, size = (terms.load((block, term, 0), LANES) for term in (STEP, SIZE))
         offsets = lanes + ((block - first) * LANES).to(I32)
         for slot, dot in enumerate(dots):

@@ -75,6 +75,20 @@ def concatenate(blocks: Sequence[Neighbors]) -> Neighbors:
     return Neighbors(starts, *(np.concatenate([block[i] for block in blocks]) for i in (1, 2, 3)))
 
 
+def in_query_order(blocks: Sequence[Neighbors], order: np.ndarray) -> Neighbors:
+    """Join the results of consecutive batches of the queries `order`, and undo that order."""
+    counts = np.empty(len(order), np.int64)
+    counts[order] = np.concatenate([block.counts for block in blocks])
+    starts, first = np.r_[0, np.cumsum(counts)], 0
+    joined = Neighbors(starts, *(np.empty(starts[-1], part.dtype) for part in blocks[0][1:]))
+    for block in blocks:
+        own = order[first : (first := first + len(block.counts))]
+        places = np.repeat(starts[own], block.counts) + block.ranks
+        for whole, part in zip(joined[1:], block[1:], strict=True):
+            whole[places] = part
+    return joined
+
+
 class TopK(NamedTuple):
     """This collects a search's rows, as (queries, k) arrays whose column 0 is the cut-off.
 

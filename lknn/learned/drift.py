@@ -10,7 +10,7 @@ fall far short of it. So queries are put in groups, and each group gets its own 
 
 import numpy as np
 
-from lknn.kernels.dense import nearest_centroid
+from lknn.kernels.routing import nearest_centroid
 from lknn.learned.router import Router
 
 _STRATA_EDGES = (2.5, 4.5)  # in standard deviations above the median
@@ -28,7 +28,9 @@ def novelty(router: Router, centroids: np.ndarray, points: np.ndarray) -> np.nda
     for group in np.unique(homes):
         first, last = router.group_starts[group : group + 2]
         which = np.flatnonzero(homes == group)
-        nearest[which] = first + nearest_centroid(points[which], centroids[first:last])
+        nearest[which] = first + nearest_centroid(
+            points, centroids[first:last], router.rounded_columns, which
+        )
     return np.log(np.linalg.norm(points - centroids[nearest], axis=1) + np.float32(_TINY))
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lknn.kernels.routing import WEIGHT_LEVELS, roundable_columns, rounded
 from lknn.learned.router import Router, network_inputs
 
 FITTED_QUERIES = 512
@@ -45,6 +46,8 @@ def fit_linear(
     `nearest` has each query's nearest centroids. The fit maximises the labels' likelihood under a
     softmax of the scores over all the cells.
     """
+    columns = roundable_columns(*cells)
+    cells = cells._replace(centroids=rounded(cells.centroids, columns, WEIGHT_LEVELS))
     inputs, terms, count = network_inputs(points), _terms(cells), len(cells.sizes)
     far = np.random.default_rng(0).integers(count, size=(len(points), _FAR_CELLS))
     listed = np.hstack([nearest, labels])
@@ -66,7 +69,7 @@ def fit_linear(
     slopes, heights, biases = terms @ _maximise_likelihood(features - wanted[:, None], offsets)
     weights = np.column_stack([cells.centroids * slopes[:, None], heights]).astype(np.float32)
     sizes, one_group = cells.sizes.astype(np.int32), np.array([0, count])
-    return Router((), None, None, weights, biases.astype(np.float32), sizes, one_group)
+    return Router((), None, None, weights, biases.astype(np.float32), sizes, one_group, columns)
 
 
 def _terms(cells: CellShapes) -> np.ndarray:

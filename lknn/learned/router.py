@@ -20,9 +20,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lknn.kernels.dense import Head, choose, multiply, visits_of
+from lknn.kernels.dense import multiply
+from lknn.kernels.routing import POINT_LEVELS, Head, add_visits, choose, rounded
 from lknn.kernels.scan import Route
 from lknn.kernels.simd import LANES
+from lknn.threads import chunks
 
 _CHUNK = 1024  # queries whose hidden layers stay in cache
 _GIVE_UP = 1e3  # a threshold lowered by this much becomes no threshold
@@ -73,6 +75,7 @@ class Router:
     cell_biases: np.ndarray
     cell_sizes: np.ndarray
     group_starts: np.ndarray  # each group's first cell, then the number of cells
+    rounded_columns: int = 0  # of the code and the cells' weights, which are multiplied as bytes
 
     def route(
         self, points: np.ndarray, threshold: Logits, at_least: int, cells: range | None = None
@@ -85,9 +88,9 @@ class Router:
         """
         codes, gates = self._encode(points)
         for group, which, wanted in self._open_groups(gates, threshold, at_least, cells):
-            first, last = self.group_starts[group : group + 2].tolist()
+            first = int(self.group_starts[group])
             limits = np.broadcast_to(threshold, len(points))[which] - gates[which, group]
-            yield _route_group(codes, which, first, self._head(first, last), limits, wanted)
+            yield _route_group(codes, which, first, self._heads[group], limits, wanted)
 
     def visitors(
         self, points: np.ndarray, threshold: Logits, at_least: int, edges: np.ndarray
@@ -118,12 +121,14 @@ class Router:
         """Return the highest threshold at which query i still visits `cells[i, j]`."""
         codes, gates = self._encode(points)
         homes, needed = gates.argmax(axis=1), np.empty(cells.shape, np.float32)
+        as_scored = rounded(codes, self.rounded_columns, POINT_LEVELS)
         for group, (first, last) in enumerate(self._groups()):
             query_ids, ranks = np.nonzero((cells >= first) & (cells < last))
             which, turns = np.unique(query_ids, return_inverse=True)
-            head, own = self._head(first, last), cells[query_ids, ranks] - first
+            head, own = self._heads[group], cells[query_ids, ranks] - first
             _, best, _, normalisers = choose(codes, which, head, np.inf)
-            logits = _scores(codes, query_ids, head, own) - normalisers[turns]
+            logits = _products(as_scored, query_ids, self.cell_weights[first:last], own)
+            logits += head.ranking_biases[own] - normalisers[turns]
             at_home = homes[query_ids] == group
             logits = np.where(at_home, logits, np.minimum(logits, 0)) + gates[query_ids, group]
             needed[query_ids, ranks] = np.where(at_home & (own == best[turns]), np.inf, logits)
@@ -183,10 +188,14 @@ class Router:
     def _groups(self) -> list[tuple[int, int]]:
         return list(itertools.pairwise(self.group_starts.tolist()))
 
-    def _head(self, first: int, last: int) -> Head:
-        biases, sizes = self.cell_biases[first:last], self.cell_sizes[first:last]
-        ranking = biases - self.handicaps[first:last]
-        return Head(self.cell_weights[first:last], biases, ranking, sizes)
+    @functools.cached_property
+    def _heads(self) -> list[Head]:
+        """Give each group's cells in the form that the kernel reads."""
+        others = self.cell_biases, self.cell_biases - self.handicaps, self.cell_sizes
+        return [
+            Head.of(self.cell_weights[own], self.rounded_columns, *(a[own] for a in others))
+            for own in itertools.starmap(slice, self._groups())
+        ]
 
 
 def _as_bits(visits: np.ndarray) -> np.ndarray:
@@ -195,13 +204,14 @@ def _as_bits(visits: np.ndarray) -> np.ndarray:
     return bits.reshape(len(visits), visits.shape[1] * LANES).view(bool)
 
 
-def _scores(codes: np.ndarray, query_ids: np.ndarray, head: Head, cells: np.ndarray) -> np.ndarray:
-    """Compute the ranking score of each pair of `query_ids[i]` and `cells[i]`."""
-    scores = head.ranking_biases[cells]
-    for start in range(0, len(cells), 16 * _CHUNK):
-        some = slice(start, start + 16 * _CHUNK)
-        scores[some] += np.einsum("ij,ij->i", codes[query_ids[some]], head.weights[cells[some]])
-    return scores
+def _products(
+    codes: np.ndarray, query_ids: np.ndarray, weights: np.ndarray, cells: np.ndarray
+) -> np.ndarray:
+    """Multiply each code `query_ids[i]` with the weights of `cells[i]`."""
+    products = np.empty(len(cells), np.float32)
+    for some in chunks(len(cells), _CHUNK):
+        products[some] = np.einsum("ij,ij->i", codes[query_ids[some]], weights[cells[some]])
+    return products
 
 
 def _route_group(
@@ -226,9 +236,9 @@ def _route_group(
     for start in range(0, len(lowered), _CHUNK):
         some = lowered[start : start + _CHUNK]
         cells, turns = np.nonzero(_as_bits(choose(codes, which[some], head, limits[some]).visits))
-        visits |= visits_of(len(visits), len(which), some[turns], cells)
+        add_visits(visits, some[turns], cells)
     at_home = np.flatnonzero(wanted)
-    visits |= visits_of(len(visits), len(which), at_home, best[at_home])
+    add_visits(visits, at_home, best[at_home])
     return Choice(Route(first, which, visits), best)
 
 

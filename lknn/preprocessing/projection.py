@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lknn.kernels.blocks import padded, shift_and_scale
-from lknn.kernels.dense import multiply
+from lknn.kernels.dense import Panels, shift_and_multiply
 from lknn.kernels.jit import plain
+from lknn.kernels.simd import DEPTH
 from lknn.metrics import Metric
 from lknn.threads import chunks, map_in_threads
 
@@ -20,7 +21,7 @@ _DIRECT = 1024  # up to this many columns, the whole covariance matrix is quicke
 _VARIANCE_KEPT = 0.87
 _MEDIAN_ROWS = 1024
 CLAMP = 1e6
-_CHUNK_VALUES = 1 << 18
+_CHUNK_VALUES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,16 @@ class Projection:
     def points(self, metric: Metric, encoded: np.ndarray) -> np.ndarray:
         """Project encoded rows or queries to (count, width) float32 points."""
         points = np.empty((len(encoded), self.width), np.float32)
+        axes = Panels.of(np.zeros((0, 0), np.float32) if self.axes is None else self.axes)
 
         def project(chunk: slice) -> None:
             vectors, factors = metric.vectors(plain(encoded[chunk]), self.row_width)
-            placed = np.empty(vectors.shape, np.float32)
-            shift_and_scale(vectors, factors, self.origin, self.scale, CLAMP, placed)
-            points[chunk] = placed if self.axes is None else multiply(placed, self.axes)
+            shift = vectors, factors, self.origin, self.scale, CLAMP
+            if self.axes is None:
+                shift_and_scale(*shift, points[chunk])
+            else:
+                shifted = np.zeros((DEPTH, len(self.origin)), np.float32)
+                shift_and_multiply(*shift, axes, shifted, axes.scratch(), points[chunk])
 
         map_in_threads(project, chunks(len(encoded), max(256, _CHUNK_VALUES // len(self.origin))))
         return points

@@ -1,17 +1,27 @@
 """This module fits the tree's top levels on a sample: the cuts that send rows to partitions."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from lknn.kernels.dense import multiply, nearest_centroid
+from lknn.kernels.distances import measure_products
 from lknn.kernels.jit import plain
 from lknn.kernels.ordering import cell_moments, cluster
+from lknn.kernels.routing import nearest_centroid, roundable_columns
 
 _ANCHORS_PER_PARTITION = 256
 _MOST_ANCHORS = 2048
 _SAMPLE_PER_ANCHOR = 12
 _TRIAL_ROWS = 1000
+_TRACE = 1 / 1024
+
+
+class Anchors(NamedTuple):
+    """These are k-means centroids, and how many of their columns may be rounded to find one."""
+
+    centroids: np.ndarray
+    rounded_columns: int
 
 
 @dataclass(frozen=True)
@@ -23,7 +33,7 @@ class Splits:
     be drawn to its nearest anchor, which is a k-means centroid.
     """
 
-    anchors: np.ndarray | None
+    anchors: Anchors | None
     directions: np.ndarray  # (partitions - 1, projection width)
     heights: np.ndarray
     row_ids: np.ndarray
@@ -34,7 +44,7 @@ class Splits:
 
     def assign(self, points: np.ndarray, row_ids: np.ndarray) -> np.ndarray:
         """Return the partition of each projected point."""
-        partition_of, points = np.zeros(len(points), np.int64), _anchored(points, self.anchors)
+        partition_of, drawn = np.zeros(len(points), np.int64), _Drawn(points, self.anchors)
         pending = [(0, self.partitions, np.arange(len(points)))]
         while pending:
             first, last, rows = pending.pop()
@@ -42,7 +52,7 @@ class Splits:
                 partition_of[rows] = first
                 continue
             middle = (first + last) // 2
-            heights = _heights(points[rows], self.directions[middle - 1])
+            heights = drawn.heights(rows, self.directions[middle - 1])
             cut, row_id = self.heights[middle - 1], self.row_ids[middle - 1]
             after = (heights > cut) | ((heights == cut) & (row_ids[rows] >= row_id))
             pending += [(first, middle, rows[~after]), (middle, last, rows[after])]
@@ -79,13 +89,13 @@ def _fit_cuts(
     row_ids: np.ndarray,
     partitions: int,
     along_axes: bool,
-    anchors: np.ndarray | None,
+    anchors: Anchors | None,
 ) -> Splits:
-    cuts, points = partitions - 1, _anchored(points, anchors)
+    cuts, drawn = partitions - 1, _Drawn(points, anchors)
     splits = Splits(
         anchors,
         np.zeros((cuts, points.shape[1]), np.float32),
-        np.zeros(cuts, np.float32),
+        np.zeros(cuts),
         np.zeros(cuts, np.int64),
     )
     pending = [(0, partitions, np.arange(len(points)))]
@@ -95,8 +105,8 @@ def _fit_cuts(
             continue
         middle = (first + last) // 2
         before = len(rows) * (middle - first) // (last - first)
-        direction = _direction(points[rows], before, along_axes)
-        heights = _heights(points[rows], direction)
+        direction = _direction(drawn.points(rows), before, along_axes)
+        heights = drawn.heights(rows, direction)
         order = np.lexsort((row_ids[rows], heights))
         splits.directions[middle - 1] = direction
         splits.heights[middle - 1] = heights[order[before]]
@@ -105,26 +115,39 @@ def _fit_cuts(
     return splits
 
 
-def _fit_anchors(points: np.ndarray, partitions: int) -> np.ndarray:
+def _fit_anchors(points: np.ndarray, partitions: int) -> Anchors:
     count = min(
         _ANCHORS_PER_PARTITION * partitions, _MOST_ANCHORS, len(points) // _SAMPLE_PER_ANCHOR
     )
-    return cell_moments(points, *cluster(points, count, np.random.default_rng(0)))[0]
+    order, starts = cluster(points, count, np.random.default_rng(0))
+    centroids, spreads = cell_moments(points, order, starts)
+    return Anchors(centroids, roundable_columns(centroids, np.diff(starts), spreads))
 
 
-def _anchored(points: np.ndarray, anchors: np.ndarray | None) -> np.ndarray:
-    """Move each point almost onto its nearest anchor, if there are anchors.
+class _Drawn:
+    """These are points that have each been moved almost onto their nearest anchor, if any.
 
-    A trace of the point's own position is kept, by which a crowded anchor can be cut.
+    A trace of a point's own position is kept, by which a crowded anchor can be cut.
     """
-    if anchors is None:
-        return points
-    own = anchors[nearest_centroid(points, anchors)]
-    return own + (points - own) / 1024
 
+    def __init__(self, points: np.ndarray, anchors: Anchors | None) -> None:
+        self._points = plain(points)
+        # With no anchors, each point is its own.
+        self._anchors = anchors.centroids if anchors else self._points
+        self._nearest = nearest_centroid(points, *anchors) if anchors else np.arange(len(points))
 
-def _heights(points: np.ndarray, direction: np.ndarray) -> np.ndarray:
-    return multiply(points, direction[:, None])[:, 0]
+    def points(self, rows: np.ndarray) -> np.ndarray:
+        own = self._anchors[self._nearest[rows]]
+        return own + (self._points[rows] - own) * _TRACE
+
+    def heights(self, rows: np.ndarray, direction: np.ndarray) -> np.ndarray:
+        """Give the heights of some of the points along a direction. Copies get equal heights."""
+        own, anchored = np.empty((2, len(rows)))
+        measure_products(self._points, rows, direction[None], own)
+        measure_products(
+            self._anchors, plain(self._nearest[rows], np.int64), direction[None], anchored
+        )
+        return anchored + (own - anchored) * _TRACE
 
 
 def _direction(points: np.ndarray, before: int, along_axes: bool) -> np.ndarray:

@@ -7,7 +7,7 @@ answers. A field whose only value is None is reserved for a future feature.
 """
 
 import functools
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
@@ -167,6 +167,7 @@ class _Router(TypedDict):
     cell_biases: _Array
     cell_sizes: _Array
     group_starts: _Array
+    rounded_columns: NotRequired[int]  # A version may share its router with one in format 1.
 
 
 _MODELS: dict[str, Any] = {

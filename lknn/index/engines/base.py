@@ -66,6 +66,13 @@ class Engine(ABC):
     def queries_at_once(self, query_bytes: int, cells: int) -> int:
         """Say how many queries of this size to search at once, in a shard of so many cells."""
 
+    def visiting_order(self, shard: "Shard", batch: QueryBatch) -> np.ndarray | None:
+        """Give an order in which neighbouring queries read the same rows, if that would help.
+
+        A batch is cut into pieces in that order, so that each piece's rows stay in the cache.
+        """
+        return None
+
     @abstractmethod
     def search(self, search: ShardSearch, best: TopK, work: np.ndarray) -> None:
         """Push each query's candidates to `best`, and add to the counts in `work`."""

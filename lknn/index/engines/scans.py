@@ -3,23 +3,27 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, Routing, ShardSearch
-from lknn.index.queries import SearchParams
+from lknn.index.queries import QueryBatch, SearchParams
 from lknn.kernels.blocks import CodedRows, prepare_queries
-from lknn.kernels.dense import all_visits, nearest_centroid, visits_of
+from lknn.kernels.routing import all_visits, nearest_centroid, visits_of
 from lknn.kernels.scan import Route, scan
 from lknn.kernels.topk import TopK
 from lknn.learned.router import Choice
 from lknn.metrics import Metric
+from lknn.threads import chunks, map_in_threads
 
 if TYPE_CHECKING:
     from lknn.index.shard import Shard
 
 _BATCH_BYTES = 16 << 20  # of queries and their heaps, which every cell reads at random
+_SORTED_BATCH_BYTES = 8 << 20
+_LANDMARKS, _LANDMARK_AXES = 256, 32
 _ROUTED_AT_ONCE = 1 << 15
 
 
@@ -77,6 +81,24 @@ class Learned(Scan):
 
     def extra_memory(self, metric: Metric, width: int) -> float:
         return 0  # It shares the full scan's blocks.
+
+    def queries_at_once(self, query_bytes: int, cells: int) -> int:
+        wanted = max(_SORTED_BATCH_BYTES // query_bytes, 8 * cells)
+        return min(wanted, super().queries_at_once(query_bytes, cells))
+
+    def visiting_order(self, shard: "Shard", batch: QueryBatch) -> np.ndarray:
+        """Sort the queries by the nearest of some centroids, judged on a few leading axes."""
+        projection, centroids = shard.projection, shard.shapes.centroids
+        if projection.axes is not None:
+            projection = replace(projection, axes=projection.axes[:, :_LANDMARK_AXES])
+        landmarks = centroids[:: -(-len(centroids) // _LANDMARKS), : projection.width]
+
+        def nearest(some: slice) -> np.ndarray:
+            points = projection.points(shard.metric, batch.values[some])
+            return nearest_centroid(points, landmarks).astype(np.uint8)
+
+        keys = np.concatenate(map_in_threads(nearest, chunks(len(batch), 4096)))
+        return np.argsort(keys, kind="stable")
 
     def _choose(self, search: ShardSearch) -> Iterable[Choice]:
         shard, _, batch, params, router = search
