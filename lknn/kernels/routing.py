@@ -12,7 +12,7 @@ from lknn.kernels.blocks import padded
 from lknn.kernels.dense import tile_rows
 from lknn.kernels.jit import aligned_zeros, kernel, plain
 from lknn.kernels.simd import DEPTH, F32, I32, LANES, Array, Code, Value, Variable, vectorized
-from lknn.kernels.tiles import add_products
+from lknn.kernels.tiles import word_sums
 from lknn.threads import chunks, map_in_threads
 
 # Weights get 7 bits, the most that AVX2 can multiply, so that every CPU rounds them alike.
@@ -217,13 +217,9 @@ def _score(
     count = words.shape[1]
     with code.loop(0, scores.shape[0], DEPTH) as first:
         cells = tile_rows(first, scores)
-        dots = [Variable(lane_words.load((count, 0), LANES)) for _ in cells]
-        with code.loop(0, count) as word:
-            vector = lane_words.load((word, 0), LANES)
-            for cell, dot in zip(cells, dots, strict=True):
-                dot.value = add_products(dot.value, vector, words[cell, word])
+        dots = word_sums(code, lambda word: lane_words.load((word, 0), LANES), count, words, cells)
         sums = [
-            Variable(dot.value.to(F32) * (lane_steps.load(0, LANES) * steps[cell]))
+            Variable(dot * (lane_steps.load(0, LANES) * steps[cell]))
             for cell, dot in zip(cells, dots, strict=True)
         ]
         with code.loop(0, floats.shape[1]) as column:

@@ -38,7 +38,7 @@ from lknn.kernels.tiles import (
     shortlist_tile,
     sum_tile,
 )
-from lknn.kernels.topk import CELLS_TRIED, ROWS_COMPARED, TRUE_DISTANCES, TopK, cap, push
+from lknn.kernels.topk import CELLS_TRIED, ROWS_COMPARED, TRUE_DISTANCES, TopK, push
 
 _STRIDE = 32  # blocks between looks at the candidates
 _BATCH = 64  # candidates re-ranked together, so that their cache misses overlap
@@ -63,9 +63,8 @@ class _Candidates(NamedTuple):
     positions: np.ndarray
     distances: np.ndarray
     hits: np.ndarray  # see tiles.py
-    shortlist: np.ndarray  # this and the next two are for `_shortlist`
-    picks: np.ndarray
-    farthest: np.ndarray
+    shortlist: np.ndarray  # the scores from which `_shortlist` picks
+    picked: np.ndarray  # (blocks of a cell, DEPTH): masks of the rows that it has picked
 
 
 def scan(
@@ -79,7 +78,7 @@ def scan(
 
     A route may cover cells that no part has, which are skipped.
     """
-    room = _BATCH + _STRIDE * DEPTH * LANES
+    room = _BATCH + DEPTH * max(_STRIDE * LANES, 2 * best.distances.shape[1])
     candidates = _Candidates(
         np.zeros(1, np.int64),
         np.empty(room, np.uint32),
@@ -87,8 +86,7 @@ def scan(
         np.empty(room),
         np.empty((_STRIDE, DEPTH + 1), np.uint32),
         np.empty((DEPTH, LANES), np.float32),
-        np.empty(LANES, np.int64),
-        np.empty(DEPTH),
+        np.zeros((max(np.diff(part.blocks.starts).max() for part in parts), DEPTH), np.uint32),
     )
     tile, read = make_query_tile(queries), [np.zeros(part.cells, bool) for part in parts]
     for first_cell, which, visits in routes:
@@ -177,32 +175,39 @@ def _sweep(
     for slot in range(filled):
         if best.distances[tile.queries[slot], 0] == np.inf:
             stride = 1  # nothing can be ruled out yet: get a cut-off after a few rows
-    if stride == 1 and _shortlist(rows, blocks, queries, cell, filled, best, tile, candidates):
-        stride = _STRIDE
-    block, last, stale = blocks.starts[cell], blocks.starts[cell + 1], True
+    shortlisted = stride == 1 and _shortlist(rows, blocks, cell, filled, best, tile, candidates)
+    first, last = blocks.starts[cell], blocks.starts[cell + 1]
+    block, stale = first, shortlisted
     while block < last:
-        for slot in range(filled if stale else 0):
+        if stale:
+            _rerank(rows, queries, best, candidates, work)
+        for slot in range(filled if stale or block == first else 0):
             set_bound(rows, blocks, queries, cell, slot, best, tile)
+        stride = _STRIDE if shortlisted else stride
         stop = min(block + stride, last)
         for hit in range(_run_tile(rows, blocks, tile, candidates.hits, block, stop)):
             hit_block = candidates.hits[hit, DEPTH]
             outnumbered = blocks.copies[hit_block] >= best.distances.shape[1]
             if outnumbered and not len(best.listed):
                 continue
-            base = rows.cell_starts[cell] + (hit_block - blocks.starts[cell]) * LANES
+            base = rows.cell_starts[cell] + (hit_block - first) * LANES
             real, slots = (1 << min(rows.cell_starts[cell + 1] - base, LANES)) - 1, 0
             for slot in range(DEPTH):
-                slots |= (candidates.hits[hit, slot] & real != 0) << slot
+                candidates.hits[hit, slot] &= real & ~candidates.picked[hit_block - first, slot]
+                slots |= (candidates.hits[hit, slot] != 0) << slot
             while slots:
                 slot, slots = lowest_bit(slots), slots & (slots - 1)
-                lanes = candidates.hits[hit, slot] & real
+                lanes = np.int64(candidates.hits[hit, slot])
                 while lanes:
                     _add(rows, candidates, tile.queries[slot], base + lowest_bit(lanes))
                     lanes &= lanes - 1
         stale = stride < _STRIDE or candidates.held[0] >= _BATCH
-        if stale:
-            _rerank(rows, queries, best, candidates, work)
         block, stride = stop, min(2 * stride, _STRIDE)
+    for block in range(last - first if shortlisted else 0):
+        for slot in range(DEPTH):
+            candidates.picked[block, slot] = 0
+    if stale:
+        _rerank(rows, queries, best, candidates, work)
 
 
 @inlined
@@ -233,16 +238,15 @@ def _run_tile(
 def _shortlist(
     rows: Rows,
     blocks: QuantizedBlocks,
-    queries: PreparedQueries,
     cell: int,
     filled: int,
     best: TopK,
     tile: QueryTile,
     candidates: _Candidates,
 ) -> bool:
-    """Give new queries a cut-off: the true distance to the farthest of k rows that look near.
+    """Add k rows that look near to the candidates, so that new queries get a tight cut-off.
 
-    That takes about k true distances, where taking rows as they come takes several times as many.
+    Taking rows as they come would cost several times as many true distances.
     Returns False, having done nothing, for a radius search, a small cell, or any but the dot tile.
     """
     k, start = best.distances.shape[1], rows.cell_starts[cell]
@@ -251,7 +255,6 @@ def _shortlist(
     if rows.tile_kind != DOT or whole < turns or len(best.listed):
         return False
     size, found = min(whole // turns, (1 << SHORTLIST_BITS) // LANES), candidates.shortlist
-    candidates.farthest[:] = -np.inf
     for turn in range(turns):
         first = blocks.starts[cell] + turn * size
         # A last, partly filled block can come along: its empty lanes never score lowest.
@@ -261,20 +264,15 @@ def _shortlist(
             blocks.words, blocks.terms, tile.query_words, tile.bounds, found, first, stop
         )
         for slot in range(filled):
-            lanes, query, picked = lowest_lanes(found, slot, -(-k // turns)), tile.queries[slot], 0
-            prefetch_row(queries.values, query)
+            lanes = lowest_lanes(found, slot, -(-k // turns))
             while lanes:
                 marked = np.float32(found[slot, lowest_bit(lanes)]).view(np.int32)
-                position = start + turn * size * LANES + (marked & (1 << SHORTLIST_BITS) - 1)
-                # Damaged codes are found only after the scan, and must not lead out of the rows.
-                position = min(position, rows.cell_starts[cell + 1] - 1)
-                prefetch_row(rows.values, position)
-                candidates.picks[picked], picked, lanes = position, picked + 1, lanes & (lanes - 1)
-            for position in candidates.picks[:picked]:
-                true = distance(rows, position, queries.values, query)
-                candidates.farthest[slot] = max(candidates.farthest[slot], true)
-    for slot in range(filled):
-        cap(best, tile.queries[slot], candidates.farthest[slot])
+                offset = turn * size * LANES + (marked & (1 << SHORTLIST_BITS) - 1)
+                # Damaged codes are found only after the scan, and must not lead out of the cell.
+                offset = min(offset, rows.cell_starts[cell + 1] - start - 1)
+                candidates.picked[offset // LANES, slot] |= 1 << offset % LANES
+                _add(rows, candidates, tile.queries[slot], start + offset)
+                lanes &= lanes - 1
     return True
 
 

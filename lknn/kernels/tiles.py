@@ -12,7 +12,7 @@ Every tile takes these arrays and a range of blocks, `first` to `stop`, and retu
     hits         (blocks, DEPTH + 1)         the output
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -110,18 +110,36 @@ def add_products(total: Value, rows: Value, query: Value) -> Value:
     return total + instruction("llvm.x86.avx2.pmadd.wd", total.raw.type, pairs, pairs.like(1))
 
 
+def word_sums(
+    code: Code,
+    load_words: Callable[[Value], Value],
+    count: Value,
+    others: Array,
+    slots: Sequence[Value | int],
+    add: Callable[..., Value] = add_products,
+) -> list[Value]:
+    """Accumulate `add(total, load_words(word), others[slot, word])`, and give each slot's sums.
+
+    Each total starts at `load_words(count)`, which follows the last word.
+    """
+    sums = [Variable(load_words(count)) for _ in slots]
+    with code.loop(0, count) as word:
+        words = load_words(word)
+        for slot, total in zip(slots, sums, strict=True):
+            total.value = add(total.value, words, others[slot, word])
+    code.reload()
+    return [total.value.to(F32) for total in sums]
+
+
 def _word_sums(
     code: Code, words: Array, query_words: Array, block: Value, add: Callable[..., Value]
 ) -> list[Value]:
-    """Accumulate `add(total, row words, query word)` over a block, and give each query's sums."""
-    count = words.shape[1] - 1
-    sums = [Variable(words.load((block, count, 0), LANES)) for _ in range(DEPTH)]
-    with code.loop(0, count) as word:
-        rows = words.load((block, word, 0), LANES)
-        for slot, total in enumerate(sums):
-            total.value = add(total.value, rows, query_words[slot, word])
-    code.reload()
-    return [total.value.to(F32) for total in sums]
+    """Give each query's `word_sums` over a block of rows."""
+
+    def load_words(word: Value) -> Value:
+        return words.load((block, word, 0), LANES)
+
+    return word_sums(code, load_words, words.shape[1] - 1, query_words, range(DEPTH), add)
 
 
 @_tile

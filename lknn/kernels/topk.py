@@ -212,17 +212,6 @@ def push(best: TopK, query: int, distance: float, row_id: int, position: int) ->
     return True
 
 
-@inlined
-def cap(best: TopK, query: int, distance: float) -> None:
-    """Lower a query's cut-off to `distance`, and forget any row beyond it.
-
-    The caller must go on to push k rows within that distance.
-    """
-    for slot in range(best.distances.shape[1]):
-        if best.distances[query, slot] > distance:
-            best.distances[query, slot], best.row_ids[query, slot] = distance, NO_ROW
-
-
 @kernel
 def _push_all(
     best: TopK, query_ids: np.ndarray, distances: np.ndarray, row_ids: np.ndarray
