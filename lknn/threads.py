@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from typing import TypeVar
 
+from lknn.fence import active_fence, fenced
+
 Item = TypeVar("Item")
 T = TypeVar("T")
 
@@ -33,7 +35,13 @@ def map_in_threads(function: Callable[[Item], T], items: Iterable[Item]) -> list
     items, count = list(items), allowed_threads.get()
     if count == 1 or len(items) < 2:
         return list(map(function, items))
-    futures = [_pool(count).submit(function, item) for item in items]
+    fence = active_fence.get()
+
+    def call(item: Item) -> T:
+        with fenced(fence):
+            return function(item)
+
+    futures = [_pool(count).submit(call, item) for item in items]
     try:
         return [future.result() for future in futures]
     finally:  # No call may outlive an error, since its caller may then delete what it writes.

@@ -1,7 +1,8 @@
 """This module runs a parsed command, either directly or as a Prefect flow."""
 
 import os
-from typing import Any
+import sys
+from typing import Any, cast
 
 from lknn import paths
 from lknn.cli.bars import watching
@@ -53,6 +54,7 @@ def _run_command(command: str, given: dict[str, Any]) -> None:
 def _run_directly(
     command: str, locations: dict[str, Any], options: Any, progress: Progress
 ) -> dict[str, Any]:
+    _keep_pandas_out_of_arrow()
     from lknn import pipeline
     from lknn.runtime.job import Hooks
 
@@ -62,6 +64,25 @@ def _run_directly(
     if command == "tune":
         return pipeline.tune(files, locations["out"], options, hooks)
     return pipeline.answer(locations["index"], files or None, locations["out"], options, hooks)
+
+
+def _keep_pandas_out_of_arrow() -> None:
+    """Stop Arrow from importing pandas to see whether its inputs are pandas objects.
+
+    A command has none, and that import is a fifth of a small job's time. Arrow looks only once.
+    """
+    import pyarrow
+
+    class NoPandas:
+        def find_spec(self, name: str, *_: Any) -> None:
+            if name == "pandas":
+                raise ModuleNotFoundError(name)
+
+    sys.meta_path.insert(0, finder := cast(Any, NoPandas()))
+    try:
+        pyarrow.array([0])
+    finally:
+        sys.meta_path.remove(finder)
 
 
 def run_flow(

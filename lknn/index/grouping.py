@@ -192,7 +192,7 @@ def _measure(
     files = Grouping.whole(queries).file_of(positions)
     keys = np.random.default_rng([4, seed]).random(len(positions))
     chosen = np.flatnonzero((keys < shares[files]) | (np.arange(len(positions)) == 0))
-    points = index.encoder.project(queries.load(index).values[chosen])
+    points = index.encoder.project(queries.load(index, positions[chosen]).values)
     found = drift.novelty(index.router, index.cell_shapes().centroids, points)
 
     novelty = np.full(len(queries), np.nan, np.float32)

@@ -69,8 +69,8 @@ class Queries(Protocol):
     def kept(self) -> np.ndarray:
         """Return a mask of the queries that can be answered."""
 
-    def load(self, index: "IndexView") -> QueryBatch:
-        """Read and encode the queries that can be answered."""
+    def load(self, index: "IndexView", positions: np.ndarray | None = None) -> QueryBatch:
+        """Read and encode the queries that can be answered, or only those at sorted positions."""
 
     @property
     def file_starts(self) -> np.ndarray:
@@ -94,9 +94,10 @@ class RangeQueries:
     def kept(self) -> np.ndarray:
         return np.ones(len(self), bool)
 
-    def load(self, index: "IndexView") -> QueryBatch:
+    def load(self, index: "IndexView", positions: np.ndarray | None = None) -> QueryBatch:
         arrays = index.read(self.ranges, [n for n in _STORED if n != ROW_IDS or self.own_rows])
-        return QueryBatch(arrays["values"], *map(arrays.get, _STORED[1:]))
+        batch = QueryBatch(arrays["values"], *map(arrays.get, _STORED[1:]))
+        return batch if positions is None else batch[positions]
 
     @property
     def file_starts(self) -> np.ndarray:

@@ -54,10 +54,10 @@ def draw(
 def _draw_from_slice(
     index: IndexView, queries: Queries, samples: Sequence[np.ndarray], probes: Sequence[int | None]
 ) -> list[Range]:
-    batch, kept, ranges = queries.load(index), queries.kept(), []
-    among_kept = np.cumsum(kept) - 1
+    wanted, kept, ranges = np.unique(np.concatenate(samples)), queries.kept(), []
+    batch = queries.load(index, wanted := wanted[kept[wanted]])
     for positions, count in zip(samples, probes, strict=True):
-        chosen = batch[among_kept[positions[kept[positions]]]]
+        chosen = batch[np.searchsorted(wanted, positions[kept[positions]])]
         if count and len(chosen):
             centroids, points = index.cell_shapes().centroids, index.encoder.project(chosen.values)
             chosen = replace(chosen, probes=nearest_cells(centroids, points, count))

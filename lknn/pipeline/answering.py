@@ -189,6 +189,7 @@ def _gather(
     if not given.files:
         return job.stage("ingest", rows_in_order, job, manifest), manifest.layout.rows, {}
     rules = query_rules(manifest, *reading_rules(manifest, options))
+    rules = replace(rules, is_one_input=given.is_one_input)
     read = ingest_all if given.in_memory else ingest
     ingested = job.stage("ingest", read, job, given.files, rules)
     dataset = ingested.dataset.as_one_input(IN_MEMORY) if given.in_memory else ingested.dataset

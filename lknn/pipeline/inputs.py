@@ -30,6 +30,7 @@ class Located:
     files: Sequence[InputFile] = ()
     in_memory: bool = False
     notes: Sequence[str] = ()
+    is_one_input: bool = False  # The whole job then fails if any of the files does.
 
 
 @contextlib.contextmanager
@@ -47,14 +48,15 @@ def locating(
         folder = f"{workspace}/{MATERIALIZED_FOLDER}/{uuid.uuid4().hex}"
         try:
             written = materialize(inputs.data, folder, inputs.columns)
-            yield Located(find_files(written), in_memory=True)
+            yield Located(find_files(written), in_memory=True, is_one_input=True)
         except InputError as error:
             error.args = (name_the_data(error.args[0], folder),)
             raise
     else:
         search = FileFinder(exclude, input_format)
         files = search.find(inputs)
-        yield Located(files, notes=passed_over_notes(search.passed_over))
+        notes = passed_over_notes(search.passed_over)
+        yield Located(files, notes=notes, is_one_input=len(files) == 1)
 
 
 def passed_over_notes(locations: Sequence[str]) -> list[str]:

@@ -20,7 +20,8 @@ from lknn.tasks import T, Task
 
 _SHARD_SHARE = 0.6  # of a worker's memory for data; its queries have the rest
 _PAIR_BYTES = 160  # a neighbour, in all the copies between the heap and a result table
-_MOST_QUERIES = 1 << 18
+# Larger blocks than these gain less in the scan than their fresh memory costs.
+_MOST_QUERIES, _MOST_VALUES = 1 << 18, 1 << 24
 _FEWEST_QUERIES = 512
 _BLOCKS_TO_GROW_BY = 16
 
@@ -84,8 +85,9 @@ class DaskSearcher(StoredView, Searcher):
 
 def fitting_queries(budget: Budget, layout: Layout, pairs: float) -> int:
     """Say how many queries a block can have, if each yields that many neighbours."""
-    query_bytes = 12 * load_encoder(layout.encoder).projection.row_width + 256 + _PAIR_BYTES * pairs
-    return max(min(int(0.8 * (1 - _SHARD_SHARE) * budget.task / query_bytes), _MOST_QUERIES), 1)
+    width = load_encoder(layout.encoder).projection.row_width
+    fitting = int(0.8 * (1 - _SHARD_SHARE) * budget.task / (12 * width + 256 + _PAIR_BYTES * pairs))
+    return max(min(fitting, _MOST_QUERIES, _MOST_VALUES // width), 1)
 
 
 def _fits_whole(budget: Budget, layout: Layout) -> bool:

@@ -9,7 +9,8 @@ from lknn.index.encoder import Encoder
 from lknn.index.queries import QueryBatch
 from lknn.index.ranges import ROW_IDS
 from lknn.index.searcher import IndexView, SearchedBlock
-from lknn.store.dataset import Dataset
+from lknn.store.dataset import Dataset, Records
+from lknn.threads import map_in_threads
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,11 @@ class FileQueries:
     def kept(self) -> np.ndarray:
         return self.dataset.kept()
 
-    def load(self, index: IndexView) -> QueryBatch:
-        return QueryBatch(encode_dataset(self.dataset, index.encoder))
+    def load(self, index: IndexView, positions: np.ndarray | None = None) -> QueryBatch:
+        wanted = self.kept()
+        if positions is not None:
+            wanted &= np.bincount(positions, minlength=len(wanted)) > 0
+        return QueryBatch(_encode(self.dataset, wanted, index.encoder))
 
     @property
     def file_starts(self) -> np.ndarray:
@@ -41,33 +45,43 @@ def dataset_of(block: SearchedBlock) -> Dataset:
     return block.task.queries.dataset
 
 
-def encode_dataset(dataset: Dataset, encoder: Encoder, as_rows: bool = False) -> np.ndarray:
-    """Encode a dataset's kept rows as queries, or as an index's own rows."""
-    transform, metric, count = encoder.transform, encoder.metric, int(dataset.kept().sum())
-    encoded, at = None, 0
-    for records in dataset.records(dataset.width + sum(transform.category_counts)):
+def _encode(
+    dataset: Dataset, wanted: np.ndarray, encoder: Encoder, as_rows: bool = False
+) -> np.ndarray:
+    """Encode the rows in the mask `wanted` as queries, or as an index's own rows."""
+    transform, metric = encoder.transform, encoder.metric
+    width, before = dataset.width + sum(transform.category_counts), np.r_[0, np.cumsum(wanted)]
+
+    def encoded(records: Records) -> np.ndarray:
         categories = records.categories
         if as_rows and not transform.one_hot:
             # A missing category matches none, so each gets a code of its own.
             categories = tuple(np.where(c < 0, -2 - records.row_numbers, c) for c in categories)
         values = transform.apply(records.numbers, categories)
-        values = metric.encode_rows(values) if as_rows else metric.encode_queries(values)
-        if len(values) == count:
-            return values
-        if encoded is None:
-            encoded = np.empty((count, values.shape[1]), values.dtype)
-        elif not np.can_cast(values.dtype, encoded.dtype):  # Files may differ in precision.
-            encoded[at:] = 0
-            encoded = encoded.astype(values.dtype)
-        encoded[at : at + len(values)], at = values, at + len(values)
-    assert encoded is not None
-    return encoded
+        return metric.encode_rows(values) if as_rows else metric.encode_queries(values)
+
+    def fill(block: Dataset) -> np.dtype:
+        """Write a block's rows to `out`, and return the type that they all need."""
+        first, needed = block.start - dataset.start, out.dtype
+        at = before[first]
+        for values in map(encoded, block.records(width, wanted[first:][: len(block)])):
+            if (needed := np.promote_types(needed, values.dtype)) == out.dtype:
+                out[at : (at := at + len(values))] = values
+        return needed
+
+    blocks = dataset.by_block()
+    sample = encoded(next(blocks[0].slice(0, 1).records(width, wanted[:1])))
+    out = np.empty((before[-1], sample.shape[1]), sample.dtype)
+    # Files may differ in precision, and then all the rows are encoded again in the wider type.
+    while (needed := np.result_type(*set(map_in_threads(fill, blocks)))) != out.dtype:
+        out = np.empty(out.shape, needed)
+    return out
 
 
 def stored_arrays(
     dataset: Dataset, encoder: Encoder, payload: Sequence[str]
 ) -> dict[str, np.ndarray]:
     """Give a dataset's kept rows as an index stores them, with their row ids and payload."""
-    values = encode_dataset(dataset, encoder, as_rows=True)
-    row_ids = dataset.start + np.flatnonzero(dataset.kept())
+    values = _encode(dataset, kept := dataset.kept(), encoder, as_rows=True)
+    row_ids = dataset.start + np.flatnonzero(kept)
     return {"values": values, ROW_IDS: row_ids} | {name: dataset.payload(name) for name in payload}

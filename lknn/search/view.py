@@ -38,7 +38,7 @@ class StoredView(IndexView):
         return load_cell_shapes(self.layout.partitions)
 
     def read(self, ranges: Sequence[Range], names: Sequence[str]) -> dict[str, np.ndarray]:
-        return read_ranges(ranges, names)
+        return read_ranges(ranges, names, mapped=["values"])
 
     def write(self, arrays: Mapping[str, np.ndarray]) -> Range:
         # These are beside the folder and not in it, so that each can be removed when it is spent.

@@ -10,8 +10,10 @@ Zarr's own library takes a fifth of a small job's time to import, copies each ch
 a missing chunk as zeros. So the chunks are handled here.
 """
 
+import ctypes
 import json
 import math
+import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -25,7 +27,8 @@ from lknn.io.records import TEXT
 from lknn.threads import chunks, map_in_threads
 
 _PAGE_BYTES = 256 << 10
-_CHUNK_BYTES = 2 << 20
+_CHUNK_BYTES = _HUGE_PAGE = 2 << 20
+_WRITTEN_BYTES = 8 << 20
 _TEXTS_IN_CHUNK = 1 << 15
 _AT_ONCE = 8  # pages or chunks
 _CHECKSUM_BYTES = 4
@@ -36,15 +39,22 @@ def describe(array: np.ndarray) -> list[Any]:
     return ["text" if array.dtype.kind == "T" else array.dtype.name, *array.shape]
 
 
-def write_array(location: str, array: np.ndarray) -> list[int] | None:
-    """Write an array that is not empty. If it is one chunk, return its pages' checksums."""
+def write_array(location: str, array: np.ndarray, spend: bool = False) -> list[int] | None:
+    """Write an array that is not empty. If it is one chunk, return its pages' checksums.
+
+    With `spend`, the array's content is lost: its memory is given back as the writing goes on, to
+    serve as the file's cache. The rows then take their size in memory once, and not twice.
+    """
     is_text, fs = array.dtype.kind == "T", paths.filesystem(location)
     if not is_text and not paths.is_remote(location):
         content, checksums = _as_bytes(array), [0]
         with fs.open(_chunk_file(location, 0, array.ndim), "wb") as stream:
-            for page in chunks(len(content), _PAGE_BYTES):
-                checksums.append(google_crc32c.extend(checksums[-1], content[page]))
-            stream.write(content)
+            for run in (content[some] for some in chunks(len(content), _WRITTEN_BYTES)):
+                for page in chunks(len(run), _PAGE_BYTES):
+                    checksums.append(google_crc32c.extend(checksums[-1], run[page]))
+                stream.write(run)
+                if spend:
+                    _give_back(content, run)
             stream.write(checksums[-1].to_bytes(_CHECKSUM_BYTES, "little"))
         fs.pipe_file(f"{location}/zarr.json", _metadata(describe(array), len(array)))
         return checksums[1:]
@@ -58,6 +68,13 @@ def write_array(location: str, array: np.ndarray) -> list[int] | None:
         }
         fs.pipe(files)
     return None
+
+
+def _give_back(content: np.ndarray, run: np.ndarray) -> None:
+    """Free the whole huge pages of `content` up to the end of `run`, which is a part of it."""
+    start = max(-(-content.ctypes.data // _HUGE_PAGE), run.ctypes.data // _HUGE_PAGE) * _HUGE_PAGE
+    if (size := (run.ctypes.data + len(run)) // _HUGE_PAGE * _HUGE_PAGE - start) > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def _as_bytes(array: np.ndarray) -> np.ndarray:

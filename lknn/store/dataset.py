@@ -111,18 +111,30 @@ class Dataset:
         """Split the dataset into consecutive views of at most `rows` rows."""
         return [self.slice(start, start + rows) for start in range(0, len(self), rows)]
 
-    def records(self, width: int = 1) -> Iterator[Records]:
-        """Yield the kept rows, at most a block at a time.
+    def by_block(self) -> list["Dataset"]:
+        """Split the dataset into a view of each of its blocks."""
+        return [
+            replace(
+                self,
+                blocks=(b,),
+                start=max(b.first, self.start),
+                stop=min(b.first + b.rows, self.stop),
+            )
+            for b in self.blocks
+        ]
+
+    def records(self, width: int = 1, wanted: np.ndarray | None = None) -> Iterator[Records]:
+        """Yield the kept rows, or those in the mask `wanted`, at most a block at a time.
 
         `width` is the number of columns after encoding. Wider rows come in smaller batches.
         """
         known, step = load_vocabulary(self.vocabulary).categories, max(_RECORD_VALUES // width, 1)
-        every = self.kept()
+        every = self.kept() if wanted is None else wanted
         for block, group, span in self._spans():
             first = block.first + span[0]
             kept = every[first - self.start :][: span[1] - span[0]]
-            rows = slice(None) if kept.all() else kept
-            numbers = read_numbers(group, *span)[rows]
+            rows = slice(None) if kept.all() else np.flatnonzero(kept)
+            numbers = read_numbers(group, *span, rows)
             row_numbers = first + np.flatnonzero(kept)
             categories = []
             for position, names in enumerate(known):

@@ -17,14 +17,19 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def write_group(location: str, arrays: Mapping[str, np.ndarray], value: Any = None) -> None:
+def write_group(
+    location: str, arrays: Mapping[str, np.ndarray], value: Any = None, spend: bool = False
+) -> None:
     """Write the arrays, and then the metadata that makes the group valid.
 
     `value` is any JSON data to keep with them. An empty array is only listed in the metadata.
+    For `spend`, see `write_array`.
     """
     content = {
         "arrays": {name: describe(array) for name, array in arrays.items()},
-        "checksums": {n: write_array(f"{location}/{n}", a) for n, a in arrays.items() if a.size},
+        "checksums": {
+            n: write_array(f"{location}/{n}", a, spend) for n, a in arrays.items() if a.size
+        },
         "value": value,
     }
     attributes = {"lknn": content, "sha256": digest(content)}
@@ -76,21 +81,29 @@ def write_range(location: str, arrays: Mapping[str, np.ndarray]) -> Range:
     return Range(location, 0, len(next(iter(arrays.values()))))
 
 
-def read_ranges(ranges: Sequence[Range], names: Sequence[str]) -> dict[str, np.ndarray]:
+def read_ranges(
+    ranges: Sequence[Range], names: Sequence[str], mapped: Sequence[str] = ()
+) -> dict[str, np.ndarray]:
     """Read the named arrays over the ranges, and join each array's rows end to end.
 
-    A name that no group has is left out. Rows from a group that lacks the array are zero.
+    A name that no group has is left out. Rows from a group that lacks the array are zero. The
+    arrays in `mapped` may come as read-only mappings of their files, and must not outlast the task.
     """
     total, at = sum(stop - start for _, start, stop in ranges), 0
     arrays: dict[str, np.ndarray] = {}
     for location, start, stop in ranges:
         group = Group(location)
         for name in group.arrays.keys() & set(names):
-            dtype = group.empty(name, 0).dtype
+            array = group.array(name)
+            if name in mapped and len(ranges) == 1 and array.can_be_mapped:
+                array.check(whole := array.mapped(), np.array([start]), np.array([stop]))
+                arrays[name] = whole[start:stop]
+                continue
+            dtype = array.dtype
             if name not in arrays:
                 arrays[name] = np.zeros((total, *group.arrays[name][2:]), dtype)
             elif not np.can_cast(dtype, arrays[name].dtype):
                 arrays[name] = arrays[name].astype(np.promote_types(dtype, arrays[name].dtype))
-            group.array(name).read_into(arrays[name][at : at + stop - start], start)
+            array.read_into(arrays[name][at : at + stop - start], start)
         at += stop - start
     return arrays

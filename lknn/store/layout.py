@@ -65,7 +65,10 @@ def load_router(location: str) -> Router:
 
 
 def write_partition(location: str, cells: Cells, encoder: Encoder) -> Partition:
-    """Store the cells' rows and codes, each cell's start and shape, and the rows' bounding box."""
+    """Store the cells' rows and codes, each cell's start and shape, and the rows' bounding box.
+
+    That uses the cells up: their arrays must not be read afterwards.
+    """
     texts = (column for column in cells.payload.values() if column.dtype.kind == "T")
     size = sum(array.nbytes for array in cells.arrays.values())
     size += sum(int(np.strings.str_len(column).sum()) for column in texts)
@@ -81,7 +84,7 @@ def write_partition(location: str, cells: Cells, encoder: Encoder) -> Partition:
     # Rows on S3 cannot be mapped, and those that a kd-tree may search are read whole anyway.
     if not paths.is_remote(location) and not may_use_tree(encoder.metric, cells.values.shape[1]):
         codes, value = as_stored(Shard(encoder.metric, encoder.projection, cells).quantize())
-    write_group(location, cells.arrays | summaries | codes, value)
+    write_group(location, codes | cells.arrays | summaries, value, spend=True)
     return Partition(location, len(cells.values), len(centroids), size)
 
 

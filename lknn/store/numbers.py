@@ -31,16 +31,16 @@ def write_block_group(location: str, arrays: dict[str, np.ndarray], place: InFil
     write_group(location, arrays | {"numbers": stored}, value)
 
 
-def read_numbers(group: Group, start: int, stop: int) -> np.ndarray:
-    """Read rows `start:stop` of a block's numbers, in the type that they were given in."""
+def read_numbers(group: Group, start: int, stop: int, rows: np.ndarray | slice) -> np.ndarray:
+    """Read these `rows` among `start:stop` of a block's numbers, in the type they were given in."""
     if group.value["place"] is None:
-        return group.read("numbers", start, stop).astype(group.value["dtype"], copy=False)
+        return group.read("numbers", start, stop)[rows].astype(group.value["dtype"], copy=False)
     place, numbers = from_json(group.value["place"], InFile), group.empty("numbers", stop - start)
     with reading(location := place.file.location), open(location, "rb") as stream:
         stream.seek(place.offset + start * numbers.shape[1] * numbers.itemsize)
         stream.readinto(numbers.reshape(-1).view(np.uint8).data)
     require_unchanged(place.file)
-    return numbers
+    return numbers[rows]
 
 
 def _narrowed(numbers: np.ndarray) -> np.ndarray:

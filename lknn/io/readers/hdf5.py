@@ -48,7 +48,9 @@ def linked_files(location: str, virtual_only: bool = False) -> list[str]:
     With `virtual_only`, only the sources of virtual datasets are listed.
     """
     suffix = split_name(location)[1]
-    if paths.is_remote(location) or (FORMATS | FORMATS_BY_REQUEST).get(suffix, "hdf5") != "hdf5":
+    # A file with an unknown suffix may be HDF5, but report.html is not worth importing h5py for.
+    kind = (FORMATS | FORMATS_BY_REQUEST | {".html": "html"}).get(suffix, "hdf5")
+    if paths.is_remote(location) or kind != "hdf5":
         return []
     found: set[str] = set()
     # A file that cannot be opened gets its message from the job that reads it.

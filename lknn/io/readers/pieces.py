@@ -52,8 +52,7 @@ def as_batch(pieces: list[Piece]) -> Batch:
     }
     labels, targets = columns.get("labels"), columns.get("targets")
     return Batch(
-        # Numba would compile its kernels a second time for read-only arrays.
-        numbers=np.require(numbers, requirements=["C", "W"]),
+        numbers=np.ascontiguousarray(numbers),
         categories=tuple(cells.coded(c) for key, c in columns.items() if isinstance(key, int)),
         labels=None if labels is None else cells.coded(labels),
         targets=None if targets is None else targets.to_numpy(zero_copy_only=False, writable=True),

@@ -36,8 +36,10 @@ def write_result(location: str, schema: pa.Schema, tables: Iterable[pa.Table]) -
             return _write_csv(stream, schema, gathered)
         # Row numbers and distances hardly repeat, and trying a dictionary on them doubles the time.
         repeating = [name for name in schema.names if name not in ("row", "neighbor", "distance")]
+        # Nor can distances be compressed.
+        packed = {name: "none" if name == "distance" else "snappy" for name in schema.names}
         with pq.ParquetWriter(
-            stream, schema, use_dictionary=repeating, write_page_checksum=True
+            stream, schema, use_dictionary=repeating, compression=packed, write_page_checksum=True
         ) as writer:
             for table in gathered:
                 writer.write_table(table)

@@ -61,6 +61,8 @@ class Rules:
     missing: str
     vocabulary: str | None = None
     encoder: str | None = None
+    # Query files are usually copied, so that a change to one of them can fail no other.
+    is_one_input: bool = False
 
     @property
     def training(self) -> bool:
@@ -206,9 +208,8 @@ def _read(span: FileSpan, rules: Rules, limits: np.ndarray, record: _Record) -> 
         checked = check_batch(
             batch, location, row, rules.schema, rules.missing, rules.training, limits
         )
-        # A query file is copied all the same, so that a change to it can fail no other file.
-        unchanged = rules.training and checked.batch.numbers is batch.numbers
-        if unchanged and (offset := source.offset_of(row)) is not None:
+        may_stay = (rules.training or rules.is_one_input) and checked.batch.numbers is batch.numbers
+        if may_stay and (offset := source.offset_of(row)) is not None:
             checked = replace(checked, place=InFile(span.file, offset))
         yield checked
         row += len(batch.numbers)
