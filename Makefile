@@ -53,6 +53,7 @@ test-floors:
 	$(PYTHON) -m venv .venv
 	nvidia-smi --list-gpus 2>/dev/null || infra/install-torch.sh $(BIN)/python
 	$(INSTALL) --editable .
+	$(BIN)/python -m compileall -q lknn
 	touch $@
 
 .venv/installed: .venv/lknn

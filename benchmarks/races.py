@@ -10,6 +10,7 @@ from benchmarks.blas import use_quickest_kernel
 
 _KERNEL = use_quickest_kernel() if __name__ == "__main__" else ""
 
+import compileall
 import functools
 import json
 import os
@@ -201,6 +202,8 @@ RACES: dict[str, Callable[[Path], list[Line]]] = {
 
 
 def main() -> None:
+    # An installed package has its bytecode, as the peers do. An editable one may lack it.
+    compileall.compile_dir(Path(lknn.__file__).parent, quiet=1)
     lines = []
     for name in sys.argv[1:] or RACES:
         with tempfile.TemporaryDirectory() as scratch:

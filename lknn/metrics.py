@@ -99,6 +99,11 @@ class Metric:
 
     def as_compared(self, queries: np.ndarray, rows: distances.Rows) -> np.ndarray:
         """Give queries one of few types, since each pair of types compiles the kernels again."""
+        if rows.values.dtype == np.uint8 and self.code == distances.EUCLIDEAN:
+            with np.errstate(invalid="ignore"):
+                as_bytes = plain(queries, np.uint8)
+            if as_bytes is queries or np.array_equal(as_bytes, queries):
+                return as_bytes
         wide = np.float64 in (rows.values.dtype, queries.dtype)
         return plain(queries, None if self.is_packed else np.float64 if wide else np.float32)
 
@@ -220,8 +225,9 @@ def narrowest(low: float, high: float, whole: bool, width: int) -> Narrow:
 def narrowest_for(rows: np.ndarray) -> Narrow:
     """Say what these training rows can be kept as, with no loss."""
     for some in (rows[:16], rows):  # A few rows usually settle it.
-        low, high, whole, _ = column_ranges(some)
-        if (kind := narrowest(low.min(), high.max(), bool(whole.all()), rows.shape[1])) == "floats":
+        low, high, whole, count = column_ranges(some)
+        kind = narrowest(low.min(), high.max(), bool((whole == count).all()), rows.shape[1])
+        if kind == "floats":
             break
     return kind
 

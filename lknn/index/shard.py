@@ -14,6 +14,7 @@ from lknn.index.engines.base import ShardSearch
 from lknn.index.queries import QueryBatch, SearchParams
 from lknn.kernels import topk
 from lknn.kernels.blocks import CodedRows, QuantizedBlocks, quantize_rows
+from lknn.kernels.columns import as_floats
 from lknn.kernels.distances import Rows
 from lknn.kernels.topk import LEFT_TO_CPU, NO_ROW, Neighbors
 from lknn.learned.linear import CellShapes
@@ -129,7 +130,7 @@ class Shard:
         routed = batch.probes is None and (batch.logits > -np.inf).any()
         router_used = router if routed else None
         search = GpuSearch(
-            self.metric.as_compared(batch.values, self.rows),
+            as_floats(self.metric.as_compared(batch.values, self.rows)),
             params.k,
             router_used,
             batch.logits,

@@ -1,4 +1,4 @@
-"""This module quantizes rows for the scan, and puts queries in the same coordinates.
+"""This module quantizes rows for the scan.
 
 Each row is kept as signed bytes: its residual from its cell's centre, in units of its own step. The
 quantization error is measured, so the scan can prove a row too far without reading the real one.
@@ -14,7 +14,8 @@ import numpy as np
 
 from lknn.kernels.distances import INNER_PRODUCT, Rows
 from lknn.kernels.jit import aligned_zeros, inlined, kernel
-from lknn.kernels.simd import F32, F64, I8, I32, LANES, Array, Code, Value, Variable, vectorized
+from lknn.kernels.pairwise import products
+from lknn.kernels.simd import F64, I8, I32, LANES, Array, Code, Value, Variable, vectorized
 from lknn.kernels.tiles import (
     DOT,
     EQUAL_WORDS,
@@ -35,12 +36,12 @@ DIRECT_ROWS = 4  # a cell this small gets no block: its true distances cost less
 BLOCK_LAYOUT = f"bytes-{LANES}-{QUERY_ZERO}"  # Stored blocks with another name cannot be scanned.
 # A typical value is scaled to about 2**10. Rows and queries are then clamped to one box, which
 # moves no two apart and keeps their float32 squares finite.
-_TYPICAL_EXPONENT, _CLAMP = 10, 2.0**50
+_TYPICAL_EXPONENT, CLAMP = 10, 2.0**50
 # An inner product allows no clamping, but it needs no float32 squares, so it can use more range.
 _FARTHEST_FOR_PRODUCTS = 100
 _STRAY = 4096  # a row so many times farther out than a typical one has no say in its cell's centre
+_NEAR_ORIGIN = 0.7  # of the mean length of a cell's rows
 _VALUES_AT_ONCE = 1 << 22
-UNDERFLOW = 1e-15
 _CROWDED_ROWS = 8192  # only a pile of copies, which no centroid can part, makes a cell so large
 
 
@@ -54,7 +55,8 @@ class QuantizedBlocks(NamedTuple):
     terms: np.ndarray
     starts: np.ndarray  # each cell's first block
     copies: np.ndarray  # every row of the block has this many copies with lower row ids
-    centres: np.ndarray  # float32, of the padded width: each cell's, and then a row of zeros
+    centres: np.ndarray  # float32, of the padded width
+    uncentred: np.ndarray  # a mask of the cells whose centre is the origin; see `_quantize`
     radii: np.ndarray  # no row of the cell is farther from its centre
     errors: np.ndarray  # no row of the cell moved by more than this many of its steps
     origin: np.ndarray
@@ -80,15 +82,6 @@ class CodedRows(NamedTuple):
         return len(self.rows.cell_starts) - 1
 
 
-class PreparedQueries(NamedTuple):
-    """These are a batch's queries, both as given and in the blocks' coordinates."""
-
-    values: np.ndarray
-    points: np.ndarray  # as the tiles read them
-    moved: np.ndarray  # how far rounding moved each point
-    sizes: np.ndarray  # see `Metric.sizes`
-
-
 def quantize_rows(
     stored: Rows, metric: "Metric", origin: np.ndarray, scale: float
 ) -> QuantizedBlocks:
@@ -104,15 +97,16 @@ def quantize_rows(
     counted = metric.tile_kind in (SHARED_BITS, EQUAL_WORDS)
     words = aligned_zeros((starts[-1], (width if counted else -(-width // 4)) + 1, LANES), np.int32)
     terms = aligned_zeros((starts[-1], 2, LANES), np.float32)
-    centres = aligned_zeros((len(sizes) + 1, 0 if counted else padded(width)), np.float32)
+    centres = aligned_zeros((len(sizes), 0 if counted else padded(width)), np.float32)
     empty = np.zeros(len(sizes))
     margin = 1e-5 + width * 1.2e-7
     copies = _count_copies(stored, starts)
     blocks = QuantizedBlocks(
-        words, terms, starts, copies, centres, empty, empty.copy(), empty[:0], 1.0, _CLAMP, margin
+        *(words, terms, starts, copies, centres, empty > 0),
+        *(empty, empty.copy(), empty[:0], 1.0, CLAMP, margin),
     )
     if counted:
-        _interleave(_as_words(rows), metric.sizes(rows, width), cell_starts, blocks)
+        _interleave(as_words(rows), metric.sizes(rows, width), cell_starts, blocks)
         return blocks
     vectors, factors = metric.vectors(rows, width)
     exponent = math.frexp(scale)[1] + _TYPICAL_EXPONENT
@@ -120,7 +114,7 @@ def quantize_rows(
         origin, factors = np.zeros(width), np.ones(len(rows))
         farthest = max(-float(rows.min()), float(rows.max()))
         exponent = _FARTHEST_FOR_PRODUCTS - math.frexp(farthest)[1]
-    scale, clamp = math.ldexp(1, min(exponent, 900)), sys.float_info.max if by_product else _CLAMP
+    scale, clamp = math.ldexp(1, min(exponent, 900)), sys.float_info.max if by_product else CLAMP
     blocks = blocks._replace(origin=origin, scale=scale, clamp=clamp)
     some = slice(None, None, max(1, len(rows) // 256))
     away = np.abs(vectors[some] * factors[some, None] - origin).max(axis=1)
@@ -136,20 +130,6 @@ def quantize_rows(
     if by_product:  # A row's squared length has no part in it, and empty lanes are never near.
         terms[:, SIZE] = np.where(terms[:, STEP] > 0, 0, np.inf)
     return blocks
-
-
-def prepare_queries(
-    values: np.ndarray, width: int, metric: "Metric", blocks: QuantizedBlocks
-) -> PreparedQueries:
-    """Move encoded queries into the blocks' coordinates. `width` is that of the encoded rows."""
-    moved, sizes = np.zeros(len(values)), metric.sizes(values, width)
-    if metric.tile_kind in (SHARED_BITS, EQUAL_WORDS):
-        return PreparedQueries(values, _as_words(values).view(np.float32), moved, sizes)
-    points = aligned_zeros((len(values), padded(width)), np.float32)
-    scale = 1.0 if metric.code == INNER_PRODUCT else blocks.scale  # Only its direction counts.
-    shift_and_scale(*metric.vectors(values, width), blocks.origin, scale, _CLAMP, points)
-    _rounding(points, moved)
-    return PreparedQueries(values, points, moved, sizes)
 
 
 def padded(width: int, multiple: int = POINT_LANES) -> int:
@@ -175,7 +155,7 @@ def _count_copies(rows: Rows, starts: np.ndarray) -> np.ndarray:
     return copies
 
 
-def _as_words(encoded: np.ndarray) -> np.ndarray:
+def as_words(encoded: np.ndarray) -> np.ndarray:
     """Give each value as an int32 word, such that equal values have equal words."""
     if encoded.dtype == np.uint32:
         return encoded.view(np.int32)
@@ -217,13 +197,6 @@ def shift_row(
     for column in range(len(origin)):
         moved = (vectors[row, column] * factor - origin[column]) * scale
         points[point, column] = min(max(moved, -clamp), clamp)
-
-
-@kernel
-def _rounding(points: np.ndarray, moved: np.ndarray) -> None:
-    """Write to `moved` a bound on how far rounding to float32 moved each point."""
-    for query in range(len(points)):
-        moved[query] = _summed_size(points, query) * 2.0**-22 + UNDERFLOW
 
 
 def _scratch(width: int) -> np.ndarray:
@@ -268,6 +241,10 @@ def _quantize(
     """Fill in the centre, blocks, radius and error of each of some cells.
 
     A row with a value beyond `stray` counts in its cell's centre only if all the rows have one.
+
+    Among embeddings most cells are wider than they are far from the origin. Such a cell's rows are
+    quantized round the origin: that loses little precision, and a query then has the same bytes in
+    all those cells, and need not be quantized again for each.
     """
     width, residual, mean = vectors.shape[1], scratch[0], scratch[1]
     for cell in range(first_cell, last_cell):
@@ -275,18 +252,21 @@ def _quantize(
         if out.starts[cell] == out.starts[cell + 1]:
             continue
         for limit in (stray, math.inf):
-            mean[:], usual = 0, 0
+            mean[:], usual, lengths = 0, 0, 0.0
             for row in range(start, stop):
                 factor = factors[row]
                 for column in range(width):
                     residual[column] = _clamped(vectors[row, column] * factor, column, out)
-                if _norms(scratch)[0] <= limit:
-                    usual += 1
+                largest, _, squared = _norms(scratch)
+                if largest <= limit:
+                    usual, lengths = usual + 1, lengths + math.sqrt(squared)
                     for column in range(width):
                         mean[column] += residual[column]
             if usual:
                 break
-        for column in range(width):
+        away = math.sqrt(products(scratch, 1, scratch, 1)[0])
+        out.uncentred[cell] = tile_kind == DOT and away < _NEAR_ORIGIN * lengths
+        for column in range(0 if out.uncentred[cell] else width):
             out.centres[cell, column] = mean[column] / usual
         # An infinite size makes the dot tile rule out the lanes past the cell's end.
         out.terms[out.starts[cell + 1] - 1, SIZE, :] = np.inf
@@ -355,12 +335,3 @@ def _round(code: Code, scratch: Array, inverse: Value, packed: Array) -> tuple[V
         for total, term in zip(sums, (level, level * level, error, error * error), strict=True):
             total.value = total.value + term
     return tuple(total.value.total() for total in sums)
-
-
-@vectorized(F32)
-def _summed_size(code: Code, points: Array, query: Value) -> Value:
-    """Return the L1 norm of one point."""
-    total = Variable(code.constant(0, F32, POINT_LANES))
-    with code.loop(0, points.shape[1], POINT_LANES) as column:
-        total.value = total.value + abs(points.load((query, column), POINT_LANES))
-    return total.value.total()

@@ -11,7 +11,7 @@ _VALUES_AT_ONCE = 1 << 21
 
 
 def column_ranges(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Give each column's lowest and highest value, whether all are whole, and how many there are.
+    """Give each column's lowest and highest value, and its counts of whole values and of all.
 
     NaN counts as no value.
     """
@@ -23,7 +23,8 @@ def column_ranges(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
 
     parts = chunks(max(len(values), 1), _VALUES_AT_ONCE // max(values.shape[1], 1))
     lows, highs, fractions, counts = np.stack(map_in_threads(measure, parts), axis=1)
-    return lows.min(0), highs.max(0), ~fractions.any(0), counts.sum(0).astype(np.int64)
+    whole, every = (counts - fractions).sum(0), counts.sum(0)
+    return lows.min(0), highs.max(0), whole.astype(np.int64), every.astype(np.int64)
 
 
 def column_sums(values: np.ndarray, base: np.ndarray, mean: np.ndarray) -> np.ndarray:

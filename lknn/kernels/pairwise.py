@@ -7,9 +7,9 @@ so it has the same bits on every machine.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lknn.kernels.simd import F64, I32, I64, Array, Code, Value, Variable, vectorized
+from lknn.kernels.simd import F64, I8, I16, I32, I64, Array, Code, Value, Variable, vectorized
 
-_WIDTH = 8
+_WIDTH, _BYTES = 8, 32
 
 
 def _reduction(
@@ -54,7 +54,33 @@ def _square(value: Value) -> Value:
     return value * value
 
 
-squared_gap = _reduction(lambda x, y: [_square(x - y)])
+_float_squared_gap = _reduction(lambda x, y: [_square(x - y)])
+
+
+@vectorized(F64)
+def squared_gap(code: Code, rows: Array, row: Value, queries: Array, query: Value) -> Value:
+    """Sum the squared differences. Those of bytes are summed as integers, with the same result."""
+    if (rows.element, queries.element) != (I8, I8):
+        return _float_squared_gap.function(code, rows, row, queries, query)
+
+    def squares(column: Value, lanes: int) -> Value:
+        x, y = (
+            a.load((at, column), lanes).to(I16) & 255 for a, at in ((rows, row), (queries, query))
+        )
+        return _square((x - y).to(I32))
+
+    whole, sums = rows.shape[1] & -_BYTES, Variable(code.constant(0, I32, _BYTES // 2))
+    with code.loop(0, whole, _BYTES) as column:
+        terms = squares(column, _BYTES)  # LLVM makes one instruction of multiplying and pairing.
+        sums.value = sums.value + (
+            terms.pick(range(0, _BYTES, 2)) + terms.pick(range(1, _BYTES, 2))
+        )
+    total = Variable(sums.value.to(I64).total())
+    with code.loop(whole, rows.shape[1]) as column:
+        total.value = total.value + squares(column, 0).to(I64)
+    return total.value.to(F64)
+
+
 summed_gap = _reduction(lambda x, y: [abs(x - y)])
 largest_gap = _reduction(lambda x, y: [abs(x - y)], combine=Value.maximum)
 unequal_count = _reduction(lambda x, y: [x.compare("!=", y).to(I32).to(F64)])

@@ -4,21 +4,27 @@ A query's cut-off is the distance of its k-th nearest row so far, or the search'
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from lknn.kernels.blocks import POINT_LANES, UNDERFLOW, PreparedQueries, QuantizedBlocks
+from lknn.kernels.blocks import QuantizedBlocks
 from lknn.kernels.distances import INNER_PRODUCT, Rows, count_bound, reach
 from lknn.kernels.jit import aligned_zeros, inlined
 from lknn.kernels.pairwise import products
-from lknn.kernels.simd import DEPTH, F32, I8, I32, LANES, Array, Code, Value, Variable, vectorized
+from lknn.kernels.query_codes import (
+    UNDERFLOW,
+    PreparedQueries,
+    largest_and_squared,
+    largest_and_summed,
+    quantize_query,
+    subtract_centre,
+)
+from lknn.kernels.simd import DEPTH, LANES
 from lknn.kernels.tiles import (
     DOT,
     FACTOR,
     OFFSET,
-    QUERY_LEVELS,
-    QUERY_ZERO,
     SHARED_BITS,
     SLACK,
     SUM,
@@ -54,6 +60,15 @@ def make_query_tile(queries: PreparedQueries) -> QueryTile:
 
 
 @inlined
+def uses_own_bytes(rows: Rows, blocks: QuantizedBlocks, cell: int) -> bool:
+    """Say whether a cell's tile takes the bytes that were prepared for each query.
+
+    An inner product quantizes a query as it is, whatever the cell's centre.
+    """
+    return rows.code == INNER_PRODUCT or blocks.uncentred[cell]
+
+
+@inlined
 def drop_distant(
     rows: Rows,
     blocks: QuantizedBlocks,
@@ -70,6 +85,8 @@ def drop_distant(
     """
     if rows.tile_kind >= SHARED_BITS:
         return waiting
+    if rows.code != INNER_PRODUCT and blocks.uncentred[cell]:  # So wide a ball rules out too few.
+        return waiting
     kept = 0
     for turn in range(waiting):
         query = tile.waiting[turn]
@@ -80,10 +97,10 @@ def drop_distant(
             kept += best_product >= _least_product(blocks, queries, query, best)
             continue
         if rows.tile_kind == DOT:
-            largest, squared = _largest_and_squared(queries.points, query, blocks.centres, cell)
+            largest, squared = largest_and_squared(queries.points, query, blocks.centres, cell)
             away = math.sqrt(squared)
         else:
-            largest, summed = _largest_and_summed(queries.points, query, blocks.centres, cell)
+            largest, summed = largest_and_summed(queries.points, query, blocks.centres, cell)
             away = summed if rows.tile_kind == SUM else largest
         allowed = _reach(rows, blocks, queries, query, best) + queries.moved[query]
         tile.waiting[kept], tile.waiting_largest[kept] = query, largest
@@ -109,13 +126,16 @@ def load_query(
     query = tile.waiting[turn]
     tile.queries[slot], tile.moved[slot] = query, queries.moved[query]
     if rows.tile_kind == DOT:
-        largest, centre = tile.waiting_largest[turn], cell
-        if rows.code == INNER_PRODUCT:  # The query is quantized as it is, round the row of zeros.
-            centre = len(blocks.centres) - 1
-            largest = _largest_and_squared(queries.points, query, blocks.centres, centre)[0]
-        step, size, error = _quantize(
-            queries.points, query, blocks.centres, centre, largest, tile.query_words, slot
-        )
+        if uses_own_bytes(rows, blocks, cell):
+            for word in range(queries.words.shape[1]):
+                tile.query_words[slot, word] = queries.words[query, word]
+            rounding = queries.rounding
+            step, size, error = rounding[query, 0], rounding[query, 1], rounding[query, 2]
+        else:
+            largest = tile.waiting_largest[turn]
+            step, size, error = quantize_query(
+                queries.points, query, blocks.centres, cell, largest, tile.query_words, slot
+            )
         tile.bounds[slot, FACTOR] = -2 * step
         tile.squares[slot] = np.float64(step) * step * size * (1 - blocks.margin)
         tile.moved[slot] += np.float64(step) * error
@@ -123,7 +143,7 @@ def load_query(
             tile.bounds[slot, FACTOR] = -step
             tile.squares[slot] = _centre_product(blocks, queries, query, cell)
     elif rows.tile_kind < SHARED_BITS:
-        _centre(queries.points, query, blocks.centres, cell, tile.query_words, slot)
+        subtract_centre(queries.points, query, blocks.centres, cell, tile.query_words, slot)
         tile.bounds[slot, FACTOR] = min(rows.p, 1e30)
     else:
         for word in range(rows.values.shape[1]):
@@ -203,67 +223,7 @@ def _centre_product(
     blocks: QuantizedBlocks, queries: PreparedQueries, query: int, cell: int
 ) -> float:
     """Give the product of the unit query and a cell's centre, raised to cover any rounding."""
+    if blocks.uncentred[cell]:
+        return 0.0
     product, _, centre_squared = products(queries.values, query, blocks.centres, cell)
     return product / max(queries.sizes[query], _SHORTEST) + 1e-10 * math.sqrt(centre_squared)
-
-
-def _residual(points: Array, query: Value, centres: Array, cell: Value, column: Value) -> Value:
-    return points.load((query, column), POINT_LANES) - centres.load((cell, column), POINT_LANES)
-
-
-def _measuring(squared: bool) -> Any:
-    """Make a function that returns the largest magnitude in query - centre, and a sum.
-
-    The sum is of the magnitudes or, if `squared`, of their squares.
-    """
-
-    def measure(code: Code, points: Array, query: Value, centres: Array, cell: Value) -> Any:
-        largest, total = (Variable(code.constant(0, F32, POINT_LANES)) for _ in range(2))
-        with code.loop(0, points.shape[1], POINT_LANES) as column:
-            size = abs(_residual(points, query, centres, cell, column))
-            largest.value = largest.value.maximum(size)
-            total.value = total.value + (size * size if squared else size)
-        return largest.value.fold(Value.maximum), total.value.total()
-
-    return vectorized(F32, F32)(measure)
-
-
-_largest_and_squared, _largest_and_summed = _measuring(True), _measuring(False)
-
-
-@vectorized()
-def _centre(
-    code: Code, points: Array, query: Value, centres: Array, cell: Value, out: Array, slot: Value
-) -> None:
-    """Write query - centre to `out[slot]` as float32."""
-    with code.loop(0, points.shape[1], POINT_LANES) as column:
-        out[slot, column] = _residual(points, query, centres, cell, column)
-
-
-@vectorized(F32, F32, F32)
-def _quantize(
-    code: Code,
-    points: Array,
-    query: Value,
-    centres: Array,
-    cell: Value,
-    largest: Value,
-    query_words: Array,
-    slot: Value,
-) -> Any:
-    """Write query - centre to the slot as unsigned bytes.
-
-    Returns the step and, in steps, the bytes' squared length and how far rounding moved them.
-    """
-    step = largest.maximum(1e-20) * (1 / QUERY_LEVELS)
-    inverse = step.like(1) / step
-    size, error = (Variable(code.constant(0, F32, POINT_LANES)) for _ in range(2))
-    with code.loop(0, points.shape[1], POINT_LANES) as column:
-        exact = _residual(points, query, centres, cell, column) * inverse
-        # Adding 1.5 * 2**23 rounds to an integer and leaves that integer in the low byte.
-        shifted = exact + (3 << 22 | QUERY_ZERO)
-        level = shifted - (3 << 22 | QUERY_ZERO)
-        query_words[slot, column >> 2] = shifted.view(I32).to(I8)
-        size.value = level.times_plus(level, size.value)
-        error.value = (exact - level).times_plus(exact - level, error.value)
-    return step, size.value.total(), error.value.total().call("llvm.sqrt")

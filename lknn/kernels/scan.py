@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lknn.kernels.blocks import CodedRows, PreparedQueries, QuantizedBlocks
+from lknn.kernels.blocks import CodedRows, QuantizedBlocks
 from lknn.kernels.distances import Rows, distance
 from lknn.kernels.jit import inlined, kernel
+from lknn.kernels.query_codes import PreparedQueries
 from lknn.kernels.query_tile import (
     WAITING,
     QueryTile,
@@ -20,6 +21,7 @@ from lknn.kernels.query_tile import (
     make_query_tile,
     mask_unused,
     set_bound,
+    uses_own_bytes,
 )
 from lknn.kernels.simd import DEPTH, LANES, lowest_bit, prefetch, prefetch_row
 from lknn.kernels.tiles import (
@@ -126,7 +128,11 @@ def _scan(
                 while visitors:
                     query = route.queries[word * LANES + lowest_bit(visitors)]
                     prefetch(best.distances, query)
-                    prefetch_row(queries.points, query)
+                    if uses_own_bytes(rows, blocks, cell):
+                        prefetch_row(queries.words, query)
+                        prefetch(queries.rounding, query)
+                    else:
+                        prefetch_row(queries.points, query)
                     tile.waiting[waiting], waiting = query, waiting + 1
                     visitors &= visitors - 1
                 word += 1

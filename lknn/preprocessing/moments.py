@@ -24,8 +24,8 @@ class ColumnMoments:
 
     @classmethod
     def of(cls, values: np.ndarray) -> "ColumnMoments":
-        low, high, whole, count = column_ranges(values)
-        single = whole.copy()
+        low, high, whole_count, count = column_ranges(values)
+        single = (whole := whole_count == count).copy()
         for column in np.flatnonzero(~whole & _within(low, high, _SUMMED_ROUNDING * _EPS32)):
             distinct = np.unique(values[:, column].astype(np.float64))
             single[column] = _were_float32(distinct[~np.isnan(distinct)])

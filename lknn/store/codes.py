@@ -26,7 +26,7 @@ class StoredCodes:
     """This maps a partition's rows and blocks into memory, and checks the parts that get used."""
 
     def __init__(self, group: Group) -> None:
-        self._arrays = [group.array(name) for name in _MAPPED]
+        self._group = group
         self._cell_starts = group.read("cell_starts")
         small = (name for name in group.arrays if name.startswith(_PREFIX) and name not in _MAPPED)
         self._fields: dict[str, Any] = {
@@ -41,13 +41,17 @@ class StoredCodes:
         return cls(group) if suits and all(group.array(n).can_be_mapped for n in _MAPPED) else None
 
     def mapped(self, metric: Metric, first_cell: int, first_position: int) -> CodedRows:
-        """Map the partition, which begins at this cell and this position of its shard."""
-        values, row_ids, words, terms = contents = [array.mapped() for array in self._arrays]
+        """Map the partition, which begins at this cell and this position of its shard.
+
+        Each mapping is checked afresh, since a file may be damaged while a worker keeps its shard.
+        """
+        arrays = [self._group.array(name) for name in _MAPPED]
+        values, row_ids, words, terms = contents = [array.mapped() for array in arrays]
         blocks = QuantizedBlocks(words, terms, **self._fields)
 
         def check(cells: np.ndarray) -> None:
             edges = self._cell_starts, self._cell_starts, blocks.starts, blocks.starts
-            for array, content, starts in zip(self._arrays, contents, edges, strict=True):
+            for array, content, starts in zip(arrays, contents, edges, strict=True):
                 array.check(content, starts[cells], starts[cells + 1])
 
         rows = metric.rows(values, row_ids, self._cell_starts, first_position)

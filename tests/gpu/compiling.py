@@ -30,7 +30,7 @@ def launch_each_kernel(dtype, width, metric):
     from lknn.gpu.section import TILE, Section, Visits, make_vectors
 
     values, code = np.arange(TILE * width).reshape(TILE, width), make_metric(metric).code
-    rows = Rows(values.astype(dtype), np.arange(TILE), np.array([0, TILE]), code, 0, 2.0)
+    rows = Rows(values.astype(dtype), np.arange(TILE), np.array([0, TILE]), 0, code, 0, 2.0)
     section = Section(rows, range(TILE))
     queries = make_vectors(streams.upload(values.astype(np.promote_types(dtype, "f4"))), code)
     for visitors in (10, 5000):  # few and many are tiled differently

@@ -103,6 +103,17 @@ def test_wide_rows_of_small_whole_numbers_are_kept_as_bytes(name, p):
         oracle.assert_nearest(*answer, rows, queries, name, p)
 
 
+@pytest.mark.parametrize("width", [96, 131])
+def test_queries_of_bytes_get_the_same_distances_as_any_others(width):
+    values = np.random.default_rng(0).choice([0, 3, 128, 255], (640, width)).astype(np.float32)
+    index, fractional = build(values[:600], cell_rows=100), values[-1:] + 0.5
+    alone = search(index, values[600:], "scan", 5)
+    mixed = search(index, np.vstack([values[600:], fractional]), "scan", 5)
+    np.testing.assert_array_equal(alone.distances, mixed.distances[:-5])
+    answer = alone.distances.reshape(-1, 5), alone.row_ids.reshape(-1, 5)
+    oracle.assert_nearest(*answer, values[:600], values[600:])
+
+
 def test_hamming_on_bits_counts_a_query_value_that_is_no_bit():
     rows, queries = awkward("bits", 400, 70, 0), awkward("integers", 30, 70, 1)
     found = search(build(rows, "hamming"), queries, "scan", 5)

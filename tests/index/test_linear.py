@@ -80,3 +80,19 @@ assert model._index.router and "torch" not in sys.modules
 def test_a_network_is_trained_where_its_saving_outweighs_its_training(rows, cells, routed, pays):
     planner = Planner(EUCLIDEAN, 64, 64, rows, cells)
     assert planner.network_pays(Costs(0.36 * rows, None), routed) == pays
+
+
+@pytest.mark.parametrize(("apart", "columns"), [(0, 32), (1000, 0)])
+def test_it_works_in_bytes_unless_that_would_blur_the_cells(apart, columns):
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((9000, 33)) + apart * rng.standard_normal((3, 33)).repeat(3000, 0)
+    index = Index.build(values, EUCLIDEAN, engine="scan")
+    router, queries = linear_router(index), points(index, values[::20] + 0.1)
+    assert router.rounded_columns == columns
+    assert index.shard.shapes.sizes.max() < 600
+
+    # The calibration's thresholds must be those at which the kernel really visits each cell.
+    cells = np.tile(np.arange(len(router.cell_sizes)), (len(queries), 1))
+    needed = router.needed(queries, cells)
+    visited = router.visitors(queries, -4.0, 1, np.arange(cells.shape[1] + 1)).T
+    assert apart or (visited == (needed >= -4))[abs(needed + 4) > 1e-3].all()

@@ -10,7 +10,8 @@ import numpy as np
 
 from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, Routing, ShardSearch
 from lknn.index.queries import QueryBatch, SearchParams
-from lknn.kernels.blocks import CodedRows, prepare_queries
+from lknn.kernels.blocks import CodedRows
+from lknn.kernels.query_codes import prepare_queries
 from lknn.kernels.routing import all_visits, nearest_centroid, visits_of
 from lknn.kernels.scan import Route, scan
 from lknn.kernels.topk import TopK

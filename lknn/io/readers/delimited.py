@@ -1,12 +1,14 @@
 """This module reads CSV and TSV files.
 
-Arrow parses each block of lines. A block that it refuses, or might misread, is split by the
-standard library instead, which is slower but forgives more and knows each row's line.
+Arrow parses each block of lines, unless it holds a wide table's plain numbers (see `wide`). A
+block that Arrow refuses, or might misread, is split by the standard library instead, which is
+slower but forgives more and knows each row's line.
 """
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import pyarrow as pa
@@ -16,7 +18,7 @@ import pyarrow.csv
 from lknn.config import ReadOptions
 from lknn.errors import InputError
 from lknn.io.errors import no_rows
-from lknn.io.readers import dialect
+from lknn.io.readers import dialect, wide
 from lknn.io.readers.header import HEADER_ROWS, Record, find_header, refuse_totals
 from lknn.io.readers.parsing import MISSING_NUMBER
 from lknn.io.readers.tables import Chunk, Table
@@ -67,12 +69,17 @@ class DelimitedTable(Table):
                 return dialect.mark_quoted_na(block, self.delimiter) if self._quotes_text else block
 
             chunk, filled = None, b""
+            is_wide = self._width >= wide.FEWEST_COLUMNS and not (
+                self.na_values or self.folder_keys
+            )
             while True:
                 line, block = lines.line, read(BLOCK_CHARACTERS)
                 if not block:
                     break
                 block_end = lines.line
-                parsed = self._parse_with_arrow(block, line, positions, numbers)
+                parsed = self._parse_as_matrix(block, line, positions, numbers) if is_wide else None
+                is_wide = parsed is not None  # One block that does not suit stands for the rest.
+                parsed = parsed or self._parse_with_arrow(block, line, positions, numbers)
                 parsed = parsed or self._parse_by_record(block, line, positions, read)
                 # A quoted value can take a row past its block, and so past what is searched here.
                 if self._quotes_text and (b"NA" in block or lines.line > block_end):
@@ -96,6 +103,20 @@ class DelimitedTable(Table):
         self, block: bytes, line: int, next_line: Callable[[], bytes] = bytes
     ) -> Iterator[tuple[int, Record]]:
         return dialect.read_records(self.location, block.decode(), line, self.delimiter, next_line)
+
+    def _parse_as_matrix(
+        self, block: bytes, line: int, positions: Sequence[int], numbers: Collection[int]
+    ) -> Chunk | None:
+        """Parse a block of plain numbers that begins at `line`, or return None if it is not one."""
+        mark, has_points = self.decimal.mark, b"." in block
+        if has_points and not (mark == "." or (mark is None and self.decimal.presume_point)):
+            return None
+        columns = wide.WideColumns.of(block, self.delimiter, self._width, positions, numbers)
+        if columns is None:
+            return None
+        if mark is None and has_points and (columns.matrix(list(numbers)) % 1 > 0).any():
+            self.decimal.mark = "."
+        return Chunk(columns.rows, columns, partial(self._place, block, line))
 
     def _parse_with_arrow(
         self, block: bytes, line: int, positions: Sequence[int], numbers: Collection[int]
@@ -126,11 +147,11 @@ class DelimitedTable(Table):
         # A point in a label or an id says nothing of the numbers.
         if self.decimal.mark is None and b"." in block and any(map(_has_fraction, columns)):
             self.decimal.mark = "."
+        wanted = {at: columns[at] for at in positions}
+        return Chunk(len(columns[0]), wanted, partial(self._place, block, line))
 
-        def place(row: int) -> str:
-            return f"line {next(islice(self._records(block, line), row, None))[0]}"
-
-        return Chunk(len(columns[0]), {at: columns[at] for at in positions}, place)
+    def _place(self, block: bytes, line: int, row: int) -> str:
+        return f"line {next(islice(self._records(block, line), row, None))[0]}"
 
     def _arrow_columns(self, block: bytes, numbers: Collection[int]) -> list[pa.Array]:
         """Parse every column of a block, those in `numbers` as float64 and the rest as text."""

@@ -22,6 +22,7 @@ from lknn.io.readers.pieces import Piece, regroup
 from lknn.io.readers.tables import Chunk
 from lknn.io.readers.text import Section
 from lknn.io.readers.vectors import as_vectors, prepared
+from lknn.io.readers.wide import WideColumns
 from lknn.io.records import Batch, Schema, ValueType
 from lknn.io.suffixes import format_of, split_name
 
@@ -177,13 +178,18 @@ class TableSource(Source):
             # A folder's name is written by a program, whatever mark the files below it use.
             return convert(at, cells.as_numbers, "." if at in table.folder_keys else mark)
 
-        own = sorted(binding.parsed - table.folder_keys.keys())
+        # A wide table's reader has parsed these already, if the features need nothing more.
+        wide = chunk.columns if isinstance(chunk.columns, WideColumns) else None
+        as_matrix = bool(wide) and binding.parsed.issuperset(binding.numbers) and not self._offsets
+        own = [] if as_matrix else sorted(binding.parsed - table.folder_keys.keys())
         spelled = [at for at in own if isinstance(chunk.columns[at], pa.StringArray)]
         table.decimal.settle({table.names[at]: chunk.columns[at] for at in spelled})
         mark, trim = table.decimal.mark, table.trimmed
         if binding.vectors is not None:
             codes = table.na_values or ()
             numbers = convert(binding.vectors, as_vectors, schema.width, schema.offsets, codes)
+        elif wide and as_matrix:
+            numbers = wide.matrix(binding.numbers)
         else:
             numbers = cells.as_matrix(list(map(feature, binding.numbers)), chunk.rows)
         columns: dict[str | int, pa.Array] = {

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
@@ -23,7 +23,7 @@ class Chunk:
     """
 
     rows: int
-    columns: dict[int, pa.Array]
+    columns: Mapping[int, pa.Array]
     place: Callable[[int], str]
 
 
@@ -143,6 +143,8 @@ class Table(ABC):
 
     def _completed(self, chunk: Chunk, row: int, positions: Sequence[int]) -> Chunk:
         """Add folder keys and range indexes to a chunk at `row`, and apply `--na-values`."""
+        if not (self.folder_keys or self.ranges or self.na_values):
+            return chunk
         columns = dict(chunk.columns)
         for at in self.folder_keys.keys() & set(positions):
             columns[at] = pa.repeat(pa.scalar(self.folder_keys[at], pa.string()), chunk.rows)

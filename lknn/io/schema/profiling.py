@@ -16,8 +16,10 @@ from lknn.io.readers.names import Names, is_unnamed, names_an_id
 from lknn.io.readers.opening import is_table, open_table
 from lknn.io.readers.tables import Chunk, Table
 from lknn.io.readers.text import Section
+from lknn.io.readers.wide import WideColumns
 from lknn.io.schema.profiles import ColumnProfile, Profile
 from lknn.io.schema.value_counts import ValueCounter, integer_range
+from lknn.kernels.columns import column_ranges
 from lknn.preprocessing.offsets import EXACT, may_need_offsets
 
 _GATHERED_VALUES = 1 << 21
@@ -159,18 +161,25 @@ class _Profiler:
         return self._columns[at]
 
     def _add_chunk(self, chunk: Chunk) -> None:
-        text, stored = [], []
-        for at, column in chunk.columns.items():
+        text, stored, parsed = [], [], []
+        wide = chunk.columns if isinstance(chunk.columns, WideColumns) else None
+        for at in chunk.columns:
             self._column(at)
-            if at not in self._wordy and column.type == pa.string():
+            if at in self._wordy:
+                self._add_column(at, chunk.columns[at])
+            elif wide and wide.is_plain[at]:
+                parsed.append(at)
+            elif chunk.columns[at].type == pa.string():
                 text.append(at)
-            elif at not in self._wordy and _is_plain(column.type):
+            elif _is_plain(chunk.columns[at].type):
                 stored.append(at)
             else:
-                self._add_column(at, column)
+                self._add_column(at, chunk.columns[at])
+        if wide and parsed:
+            self._gather(parsed, wide.matrix(parsed), chunk)
         if stored:
             matrix = np.array([chunk.columns[at].to_numpy(False) for at in stored], np.float64)
-            self._gather(stored, matrix, chunk)
+            self._gather(stored, matrix.T, chunk)
         self._add_text(text, chunk)
 
     def _add_text(self, positions: list[int], chunk: Chunk) -> None:
@@ -194,17 +203,18 @@ class _Profiler:
                 self._wordy.add(positions[0])
                 self._add_column(positions[0], chunk.columns[positions[0]])
             return
-        self._gather(positions, numbers.reshape(len(positions), -1), chunk)
+        self._gather(positions, numbers.reshape(len(positions), -1).T, chunk)
 
     def _gather(self, positions: list[int], matrix: np.ndarray, chunk: Chunk) -> None:
-        """Hold numbers to be counted later. `matrix` has a row for each column in `positions`.
+        """Hold numbers to be counted later. `matrix` has a column for each of the `positions`.
 
         A column with values that float64 may have rounded is counted at once, from the chunk.
         """
-        if (huge := (np.abs(matrix) >= EXACT).any(axis=1)).any():
+        low, high, _, _ = column_ranges(matrix := np.ascontiguousarray(matrix))
+        if (huge := np.maximum(-low, high) >= EXACT).any():
             for at in np.compress(huge, positions).tolist():
                 self._add_column(at, chunk.columns[at])
-            positions, matrix = np.compress(~huge, positions).tolist(), matrix[~huge]
+            positions, matrix = np.compress(~huge, positions).tolist(), matrix[:, ~huge]
         self._gathered.setdefault(tuple(positions), []).append(matrix)
         self._gathered_values += matrix.size
         if self._gathered_values >= _GATHERED_VALUES:
@@ -212,9 +222,7 @@ class _Profiler:
 
     def _count_gathered(self) -> None:
         for positions, matrices in self._gathered.items():
-            for at, values in zip(positions, np.hstack(matrices), strict=True):
-                self._columns[at].rows += len(values)
-                self._counter.add_numbers(self._columns[at], values)
+            self._counter.add_matrix([self._columns[at] for at in positions], np.vstack(matrices))
         self._gathered, self._gathered_values = {}, 0
 
     def _add_column(self, at: int, column: pa.Array) -> None:

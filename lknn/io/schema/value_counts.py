@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from lknn.io.errors import BadCellError
 from lknn.io.readers import cells, parsing, vectors
 from lknn.io.schema.profiles import KEPT_NUMBERS, KEPT_WORDS, ColumnProfile
+from lknn.kernels.columns import column_ranges
 from lknn.preprocessing.offsets import EXACT, may_need_offsets
 
 _GROUPED = r"^[+-]?[1-9]\d{0,2}([%s ']\d{3})+$"
@@ -112,17 +113,37 @@ class ValueCounter:
         profile.whole += int((values == np.rint(values)).sum()) if is_float else len(values)
         kind = float if is_float else int
         profile.add_range(kind(values.min()), kind(values.max()))
-        if profile.is_settled:
-            return
-        if not is_float and max(-int(values.min()), int(values.max())) > EXACT:
+        if (
+            not is_float
+            and not profile.is_settled
+            and max(-int(values.min()), int(values.max())) > EXACT
+        ):
             # Remainders keep neighbouring integers apart, which rounding to float64 would not.
             values = values % EXACT
-        lowest, counts = np.unique(values.astype(np.float64), return_counts=True)
-        profile.add_lowest(lowest[:KEPT_NUMBERS], counts[:KEPT_NUMBERS])
+        _add_lowest(profile, values)
+
+    def add_matrix(self, profiles: Sequence[ColumnProfile], matrix: np.ndarray) -> None:
+        """Add each column of a matrix of finite numbers and NaN to its profile, as new rows."""
+        measures = zip(*(measure.tolist() for measure in column_ranges(matrix)), strict=True)
+        for at, (low, high, whole, count) in enumerate(measures):
+            profile = profiles[at]
+            profile.rows += len(matrix)
+            self._add_missing(profile, len(matrix) - count)
+            if count:
+                profile.numbers, profile.whole = profile.numbers + count, profile.whole + whole
+                profile.add_range(low, high)
+                _add_lowest(profile, matrix[:, at])
 
     def _add_missing(self, profile: ColumnProfile, count: int) -> None:
         profile.missing += count
         profile.first_gap = profile.first_gap or (self.location if count else None)
+
+
+def _add_lowest(profile: ColumnProfile, values: np.ndarray) -> None:
+    if not profile.is_settled:
+        lowest, counts = np.unique(values.astype(np.float64), return_counts=True)
+        kept = min(KEPT_NUMBERS, len(lowest) - int(np.isnan(lowest[-1])))  # NaN is sorted last.
+        profile.add_lowest(lowest[:kept], counts[:kept])
 
 
 def _add_vectors(
