@@ -1,55 +1,27 @@
-"""This module keeps kernels' machine code between runs, in a folder that machines may share."""
+"""This module names kernels' machine code in the user's cache, by all that it depends on."""
 
-import contextlib
 import functools
 import hashlib
-import os
 import re
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import llvmlite
 
+from lknn import user_cache
 from lknn.kernels.target import CPU_FEATURES, CPU_NAME
 
 _PACKAGE = Path(__file__).parent.parent
-_CHECKSUM_BYTES = 32
 
 
 def machine_code(function: Callable[..., Any], kinds: Any, make: Callable[[], bytes]) -> bytes:
-    """Return a kernel's machine code for arguments of these kinds, from the cache or from `make`.
-
-    An entry is the code and then a checksum, which covers the entry's name too. One that is
-    missing, cut short or misplaced is made again.
-    """
+    """Return a kernel's machine code for arguments of these kinds, from the cache or `make`."""
     source = _source_digest(function.__module__), _source_digest("lknn.kernels.compiler")
-    name = f"{function.__name__}-{_digest(repr((source, kinds)))}.o"
-
-    def signed(code: bytes) -> bytes:
-        return code + hashlib.sha256(f"{_target()}/{name}".encode() + code).digest()
-
-    entry = _root() / "lknn" / _target() / name
-    with contextlib.suppress(OSError):
-        stored = entry.read_bytes()
-        if stored == signed(code := stored[:-_CHECKSUM_BYTES]):
-            return code
-    code, draft = make(), entry.with_name(f"{uuid.uuid4().hex}.draft")
-    # A folder that is full or read-only costs later runs their compiling time, and no more.
-    with contextlib.suppress(OSError):
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(signed(code))
-            draft.replace(entry)
-        finally:
-            draft.unlink(missing_ok=True)
+    name = f"{_target()}/{function.__name__}-{_digest(repr((source, kinds)))}.o"
+    if (code := user_cache.read(name)) is None:
+        user_cache.write(name, code := make())
     return code
-
-
-def _root() -> Path:
-    named = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
-    return Path(named or os.path.expanduser("~/.cache"))
 
 
 @functools.cache

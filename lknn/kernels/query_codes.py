@@ -1,5 +1,6 @@
 """This module puts queries in the coordinates of the scan's blocks, and rounds them to bytes."""
 
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ class PreparedQueries(NamedTuple):
     points: np.ndarray  # as the tiles read them
     moved: np.ndarray  # how far rounding moved each point
     sizes: np.ndarray  # see `Metric.sizes`
+    lengths: np.ndarray  # of the points
     words: np.ndarray  # each point as bytes, quantized round the origin
     rounding: np.ndarray  # (queries, 3): what `quantize_query` returned for those
 
@@ -40,6 +42,7 @@ def prepare_queries(
         else aligned_zeros((count, columns), np.float32),
         np.zeros(count),
         metric.sizes(values, width),
+        np.empty(count, np.float32),
         aligned_zeros((count, columns // 4), np.int32),
         np.empty((count, 3), np.float32),
     )
@@ -63,6 +66,7 @@ def _prepare(
         shift_row(vectors, factors, query, origin, scale, CLAMP, out.points, query)
         largest, summed = largest_and_summed(out.points, query, zeros, 0)
         out.moved[query] = summed * 2.0**-22 + UNDERFLOW
+        out.lengths[query] = math.sqrt(largest_and_squared(out.points, query, zeros, 0)[1])
         rounding = quantize_query(out.points, query, zeros, 0, largest, out.words, query)
         out.rounding[query, 0], out.rounding[query, 1], out.rounding[query, 2] = rounding
 

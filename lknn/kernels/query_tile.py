@@ -85,8 +85,6 @@ def drop_distant(
     """
     if rows.tile_kind >= SHARED_BITS:
         return waiting
-    if rows.code != INNER_PRODUCT and blocks.uncentred[cell]:  # So wide a ball rules out too few.
-        return waiting
     kept = 0
     for turn in range(waiting):
         query = tile.waiting[turn]
@@ -96,7 +94,9 @@ def drop_distant(
             tile.waiting[kept] = query
             kept += best_product >= _least_product(blocks, queries, query, best)
             continue
-        if rows.tile_kind == DOT:
+        if blocks.uncentred[cell]:
+            largest, away = 0, queries.lengths[query]
+        elif rows.tile_kind == DOT:
             largest, squared = largest_and_squared(queries.points, query, blocks.centres, cell)
             away = math.sqrt(squared)
         else:

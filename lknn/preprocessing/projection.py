@@ -15,8 +15,7 @@ from lknn.metrics import Metric
 from lknn.threads import chunks, map_in_threads
 
 _UNROTATED = 16  # so few columns keep their own axes, on which the kd-tree's boxes lie
-_WHOLE = 128  # up to this many columns, none is dropped
-_WIDEST = 256
+_WIDEST = 128  # Twice as many axes spare the scan of embeddings no rows.
 _DIRECT = 1024  # up to this many columns, the whole covariance matrix is quicker to decompose
 _VARIANCE_KEPT = 0.87
 _MEDIAN_ROWS = 1024
@@ -90,7 +89,7 @@ def _leading_axes(spread: np.ndarray, typical: float, rng: np.random.Generator) 
     variances, turn = np.linalg.eigh(projected.T @ projected)
     axes = np.ascontiguousarray(turn[:, ::-1][:, :_WIDEST])
     axes = axes if basis is None else basis @ axes
-    if width <= _WHOLE:
+    if width <= _WIDEST:
         return axes
     enough = np.searchsorted(np.cumsum(variances[::-1]), _VARIANCE_KEPT * (spread**2).sum()) + 1
     return axes[:, : max(64, padded(int(enough), 32))].copy()

@@ -3,8 +3,10 @@
 import heapq
 from typing import Any, NamedTuple
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import BytecodeCache, Environment, PackageLoader, StrictUndefined
+from jinja2.bccache import Bucket
 
+from lknn import user_cache
 from lknn.reports import charts, charts_confusion, charts_regions
 from lknn.reports.attention import Report, latest_answer, problems
 from lknn.reports.formatting import (
@@ -17,6 +19,7 @@ from lknn.reports.formatting import (
     percent,
     up_to_one,
 )
+from lknn.version import VERSION
 
 MAX_FILES = 200
 MAX_CLASSES = 250
@@ -167,7 +170,21 @@ def labelled_pairs(sample: dict[str, list[Any]]) -> list[tuple[float, float]]:
     ]
 
 
+class _CompiledTemplates(BytecodeCache):
+    """Compiling the templates takes far longer than filling them, so it is done only once."""
+
+    def load_bytecode(self, bucket: Bucket) -> None:
+        bucket.bytecode_from_string(user_cache.read(self._name(bucket)) or b"")
+
+    def dump_bytecode(self, bucket: Bucket) -> None:
+        user_cache.write(self._name(bucket), bucket.bytecode_to_string())
+
+    def _name(self, bucket: Bucket) -> str:
+        return f"templates-{VERSION}/{bucket.key}"
+
+
 _TEMPLATES = Environment(
+    bytecode_cache=_CompiledTemplates(),
     loader=PackageLoader("lknn.reports"),
     autoescape=True,
     undefined=StrictUndefined,

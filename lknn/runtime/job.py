@@ -50,6 +50,7 @@ class Job:
     stages: dict[str, float] = field(default_factory=dict)
     devices: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
     _stage: str = ""
 
     def threads(self, gpu: bool = False) -> int:

@@ -14,7 +14,7 @@ from lknn.index.searcher import IndexView, Searcher, SearchTask
 from lknn.runtime.budget import Budget, format_bytes
 from lknn.runtime.job import Job
 from lknn.search.sharded import ShardedSearch, grouped
-from lknn.search.view import Span, StoredView, loaded_bytes
+from lknn.search.view import ShardCache, Span, StoredView, loaded_bytes
 from lknn.store.layout import Layout, load_encoder
 from lknn.tasks import T, Task
 
@@ -58,13 +58,14 @@ class DaskSearcher(StoredView, Searcher):
     def search_all(self, tasks: Sequence[SearchTask[T]]) -> list[list[T]]:
         job, layout, cut = self.job, self.layout, [self._in_blocks(task) for task in tasks]
         blocks = list(itertools.chain(*cut))
-        shards, capacity = plan_shards(job.budget, layout), int(_SHARD_SHARE * job.budget.worker)
+        shards = plan_shards(job.budget, layout)
+        kept = ShardCache(int(_SHARD_SHARE * job.budget.worker), job.id)
         if on_gpu := any(block.params.on_gpu for block in blocks):
             job.ran_on(job.gpu.name)
         if len(shards) > 1:
-            results = ShardedSearch(job, layout, shards, capacity, on_gpu).run(blocks)
+            results = ShardedSearch(job, layout, shards, kept, on_gpu).run(blocks)
         else:
-            whole = [Task(_search_block, layout, block, capacity=capacity) for block in blocks]
+            whole = [Task(_search_block, layout, block, kept=kept) for block in blocks]
             results = job.run(whole, on_gpu)
         in_order = iter(results)
         return [list(itertools.islice(in_order, len(own))) for own in cut]
@@ -117,8 +118,8 @@ def _run_in_view(folder: str, layout: Layout, task: Task[IndexView, T]) -> T:
     return task.run(StoredView(layout, folder))
 
 
-def _search_block(folder: str, layout: Layout, task: SearchTask[T], *, capacity: int) -> T:
+def _search_block(folder: str, layout: Layout, task: SearchTask[T], *, kept: ShardCache) -> T:
     """Search the whole index for one block of queries, and finish the block."""
     index, whole = StoredView(layout, folder), (0, len(layout.partitions))
-    result = index.search_shard(whole, capacity, task.load(index), task.params, task.columns)
+    result = index.search_shard(whole, kept, task.load(index), task.params, task.columns)
     return task.complete(index, result)

@@ -33,7 +33,7 @@ from lknn.index.searcher import SearchTask
 from lknn.index.shard import SearchResult
 from lknn.kernels.topk import merge, no_work
 from lknn.runtime.job import Job
-from lknn.search.view import Span, StoredView
+from lknn.search.view import ShardCache, Span, StoredView
 from lknn.store.groups import read_ranges
 from lknn.store.layout import Layout, load_boxes, load_encoder
 from lknn.tasks import T, Task
@@ -65,7 +65,7 @@ class ShardedSearch:
     job: Job
     layout: Layout
     shards: tuple[Span, ...]
-    capacity: int  # the bytes in which a worker keeps shards
+    kept: ShardCache
     on_gpu: bool
     spent: set[str] = field(default_factory=set)  # scratch data, to remove after its wave
 
@@ -149,7 +149,7 @@ class ShardedSearch:
             room = max(len(blocks[batch.block].queries) for batch in waiting)
             for group in grouped(waiting, lambda batch: len(batch.queries), room):
                 arguments = self.layout, span, params, columns, [batch.queries for batch in group]
-                tasks.append(Task(_search_shard, *arguments, capacity=self.capacity))
+                tasks.append(Task(_search_shard, *arguments, kept=self.kept))
                 senders.append([into[batch.block] for batch in group])
                 affinities.append((self.layout.encoder, span))
         self.spent.update(map(self.job.record, tasks))
@@ -215,14 +215,14 @@ def _search_shard(
     columns: tuple[str, ...],
     batches: Sequence[Queries],
     *,
-    capacity: int,
+    kept: ShardCache,
 ) -> _Partial:
     """Search one shard for several batches at once, and return a range of pairs for each."""
     index = StoredView(layout, folder)
     loaded = [batch.load(index) for batch in batches]
     firsts, batch = np.cumsum([0, *map(len, loaded)]), QueryBatch.joined(loaded)
     del loaded
-    found, fetched, work = index.search_shard(span, capacity, batch, params, columns)
+    found, fetched, work = index.search_shard(span, kept, batch, params, columns)
     if (query_ids := batch.query_ids) is None:  # Each batch is a whole block.
         query_ids = np.arange(firsts[-1]) - np.repeat(firsts[:-1], np.diff(firsts))
     pairs = query_ids.astype(np.int32)[found.query_ids], found.distances, found.row_ids

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,13 @@ from lknn.store.layout import Layout, load_cell_shapes, load_encoder, load_route
 from lknn.store.stored_shard import StoredShard
 
 Span = tuple[int, int]  # a shard's first partition, and the one after its last
+
+
+class ShardCache(NamedTuple):
+    """This tells a worker how many bytes of shards to keep loaded, and which job it serves."""
+
+    capacity: int
+    job: str
 
 
 class StoredView(IndexView):
@@ -47,16 +55,17 @@ class StoredView(IndexView):
     def search_shard(
         self,
         span: Span,
-        capacity: int,
+        kept: ShardCache,
         batch: QueryBatch,
         params: SearchParams,
         columns: Sequence[str],
     ) -> SearchResult:
-        """Search one shard. The worker keeps it loaded, within `capacity` bytes for all shards."""
+        """Search one shard, which the worker then keeps loaded for as long as it has room."""
         layout = self.layout
         key, size = (layout.encoder, layout.partitions[slice(*span)]), loaded_bytes(layout, *span)
         router = self.router if params.engine == "learned" else None
-        with cache.cached(key, size, capacity, lambda: StoredShard(layout, *span)) as shard:
+        with cache.cached(key, size, kept.capacity, lambda: StoredShard(layout, *span)) as shard:
+            shard.serve(kept.job)
             return shard.search(batch, params, router, columns)
 
 

@@ -27,6 +27,7 @@ class StoredCodes:
 
     def __init__(self, group: Group) -> None:
         self._group = group
+        self.forget_checks()
         self._cell_starts = group.read("cell_starts")
         small = (name for name in group.arrays if name.startswith(_PREFIX) and name not in _MAPPED)
         self._fields: dict[str, Any] = {
@@ -40,12 +41,13 @@ class StoredCodes:
         suits = group.value and group.value["codes"]["layout"] == BLOCK_LAYOUT
         return cls(group) if suits and all(group.array(n).can_be_mapped for n in _MAPPED) else None
 
-    def mapped(self, metric: Metric, first_cell: int, first_position: int) -> CodedRows:
-        """Map the partition, which begins at this cell and this position of its shard.
+    def forget_checks(self) -> None:
+        """Have each page checked again when it is next used."""
+        self._arrays = [self._group.array(name) for name in _MAPPED]
 
-        Each mapping is checked afresh, since a file may be damaged while a worker keeps its shard.
-        """
-        arrays = [self._group.array(name) for name in _MAPPED]
+    def mapped(self, metric: Metric, first_cell: int, first_position: int) -> CodedRows:
+        """Map the partition, which begins at this cell and this position of its shard."""
+        arrays = self._arrays
         values, row_ids, words, terms = contents = [array.mapped() for array in arrays]
         blocks = QuantizedBlocks(words, terms, **self._fields)
 

@@ -33,7 +33,14 @@ class StoredShard(Shard):
         self._groups = [Group(partition.location) for partition in partitions]
         self._codes = [StoredCodes.of(group) for group in self._groups]
         self._columns: dict[str, tuple[np.ndarray, set[int]]] = {}
-        self._reading = threading.Lock()
+        self._reading, self._job = threading.Lock(), ""
+
+    def serve(self, job: str) -> None:
+        """Say which job is searching. Files may be damaged between jobs, so each checks its own."""
+        if job != self._job:
+            for codes in filter(None, self._codes):
+                codes.forget_checks()
+            self._job = job
 
     @functools.cached_property
     def cells(self) -> Cells:  # type: ignore[override]

@@ -60,12 +60,13 @@ def far_apart(count, seed):
 
 
 @pytest.mark.parametrize("array", ["values", "codes.words"])
-def test_a_search_reads_only_the_cells_it_needs_and_names_damage_in_those(jobs, array):
-    index, queries = jobs.build(rows := far_apart(20_000, 0), k=3), far_apart(20, 1)
+def test_a_search_reads_only_the_cells_it_needs_and_names_damage_in_those(jobs, array, monkeypatch):
+    monkeypatch.setattr(arrays, "_PAGE_BYTES", 4096)
+    index, queries = jobs.build(rows := far_apart(20_000, 0), k=3), far_apart(1000, 1)
     (file,) = (path for path in index.glob(f"parts/trees/*/{array}/c/**/*") if path.is_file())
-    file.write_bytes(b"\xff" * 100_000 + file.read_bytes()[100_000:])
+    file.write_bytes(b"\xff" * 4000 + file.read_bytes()[4000:])
     outcomes = []
-    for some in (queries[:10], queries[10:]):
+    for some in (queries[:500], queries[500:]):
         try:
             found = jobs.neighbors(index, some, engine="scan")["neighbor"]
             outcomes.append(list(found) == list(oracle.nearest(rows, some, 3)[1].ravel()))
