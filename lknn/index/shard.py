@@ -150,7 +150,7 @@ class Shard:
         """Cut a batch into pieces that suit the engine, and share them among the threads."""
         engine, threads = ENGINES[params.engine], allowed_threads.get()
         prepared = engine.prepare(self)  # Done here, this can use all the threads too.
-        query_bytes = 4 * batch.values.shape[1] + 24 * (params.k or 1) + 64
+        query_bytes = 4 * batch.values.shape[1] + 36 * (params.k or 1) + 64
         parts = -(-len(batch) // engine.queries_at_once(query_bytes, len(self.span)))
         parts = max(parts, min(-(-parts // threads) * threads, -(-len(batch) // 256)), 1)
         edges = np.arange(parts + 1) * len(batch) // parts

@@ -80,7 +80,7 @@ def scan(
 
     A route may cover cells that no part has, which are skipped.
     """
-    room = _BATCH + DEPTH * max(_STRIDE * LANES, 2 * best.distances.shape[1])
+    room = _BATCH + DEPTH * max(_STRIDE * LANES, 2 * best.k)
     candidates = _Candidates(
         np.zeros(1, np.int64),
         np.empty(room, np.uint32),
@@ -193,7 +193,7 @@ def _sweep(
         stop = min(block + stride, last)
         for hit in range(_run_tile(rows, blocks, tile, candidates.hits, block, stop)):
             hit_block = candidates.hits[hit, DEPTH]
-            outnumbered = blocks.copies[hit_block] >= best.distances.shape[1]
+            outnumbered = blocks.copies[hit_block] >= best.k
             if outnumbered and not len(best.listed):
                 continue
             base = rows.cell_starts[cell] + (hit_block - first) * LANES
@@ -255,7 +255,7 @@ def _shortlist(
     Taking rows as they come would cost several times as many true distances.
     Returns False, having done nothing, for a radius search, a small cell, or any but the dot tile.
     """
-    k, start = best.distances.shape[1], rows.cell_starts[cell]
+    k, start = best.k, rows.cell_starts[cell]
     whole = (rows.cell_starts[cell + 1] - start) // LANES
     turns = -(-k // (LANES * 5 // 8))
     if rows.tile_kind != DOT or whole < turns or len(best.listed):

@@ -11,7 +11,7 @@ from lknn.kernels.jit import inlined, kernel, plain
 ROWS_COMPARED, CELLS_TRIED, TRUE_DISTANCES, LEFT_TO_CPU = range(4)
 
 NO_ROW = np.iinfo(np.int64).max
-_SORTED_UP_TO = 32  # beyond this k a heap moves fewer entries than a sorted list
+_SORTED_UP_TO = 48  # beyond this k a reservoir moves fewer entries than a sorted list
 
 
 def no_work() -> np.ndarray:
@@ -90,15 +90,18 @@ def in_query_order(blocks: Sequence[Neighbors], order: np.ndarray) -> Neighbors:
 
 
 class TopK(NamedTuple):
-    """This collects a search's rows, as (queries, k) arrays whose column 0 is the cut-off.
+    """This collects a search's rows, in arrays with a line for each query. Column 0 is the cut-off.
 
-    Each query's entries are sorted farthest first, or for a large k form a max-heap. A radius
+    For a small k, a query's k entries are sorted farthest first. For a large k, rows are appended
+    to a reservoir after column 0, which is cut back to its k nearest whenever it fills. A radius
     search has one entry, which holds the radius and never changes, and lists its rows instead.
     """
 
+    k: int
     distances: np.ndarray
     row_ids: np.ndarray
     positions: np.ndarray
+    filled: np.ndarray  # how many rows each reservoir holds
     listed: np.ndarray  # (room, 3): query, row id, position
     listed_distances: np.ndarray
     listed_count: np.ndarray  # (1,): goes on counting after the room runs out
@@ -110,11 +113,13 @@ class TopK(NamedTuple):
 
 def make_top_k(queries: int, k: int = 1, radius: float = np.inf, room: int = 0) -> TopK:
     """Make an empty `TopK`. Given `room` for that many pairs, it serves a radius search."""
-    shape = (queries, k)
+    shape = (queries, k if k <= _SORTED_UP_TO else 1 + k + k // 2)
     return TopK(
+        k,
         np.full(shape, radius, np.float64),
         np.full(shape, NO_ROW),
         np.zeros(shape, np.int64),
+        np.zeros(queries, np.int64),
         np.empty((room, 3), np.int64),
         np.empty(room),
         np.zeros(1, np.int64),
@@ -122,14 +127,22 @@ def make_top_k(queries: int, k: int = 1, radius: float = np.inf, room: int = 0) 
 
 
 def collected(best: TopK) -> Neighbors:
-    """Sort what a search found into `Neighbors`. Nothing may be pushed to `best` afterwards."""
+    """Sort what a search found into `Neighbors`."""
     if len(best.listed):
         queries, count = len(best.distances), best.listed_count[0]
         query_ids, row_ids, positions = best.listed[:count].T
         found = merge(queries, query_ids, best.listed_distances[:count], row_ids, None)
         return found._replace(positions=positions[found.positions])
-    _sort_heaps(best)
-    return from_lists(best.distances, best.row_ids, best.positions)
+    arrays = best.distances, best.row_ids, best.positions
+    if best.k <= _SORTED_UP_TO:
+        return from_lists(*(array[:, ::-1] for array in arrays))
+    distances, row_ids = best.distances[:, 1:], best.row_ids[:, 1:]
+    order = np.argsort(distances)[:, : best.k + 1]
+    # Sorting by row id too takes several times as long, so it is done only where distances tie.
+    nearest = np.take_along_axis(distances, order, 1)
+    tied = (nearest[:, 1:] == nearest[:, :-1]).any(axis=1)
+    order[tied] = np.lexsort((row_ids[tied], distances[tied]))[:, : best.k + 1]
+    return from_lists(*(np.take_along_axis(array, order[:, :-1] + 1, 1) for array in arrays))
 
 
 def from_lists(distances: np.ndarray, row_ids: np.ndarray, positions: np.ndarray) -> Neighbors:
@@ -172,19 +185,28 @@ def _put(best: TopK, query: int, slot: int, entry: tuple[float, int, int]) -> No
 
 
 @inlined
-def _sift(best: TopK, query: int, size: int, entry: tuple[float, int, int]) -> None:
-    """Replace the root of a query's heap of `size` entries with `entry`, and sift it down."""
-    slot = 0
-    while 2 * slot + 1 < size:
-        child = 2 * slot + 1
-        left = _entry(best, query, child)
-        if child + 1 < size and _is_farther(best, query, child + 1, left[0], left[1]):
-            child += 1
-        if not _is_farther(best, query, child, entry[0], entry[1]):
-            break
-        _put(best, query, slot, _entry(best, query, child))
-        slot = child
-    _put(best, query, slot, entry)
+def _keep_nearest(best: TopK, query: int) -> None:
+    """Move a reservoir's k nearest rows to its front, by quickselect, and set the cut-off."""
+    low, high = 1, best.filled[query]
+    while low < high:
+        # Rows come in no order of distance, so the middle one is as good a pivot as any.
+        middle, front = (low + high) // 2, low
+        pivot = _entry(best, query, middle)
+        _put(best, query, middle, _entry(best, query, high))
+        for slot in range(low, high):
+            # Every row is swapped, since a branch on whether it is nearer would be mispredicted.
+            entry = _entry(best, query, np.uint64(slot))
+            _put(best, query, np.uint64(slot), _entry(best, query, np.uint64(front)))
+            _put(best, query, np.uint64(front), entry)
+            front += (entry[0] < pivot[0]) | ((entry[0] == pivot[0]) & (entry[1] < pivot[1]))
+        _put(best, query, high, _entry(best, query, front))
+        _put(best, query, front, pivot)
+        low, high = (
+            (front + 1 if front <= best.k else low),
+            (front - 1 if front >= best.k else high),
+        )
+    best.filled[query] = best.k
+    _put(best, query, 0, _entry(best, query, best.k))
 
 
 @inlined
@@ -199,10 +221,15 @@ def push(best: TopK, query: int, distance: float, row_id: int, position: int) ->
             best.listed[at, 0], best.listed[at, 1], best.listed[at, 2] = query, row_id, position
             best.listed_distances[at] = distance
         return False
-    k = best.distances.shape[1]
+    k = best.k
     if k > _SORTED_UP_TO:
-        _sift(best, query, k, (distance, row_id, position))
-        return True
+        best.filled[query] += 1
+        filled = best.filled[query]
+        _put(best, query, filled, (distance, row_id, position))
+        # The first k rows give the query its first cut-off.
+        if is_due := filled == k or filled == best.distances.shape[1] - 1:
+            _keep_nearest(best, query)
+        return is_due
     # Unsigned slots spare each access a test for a negative index.
     slot, last, one = np.uint64(0), np.uint64(k - 1), np.uint64(1)
     while slot < last and _is_farther(best, query, slot + one, distance, row_id):
@@ -218,20 +245,3 @@ def _push_all(
 ) -> None:
     for pair in range(len(query_ids)):
         push(best, query_ids[pair], distances[pair], row_ids[pair], pair)
-
-
-@kernel
-def _sort_heaps(best: TopK) -> None:
-    """Put each query's entries nearest first, in place."""
-    queries, k = best.distances.shape
-    for query in range(queries):
-        if k <= _SORTED_UP_TO:
-            for slot in range(k // 2):
-                farther = _entry(best, query, slot)
-                _put(best, query, slot, _entry(best, query, k - 1 - slot))
-                _put(best, query, k - 1 - slot, farther)
-            continue
-        for size in range(k - 1, 0, -1):
-            last = _entry(best, query, size)
-            _put(best, query, size, _entry(best, query, 0))
-            _sift(best, query, size, last)

@@ -19,7 +19,7 @@ from lknn.store.layout import Layout, load_encoder
 from lknn.tasks import T, Task
 
 _SHARD_SHARE = 0.6  # of a worker's memory for data; its queries have the rest
-_PAIR_BYTES = 160  # a neighbour, in all the copies between the heap and a result table
+_PAIR_BYTES = 160  # a neighbour, in all the copies between the scan and a result table
 # Larger blocks than these gain less in the scan than their fresh memory costs.
 _MOST_QUERIES, _MOST_VALUES = 1 << 18, 1 << 24
 _FEWEST_QUERIES = 512

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from lknn.index.searcher import IndexView
     from lknn.index.shard import Shard
 
-LARGEST_BATCH_BYTES = 48 << 20  # of the queries that are searched at once, with their heaps
+LARGEST_BATCH_BYTES = 48 << 20  # of the queries that are searched at once, with their nearest rows
 
 
 class ShardSearch(NamedTuple):

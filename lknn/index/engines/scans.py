@@ -22,7 +22,7 @@ from lknn.threads import chunks, map_in_threads
 if TYPE_CHECKING:
     from lknn.index.shard import Shard
 
-_BATCH_BYTES = 16 << 20  # of queries and their heaps, which every cell reads at random
+_BATCH_BYTES = 16 << 20  # of queries and their nearest rows, which every cell reads at random
 _SORTED_BATCH_BYTES = 8 << 20
 _LANDMARKS, _LANDMARK_AXES = 256, 32
 _ROUTED_AT_ONCE = 1 << 15
