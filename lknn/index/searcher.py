@@ -1,6 +1,6 @@
 """Building and planning are written once, over a `Searcher`, for both kinds of index.
 
-`index.memory.LocalSearcher` runs tasks in this process, on arrays. `search.cluster.DaskSearcher`
+`index.memory.LocalSearcher` runs tasks in this process, on arrays. `search.cluster.JobSearcher`
 runs the same tasks on workers, on a stored index that may be larger than any of them.
 """
 

@@ -68,14 +68,14 @@ class QuantizedBlocks(NamedTuple):
 class CodedRows(NamedTuple):
     """These are the rows and the blocks of consecutive cells of a shard, from `first_cell` on.
 
-    Rows that are mapped from a file are checked only when they have been used: `check` takes those
-    cells, and raises an error if any is damaged.
+    Rows that are mapped from a file are checked only when they have been used: `check` takes the
+    cells whose blocks were read and those whose rows were, and raises an error at any damage.
     """
 
     rows: Rows
     blocks: QuantizedBlocks
     first_cell: int = 0
-    check: Callable[[np.ndarray], None] = lambda cells: None
+    check: Callable[[np.ndarray, np.ndarray], None] = lambda scanned, reranked: None
 
     @property
     def cells(self) -> int:

@@ -90,7 +90,7 @@ def scan(
         np.empty((DEPTH, LANES), np.float32),
         np.zeros((max(np.diff(part.blocks.starts).max() for part in parts), DEPTH), np.uint32),
     )
-    tile, read = make_query_tile(queries), [np.zeros(part.cells, bool) for part in parts]
+    tile, read = make_query_tile(queries), [np.zeros((2, part.cells), bool) for part in parts]
     for first_cell, which, visits in routes:
         for part, cells_read in zip(parts, read, strict=True):
             offset = first_cell - part.first_cell
@@ -98,7 +98,7 @@ def scan(
                 route = Route(max(offset, 0), which, own)
                 _scan(*part[:2], queries, route, best, tile, candidates, work, cells_read)
     for part, cells_read in zip(parts, read, strict=True):
-        part.check(np.flatnonzero(cells_read))
+        part.check(*map(np.flatnonzero, cells_read))
 
 
 @kernel
@@ -115,12 +115,14 @@ def _scan(
 ) -> None:
     """Gather each cell's visitors, drop the distant ones, and sweep the rest DEPTH at a time.
 
-    A cell too small to have blocks is re-ranked whole.
+    A cell too small to have blocks is re-ranked whole. The two lines of `cells_read` mark the cells
+    whose blocks, and whose rows, have been read.
     """
     cells, words = route.visits.shape
     for offset in range(cells):
         cell, word, filled = route.first_cell + offset, 0, 0
         start, stop = rows.cell_starts[cell], rows.cell_starts[cell + 1]
+        reranked = work[TRUE_DISTANCES]
         while word < words:
             waiting = 0
             while word < words and waiting < WAITING:
@@ -141,7 +143,7 @@ def _scan(
             if has_blocks:
                 waiting = drop_distant(rows, blocks, queries, cell, waiting, best, tile)
             work[ROWS_COMPARED] += waiting * (stop - start)
-            cells_read[cell] |= waiting > 0
+            cells_read[0, cell] |= waiting > 0
             if not has_blocks:
                 for position in range(start, stop):
                     for turn in range(waiting):
@@ -158,6 +160,7 @@ def _scan(
                 _sweep(rows, blocks, queries, cell, filled, best, tile, candidates, work)
                 filled = 0
         _rerank(rows, queries, best, candidates, work)
+        cells_read[1, cell] |= work[TRUE_DISTANCES] > reranked
 
 
 @inlined

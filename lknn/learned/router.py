@@ -163,9 +163,13 @@ class Router:
 
     @property
     def multiplications(self) -> int:
-        """Count the multiplications that it takes to route a query that enters one group."""
+        """Count the multiplications that it takes to route a query that enters one group.
+
+        One of bytes counts as a third of one of floats.
+        """
         layers = filter(None, [*self.hidden, self.code, self.gates])
-        head = self.cell_weights.size // (len(self.group_starts) - 1)
+        cells, width = self.cell_weights.shape
+        head = cells * (width - 2 * self.rounded_columns // 3) // (len(self.group_starts) - 1)
         return head + sum(layer.weights.size for layer in layers)
 
     def _encode(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -95,4 +95,4 @@ def training_bytes(cells: int, width: int) -> int:
     It counts the heads with their gradients and Adam's moments, and a few copies of a batch's
     scores.
     """
-    return 20 * cells * (min(width, 256) + 16) + 16 * _BATCH * min(cells, 1 << 20)
+    return 20 * cells * (min(width, 128) + 16) + 16 * _BATCH * min(cells, 1 << 20)

@@ -22,7 +22,7 @@ from lknn.reports import summary
 from lknn.reports.history import refusal
 from lknn.reports.tally import FileTally
 from lknn.runtime.job import Hooks, Job, start_job
-from lknn.search.cluster import DaskSearcher
+from lknn.search.cluster import JobSearcher
 from lknn.search.queries import FileQueries
 from lknn.stages.audit import audit
 from lknn.stages.ingest.own_rows import rows_in_order
@@ -171,7 +171,7 @@ def _recalls(
     if not plan.audit:
         exact = summary.Recall(target, prediction_differs=0.0 if prediction else None)
         return exact, dict.fromkeys(names, summary.FileRecall(target))
-    searcher, engine = DaskSearcher(job, asked.manifest.layout), asked.manifest.survey.costs.engine
+    searcher, engine = JobSearcher(job, asked.manifest.layout), asked.manifest.survey.costs.engine
     recall, by_file = job.stage("audit", audit, searcher, plan, engine, target, prediction)
     return recall, {names[file]: own for file, own in by_file.items()}
 

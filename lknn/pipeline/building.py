@@ -20,7 +20,7 @@ from lknn.pipeline.scoring import require_truth, score
 from lknn.pipeline.steps import ingest_training, ingest_whole, lay_out, learn
 from lknn.pipeline.tuning import cross_validate
 from lknn.runtime.job import Hooks, Job, start_job
-from lknn.search.cluster import DaskSearcher
+from lknn.search.cluster import JobSearcher
 from lknn.search.queries import FileQueries
 from lknn.stages.preprocess import choose_scale, require_meaningful
 from lknn.stages.train import fit_linear, require_room
@@ -219,7 +219,7 @@ def _add_router(
 ) -> Manifest:
     """Survey the rows, and give the index the router that the options or the survey call for."""
     layout, k, recall = manifest.layout, manifest.defaults.k, options.recall
-    searcher = DaskSearcher(job, layout)
+    searcher = JobSearcher(job, layout)
     surveyed, labelled = job.stage("survey", survey, searcher, k, recall, options.seed)
     manifest, training = replace(manifest, survey=surveyed), narrow(options, Training)
     engine = "learned" if train_queries else options.engine

@@ -17,7 +17,7 @@ from lknn.outputs.tables import with_shared_id_type
 from lknn.pipeline.inputs import Located
 from lknn.pipeline.resolving import ResolvedQuery, query_rules
 from lknn.runtime.job import Job
-from lknn.search.cluster import DaskSearcher
+from lknn.search.cluster import JobSearcher
 from lknn.search.queries import FileQueries
 from lknn.stages.ingest.columns import find_schema
 from lknn.stages.ingest.rows import Ingested, Rules, ingest, ingest_all
@@ -89,7 +89,7 @@ def learn(
 ) -> Manifest:
     """Train and calibrate a network as the router, and return the manifest with it added."""
     layout, survey = manifest.layout, manifest.survey
-    labels = job.stage("labels", find_labels, DaskSearcher(job, layout), survey, k, seed, queries)
+    labels = job.stage("labels", find_labels, JobSearcher(job, layout), survey, k, seed, queries)
     trained = job.stage("train", train, job, layout, labels, options, seed)
     layout = replace(layout, router=trained.router)
     recall = manifest.defaults.recall
@@ -102,7 +102,7 @@ def check_and_query(
     job: Job, asked: ResolvedQuery, queries: Queries, usable: int
 ) -> tuple[Plan, list[Answered]]:
     """Plan the search of some queries, of which `usable` can be answered, and answer them."""
-    manifest, searcher = asked.manifest, DaskSearcher(job, asked.manifest.layout)
+    manifest, searcher = asked.manifest, JobSearcher(job, asked.manifest.layout)
     known = manifest.survey.costs, manifest.load_calibration()
     plan = job.stage("check", check, searcher, *known, queries, usable, asked.request)
     if plan.note:

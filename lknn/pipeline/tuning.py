@@ -20,7 +20,7 @@ from lknn.pipeline.inputs import Inputs, locating, some_locations
 from lknn.pipeline.steps import ingest_training, lay_out
 from lknn.preprocessing.folds import Folds
 from lknn.runtime.job import Hooks, Job, start_job
-from lknn.search.cluster import DaskSearcher
+from lknn.search.cluster import JobSearcher
 from lknn.stages.folds import deal_folds, write_folds
 from lknn.stages.ingest.rows import Ingested
 from lknn.stages.preprocess import require_meaningful
@@ -78,7 +78,7 @@ def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[s
             best, largest = tuned.best, max(candidate.k for candidate in tuned.candidates)
             layout, ks = tuned.layouts[best.metric], (1, best.k, largest)
             prediction = make_prediction(schema, layout.vocabulary, best.weights)
-            searcher = DaskSearcher(job, layout)
+            searcher = JobSearcher(job, layout)
             regions = job.stage("regions", draw_regions, searcher, schema, ks, prediction)
             folder.claim([folds_file])
             job.stage("write", write_folds, job, dataset, tuned.dealt, folds_file)
@@ -121,7 +121,7 @@ def cross_validate(job: Job, ingested: Ingested, schema: Schema, options: TuneOp
             training = replace(dataset, fold=Fold(dealt, number, inside=False))
             layout = lay_out(job, training, training_rows, schema, metric, "auto", preparation)
             held_out = replace(dataset, fold=Fold(dealt, number, inside=True))
-            searcher, k = DaskSearcher(job, layout), min(options.max_k, layout.rows)
+            searcher, k = JobSearcher(job, layout), min(options.max_k, layout.rows)
             losses = job.stage("validate", validate, searcher, held_out, k, predictions)
             if not losses.rows:
                 raise InputError(

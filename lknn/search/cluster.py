@@ -1,4 +1,4 @@
-"""`DaskSearcher` runs tasks on a stored index. Every stage that needs neighbours goes through it.
+"""`JobSearcher` runs tasks on a stored index. Every stage that needs neighbours goes through it.
 
 If the index fits a worker, one task searches a block of queries and finishes it. If not, the
 index is cut into shards that do: see `sharded`.
@@ -26,7 +26,7 @@ _FEWEST_QUERIES = 512
 _BLOCKS_TO_GROW_BY = 16
 
 
-class DaskSearcher(StoredView, Searcher):
+class JobSearcher(StoredView, Searcher):
     """This searcher lives on the driver, and runs its tasks on a job's workers."""
 
     def __init__(self, job: Job, layout: Layout) -> None:

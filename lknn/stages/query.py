@@ -19,7 +19,7 @@ from lknn.kernels.topk import LEFT_TO_CPU, ROWS_COMPARED
 from lknn.outputs import tables
 from lknn.outputs.base import Output
 from lknn.reports.tally import FileTally, Tally, count_rows
-from lknn.search.cluster import DaskSearcher
+from lknn.search.cluster import JobSearcher
 from lknn.search.queries import dataset_of
 from lknn.search.view import StoredView
 from lknn.store.codec import from_json, to_json
@@ -70,7 +70,7 @@ def total_tally(answers: Sequence[Answered]) -> Tally:
     return sum((from_json(paths.read_json(answer.tally), Tally) for answer in answers), Tally())
 
 
-def query(searcher: DaskSearcher, queries: Queries, plan: Plan, spec: ResultSpec) -> list[Answered]:
+def query(searcher: JobSearcher, queries: Queries, plan: Plan, spec: ResultSpec) -> list[Answered]:
     """Search as the plan says, and return a record for each block of queries, in order."""
     columns = tuple(dict.fromkeys(output.payload for output in spec.outputs))
     values = plan.params.k or _estimate_neighbors(searcher, queries, plan.params)
@@ -79,7 +79,7 @@ def query(searcher: DaskSearcher, queries: Queries, plan: Plan, spec: ResultSpec
     return searcher.search(task)
 
 
-def _estimate_neighbors(searcher: DaskSearcher, queries: Queries, params: SearchParams) -> float:
+def _estimate_neighbors(searcher: JobSearcher, queries: Queries, params: SearchParams) -> float:
     """Estimate, generously, how many rows lie within the radius of a query.
 
     Blocks must be cut to the size of their results, which for a radius only a trial can tell.

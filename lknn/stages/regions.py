@@ -18,7 +18,7 @@ from lknn.io import Schema
 from lknn.metrics import make_metric
 from lknn.outputs.predictions import Prediction
 from lknn.preprocessing.moments import Scatter, principal_axes
-from lknn.search.cluster import DaskSearcher
+from lknn.search.cluster import JobSearcher
 from lknn.store.dataset import load_vocabulary
 from lknn.tasks import Task
 
@@ -27,7 +27,7 @@ _GRID = 96
 
 
 def draw_regions(
-    searcher: DaskSearcher, schema: Schema, ks: Sequence[int], prediction: Prediction
+    searcher: JobSearcher, schema: Schema, ks: Sequence[int], prediction: Prediction
 ) -> dict[str, Any] | None:
     """Return the report's `regions`, or None if the rows have fewer than two dimensions."""
     encoder, layout, shift, stretch = searcher.encoder, searcher.layout, np.zeros(2), np.ones(2)

@@ -10,7 +10,7 @@ import numpy as np
 from lknn.index.searcher import SearchedBlock, SearchTask
 from lknn.outputs.predictions import Prediction
 from lknn.reports.tally import Errors
-from lknn.search.cluster import DaskSearcher
+from lknn.search.cluster import JobSearcher
 from lknn.search.queries import FileQueries, dataset_of
 from lknn.store.dataset import Dataset, load_vocabulary
 from lknn.tasks import Task
@@ -41,7 +41,7 @@ class Losses:
 
 
 def validate(
-    searcher: DaskSearcher, fold: Dataset, k: int, predictions: Sequence[Prediction]
+    searcher: JobSearcher, fold: Dataset, k: int, predictions: Sequence[Prediction]
 ) -> Losses:
     """Score a fold's rows by each of the predictions, at every k from 1 to `k`."""
     task = SearchTask(FileQueries(fold), searcher.exact(k), Task(_score, predictions), ("targets",))

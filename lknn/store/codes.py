@@ -47,14 +47,15 @@ class StoredCodes:
 
     def mapped(self, metric: Metric, first_cell: int, first_position: int) -> CodedRows:
         """Map the partition, which begins at this cell and this position of its shard."""
-        arrays = self._arrays
-        values, row_ids, words, terms = contents = [array.mapped() for array in arrays]
+        values, row_ids, words, terms = contents = [array.mapped() for array in self._arrays]
         blocks = QuantizedBlocks(words, terms, **self._fields)
 
-        def check(cells: np.ndarray) -> None:
-            edges = self._cell_starts, self._cell_starts, blocks.starts, blocks.starts
-            for array, content, starts in zip(arrays, contents, edges, strict=True):
-                array.check(content, starts[cells], starts[cells + 1])
+        def check(scanned: np.ndarray, reranked: np.ndarray) -> None:
+            of_rows = self._cell_starts[reranked], self._cell_starts[reranked + 1]
+            of_blocks = blocks.starts[scanned], blocks.starts[scanned + 1]
+            spans = of_rows, of_rows, of_blocks, of_blocks
+            for array, content, span in zip(self._arrays, contents, spans, strict=True):
+                array.check(content, *span)
 
         rows = metric.rows(values, row_ids, self._cell_starts, first_position)
         return CodedRows(rows, blocks, first_cell, check)

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,10 +18,14 @@ from lknn.store.layout import Layout, load_cell_shapes, load_encoder
 _RUN_ROWS = 1 << 15  # of a payload column, read at once
 
 
+class _Mapping(list[CodedRows]):
+    """Unlike a plain list, this can be referred to weakly. Its files are unmapped as it ends."""
+
+
 class StoredShard(Shard):
     """This is partitions `first:last` of an index.
 
-    The scan maps their files into memory for the length of one search, so that a worker holds on
+    The scan maps their files into memory only while searches run, so that a worker holds on
     to no file that a later job may delete. The other engines, and partitions that cannot be mapped,
     have their rows read and kept.
     """
@@ -34,6 +39,7 @@ class StoredShard(Shard):
         self._codes = [StoredCodes.of(group) for group in self._groups]
         self._columns: dict[str, tuple[np.ndarray, set[int]]] = {}
         self._reading, self._job = threading.Lock(), ""
+        self._mapping = weakref.ref(_Mapping())
 
     def serve(self, job: str) -> None:
         """Say which job is searching. Files may be damaged between jobs, so each checks its own."""
@@ -50,11 +56,16 @@ class StoredShard(Shard):
     def coded_rows(self) -> Sequence[CodedRows]:
         if not all(stored := self._codes):
             return super().coded_rows()
-        firsts = (self.partition_cells[:-1] - self.span.start).tolist()
-        return [
-            codes.mapped(self.metric, cell, int(self.cell_starts[cell]))
-            for codes, cell in zip(filter(None, stored), firsts, strict=True)
-        ]
+        # Threads share one mapping, since each of their own would count as the worker's memory.
+        with self._reading:
+            if (mapping := self._mapping()) is None:
+                firsts = (self.partition_cells[:-1] - self.span.start).tolist()
+                mapping = _Mapping(
+                    codes.mapped(self.metric, cell, int(self.cell_starts[cell]))
+                    for codes, cell in zip(filter(None, stored), firsts, strict=True)
+                )
+                self._mapping = weakref.ref(mapping)
+            return mapping
 
     def payload_at(self, names: Sequence[str], positions: np.ndarray) -> dict[str, np.ndarray]:
         wanted = [name for name in self._payload if name in names]

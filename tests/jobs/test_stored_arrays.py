@@ -1,6 +1,7 @@
 """lknn handles its own chunks, so what it stores is checked here against Zarr's library."""
 
 import numpy as np
+import psutil
 import pytest
 import zarr
 
@@ -85,3 +86,9 @@ def test_codes_from_another_kind_of_cpu_are_made_again(jobs, monkeypatch):
     cache.clear()
     found = jobs.neighbors(index, queries)["neighbor"]
     np.testing.assert_array_equal(found, oracle.nearest(rows, queries, 3)[1].ravel())
+
+
+def test_a_worker_keeps_no_file_mapped_once_a_job_is_over(jobs):
+    index = jobs.build(clustered(3000, 20, 0)[0], k=3)
+    jobs.neighbors(index, clustered(3000, 20, 1)[0])
+    assert not [m.path for m in psutil.Process().memory_maps() if m.path.startswith(str(index))]
