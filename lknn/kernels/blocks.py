@@ -58,6 +58,7 @@ class QuantizedBlocks(NamedTuple):
     centres: np.ndarray  # float32, of the padded width
     uncentred: np.ndarray  # a mask of the cells whose centre is the origin; see `_quantize`
     radii: np.ndarray  # no row of the cell is farther from its centre
+    reaches: np.ndarray  # the same for each block, with the cell's earlier blocks
     errors: np.ndarray  # no row of the cell moved by more than this many of its steps
     origin: np.ndarray
     scale: float
@@ -97,13 +98,20 @@ def quantize_rows(
     counted = metric.tile_kind in (SHARED_BITS, EQUAL_WORDS)
     words = aligned_zeros((starts[-1], (width if counted else -(-width // 4)) + 1, LANES), np.int32)
     terms = aligned_zeros((starts[-1], 2, LANES), np.float32)
-    centres = aligned_zeros((len(sizes), 0 if counted else padded(width)), np.float32)
-    empty = np.zeros(len(sizes))
-    margin = 1e-5 + width * 1.2e-7
-    copies = _count_copies(stored, starts)
     blocks = QuantizedBlocks(
-        *(words, terms, starts, copies, centres, empty > 0),
-        *(empty, empty.copy(), empty[:0], 1.0, CLAMP, margin),
+        words,
+        terms,
+        starts,
+        copies=_count_copies(stored, starts),
+        centres=aligned_zeros((len(sizes), 0 if counted else padded(width)), np.float32),
+        uncentred=np.zeros(len(sizes), bool),
+        radii=np.zeros(len(sizes)),
+        reaches=np.zeros(starts[-1]),
+        errors=np.zeros(len(sizes)),
+        origin=np.zeros(0),
+        scale=1.0,
+        clamp=CLAMP,
+        margin=1e-5 + width * 1.2e-7,
     )
     if counted:
         _interleave(as_words(rows), metric.sizes(rows, width), cell_starts, blocks)
@@ -297,6 +305,7 @@ def _quantize_row(
     largest, summed, squared = _norms(scratch)
     radius = math.sqrt(squared) if tile_kind == DOT else summed if tile_kind == SUM else largest
     out.radii[cell] = max(out.radii[cell], radius * (1 + out.margin))
+    out.reaches[block] = out.radii[cell]
 
     step = np.float64(np.float32(max(largest, 1e-20) / ROW_LEVELS))
     total, size, summed_error, squared_error = _round(scratch, 1 / step, packed)

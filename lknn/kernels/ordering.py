@@ -4,6 +4,7 @@ import numpy as np
 
 from lknn.kernels.jit import inlined, kernel, plain
 from lknn.kernels.kdtree import MAX_DEPTH
+from lknn.kernels.pairwise import squared_gap
 from lknn.kernels.routing import nearest_centroid, roundable_columns
 from lknn.kernels.simd import prefetch_row
 from lknn.threads import chunks, map_in_threads
@@ -40,7 +41,8 @@ def cluster(
     """Find cells by k-means, starting from a kd-tree's. Return the points' order and cell starts.
 
     Lloyd's steps look at growing samples, since the early ones need only a rough direction. Cells
-    that end up empty are dropped.
+    that end up empty are dropped. A cell's points are in order of their distance from its centroid,
+    so that a distant query needs to scan only its last ones.
     """
     shuffled = rng.permutation(len(points))
     for step, rows_per_cell in enumerate(_LLOYD_SAMPLES):
@@ -54,8 +56,14 @@ def cluster(
         means, spreads = cell_moments(points, sample[members], starts)
         centroids = np.where(np.diff(starts)[:, None] > 0, means, centroids)
     columns = roundable_columns(centroids, np.diff(starts), spreads)
-    order, starts = _group(nearest_centroid(points, centroids, columns), cells)
-    return order, np.unique(starts)
+    cell_of, squares = nearest_centroid(points, centroids, columns), np.empty(len(points))
+    _measure_squares(points, centroids, cell_of, squares)
+    # Positive floats sort as their bits do, and their leading 16 are precise enough here.
+    outwards = np.argsort(
+        np.minimum(squares, 6e4).astype(np.float16).view(np.uint16), kind="stable"
+    )
+    order, starts = _group(cell_of[outwards], cells)
+    return outwards[order], np.unique(starts)
 
 
 def cell_moments(
@@ -110,6 +118,14 @@ def _sum_cells(
                 value = np.float64(points[row, column])
                 sums[cell, column] += value
                 squares[cell, column] += value * value
+
+
+@kernel
+def _measure_squares(
+    points: np.ndarray, centroids: np.ndarray, cell_of: np.ndarray, squares: np.ndarray
+) -> None:
+    for row in range(len(points)):
+        squares[row] = squared_gap(points, row, centroids, cell_of[row])
 
 
 @kernel

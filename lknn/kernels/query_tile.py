@@ -43,7 +43,9 @@ class QueryTile(NamedTuple):
     bounds: np.ndarray
     squares: np.ndarray  # each quantized query's squared length, or its `_centre_product`
     moved: np.ndarray  # how far quantizing moved it
+    gaps: np.ndarray  # no row this near the cell's centre can be within its cut-off
     waiting: np.ndarray
+    waiting_gaps: np.ndarray
     waiting_largest: np.ndarray  # the largest magnitude in each one's query - centre
 
 
@@ -54,7 +56,9 @@ def make_query_tile(queries: PreparedQueries) -> QueryTile:
         np.zeros((DEPTH, 3), np.float32),
         np.zeros(DEPTH),
         np.zeros(DEPTH),
+        np.zeros(DEPTH),
         np.zeros(WAITING + LANES, np.int64),
+        np.zeros(WAITING + LANES),
         np.zeros(WAITING + LANES, np.float32),
     )
 
@@ -104,8 +108,37 @@ def drop_distant(
             away = summed if rows.tile_kind == SUM else largest
         allowed = _reach(rows, blocks, queries, query, best) + queries.moved[query]
         tile.waiting[kept], tile.waiting_largest[kept] = query, largest
-        kept += away * (1 - blocks.margin) <= allowed + blocks.radii[cell]
+        tile.waiting_gaps[kept] = gap = away * (1 - blocks.margin) - allowed
+        kept += gap <= blocks.radii[cell]
+    if kept > DEPTH and rows.code != INNER_PRODUCT:
+        _sort_waiting(tile, kept, blocks.reaches[blocks.starts[cell]])
     return kept
+
+
+@inlined
+def _sort_waiting(tile: QueryTile, count: int, innermost: float) -> None:
+    """Sort the waiting queries by their gaps, so that those in one tile can skip the same blocks.
+
+    A query whose gap is within the `innermost` block's reach skips none, and needs no more sorting.
+    """
+    waiting, gaps, largest = tile.waiting, tile.waiting_gaps, tile.waiting_largest
+    for turn in range(1, count):
+        at, held = turn, (waiting[turn], gaps[turn], largest[turn])
+        while at > 0 and gaps[at - 1] > max(held[1], innermost):
+            waiting[at], gaps[at], largest[at] = waiting[at - 1], gaps[at - 1], largest[at - 1]
+            at -= 1
+        waiting[at], gaps[at], largest[at] = held
+
+
+@inlined
+def first_block_needed(blocks: QuantizedBlocks, cell: int, filled: int, tile: QueryTile) -> int:
+    """Skip a cell's leading blocks whose rows lie too near its centre for every loaded query."""
+    block, last, gap = blocks.starts[cell], blocks.starts[cell + 1] - 1, math.inf
+    for slot in range(filled):
+        gap = min(gap, tile.gaps[slot])
+    while block < last and blocks.reaches[block] < gap:
+        block += 1
+    return block
 
 
 @inlined
@@ -125,6 +158,7 @@ def load_query(
     """
     query = tile.waiting[turn]
     tile.queries[slot], tile.moved[slot] = query, queries.moved[query]
+    tile.gaps[slot] = tile.waiting_gaps[turn]
     if rows.tile_kind == DOT:
         if uses_own_bytes(rows, blocks, cell):
             for word in range(queries.words.shape[1]):

@@ -17,6 +17,7 @@ from lknn.kernels.query_tile import (
     WAITING,
     QueryTile,
     drop_distant,
+    first_block_needed,
     load_query,
     make_query_tile,
     mask_unused,
@@ -186,11 +187,13 @@ def _sweep(
             stride = 1  # nothing can be ruled out yet: get a cut-off after a few rows
     shortlisted = stride == 1 and _shortlist(rows, blocks, cell, filled, best, tile, candidates)
     first, last = blocks.starts[cell], blocks.starts[cell + 1]
-    block, stale = first, shortlisted
+    block = begin = first_block_needed(blocks, cell, filled, tile)
+    work[ROWS_COMPARED] -= filled * (begin - first) * LANES
+    stale = shortlisted
     while block < last:
         if stale:
             _rerank(rows, queries, best, candidates, work)
-        for slot in range(filled if stale or block == first else 0):
+        for slot in range(filled if stale or block == begin else 0):
             set_bound(rows, blocks, queries, cell, slot, best, tile)
         stride = _STRIDE if shortlisted else stride
         stop = min(block + stride, last)

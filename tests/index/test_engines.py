@@ -114,6 +114,16 @@ def test_queries_of_bytes_get_the_same_distances_as_any_others(width):
     oracle.assert_nearest(*answer, values[:600], values[600:])
 
 
+def test_a_distant_query_scans_only_the_outer_rows_of_a_cell():
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((30, 64)).repeat(700, 0) + 0.7 * rng.standard_normal((21_000, 64))
+    queries, rows = np.split(rng.permutation(values), [320])
+    shard = build(rows, engine="scan", cell_rows=700).shard
+    found, _, work = shard.search(QueryBatch(queries), SearchParams("scan", 10))
+    np.testing.assert_array_equal(found.row_ids, oracle.nearest(rows, queries, 10)[1].ravel())
+    assert work[0] < 0.7 * len(rows) * len(queries)
+
+
 def test_hamming_on_bits_counts_a_query_value_that_is_no_bit():
     rows, queries = awkward("bits", 400, 70, 0), awkward("integers", 30, 70, 1)
     found = search(build(rows, "hamming"), queries, "scan", 5)
