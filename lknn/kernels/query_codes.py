@@ -25,6 +25,7 @@ class PreparedQueries(NamedTuple):
     moved: np.ndarray  # how far rounding moved each point
     sizes: np.ndarray  # see `Metric.sizes`
     lengths: np.ndarray  # of the points
+    longest: float
     words: np.ndarray  # each point as bytes, quantized round the origin
     rounding: np.ndarray  # (queries, 3): what `quantize_query` returned for those
 
@@ -42,7 +43,8 @@ def prepare_queries(
         else aligned_zeros((count, columns), np.float32),
         np.zeros(count),
         metric.sizes(values, width),
-        np.empty(count, np.float32),
+        np.zeros(count, np.float32),
+        0.0,
         aligned_zeros((count, columns // 4), np.int32),
         np.empty((count, 3), np.float32),
     )
@@ -50,7 +52,7 @@ def prepare_queries(
         scale = 1.0 if metric.code == INNER_PRODUCT else blocks.scale  # Only its direction counts.
         zeros = np.zeros((1, columns), np.float32)
         _prepare(*metric.vectors(values, width), blocks.origin, scale, zeros, queries)
-    return queries
+    return queries._replace(longest=float(queries.lengths.max(initial=0)))
 
 
 @kernel

@@ -89,6 +89,12 @@ def drop_distant(
     """
     if rows.tile_kind >= SHARED_BITS:
         return waiting
+    # Round the origin, only a query far outside the ball has a chance that is worth the test.
+    is_inside = queries.longest < 2 * blocks.radii[cell]
+    if rows.code != INNER_PRODUCT and blocks.uncentred[cell] and is_inside:
+        for turn in range(waiting):
+            tile.waiting_gaps[turn] = 0
+        return waiting
     kept = 0
     for turn in range(waiting):
         query = tile.waiting[turn]
