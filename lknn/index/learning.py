@@ -49,12 +49,28 @@ def fit_linear(index: IndexView, labelled: Sequence[Range]) -> Router:
     return linear.fit_linear(shapes, points, known["cells"][some, :_FITTED_NEIGHBORS], nearest)
 
 
-def wants_network(
+@dataclass(frozen=True)
+class Stopping:
+    """A network that nobody asked for trains only while held-out queries show that this pays."""
+
+    k: int
+    recall: float
+    step_price: float  # see `Planner.step_price`
+
+    def goes_on(self, index: IndexView, labels: Labels, network: Router, steps: int) -> bool:
+        """Decide on as many steps again, which can be expected to add half of the saving so far."""
+        saved = network_saving(index, network, labels, self.k, self.recall)
+        return saved / 2 > steps * self.step_price
+
+
+def plan_network(
     searcher: Searcher, survey: Survey, router: Router, known: Calibration, k: int, recall: float
-) -> bool:
-    """Say whether a network would repay its training, given the calibrated linear router."""
-    routed = searcher.planner.learned_cost(router, known, known.threshold(recall, k), k)
-    return searcher.planner.network_pays(survey.costs, routed)
+) -> Stopping | None:
+    """Return None if a network would not repay its training, given the calibrated linear router."""
+    planner = searcher.planner
+    routed = planner.learned_cost(router, known, known.threshold(recall, k), k)
+    pays = planner.network_pays(survey.costs, routed)
+    return Stopping(k, recall, planner.step_price(routed)) if pays else None
 
 
 def find_labels(

@@ -126,12 +126,14 @@ class Index:
         index = cls(shard, surveyed)
         if recall == 1 or not learning.wants_router(engine, surveyed, len(rows)):
             return index
+        stopping = None
         if engine == "auto":
             router = learning.fit_linear(searcher, labelled)
             known = learning.calibrate(searcher, router, labelled)
-            if not learning.wants_network(searcher, surveyed, router, known, k, recall):
+            stopping = learning.plan_network(searcher, surveyed, router, known, k, recall)
+            if stopping is None:
                 return cls(shard, surveyed, router, known)
-        return index.with_router(k, seed, Training(), None, threads, device)
+        return index.with_router(k, seed, Training(), None, threads, device, stopping)
 
     def with_router(
         self,
@@ -141,6 +143,7 @@ class Index:
         queries: np.ndarray | None = None,
         threads: int = 1,
         device: str = "cpu",
+        stopping: learning.Stopping | None = None,
     ) -> "Index":
         """Return a copy with a router, trained on encoded `queries` or else on some rows."""
         from lknn.learned.training import train  # Importing torch takes seconds.
@@ -149,7 +152,9 @@ class Index:
         given = None if queries is None else searcher.keep(QueryBatch(queries))
         labels = learning.find_labels(searcher, self.survey, k, seed, given)
         examples, device = learning.training_set(searcher, labels), searcher.gpu.training_device
-        router = train(examples, make_schedule(examples, options), seed, device, threads)
+        schedule = make_schedule(examples, options, may_stop=stopping is not None)
+        goes_on = functools.partial(stopping.goes_on, searcher, labels) if stopping else None
+        router = train(examples, schedule, seed, device, threads, goes_on=goes_on)
         return Index(
             self.shard, self.survey, router, learning.calibrate(searcher, router, labels.held_out)
         )

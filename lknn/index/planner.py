@@ -127,10 +127,21 @@ class Planner:
         )
         gain = _NETWORK_GAIN_ON_PRODUCTS if self.metric.is_signed else _NETWORK_GAIN
         saving = gain * routed + min(routing, routed) * (1 - gated_share(self.cells))
-        steps, multiplications = training_work(self.cells, self.projected_width)
-        training = _TORCH_IMPORT + steps * (_STEP + multiplications * _TRAINING)
+        training = _TORCH_IMPORT + training_work(self.cells, self.projected_width)[0] * self._step
         labels = training_queries(self.cells) * min(3 * routed, costs.exact)
-        return saving * max(self.rows, _FEWEST_EXPECTED) > training + labels
+        return saving * self._expected_queries > training + labels
+
+    def step_price(self, routed: float) -> float:
+        """Say what share of a query's cost under the linear router repays one step of training."""
+        return self._step / (routed * self._expected_queries)
+
+    @property
+    def _step(self) -> float:
+        return _STEP + training_work(self.cells, self.projected_width)[1] * _TRAINING
+
+    @property
+    def _expected_queries(self) -> int:
+        return max(self.rows, _FEWEST_EXPECTED)
 
     @property
     def gpu_scan(self) -> float:

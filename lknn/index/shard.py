@@ -60,7 +60,7 @@ class Shard:
         self.metric, self.projection, self.shapes = metric, projection, shapes
         self.partition_cells, self.span = np.array(edges), range(edges[0], edges[-1])
         self.cell_starts = np.r_[0, np.cumsum(shapes.sizes)]
-        self._lock, self._prepared = threading.Lock(), dict[Any, Any]()
+        self._lock, self._prepared = threading.RLock(), dict[Any, Any]()
 
     @property
     def rows(self) -> Rows:

@@ -27,6 +27,8 @@ class Cells(NamedTuple):
 
 def split_cells(text: bytes, delimiter: int, rows: int, width: int) -> Cells | None:
     """Split `rows` whole lines that hold no quotes. Return None if any has not `width` cells."""
+    if rows * width > len(text):  # Blank lines must not claim the memory of full ones.
+        return None
     starts = np.zeros(rows * width + 1, np.int32)
     cells = Cells(np.empty((rows, width)), np.ones(width, bool), starts)
     _split(np.frombuffer(text, np.uint8), delimiter, _POWERS, cells)

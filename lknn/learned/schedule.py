@@ -14,6 +14,7 @@ _QUERIES_PER_CELL = 48
 _PASSES = 3
 _BATCH = 256
 _FEWEST_STEPS = 300
+_WARM_UP = 0.05
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,16 @@ class Schedule:
     code_width: int
     steps: int
     batch: int = _BATCH
+    # Training may stop at these steps. The learning rate falls to zero at each, as at the end, so
+    # that the network can be judged fairly there.
+    stops: tuple[int, ...] = ()
+
+    def paces(self, steps: np.ndarray) -> np.ndarray:
+        """Give the share of the full learning rate at each step."""
+        edges = np.array([0, *self.stops, self.steps])
+        rounds = np.searchsorted(edges, steps, "right") - 1
+        done, total = steps - edges[rounds], np.diff(edges)[rounds]
+        return np.minimum((done + 1) / (_WARM_UP * total), 1 - done / total)
 
 
 def group_partitions(partition_cells: np.ndarray) -> np.ndarray:
@@ -62,18 +73,21 @@ def training_queries(cells: int) -> int:
     return max(_QUERIES_PER_CELL * cells, 20_000)
 
 
-def make_schedule(examples: TrainingSet, asked: Training) -> Schedule:
+def make_schedule(examples: TrainingSet, asked: Training, may_stop: bool = False) -> Schedule:
     """Fill in whatever the user's options leave open.
 
     Gates must tell groups apart unaided by centroids, which takes a wider network and more steps.
+    It is never stopped early, since its gates repay it even if it spares the scan nothing.
     """
     gated = len(examples.group_starts) > 2
     passes = _PASSES * (2 if gated else 1)
+    steps = asked.train_steps or max(_FEWEST_STEPS, passes * len(examples.inputs) // _BATCH)
     return Schedule(
         asked.router_layers or 2,
         asked.router_width or (128 if gated else 32),
         padded(examples.inputs.shape[1], 8) + 8,
-        asked.train_steps or max(_FEWEST_STEPS, passes * len(examples.inputs) // _BATCH),
+        steps,
+        stops=(steps // 4, steps // 2) if may_stop and not gated else (),
     )
 
 

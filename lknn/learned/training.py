@@ -14,7 +14,6 @@ from lknn.learned.router import Layer, Router, network_inputs
 from lknn.learned.schedule import Schedule, TrainingSet
 
 _LEARNING_RATE = 3e-3
-_WARM_UP = 0.05
 _SPAN = 40.0  # scores further below the best give subnormal gradients, which are slow
 _CHECKPOINT_STEPS = 2000
 _MOST_JOINED = 4  # batches that a GPU takes as one
@@ -31,8 +30,12 @@ def train(
     threads: int = 1,
     resume: Checkpoint | None = None,
     save: Callable[[Checkpoint], None] | None = None,
+    goes_on: Callable[[Router, int], bool] | None = None,
 ) -> Router:
-    """Train from the start or from `resume`, and now and then `save` a checkpoint."""
+    """Train from the start or from `resume`, and now and then `save` a checkpoint.
+
+    At each of the schedule's stops, `goes_on` is given the network and the steps that it has had.
+    """
     on_gpu = device == "cuda"
     # A CUDA graph must be recorded from a stream of its own, and no search uses this priority.
     stream = torch.cuda.stream(torch.cuda.Stream(priority=-1)) if on_gpu else nullcontext()
@@ -42,10 +45,13 @@ def train(
         with stream, torch.enable_grad():
             trainer = _Trainer(examples, schedule, seed, device)
             first = trainer.restore(resume) if resume else 0
-            for start in range(first, schedule.steps, _CHECKPOINT_STEPS):
+            edges = {*range(0, schedule.steps, _CHECKPOINT_STEPS), *schedule.stops, schedule.steps}
+            for start, stop in itertools.pairwise(sorted(edge for edge in edges if edge >= first)):
+                if goes_on and start in schedule.stops and not goes_on(trainer.router(), start):
+                    break
                 if save and start > first:
                     save(trainer.checkpoint(start))
-                trainer.run(start, min(start + _CHECKPOINT_STEPS, schedule.steps))
+                trainer.run(start, stop)
             return trainer.router()
     except torch.OutOfMemoryError:
         raise LknnError(
@@ -159,8 +165,7 @@ class _Trainer:
         picks = rng.integers(starts[groups - 1, None], starts[groups, None], shape)
         anyone = rng.integers(len(self.inputs), size=shape)
         batches = torch.stack([self.members[self._tensor(picks)], self._tensor(anyone)], dim=1)
-        total = self.schedule.steps
-        paces = np.minimum((steps + 1) / (_WARM_UP * total), 1 - steps / total)
+        paces = self.schedule.paces(steps)
         rates = self._tensor((_LEARNING_RATE * self.joined**0.5 * paces).astype(np.float32))
         for group, batch, rate in zip(groups - 1, batches, rates, strict=True):
             self.batch.copy_(batch[: len(self.batch)])

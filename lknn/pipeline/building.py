@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lknn import paths
 from lknn.config import BuildOptions, Preparation, ReadOptions, Training, TuneOptions, Weights
 from lknn.errors import BelowFloorError, InputError
-from lknn.index.learning import wants_network, wants_router
+from lknn.index.learning import plan_network, wants_router
 from lknn.index.planner import Costs, require_k
 from lknn.index.survey import Survey, survey
 from lknn.io import InputFile, find_files, identity
@@ -225,12 +225,13 @@ def _add_router(
     engine = "learned" if train_queries else options.engine
     if not wants_router(engine, surveyed, layout.rows):
         return manifest
+    stopping = None
     if engine == "auto" and training == Training():  # Whoever shapes the network wants one.
         router, calibration = job.stage("calibrate", fit_linear, job, layout, labelled)
         known = load_router(router), load(calibration, Calibration)
-        if not wants_network(searcher, surveyed, *known, k, recall):
+        if not (stopping := plan_network(searcher, surveyed, *known, k, recall)):
             learned = Learned(calibration, "cpu", training_queries=0)
             return replace(manifest, layout=replace(layout, router=router), learned=learned)
     given = ingest_whole(job, manifest, train_queries) if train_queries else None
     queries = FileQueries(given.dataset) if given else None
-    return learn(job, manifest, k, options.seed, training, queries)
+    return learn(job, manifest, k, options.seed, training, queries, stopping)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from lknn.config import BuildOptions, Preparation, ReadOptions, Roles, Training, TuneOptions
 from lknn.index.check import check
-from lknn.index.learning import find_labels
+from lknn.index.learning import Stopping, find_labels
 from lknn.index.queries import Queries
 from lknn.index.ranges import count_rows
 from lknn.index.thresholds import Plan
@@ -86,11 +86,12 @@ def learn(
     seed: int,
     options: Training,
     queries: FileQueries | None = None,
+    stopping: Stopping | None = None,
 ) -> Manifest:
     """Train and calibrate a network as the router, and return the manifest with it added."""
     layout, survey = manifest.layout, manifest.survey
     labels = job.stage("labels", find_labels, JobSearcher(job, layout), survey, k, seed, queries)
-    trained = job.stage("train", train, job, layout, labels, options, seed)
+    trained = job.stage("train", train, job, layout, labels, options, seed, stopping)
     layout = replace(layout, router=trained.router)
     recall = manifest.defaults.recall
     calibration, saved = job.stage("calibrate", calibrate, job, layout, labels, k, recall)

@@ -1,6 +1,7 @@
 """The router is trained in one task, on a GPU worker if there is one, and then calibrated."""
 
 import contextlib
+import functools
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from lknn import paths
 from lknn.config import Training
 from lknn.errors import DamagedStoreError, InputError
 from lknn.index import learning
-from lknn.index.learning import Labels
+from lknn.index.learning import Labels, Stopping
 from lknn.index.ranges import Range
 from lknn.learned.schedule import make_schedule, training_bytes
 from lknn.runtime import cache
@@ -41,12 +42,21 @@ def require_room(job: Job, rows: int, width: int, cell_rows: int) -> None:
         )
 
 
-def train(job: Job, layout: Layout, labels: Labels, options: Training, seed: int) -> Trained:
+def train(
+    job: Job,
+    layout: Layout,
+    labels: Labels,
+    options: Training,
+    seed: int,
+    stopping: Stopping | None,
+) -> Trained:
     """Train and store the router. An interrupted job goes on from its latest checkpoint."""
     on_gpu = job.gpu.trains or (job.device != "cpu" and bool(job.workers.with_gpu()))
-    checkpoints = job.folder("checkpoints", layout, labels, options, seed)
+    checkpoints = job.folder("checkpoints", layout, labels, options, seed, stopping)
     place = checkpoints, job.gpu.training_device, job.lone_task_threads
-    (trained,) = job.run([Task(_train, layout, labels, options, seed, place=place)], on_gpu)
+    (trained,) = job.run(
+        [Task(_train, layout, labels, options, seed, stopping, place=place)], on_gpu
+    )
     job.ran_on(trained.device)
     return trained
 
@@ -85,6 +95,7 @@ def _train(
     labels: Labels,
     options: Training,
     seed: int,
+    stopping: Stopping | None,
     *,
     place: tuple[str, str, int],
 ) -> Trained:
@@ -92,8 +103,9 @@ def _train(
     from lknn.learned import training
 
     checkpoints, device, threads = place
-    examples = learning.training_set(StoredView(layout, folder), labels)
-    schedule = make_schedule(examples, options)
+    examples = learning.training_set(index := StoredView(layout, folder), labels)
+    schedule = make_schedule(examples, options, may_stop=stopping is not None)
+    goes_on = functools.partial(stopping.goes_on, index, labels) if stopping else None
 
     def checkpoint(arrays: dict[str, np.ndarray]) -> None:
         older = paths.children(checkpoints)
@@ -102,7 +114,7 @@ def _train(
             paths.remove(f"{checkpoints}/{name}")
 
     router = training.train(
-        examples, schedule, seed, device, threads, _latest(checkpoints), checkpoint
+        examples, schedule, seed, device, threads, _latest(checkpoints), checkpoint, goes_on
     )
     return Trained(save(folder, router), device)
 

@@ -14,6 +14,7 @@ import ctypes
 import json
 import math
 import mmap
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -160,7 +161,7 @@ class StoredArray:
         """Map the array into memory. No row of it may be trusted until `check` has passed it."""
         try:
             # Unlike Python's own, Arrow's mapping outlasts its file descriptor.
-            with pa.memory_map(self._file) as file:
+            with pa.memory_map(os.fsencode(self._file)) as file:
                 content = file.read_buffer(self.shape[0] * self._row_bytes)
             return np.frombuffer(content, self.dtype).reshape(self.shape)
         except (FileNotFoundError, ValueError) as error:

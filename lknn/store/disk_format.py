@@ -88,7 +88,6 @@ class _Segment(TypedDict):
     sources: list[_Source]
     partitions: list[_Partition]
     deleted: None  # a mask of the rows that later builds removed
-    codes: None  # the rows' quantised codes, which are otherwise made at each load
 
 
 class _Layout(TypedDict):

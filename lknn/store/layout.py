@@ -81,8 +81,10 @@ def write_partition(location: str, cells: Cells, encoder: Encoder) -> Partition:
         "box": box,
     }
     codes, value = dict[str, np.ndarray](), None
-    # Rows on S3 cannot be mapped, and those that a kd-tree may search are read whole anyway.
-    if not paths.is_remote(location) and not may_use_tree(encoder.metric, cells.values.shape[1]):
+    # Rows on S3 cannot be mapped, and those that a kd-tree may search are read whole anyway. The
+    # blocks of a discrete distance are no smaller than its rows, and are quickly made.
+    is_read_whole = paths.is_remote(location) or may_use_tree(encoder.metric, cells.values.shape[1])
+    if not (is_read_whole or encoder.metric.is_discrete):
         codes, value = as_stored(Shard(encoder.metric, encoder.projection, cells).quantize())
     write_group(location, codes | cells.arrays | summaries, value, spend=True)
     return Partition(location, len(cells.values), len(centroids), size)

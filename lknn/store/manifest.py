@@ -114,7 +114,7 @@ class Manifest:
         del stored["format"]
         layout = stored["layout"]
         segment = {"sources": stored.pop("sources"), "partitions": layout.pop("partitions")}
-        layout["segments"] = [segment | {"deleted": None, "codes": None}]
+        layout["segments"] = [segment | {"deleted": None}]
         layout |= {"learned_distance": None, "storage": "dense"}
         return dict(checked_part(Manifest, stored, location))
 

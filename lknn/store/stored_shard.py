@@ -1,6 +1,5 @@
 """A stored shard reads from an index's partitions only what its searches turn out to need."""
 
-import functools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -35,9 +34,9 @@ class StoredShard(Shard):
         edges = layout.partition_cells[first : last + 1].tolist()
         self._set_up(encoder.metric, encoder.projection, load_cell_shapes(partitions), edges)
         self._ranges, self._payload = layout.ranges[first:last], layout.payload
-        self._groups = [Group(partition.location) for partition in partitions]
-        self._codes = [StoredCodes.of(group) for group in self._groups]
-        self._columns: dict[str, tuple[np.ndarray, set[int]]] = {}
+        self._groups = {part.location: Group(part.location) for part in partitions}
+        self._codes = [StoredCodes.of(group) for group in self._groups.values()]
+        self._columns: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._reading, self._job = threading.Lock(), ""
         self._mapping = weakref.ref(_Mapping())
 
@@ -48,8 +47,11 @@ class StoredShard(Shard):
                 codes.forget_checks()
             self._job = job
 
-    @functools.cached_property
+    @property
     def cells(self) -> Cells:  # type: ignore[override]
+        return self.prepared(self._read_cells)
+
+    def _read_cells(self, _: Shard) -> Cells:
         self._codes = [None]  # The rows must not be in memory twice.
         return Cells.of(read_ranges(self._ranges, ("values", ROW_IDS)), self.shapes)
 
@@ -69,18 +71,25 @@ class StoredShard(Shard):
 
     def payload_at(self, names: Sequence[str], positions: np.ndarray) -> dict[str, np.ndarray]:
         wanted = [name for name in self._payload if name in names]
-        runs = np.flatnonzero(np.bincount(positions // _RUN_ROWS)).tolist() if wanted else []
+        if not wanted:
+            return {}
+        runs = (
+            np.bincount(positions // _RUN_ROWS, minlength=self.cell_starts[-1] // _RUN_ROWS + 1) > 0
+        )
+        runs |= not all(self._codes)  # Where the rows are read whole, a few large reads are best.
         return {name: self._column(name, runs)[positions] for name in wanted}
 
-    def _column(self, name: str, runs: Sequence[int]) -> np.ndarray:
-        """Return a payload column in which at least these runs of rows have been read."""
+    def _column(self, name: str, runs: np.ndarray) -> np.ndarray:
+        """Return a payload column in which at least the runs of rows in a mask have been read."""
         with self._reading:
             if name not in self._columns:
-                self._columns[name] = self._groups[0].empty(name, self.cell_starts[-1]), set()
+                empty = self._groups[self._ranges[0].location].empty(name, self.cell_starts[-1])
+                self._columns[name] = empty, np.zeros(len(runs), bool)
             column, done = self._columns[name]
-            for run in set(runs) - done:
-                rows = slice(run * _RUN_ROWS, (run + 1) * _RUN_ROWS)
-                ranges = slice_ranges(self._ranges, rows.start, rows.stop)
-                column[rows] = read_ranges(ranges, [name])[name]
-                done.add(run)
+            edges = np.flatnonzero(np.diff(np.r_[False, runs & ~done, False])) * _RUN_ROWS
+            for at, stop in edges.reshape(-1, 2).tolist():
+                for location, first, last in slice_ranges(self._ranges, at, stop):
+                    part = column[at : (at := at + last - first)]
+                    self._groups[location].array(name).read_into(part, first)
+            done |= runs
             return column

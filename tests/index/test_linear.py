@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+import lknn
 from lknn.index import learning
 from lknn.index.check import Request
 from lknn.index.memory import Index
@@ -96,3 +97,27 @@ def test_it_works_in_bytes_unless_that_would_blur_the_cells(apart, columns):
     needed = router.needed(queries, cells)
     visited = router.visitors(queries, -4.0, 1, np.arange(cells.shape[1] + 1)).T
     assert apart or (visited == (needed >= -4))[abs(needed + 4) > 1e-3].all()
+
+
+@pytest.mark.parametrize("in_memory", [True, False])
+@pytest.mark.parametrize(("metric", "steps"), [("euclidean", 75), ("inner_product", 300)])
+def test_auto_trains_only_while_held_out_queries_show_a_gain(
+    metric, steps, in_memory, tmp_path, monkeypatch
+):
+    """There is nothing to learn in normal rows, but for the lengths that decide inner products."""
+    from lknn.learned import training
+
+    taken, run = [], training._Trainer.run
+    monkeypatch.setattr(training._Trainer, "run", lambda *a: taken.append(a[2]) or run(*a))
+    monkeypatch.setattr(Planner, "router_pays", lambda *_: True)
+    monkeypatch.setattr(Planner, "network_pays", lambda *_: True)
+    monkeypatch.setattr(Planner, "step_price", lambda *_: 6e-4)
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((12_000, 16), np.float32)
+    if metric == "inner_product":
+        rows *= rng.lognormal(0, 0.5, (len(rows), 1))
+    if in_memory:
+        assert Index.build(rows, make_metric(metric), 10, recall=0.95).router.code
+    else:
+        lknn.build(rows, tmp_path / "index", metric=metric, k=10, recall=0.95)
+    assert taken[-1] == steps

@@ -68,3 +68,7 @@ def test_a_table_of_numbers_with_a_label_and_gaps_needs_no_arrow(tmp_path, monke
     rows = read(saved(tmp_path, f"{header},y\n{'1.5,' * WIDTH}é\n,{'-2,' * 39}dog\n"), label="y")
     assert rows.numbers == [[1.5] * WIDTH, [None] + [-2] * 39]
     assert rows.labels == ["é", "dog"]
+
+
+def test_blank_lines_take_no_room():
+    assert split_cells(b"\n" * 10**6, ord(","), 10**6, 60_000) is None

@@ -1,6 +1,9 @@
 """lknn handles its own chunks, so what it stores is checked here against Zarr's library."""
 
+import os
+
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 import zarr
@@ -8,7 +11,7 @@ import zarr
 import lknn
 from lknn.io import TEXT
 from lknn.runtime import cache
-from lknn.store import arrays, codes
+from lknn.store import arrays, codes, stored_shard
 from lknn.store.groups import Group, write_group
 from tests import oracle
 from tests.samples import clustered
@@ -92,3 +95,14 @@ def test_a_worker_keeps_no_file_mapped_once_a_job_is_over(jobs):
     index = jobs.build(clustered(3000, 20, 0)[0], k=3)
     jobs.neighbors(index, clustered(3000, 20, 1)[0])
     assert not [m.path for m in psutil.Process().memory_maps() if m.path.startswith(str(index))]
+
+
+def test_ids_are_fetched_in_runs_from_a_folder_of_any_name(jobs, monkeypatch):
+    monkeypatch.setattr(stored_shard, "_RUN_ROWS", 70)
+    rows, queries = clustered(3000, 20, 0)[0], clustered(40, 20, 1)[0]
+    table = pd.DataFrame(rows).add_prefix("x").assign(name=[f"row {n}" for n in range(len(rows))])
+    index = jobs.build(table, id="name", k=3, scale="none", partition_rows=1100)
+    index = index.rename(jobs.folder / os.fsdecode(b"caf\xe9"))
+    for some in (queries[:2], queries):
+        expected = [f"row {n}" for n in oracle.nearest(rows, some, 3)[1].ravel()]
+        assert list(jobs.neighbors(index, some)["neighbor_id"]) == expected
