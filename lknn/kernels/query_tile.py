@@ -32,6 +32,7 @@ from lknn.kernels.tiles import (
 from lknn.kernels.topk import TopK
 
 _SHORTEST = 1e-150  # a shorter query's length may have underflowed, so nothing is ruled out for it
+_WORTH_SORTING = 256  # A cell with fewer words in a lane is scanned too quickly to repay that.
 WAITING = 24  # queries gathered at once, so few that their points stay in the first-level cache
 
 
@@ -90,8 +91,8 @@ def drop_distant(
     if rows.tile_kind >= SHARED_BITS:
         return waiting
     # Round the origin, only a query far outside the ball has a chance that is worth the test.
-    is_inside = queries.longest < 2 * blocks.radii[cell]
-    if rows.code != INNER_PRODUCT and blocks.uncentred[cell] and is_inside:
+    radius, uncentred = blocks.radii[cell], blocks.uncentred[cell]
+    if rows.code != INNER_PRODUCT and uncentred and queries.longest < 2 * radius:
         for turn in range(waiting):
             tile.waiting_gaps[turn] = 0
         return waiting
@@ -104,7 +105,7 @@ def drop_distant(
             tile.waiting[kept] = query
             kept += best_product >= _least_product(blocks, queries, query, best)
             continue
-        if blocks.uncentred[cell]:
+        if uncentred:
             largest, away = 0, queries.lengths[query]
         elif rows.tile_kind == DOT:
             largest, squared = largest_and_squared(queries.points, query, blocks.centres, cell)
@@ -115,8 +116,9 @@ def drop_distant(
         allowed = _reach(rows, blocks, queries, query, best) + queries.moved[query]
         tile.waiting[kept], tile.waiting_largest[kept] = query, largest
         tile.waiting_gaps[kept] = gap = away * (1 - blocks.margin) - allowed
-        kept += gap <= blocks.radii[cell]
-    if kept > DEPTH and rows.code != INNER_PRODUCT:
+        kept += gap <= radius
+    words = (blocks.starts[cell + 1] - blocks.starts[cell]) * blocks.words.shape[1]
+    if kept > DEPTH and words >= _WORTH_SORTING and rows.code != INNER_PRODUCT:
         _sort_waiting(tile, kept, blocks.reaches[blocks.starts[cell]])
     return kept
 

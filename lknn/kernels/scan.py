@@ -123,7 +123,7 @@ def _scan(
     for offset in range(cells):
         cell, word, filled = route.first_cell + offset, 0, 0
         start, stop = rows.cell_starts[cell], rows.cell_starts[cell + 1]
-        reranked = work[TRUE_DISTANCES]
+        reranked, own_bytes = work[TRUE_DISTANCES], uses_own_bytes(rows, blocks, cell)
         while word < words:
             waiting = 0
             while word < words and waiting < WAITING:
@@ -131,7 +131,7 @@ def _scan(
                 while visitors:
                     query = route.queries[word * LANES + lowest_bit(visitors)]
                     prefetch(best.distances, query)
-                    if uses_own_bytes(rows, blocks, cell):
+                    if own_bytes:
                         prefetch_row(queries.words, query)
                         prefetch(queries.rounding, query)
                     else:

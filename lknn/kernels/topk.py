@@ -127,7 +127,7 @@ def make_top_k(queries: int, k: int = 1, radius: float = np.inf, room: int = 0) 
 
 
 def collected(best: TopK) -> Neighbors:
-    """Sort what a search found into `Neighbors`."""
+    """Sort what a search found into `Neighbors`. Nothing may be pushed to `best` afterwards."""
     if len(best.listed):
         queries, count = len(best.distances), best.listed_count[0]
         query_ids, row_ids, positions = best.listed[:count].T
@@ -135,7 +135,8 @@ def collected(best: TopK) -> Neighbors:
         return found._replace(positions=positions[found.positions])
     arrays = best.distances, best.row_ids, best.positions
     if best.k <= _SORTED_UP_TO:
-        return from_lists(*(array[:, ::-1] for array in arrays))
+        _reverse(best)
+        return from_lists(*arrays)
     distances, row_ids = best.distances[:, 1:], best.row_ids[:, 1:]
     order = np.argsort(distances)[:, : best.k + 1]
     # Sorting by row id too takes several times as long, so it is done only where distances tie.
@@ -245,3 +246,13 @@ def _push_all(
 ) -> None:
     for pair in range(len(query_ids)):
         push(best, query_ids[pair], distances[pair], row_ids[pair], pair)
+
+
+@kernel
+def _reverse(best: TopK) -> None:
+    """Put each query's sorted entries nearest first, in place."""
+    for query in range(len(best.distances)):
+        for slot in range(best.k // 2):
+            farther = _entry(best, query, slot)
+            _put(best, query, slot, _entry(best, query, best.k - 1 - slot))
+            _put(best, query, best.k - 1 - slot, farther)
