@@ -55,7 +55,7 @@ class Chaos:
         if stage and not wait_for_line(job, f"{stages[stage - 1]}: done"):
             assert job.wait() == 0
             return True
-        time.sleep(self.rng.uniform(0, 0.12) if stage else self.rng.uniform(1.5, 3))
+        time.sleep(self.rng.uniform(0, 0.02) if stage else self.rng.uniform(0.35, 0.6))
         if kind == "outage" and not stage:  # the job must have a lock to lose
             wait_until(lambda: paths.exists(f"{self.locked_folder}/lock") or not is_running(job))
         log = ""
