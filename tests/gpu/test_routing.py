@@ -50,6 +50,17 @@ def test_the_card_takes_the_routes_of_the_cpu(index, groups):
             assert work[ROWS_COMPARED] / 12 == pytest.approx(rows, rel=0.05)
 
 
+def test_the_card_rounds_a_linear_routers_inputs_as_the_cpu_does():
+    rows, queries = clustered(4000, 32, 0)[0], clustered(12, 32, 1)[0]
+    index = Index.build(rows, make_metric("euclidean"), cell_rows=40)
+    router, search = training_set(index, 10).start, SearchParams("learned", 5, logit=-3.0)
+    assert router.rounded_columns == 32
+    found, work = search_shard(index.shard, queries, replace(search, on_gpu=True), router)
+    on_cpu = search_shard(index.shard, queries, search, router)[0]
+    np.testing.assert_array_equal(found.row_ids, on_cpu.row_ids)
+    assert work[LEFT_TO_CPU] == 0
+
+
 def test_a_card_that_fails_its_rehearsal_is_not_used_until_it_passes(monkeypatch):
     training.rehearse("cpu" if devices.is_interpreted() else "cuda")
     devices._rehearse_until_passed.cache_clear()
