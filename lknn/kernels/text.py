@@ -1,6 +1,6 @@
 """This kernel reads the plain numbers of a wide table straight into a matrix.
 
-Arrow converts a table column by column, which for hundreds of columns takes ten times as long.
+Arrow converts a table column by column, which for hundreds of columns is several times slower.
 Only numbers that can be rounded exactly in one step are read here, and all else is left to Arrow.
 """
 

@@ -92,7 +92,7 @@ def _signed_byte(word: Value, position: int) -> Value:
     return (word << (24 - 8 * position)) >> 24
 
 
-def add_products(total: Value, rows: Value, query: Value) -> Value:
+def _add_products(total: Value, rows: Value, query: Value) -> Value:
     """Add to each lane the dot product of its four signed bytes with the query's unsigned four."""
     if not HAS_AVX2:
         for position in range(4):
@@ -101,7 +101,7 @@ def add_products(total: Value, rows: Value, query: Value) -> Value:
     native = 16 if HAS_VNNI else 8
     if total.lanes > native:
         low, high = zip(total.halves(), rows.halves(), strict=True)
-        return add_products(*low, query).joined(add_products(*high, query))
+        return _add_products(*low, query).joined(_add_products(*high, query))
     spread = query.splat(native)
     if HAS_VNNI:
         return instruction("llvm.x86.avx512.vpdpbusd.512", total.raw.type, total, spread, rows)
@@ -116,7 +116,7 @@ def word_sums(
     count: Value,
     others: Array,
     slots: Sequence[Value | int],
-    add: Callable[..., Value] = add_products,
+    add: Callable[..., Value] = _add_products,
 ) -> list[Value]:
     """Accumulate `add(total, load_words(word), others[slot, word])`, and give each slot's sums.
 
@@ -150,7 +150,7 @@ def dot_tile(
 
     That bounds a squared Euclidean distance, or an inner product; see `query_tile.set_bound`.
     """
-    dots = _word_sums(code, words, query_words, block, add_products)
+    dots = _word_sums(code, words, query_words, block, _add_products)
     step, size = (terms.load((block, term, 0), LANES) for term in (STEP, SIZE))
     scores = []
     for slot, dot in enumerate(dots):
@@ -178,7 +178,7 @@ def shortlist_tile(
     for slot in range(DEPTH):
         nearest[slot, 0] = code.constant(float("inf"), F32, LANES)
     with code.loop(first, stop) as block:
-        dots = _word_sums(code, words, query_words, block, add_products)
+        dots = _word_sums(code, words, query_words, block, _add_products)
         step, size = (terms.load((block, term, 0), LANES) for term in (STEP, SIZE))
         offsets = lanes + ((block - first) * LANES).to(I32)
         for slot, dot in enumerate(dots):

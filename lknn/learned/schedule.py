@@ -77,7 +77,7 @@ def make_schedule(examples: TrainingSet, asked: Training, may_stop: bool = False
     """Fill in whatever the user's options leave open.
 
     Gates must tell groups apart unaided by centroids, which takes a wider network and more steps.
-    It is never stopped early, since its gates repay it even if it spares the scan nothing.
+    A network with gates is never stopped early: they repay it even if it spares the scan nothing.
     """
     gated = len(examples.group_starts) > 2
     passes = _PASSES * (2 if gated else 1)
