@@ -3,10 +3,11 @@
 Fashion-MNIST is Zalando Research's, GloVe Stanford NLP's (in winkJS's subset), the protein set
 is from KDD Cup 2004, and the places are GeoNames'. The adult table is Becker and Kohavi's, at UCI.
 wordnet384 is Princeton WordNet's definitions under all-MiniLM-L6-v2, and xlmr768 the token vectors
-of Meta's XLM-RoBERTa.
+of Meta's XLM-RoBERTa. Two larger sets are made from wordnet384; their functions say how.
 """
 
 import collections
+import functools
 import gzip
 import io
 import json
@@ -25,6 +26,7 @@ import numpy as np
 
 FOLDER = Path(__file__).parent / "data"
 QUERIES = 10_000
+EMBEDDINGS = ("wordnet384", "xlmr768", "wordnet1536", "blends2m")
 _WIDEDEEP = "pytorch-widedeep==1.7.0"
 
 
@@ -60,7 +62,16 @@ def load(name: str) -> Dataset:
     if name.startswith("protein"):
         values = (values - values.mean(axis=0)) / values.std(axis=0)
     metric = {"bits1024": "jaccard", "protein-manhattan": "manhattan"}.get(name, "euclidean")
-    return Dataset(values[QUERIES:], values[:QUERIES], metric, name == "glove100")
+    unit_length = name in ("glove100", *EMBEDDINGS)
+    return Dataset(values[QUERIES:], values[:QUERIES], metric, unit_length)
+
+
+def more_queries(data: Dataset, count: int) -> np.ndarray:
+    """Repeat the held-out queries, each time with fresh noise of a tenth of their spread."""
+    rng, spread = np.random.default_rng(1), data.queries.std(axis=0)
+    queries = np.resize(data.queries, (count, data.queries.shape[1]))
+    queries += rng.standard_normal(queries.shape, np.float32) * (spread / 10)
+    return _unit(queries) if data.unit_length else queries
 
 
 def vectors(name: str) -> np.ndarray:
@@ -203,6 +214,36 @@ def _xlmr768(scratch: Path) -> dict[str, np.ndarray]:
     return {"X": _unit(values[np.abs(values).max(axis=1) > 0])}
 
 
+def _wordnet1536(scratch: Path) -> dict[str, np.ndarray]:
+    """Pass wordnet384 through a random layer of 1,536 rectifiers.
+
+    Like a wide model's embeddings, the result has full rank, a falling spectrum and a large mean.
+    """
+    layer = np.random.default_rng(0).standard_normal((384, 1536), np.float32)
+    return {"X": _unit(np.maximum(cached("wordnet384")["X"] @ layer, 0))}
+
+
+def _blends2m(scratch: Path) -> dict[str, np.ndarray]:
+    return {"X": np.vstack([blends(QUERIES, seed) for seed in range(2_000_000 // QUERIES + 1)])}
+
+
+def blends(count: int, seed: int) -> np.ndarray:
+    """Mix three rows of wordnet384 from one class, in random shares, as a text of three topics."""
+    rng, (values, by_class) = np.random.default_rng(seed), _wordnet_by_class()
+    first = rng.integers(len(values), size=count)
+    low, high = (np.searchsorted(by_class, by_class[first], side) for side in ("left", "right"))
+    parts = first, rng.integers(low, high), rng.integers(low, high)
+    shares = rng.dirichlet(np.ones(3), count).astype(np.float32)
+    return _unit(np.sum([values[part] * shares[:, [at]] for at, part in enumerate(parts)], axis=0))
+
+
+@functools.cache
+def _wordnet_by_class() -> tuple[np.ndarray, np.ndarray]:
+    senses = cached("wordnet384")
+    order = np.argsort(senses["y"], kind="stable")
+    return senses["X"][order], senses["y"][order]
+
+
 _SOURCES: dict[str, Callable[[Path], dict[str, np.ndarray]]] = {
     "fashion_mnist": _fashion_mnist,
     "glove100": _glove100,
@@ -210,4 +251,6 @@ _SOURCES: dict[str, Callable[[Path], dict[str, np.ndarray]]] = {
     "geonames": _geonames,
     "wordnet384": _wordnet384,
     "xlmr768": _xlmr768,
+    "wordnet1536": _wordnet1536,
+    "blends2m": _blends2m,
 }

@@ -177,7 +177,7 @@ def training(index: Index, queries: np.ndarray) -> list[Row]:
         return time.perf_counter() - started, router
 
     def rows_scanned(router: Router) -> float:
-        logit = calibrate(router, *known).threshold(RECALL, K)
+        logit = calibrate(router, known[0], {"cells": known[1]}).threshold(RECALL, K)
         return router.count_work(known[0], logit, K)[0]
 
     run(schedule.steps, "cuda", 1)

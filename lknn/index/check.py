@@ -57,10 +57,11 @@ def check(
     """
     k, recall = request.k, request.recall
     exact_engine = costs.engine_for(usable, request.engine)
+    exact = costs.exact_search(k, exact_engine)
     if k is None:
         assert request.radius is not None
-        return Plan(searcher.place(SearchParams(exact_engine, radius=request.radius)))
-    exact = searcher.place(SearchParams(exact_engine, k))
+        return Plan(searcher.place(replace(exact, radius=request.radius)))
+    exact = searcher.place(exact)
     if request.engine == exact_engine or not (usable and calibration):
         return Plan(exact)
     learned = searcher.place(SearchParams("learned", k))
@@ -73,8 +74,9 @@ def check(
 
     router = searcher.router
     assert router is not None
-    chooser = Chooser(searcher.planner, costs, router, calibration, request.engine, k, recall)
-    if not chooser.router_pays(usable, exact.on_gpu):
+    asked = request.engine, k, recall, learned.on_gpu
+    chooser = Chooser(searcher.planner, costs, router, calibration, *asked)
+    if not chooser.router_pays(usable):
         return Plan(exact)
     plan = checked_plan(searcher, chooser, queries, usable, exact, request.votes)
     if plan is None or not chooser.keeps_router(plan.params.logit):

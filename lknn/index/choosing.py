@@ -1,18 +1,28 @@
-"""A `Chooser` decides whether one job's queries go through the router or are searched exactly."""
+"""A `Chooser` decides how one job's queries are searched: exactly, or routed and by which code."""
 
 import functools
+import math
 from dataclasses import dataclass
+from statistics import NormalDist
 
 from lknn.index.planner import Costs, Planner
-from lknn.learned.calibration import Calibration, check_size
+from lknn.kernels.sign_scan import ShortScan
+from lknn.learned.calibration import CHECK_MARGIN, Calibration, check_size
 from lknn.learned.router import Router
+
+_SIGNS_SHARE = 0.5  # of the misses that a recall allows, which the signs make at the very worst
+_TRUTH_MARGIN = 1.5  # standard errors more, which leave the signs a hundredth of those misses
+# A check may be this share of a full one, but no smaller than twice the least that could vouch for
+# its recall, which is about CHECK_MARGIN ** 2 / (1 - recall) queries.
+_CHECK_SHARES = (1, 0.7, 0.5, 0.35, 0.25)
 
 
 @dataclass(frozen=True)
 class Chooser:
-    """It compares the estimated costs of learned and exact search, for a recall under 1.
+    """It compares the estimated costs of the ways to search, for a recall under 1.
 
     `engine` is the one that was asked for, `auto` or `learned`. The latter always gets the router.
+    A search `on_gpu` has no use for short codes.
     """
 
     planner: Planner
@@ -22,19 +32,63 @@ class Chooser:
     engine: str
     k: int
     recall: float
+    on_gpu: bool = False
 
     @functools.cached_property
+    def _cheapest(self) -> tuple[ShortScan | None, float]:
+        """Find the way to scan that reaches the recall with least work, and its threshold."""
+        ways: list[ShortScan | None] = [None]
+        if self.calibration.estimates is not None and not self.on_gpu:
+            margin = NormalDist().inv_cdf(1 - _SIGNS_SHARE * min(1 - self.recall, 0.1))
+            ways += [ShortScan(margin, guests) for guests in (False, True)]
+        plans = [(way, self.calibration.threshold(self.recall, self.k, way)) for way in ways]
+        return min(plans, key=lambda plan: self._cost(*plan))
+
+    @property
+    def short(self) -> ShortScan | None:
+        """Return the settings of the scan on short codes, or None if the exact one is quicker."""
+        return self._cheapest[0]
+
+    @property
     def stored_logit(self) -> float:
         """Return the threshold from the build's calibration, which the job's check starts from."""
-        return self.calibration.threshold(self.recall, self.k)
+        return self._cheapest[1]
 
-    def router_pays(self, queries: int, scan_on_gpu: bool) -> bool:
+    @functools.cached_property
+    def truth(self) -> tuple[ShortScan | None, float]:
+        """Say how the check scans every row for its true neighbours, and what that costs a query.
+
+        The signs' errors do not depend on the router or on where a query lies. So at a wide margin
+        they can stand in for the exact scan, whatever the queries are like.
+        """
+        planner, exact = self.planner, (None, self.costs.exact)
+        if self.short is None:
+            return exact
+        wide = ShortScan(self.short.margin + _TRUTH_MARGIN)
+        cost = planner.short_cost(self.costs, planner.rows, planner.cells, self.k, wide)
+        return (wide, cost) if cost < self.costs.exact else exact
+
+    def check_size(self, queries: int) -> int:
+        """Choose how many of a job's queries to check, so that the whole job costs least.
+
+        A smaller sample vouches for the recall just as surely, but only at a lower threshold.
+        """
+
+        def total(size: int) -> float:
+            logit = self.calibration.threshold(self.recall, self.k, self.short, size)
+            return size * self.truth[1] + queries * self.cost(min(logit, self.stored_logit))
+
+        full, least = check_size(self.recall), 1.9 * CHECK_MARGIN**2 / (1 - self.recall)
+        sizes = [round(share * full) for share in _CHECK_SHARES]
+        return min((size for size in sizes if size >= min(least, full)), key=total)
+
+    def router_pays(self, queries: int) -> bool:
         """Say whether routing this many queries at the stored threshold beats exact search."""
         if self.engine == "learned":
             return True
         # The check and the audit search their samples exactly.
         spared = (queries - 2 * check_size(self.recall)) * self.costs.exact
-        if spared <= 0 or (scan_on_gpu and self.planner.gpu_scans_outright()):
+        if spared <= 0 or (self.on_gpu and self.planner.gpu_scans_outright()):
             return False
         return queries * self.cost(self.stored_logit) < spared
 
@@ -44,4 +98,11 @@ class Chooser:
 
     def cost(self, logit: float) -> float:
         """Estimate the nanoseconds that a learned search takes for a query at this threshold."""
-        return self.planner.learned_cost(self.router, self.calibration, logit, self.k)
+        return self._cost(self.short, logit)
+
+    def _cost(self, short: ShortScan | None, logit: float) -> float:
+        planner = self.planner
+        if logit == -math.inf and short:  # No threshold makes up for what the signs miss.
+            return math.inf
+        work = self.calibration.work(logit) if logit > -math.inf else (planner.rows, planner.cells)
+        return planner.learned_cost(self.costs, self.router, work, self.k, short)

@@ -19,7 +19,7 @@ from lknn.learned.drift import STRATA
 from lknn.tasks import Task
 
 # Measuring a query costs about what routing it does, so a large job first measures only a sample.
-_MEASURED_QUERIES = 1 << 16
+_MEASURED_SHARE, _FEWEST_MEASURED, _MEASURED_QUERIES = 1 / 8, 2048, 1 << 16
 _MEASURED_IN_FILE = 256
 _EDGE_SAMPLE = 4096
 _DRIFTED_SHARE = 0.001  # of a slice's sample in the last stratum, past which all of it is measured
@@ -91,7 +91,8 @@ def group_queries(searcher: Searcher, queries: Queries) -> Grouping:
     whole = Grouping.whole(queries)
     if are_own_rows(queries):  # The router was calibrated on these, so they need no groups.
         return whole
-    share, edge_share = (min(size / len(queries), 1) for size in (_MEASURED_QUERIES, _EDGE_SAMPLE))
+    count = min(max(_MEASURED_SHARE * len(queries), _FEWEST_MEASURED), _MEASURED_QUERIES)
+    share, edge_share = (min(size / len(queries), 1) for size in (count, min(count, _EDGE_SAMPLE)))
     step = min(slice_size(searcher), max(-(-len(queries) // searcher.threads), _MEASURED_QUERIES))
     # All the queries of a small file are measured.
     shares = np.maximum(share, _MEASURED_IN_FILE / np.diff(whole.firsts))

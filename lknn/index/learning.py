@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lknn.errors import InputError
+from lknn.index.choosing import Chooser
 from lknn.index.probing import near_cells
 from lknn.index.queries import Queries, SearchParams
 from lknn.index.ranges import Range, count_rows, slice_ranges
@@ -68,7 +69,8 @@ def plan_network(
 ) -> Stopping | None:
     """Return None if a network would not repay its training, given the calibrated linear router."""
     planner = searcher.planner
-    routed = planner.learned_cost(router, known, known.threshold(recall, k), k)
+    chooser = Chooser(planner, survey.costs, router, known, "auto", k, recall)
+    routed = chooser.cost(chooser.stored_logit)
     pays = planner.network_pays(survey.costs, routed)
     return Stopping(k, recall, planner.step_price(routed)) if pays else None
 
@@ -88,23 +90,22 @@ def find_labels(
     if not (len(held_out) and len(training)):
         raise InputError("--train-queries has too few usable rows to both train and calibrate on.")
 
-    def task(queries: Queries, engine: str, k: int, probes: int | None) -> SearchTask[Range]:
-        params, values = searcher.place(SearchParams(engine, k)), k + (probes or 0) / 8
-        return SearchTask(queries, params, Task(_keep_labels), ("cells",), None, values)
-
-    exact, probes = survey.costs.engine, survey.label_probes
+    probes, exact = survey.label_probes, survey.costs.exact_search
+    many = SearchParams("scan", neighbors) if probes else exact(neighbors)
+    few = exact(calibration.calibration_neighbors(k, planner.rows))
+    # A real query beside a row has it for a neighbour, so in training a row keeps itself.
+    training, values = replace(training, own_rows=False), neighbors + (probes or 0) / 8
     tasks = [
-        # A real query beside a row has it for a neighbour, so in training a row keeps itself.
-        task(replace(training, own_rows=False), "scan" if probes else exact, neighbors, probes),
-        task(held_out, exact, calibration.calibration_neighbors(k, planner.rows), None),
+        SearchTask(training, searcher.place(many), Task(_keep_labels), ("cells",), None, values),
+        SearchTask(held_out, searcher.place(few), Task(_keep_labels), planner.label_columns),
     ]
     return Labels(*map(tuple, searcher.search_all(tasks)))
 
 
 def _keep_labels(block: SearchedBlock) -> Range:
-    cells = block.table("cells")
-    whole = cells[:, -1] >= 0  # A query's probes can hold too few rows.
-    return block.index.write({"points": block.points()[whole], "cells": cells[whole]})
+    known = {"points": block.points()} | {name: block.table(name) for name in block.task.columns}
+    whole = known["cells"][:, -1] >= 0  # A query's probes can hold too few rows.
+    return block.index.write({name: table[whole] for name, table in known.items()})
 
 
 def _starting_router(index: IndexView, labels: Labels) -> Router:
@@ -129,8 +130,8 @@ def calibrate(index: IndexView, router: Router, labelled: Sequence[Range]) -> Ca
     A network's must be held out. A linear router has so few weights that it is measured on the
     sample that it was fitted to.
     """
-    known = index.read(labelled, ("points", "cells"))
-    return calibration.calibrate(router, known["points"], known["cells"])
+    known = index.read(labelled, ("points", *calibration.LABEL_COLUMNS))
+    return calibration.calibrate(router, known["points"], known)
 
 
 def network_saving(

@@ -11,15 +11,23 @@ import numpy as np
 
 from lknn.errors import InputError
 from lknn.index.cells import TREE_COLUMNS
+from lknn.index.codes import LEADING, SIGNS
 from lknn.index.encoder import Encoder
 from lknn.index.probing import LABEL_RECALL, MOST_PROBES, probes_for
+from lknn.index.queries import SearchParams
+from lknn.kernels.blocks import padded
+from lknn.kernels.screen import AXES_STEP
+from lknn.kernels.sign_scan import ShortScan
 from lknn.kernels.tiles import DOT, EQUAL_WORDS, LARGEST, POWER, SHARED_BITS, SUM
-from lknn.learned.calibration import Calibration
+from lknn.kernels.topk import LEFT_TO_CPU
+from lknn.learned.calibration import LABEL_COLUMNS
 from lknn.learned.router import Router
 from lknn.learned.schedule import gated_share, training_queries, training_work
 from lknn.metrics import Metric
 
 TRIAL_QUERIES = 64
+TRIAL_SCAN = ShortScan(2.5)
+_ESTIMATES_GROWTH = 0.7, 0.75  # their power of k, and their logarithm's rise with the margin
 _CHEAP = 10_000  # a saving on this would take a million queries to repay a training
 _CHEAP_FOR_MANY, _MANY_ROWS = 2000, 100_000  # a large index can expect that many
 _TILE_COST = {
@@ -30,6 +38,7 @@ _TILE_COST = {
     SHARED_BITS: 0.03,
     EQUAL_WORDS: 0.025,
 }
+_SCREEN_COST, _SIGN_COST = 0.0042, 0.00105
 _MANY_QUERIES = 5000
 _MULTIPLICATION = 0.018
 _CACHED_VALUES = 2 << 20
@@ -48,6 +57,11 @@ class Costs:
 
     scan: float
     kdtree: float | None
+    screen_axes: int = 0  # with which the scan costs least
+    # A scan on short codes takes about so many estimates from bytes, and true distances, where k is
+    # 1 and the margin is the trial's. They are None if it was not tried.
+    estimates: float | None = None
+    true_distances: float | None = None
 
     @property
     def engine(self) -> str:
@@ -61,6 +75,11 @@ class Costs:
         # A few queries share no nodes of the tree, so each waits on memory.
         tree = (self.kdtree or math.inf) * (1 if queries >= _MANY_QUERIES else 2.5)
         return "kdtree" if tree < self.scan else "scan"
+
+    def exact_search(self, k: int | None, engine: str | None = None) -> SearchParams:
+        """Give the parameters of an exact search, by default under the quicker engine."""
+        engine = engine or self.engine
+        return SearchParams(engine, k, screen_axes=self.screen_axes * (engine == "scan"))
 
     @property
     def exact(self) -> float:
@@ -77,11 +96,20 @@ class Planner:
     projected_width: int
     rows: int
     cells: int
+    has_short_codes: bool = False
+    screen_axes: int = 0  # that are stored
 
     @classmethod
     def of(cls, encoder: Encoder, rows: int, cells: int) -> "Planner":
-        projection = encoder.projection
-        return cls(encoder.metric, projection.row_width, projection.width, rows, cells)
+        metric, projection = encoder.metric, encoder.projection
+        widths = projection.row_width, projection.width
+        screen_axes = projection.for_screen().width if LEADING.suits(metric, projection) else 0
+        return cls(metric, *widths, rows, cells, SIGNS.suits(metric, projection), screen_axes)
+
+    @property
+    def label_columns(self) -> tuple[str, ...]:
+        """Name what a search must fetch of its neighbours to calibrate a router."""
+        return LABEL_COLUMNS if self.has_short_codes else LABEL_COLUMNS[:1]
 
     @property
     def trial_engines(self) -> tuple[str, ...]:
@@ -89,18 +117,35 @@ class Planner:
         has_chance = self.width <= TREE_COLUMNS or self.cells == self.rows
         return ("scan", "kdtree") if self.metric.has_tree and has_chance else ("scan",)
 
-    def costs(self, work: dict[str, np.ndarray], k: int) -> Costs:
-        """Turn each trial engine's mean counts of work for a query into its cost."""
-        tree = None
-        if "kdtree" in work:
-            rows, nodes = work["kdtree"][:2]
-            # Unlike the scan, the tree waits on memory once the rows outgrow the cache.
-            waiting = 2.5 if self.rows * self.width > _CACHED_VALUES else 1.5
-            tree = float(
-                waiting * (nodes * (30 + 2 * self.width) + rows * self._comparison) + 40 * k
-            )
-        centroids = self.cells * self.projected_width * _MULTIPLICATION
-        return Costs(float(self._scan(*work["scan"][:3]) + centroids), tree)
+    def trials(self, k: int, only_exact: bool) -> list[SearchParams]:
+        """List the searches whose work the survey must count."""
+        axes = {padded(self.screen_axes * quarters // 4, AXES_STEP) for quarters in range(1, 5)}
+        trials = [SearchParams("scan", k, screen_axes=count) for count in sorted(axes)]
+        trials += [SearchParams("kdtree", k)] * ("kdtree" in self.trial_engines)
+        has_short = self.has_short_codes and not only_exact
+        return trials + [SearchParams("scan", k, short=TRIAL_SCAN)] * has_short
+
+    def costs(self, work: dict[SearchParams, np.ndarray], k: int) -> Costs:
+        """Turn each trial's mean counts of work for a query into its cost."""
+        tree, scans, short = None, {}, (None, None)
+        for params, counts in work.items():
+            rows, cells, true_distances, estimates, screened = counts[:LEFT_TO_CPU].tolist()
+            if params.short:
+                short = estimates / k ** _ESTIMATES_GROWTH[0], true_distances / k
+            elif params.engine == "kdtree":
+                # Unlike the scan, the tree waits on memory once the rows outgrow the cache.
+                waiting = 2.5 if self.rows * self.width > _CACHED_VALUES else 1.5
+                tree = waiting * (cells * (30 + 2 * self.width) + rows * self._comparison) + 40 * k
+            elif axes := params.screen_axes:
+                screening = screened * (0.02 + axes * _SCREEN_COST) + 2.5 * self.cells
+                screening += axes * self.width * _MULTIPLICATION
+                scans[axes] = self._scan(rows, cells, true_distances) + screening
+                scans[0] = self._scan(self.rows, self.cells, true_distances)
+            else:
+                centroids = self.cells * self.projected_width * _MULTIPLICATION
+                scans[0] = self._scan(rows, cells, true_distances) + centroids
+        axes = min(scans, key=scans.__getitem__)
+        return Costs(scans[axes], tree, axes, *short)
 
     def router_pays(self, costs: Costs, ranks: np.ndarray, recall: float, k: int) -> bool:
         """Predict whether a router, which beats centroids by a little, would beat exact search.
@@ -159,10 +204,36 @@ class Planner:
         exact = min(costs.exact, self.gpu_scan) if gpu and self.metric.runs_on_gpu else costs.exact
         return probes if self.cells < self.rows and exact > max(_CHEAP, 1.5 * wide) else None
 
-    def learned_cost(self, router: Router, calibration: Calibration, logit: float, k: int) -> float:
-        """Estimate the cost of routing a query and scanning its cells, at this threshold."""
-        rows, cells = calibration.work(logit) if logit > -math.inf else (self.rows, self.cells)
-        return self._scan(rows, cells, _candidates(k)) + router.multiplications * _MULTIPLICATION
+    def learned_cost(
+        self,
+        costs: Costs,
+        router: Router,
+        work: tuple[float, float],
+        k: int,
+        short: ShortScan | None,
+    ) -> float:
+        """Estimate the cost of routing a query, and of scanning so many rows and cells."""
+        scanning = (
+            self.short_cost(costs, *work, k, short) if short else self._scan(*work, _candidates(k))
+        )
+        return scanning + router.multiplications * _MULTIPLICATION
+
+    def short_cost(
+        self, costs: Costs, rows: float, cells: float, k: int, short: ShortScan
+    ) -> float:
+        """Estimate the cost of scanning some rows and cells on short codes, down to the answer."""
+        if costs.estimates is None or costs.true_distances is None:
+            return math.inf
+        power, rise = _ESTIMATES_GROWTH
+        estimates = costs.estimates * k**power * math.exp(rise * (short.margin - TRIAL_SCAN.margin))
+        true_distances, entries = k * costs.true_distances, rows * (1 + short.guests)
+        return (
+            self.width * 1.5
+            + entries * (0.15 + self.width * _SIGN_COST)
+            + cells * (10 + 0.06 * self.width)
+            + min(estimates, rows) * (18 + 0.04 * self.width)
+            + true_distances * (45 + self._comparison + k / 4)
+        )
 
     def _probing(self, probes: float, k: int) -> float:
         """Estimate the cost of scanning the cells of a query's nearest centroids."""

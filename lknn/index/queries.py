@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol, Self
 import numpy as np
 
 from lknn.index.ranges import ROW_IDS, Range, count_rows, slice_ranges
+from lknn.kernels.sign_scan import ShortScan
 
 if TYPE_CHECKING:
     from lknn.index.searcher import IndexView
@@ -22,6 +23,8 @@ class SearchParams:
     radius: float = math.inf
     logit: float = -math.inf  # the learned engine's threshold
     on_gpu: bool = False
+    screen_axes: int = 0  # on which a full scan first bounds each cell
+    short: ShortScan | None = None  # Without this, the scan of a cell is exact.
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class SearchTask(Generic[T]):
     queries: Queries
     params: SearchParams
     finish: "Task[SearchedBlock, T]"
-    columns: tuple[str, ...] = ()  # the payload columns to fetch for neighbours, or "cells"
+    columns: tuple[str, ...] = ()  # what to fetch for neighbours; see `Shard.search`
     thresholds: Thresholds | None = None
     values_per_query: float = 0  # the values that a query yields, if more than k
     first: int = 0  # the position of this block among all the queries
@@ -142,6 +142,10 @@ class Searcher(IndexView):
         return self.search_all([task])[0]
 
     def place(self, params: SearchParams) -> SearchParams:
-        """Move a search to the GPU, if there is one and it has a kernel for that search."""
+        """Move a search to the GPU, if there is one and it has a kernel for that search.
+
+        A GPU has no use for short codes.
+        """
         suits = self.encoder.metric.runs_on_gpu and ENGINES[params.engine].runs_on_gpu
-        return replace(params, on_gpu=suits and params.k is not None and self.searches_on_gpu)
+        on_gpu = suits and params.k is not None and self.searches_on_gpu
+        return replace(params, on_gpu=on_gpu, short=None if on_gpu else params.short)

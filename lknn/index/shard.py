@@ -9,13 +9,16 @@ import numpy as np
 
 from lknn.errors import InputError
 from lknn.index.cells import Cells
+from lknn.index.codes import SIGNS, Code
 from lknn.index.engines import ENGINES
 from lknn.index.engines.base import ShardSearch
 from lknn.index.queries import QueryBatch, SearchParams
 from lknn.kernels import topk
-from lknn.kernels.blocks import CodedRows, QuantizedBlocks, quantize_rows
 from lknn.kernels.columns import as_floats
 from lknn.kernels.distances import Rows
+from lknn.kernels.parts import Codes, Part
+from lknn.kernels.sign_codes import encode_queries
+from lknn.kernels.sign_scan import estimate_pairs
 from lknn.kernels.topk import LEFT_TO_CPU, NO_ROW, Neighbors
 from lknn.learned.linear import CellShapes
 from lknn.learned.router import Router
@@ -66,15 +69,10 @@ class Shard:
     def rows(self) -> Rows:
         return self.metric.rows(self.cells.values, self.cells.row_ids, self.cell_starts)
 
-    def quantize(self) -> QuantizedBlocks:
-        """Make the compact codes of the rows that the scan reads."""
-        projection = self.projection
-        return quantize_rows(self.rows, self.metric, projection.origin, projection.scale)
-
-    def coded_rows(self) -> Sequence[CodedRows]:
-        """Return all the rows with their codes, in one or more runs of consecutive cells."""
-        blocks = self.prepared(Shard.quantize)
-        return [CodedRows(self.rows, blocks)]
+    def parts(self, code: Code[Codes]) -> Sequence[Part[Codes]]:
+        """Return all the rows with one of their codes, in one or more runs of consecutive cells."""
+        codes = self.prepared(code.make)
+        return [Part(self.rows, codes)]
 
     def payload_at(self, names: Sequence[str], positions: np.ndarray) -> dict[str, np.ndarray]:
         """Fetch the values at some positions, for those of the named columns that the rows have."""
@@ -105,7 +103,8 @@ class Shard:
         """Find a batch's neighbours, and fetch those of the `columns` that the rows have.
 
         The distances are the kernel's, and not yet finished by the metric. A query with a row id is
-        left out of its own answer.
+        left out of its own answer. Some columns are computed: each neighbour's `cells`,
+        and from the short codes its `estimates` and `second_cells`, which come together.
         """
         k, logits = params.k, batch.logits
         if batch.row_ids is not None and k:
@@ -118,6 +117,13 @@ class Shard:
         fetched = self.payload_at(columns, found.positions)
         if "cells" in columns:
             fetched["cells"] = self.cell_of(found.positions).astype(np.int32)
+        if "estimates" in columns:
+            parts = self.parts(SIGNS)
+            values = self.metric.as_compared(batch.values, parts[0].rows)
+            queries = encode_queries(values, self.metric, parts[0].codes)
+            estimates, seconds = estimate_pairs(parts, queries, found.query_ids, found.positions)
+            fetched["estimates"] = estimates
+            fetched["second_cells"] = (self.span.start + seconds).astype(np.int32)
         return SearchResult(found, fetched, work)
 
     def _search_on_gpu(
@@ -149,23 +155,18 @@ class Shard:
     ) -> _Found:
         """Cut a batch into pieces that suit the engine, and share them among the threads."""
         engine, threads = ENGINES[params.engine], allowed_threads.get()
-        prepared = engine.prepare(self)  # Done here, this can use all the threads too.
-        query_bytes = 4 * batch.values.shape[1] + 36 * (params.k or 1) + 64
-        parts = -(-len(batch) // engine.queries_at_once(query_bytes, len(self.span)))
+        prepared = engine.prepare(self, params)  # Done here, this can use all the threads too.
+        parts = -(-len(batch) // engine.queries_at_once(self, params))
         parts = max(parts, min(-(-parts // threads) * threads, -(-len(batch) // 256)), 1)
         edges = np.arange(parts + 1) * len(batch) // parts
-        order = engine.visiting_order(self, batch) if parts > 1 else None
+        order = engine.visiting_order(self, batch, params) if parts > 1 else None
 
         def answer(part: int) -> _Found:
             own = slice(edges[part], edges[part + 1])
             piece = batch[own if order is None else order[own]]
             return _answer(ShardSearch(self, prepared, piece, params, router))
 
-        answers = map_in_threads(answer, range(parts))
-        if order is None:
-            return _joined(answers)
-        neighbors, work = zip(*answers, strict=True)
-        return topk.in_query_order(neighbors, order), np.sum(work, axis=0)
+        return _joined(map_in_threads(answer, range(parts)), order)
 
 
 def _answer(search: ShardSearch) -> _Found:
@@ -206,6 +207,8 @@ def _require_few_enough(neighbors: float, params: SearchParams) -> None:
         )
 
 
-def _joined(answers: Iterable[_Found]) -> _Found:
+def _joined(answers: Iterable[_Found], order: np.ndarray | None = None) -> _Found:
+    """Join the answers to consecutive pieces of a batch, whose queries may have been reordered."""
     neighbors, work = zip(*answers, strict=True)
-    return topk.concatenate(neighbors), np.sum(work, axis=0)
+    found = topk.concatenate(neighbors) if order is None else topk.in_query_order(neighbors, order)
+    return found, np.sum(work, axis=0)

@@ -6,7 +6,6 @@ import numpy as np
 
 from lknn.index.planner import TRIAL_QUERIES, Costs
 from lknn.index.probing import probe_ranks
-from lknn.index.queries import SearchParams
 from lknn.index.ranges import Range
 from lknn.index.sampling import disjoint_samples, draw
 from lknn.index.searcher import SearchedBlock, Searcher, SearchTask
@@ -35,7 +34,7 @@ def survey(
     """Count the exact engines' work on a sample of the rows, each left out of its own search.
 
     Unless `only_costs` is set, also search a larger sample to see what a router could save. That
-    one's `points` and neighbours' `cells` are kept, and their ranges returned, to calibrate on.
+    one's `points` and neighbours' labels are kept, and their ranges returned, to calibrate on.
     """
     # A larger sample lets later jobs ask for a higher recall, so a small index gets one.
     planner = searcher.planner
@@ -44,16 +43,18 @@ def survey(
     sizes = TRIAL_QUERIES, 0 if only_costs else size
     samples = [disjoint_samples(planner.rows, [size], seed, 1)[0] for size in sizes]
     trial, surveyed = draw(searcher, searcher.rows, samples)
-    engines = planner.trial_engines
-    tasks = [SearchTask(trial, SearchParams(name, k), Task(_count_work)) for name in engines]
+    trials = planner.trials(k, only_costs)
+    tasks = [SearchTask(trial, params, Task(_count_work)) for params in trials]
     work = [np.sum(blocks, axis=0) / len(trial) for blocks in searcher.search_all(tasks)]
-    costs = planner.costs(dict(zip(engines, work, strict=True)), k)
+    costs = planner.costs(dict(zip(trials, work, strict=True)), k)
     if only_costs or planner.rows == 1:
         return Survey(costs), ()
 
-    params = SearchParams(costs.engine, calibration_neighbors(k, planner.rows))
+    params = costs.exact_search(calibration_neighbors(k, planner.rows))
     stride = max(size // _SURVEY_QUERIES[0], 1)  # The fewest are enough to rank centroids on.
-    blocks = searcher.search(SearchTask(surveyed, params, Task(_look, stride), ("cells",)))
+    blocks = searcher.search(
+        SearchTask(surveyed, params, Task(_look, stride), planner.label_columns)
+    )
     kept, *measured = zip(*blocks, strict=True)
     nearest, ranks = map(np.concatenate, measured)
     ranks = ranks[:, : max(label_neighbors(k, planner.rows, planner.cells), 1)]
@@ -71,11 +72,11 @@ def _count_work(block: SearchedBlock) -> np.ndarray:
 
 def _look(block: SearchedBlock, stride: int) -> tuple[Range, np.ndarray, np.ndarray]:
     """Keep the labels, and measure each query's nearest distance and its neighbours' probes."""
-    points, cells = block.points(), block.table("cells")
+    points, known = block.points(), {name: block.table(name) for name in block.task.columns}
     centroids = block.index.cell_shapes().centroids
     ranked = (block.task.first + np.arange(len(points))) % stride == 0
-    ranks = probe_ranks(centroids, points[ranked], cells[ranked])
+    ranks = probe_ranks(centroids, points[ranked], known["cells"][ranked])
     # A row's exact copy says nothing of how far new rows will lie, so zeros are skipped.
     distances = block.table("distances")
     nearest = distances[np.arange(len(distances)), (distances > 0).argmax(axis=1)]
-    return block.index.write({"points": points, "cells": cells}), nearest, ranks.astype(np.float32)
+    return block.index.write({"points": points} | known), nearest, ranks.astype(np.float32)

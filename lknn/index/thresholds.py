@@ -1,7 +1,7 @@
 """Thresholds are found on samples of a job's queries, so that each file meets the recall."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,9 +10,12 @@ from lknn.index.grouping import Grouping, Picked, Sizes, count_groups, group_que
 from lknn.index.queries import Queries, RangeQueries, SearchParams, Thresholds
 from lknn.index.sampling import draw
 from lknn.index.searcher import SearchedBlock, Searcher, SearchTask
+from lknn.kernels.sign_scan import ShortScan
 from lknn.learned.calibration import (
     CHECK_MARGIN,
     GROUP_MARGIN,
+    LABEL_COLUMNS,
+    Reach,
     check_size,
     checked_threshold,
     file_threshold,
@@ -73,21 +76,27 @@ def checked_plan(
     neighbours differ in class must meet the recall too.
     """
     size, stored = check_size(chooser.recall), chooser.stored_logit
+    # The queries whose neighbours disagree may be few, so a vote always gets the full sample.
+    main_size = size if votes else chooser.check_size(usable)
     # With too few for two samples, every query is checked and audited, with no sampling error.
     whole_job = usable <= size + AUDIT_QUERIES
     grouping = Grouping.whole(queries) if whole_job else group_queries(searcher, queries)
     counts = count_groups(searcher, grouping)
-    spare = max(2 * size, _GROUPS_SHARE * usable * chooser.cost(stored) / chooser.costs.exact)
-    sizes = counts if whole_job else _sample_sizes(counts, grouping, size, spare)
+    short, (truth, truth_cost) = chooser.short, chooser.truth
+    spare = max(2 * size, _GROUPS_SHARE * usable * chooser.cost(stored) / truth_cost)
+    sizes = counts if whole_job else _sample_sizes(counts, grouping, main_size, size, spare)
     audit_sizes = np.full(grouping.count // STRATA, _AUDITED_IN_POOL)
     audit_sizes[0] = usable if whole_job else AUDIT_QUERIES
     checked, audited, for_job = pick(searcher, grouping, counts, sizes, audit_sizes)
-    if not chooser.router_pays(usable - max(len(checked.positions) - size, 0), exact.on_gpu):
+    if not chooser.router_pays(usable - max(len(checked.positions) - size, 0)):
         return None
     to_check, to_audit = draw(searcher, queries, [checked.positions, audited.positions])
 
-    columns = ("cells", "targets") if votes else ("cells",)
-    blocks = searcher.search(SearchTask(to_check, exact, Task(_needed), columns))
+    columns = (LABEL_COLUMNS if short else ("cells",)) + (("targets",) if votes else ())
+    # The signs' misses are judged against the next row after the neighbours, if there is one.
+    k = chooser.k + bool(short and chooser.k + 1 < searcher.planner.rows)
+    params = replace(exact, k=k) if truth is None else SearchParams("scan", k, short=truth)
+    blocks = searcher.search(SearchTask(to_check, params, Task(_needed, chooser.k, short), columns))
     needed, contested = map(np.concatenate, zip(*blocks, strict=True))
     by_group, largest = np.full(grouping.count, stored), counts.groups.argmax()
     for group in np.flatnonzero(counts.groups):
@@ -103,23 +112,25 @@ def checked_plan(
     widened = usual < stored or bool((logits[grouping.pools > 0] < stored).any())
     own = Thresholds.one_each(logits[audited.files, audited.groups % STRATA])
     return Plan(
-        searcher.place(SearchParams("learned", exact.k, logit=usual)),
+        searcher.place(SearchParams("learned", exact.k, logit=usual, short=short)),
         Thresholds(grouping.firsts[:-1], logits, grouping.strata),
         AuditSample(to_audit, audited.files, for_job, counts.files, own),
         widened,
     )
 
 
-def _sample_sizes(counts: Sizes, grouping: Grouping, size: int, spare: float) -> Sizes:
+def _sample_sizes(
+    counts: Sizes, grouping: Grouping, main_size: int, size: int, spare: float
+) -> Sizes:
     """Decide how many queries to check in each group and in each file.
 
-    The largest group gets a sample of the full `size`, and the others share what is `spare`. A file
-    whose queries all lie in one place can miss where its pool does not, so each file that is unlike
-    the job has a few of its queries checked.
+    The largest group gets a sample of `main_size`. The others share what is `spare`, and each get
+    from a quarter of a full check's `size` to all of it. A file whose queries all lie in one place
+    can miss where its pool does not, so each file that is unlike the job has a few checked.
     """
     groups, unlike = counts.groups, grouping.pools > 0
     each = int(np.clip(spare / max((groups > size // 4).sum() - 1, 1), size // 4, size))
-    wanted = np.where(np.arange(len(groups)) == groups.argmax(), size, each)
+    wanted = np.where(np.arange(len(groups)) == groups.argmax(), main_size, each)
     few = int(np.clip(spare / max(unlike.sum(), 1), *_CHECKED_IN_FILE))
     return Sizes(np.minimum(groups, wanted), np.minimum(counts.files, few * unlike))
 
@@ -144,11 +155,13 @@ def _widen_short_files(
         logits[file] = np.minimum(logits[file], lowered)
 
 
-def _needed(block: SearchedBlock) -> tuple[np.ndarray, np.ndarray]:
+def _needed(block: SearchedBlock, k: int, short: ShortScan | None) -> tuple[np.ndarray, np.ndarray]:
     """Return the thresholds that find each query's neighbours, and if they differ in class."""
     assert block.index.router is not None
-    cells = block.table("cells")
-    classes = block.table("targets") if "targets" in block.task.columns else cells[:, :1]
-    # Ranks are counted from the farthest, which are the hardest to find.
-    some = cells[:, :: -math.ceil(cells.shape[1] / _RANKS_CHECKED)]
-    return block.index.router.needed(block.points(), some), (classes != classes[:, :1]).any(axis=1)
+    # Ranks are counted from the farthest, which are the hardest to find. Any further row is last.
+    ranks = np.arange(k - 1, -1, -math.ceil(k / _RANKS_CHECKED))
+    known = {name: block.table(name) for name in block.task.columns}
+    classes = known.pop("targets", known["cells"][:, :1])[:, :k]
+    known = {name: table[:, np.r_[ranks, k : table.shape[1]]] for name, table in known.items()}
+    needed = Reach.of(block.index.router, block.points(), known).under(short, len(ranks))
+    return needed, (classes != classes[:, :1]).any(axis=1)

@@ -7,7 +7,6 @@ The blocks' layout depends on the CPU, so a machine of another kind makes stored
 
 import math
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -41,7 +40,7 @@ _TYPICAL_EXPONENT, CLAMP = 10, 2.0**50
 _FARTHEST_FOR_PRODUCTS = 100
 _STRAY = 4096  # a row so many times farther out than a typical one has no say in its cell's centre
 _NEAR_ORIGIN = 0.7  # of the mean length of a cell's rows
-_VALUES_AT_ONCE = 1 << 22
+VALUES_AT_ONCE = 1 << 22
 _CROWDED_ROWS = 8192  # only a pile of copies, which no centroid can part, makes a cell so large
 
 
@@ -64,23 +63,6 @@ class QuantizedBlocks(NamedTuple):
     scale: float
     clamp: float
     margin: float  # the share of a float32 sum that rounding can change
-
-
-class CodedRows(NamedTuple):
-    """These are the rows and the blocks of consecutive cells of a shard, from `first_cell` on.
-
-    Rows that are mapped from a file are checked only when they have been used: `check` takes the
-    cells whose blocks were read and those whose rows were, and raises an error at any damage.
-    """
-
-    rows: Rows
-    blocks: QuantizedBlocks
-    first_cell: int = 0
-    check: Callable[[np.ndarray, np.ndarray], None] = lambda scanned, reranked: None
-
-    @property
-    def cells(self) -> int:
-        return len(self.rows.cell_starts) - 1
 
 
 def quantize_rows(
@@ -134,7 +116,7 @@ def quantize_rows(
         given = vectors, factors, stray, cell_starts, metric.tile_kind, metric.p
         _quantize(*given, cells.start, cells.stop, blocks, scratch, packed)
 
-    map_in_threads(quantize, chunks(len(sizes), _VALUES_AT_ONCE * len(sizes) // rows.size))
+    map_in_threads(quantize, chunks(len(sizes), VALUES_AT_ONCE * len(sizes) // rows.size))
     if by_product:  # A row's squared length has no part in it, and empty lanes are never near.
         terms[:, SIZE] = np.where(terms[:, STEP] > 0, 0, np.inf)
     return blocks
@@ -272,7 +254,7 @@ def _quantize(
                         mean[column] += residual[column]
             if usual:
                 break
-        away = math.sqrt(products(scratch, 1, scratch, 1)[0])
+        away = math.sqrt(products(scratch, 1, scratch, 1, 1, 1)[0])
         out.uncentred[cell] = tile_kind == DOT and away < _NEAR_ORIGIN * lengths
         for column in range(0 if out.uncentred[cell] else width):
             out.centres[cell, column] = mean[column] / usual

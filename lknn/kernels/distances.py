@@ -40,26 +40,32 @@ class Rows(NamedTuple):
 
 
 @inlined
-def distance(rows: Rows, row: int, queries: np.ndarray, query: int) -> float:
-    """Compute the float64 distance by which every engine ranks a row for a query."""
+def distance(
+    rows: Rows, row: int, queries: np.ndarray, query: int, later_row: int, later_query: int
+) -> float:
+    """Compute the float64 distance by which every engine ranks a row for a query.
+
+    Meanwhile a later pair is fetched from memory.
+    """
     values, p = rows.values, rows.p
+    pair = values, row, queries, query, later_row, later_query
     if rows.code == EUCLIDEAN:
-        return math.sqrt(squared_gap(values, row, queries, query))
+        return math.sqrt(squared_gap(*pair))
     if rows.code == MANHATTAN:
-        return summed_gap(values, row, queries, query)
+        return summed_gap(*pair)
     if rows.code == COSINE:
-        xy, xx, yy = products(values, row, queries, query)
+        xy, xx, yy = products(*pair)
         if xx == 0 or yy == 0:
             return 1.0
         # In this order nothing overflows, and equal vectors give exactly 0.
         return min(max(1 - xy / xx * (math.sqrt(xx) / math.sqrt(yy)), 0.0), 2.0)
     if rows.code == INNER_PRODUCT:
-        return 0.0 - products(values, row, queries, query)[0]
+        return 0.0 - products(*pair)[0]
     if rows.code == TANIMOTO:
-        gap, xy = gap_and_product(values, row, queries, query)
+        gap, xy = gap_and_product(*pair)
         return gap / (gap + xy) if gap > 0 else 0.0
     if rows.code == HAMMING:
-        return unequal_count(values, row, queries, query)
+        return unequal_count(*pair)
     width = values.shape[1]
     if rows.tile_kind == SHARED_BITS:
         differing = either = 0
@@ -69,7 +75,7 @@ def distance(rows: Rows, row: int, queries: np.ndarray, query: int) -> float:
             differing += popcount((x ^ y) | foreign)
             either += popcount(x | y)
         return differing / max(either, 1) if rows.code == JACCARD else float(differing)
-    largest = largest_gap(values, row, queries, query)
+    largest = largest_gap(*pair)
     if rows.code == CHEBYSHEV or largest == 0:
         return largest
     # Dividing by a power of two is exact, so ties stay ties; only a huge p needs the gap itself.
@@ -116,7 +122,7 @@ def count_bound(code: int, cutoff: float, size: float) -> tuple[float, float, fl
 def measure_lengths(rows: np.ndarray, lengths: np.ndarray) -> None:
     """Write each row's Euclidean length to `lengths`."""
     for row in range(len(rows)):
-        lengths[row] = math.sqrt(products(rows, row, rows, row)[0])
+        lengths[row] = math.sqrt(products(rows, row, rows, row, row, row)[0])
 
 
 @kernel
@@ -125,4 +131,4 @@ def measure_products(
 ) -> None:
     """Write to `out` the product of each of `rows[which]` with the one row of `other`."""
     for at in range(len(which)):
-        out[at] = products(rows, which[at], other, 0)[0]
+        out[at] = products(rows, which[at], other, 0, which[at], 0)[0]

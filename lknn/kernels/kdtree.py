@@ -199,7 +199,7 @@ def _search(
             # Without this, a tie with a million copies of one row would visit them all.
             if tree.copies[node] > best.row_ids[query, 0]:
                 first = tree.nodes[node, START]
-                true = distance(rows, first, queries, query)
+                true = distance(rows, first, queries, query, first, query)
                 if true >= best.distances[query, 0]:
                     continue
             while tree.nodes[node, CHILD]:
@@ -215,12 +215,12 @@ def _search(
             compared += int(np.int64(stop - start))
             for position in range(start, stop):
                 if rows.code == EUCLIDEAN:
-                    squared = squared_gap(rows.values, position, queries, query)
+                    squared = squared_gap(rows.values, position, queries, query, position, query)
                     if squared > limit * limit:
                         continue
                     true = math.sqrt(squared)
                 else:
-                    true = distance(rows, position, queries, query)
+                    true = distance(rows, position, queries, query, position, query)
                 if push(best, query, true, rows.row_ids[position], np.int64(position)):
                     limit = best.distances[query, 0] * _SAFETY + 1e-150
     work[ROWS_COMPARED] += compared

@@ -125,7 +125,7 @@ def _measure_squares(
     points: np.ndarray, centroids: np.ndarray, cell_of: np.ndarray, squares: np.ndarray
 ) -> None:
     for row in range(len(points)):
-        squares[row] = squared_gap(points, row, centroids, cell_of[row])
+        squares[row] = squared_gap(points, row, centroids, cell_of[row], row, 0)
 
 
 @kernel

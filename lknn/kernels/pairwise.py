@@ -1,7 +1,9 @@
 """This module has the sums over one row and one query from which the distances are made.
 
-Kernels call each as `f(rows, row, queries, query)`. Each is float64, unfused and in a fixed order,
-so it has the same bits on every machine.
+Each is float64, unfused and in a fixed order, so it has the same bits on every machine. Kernels
+call each as `f(rows, row, queries, query, later_row, later_query)`. The last two are fetched from
+memory a line at a time as the sum goes on, which hides the wait for wide rows far better than
+asking for them all at once.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +24,15 @@ def _reduction(
     x is the row's value and y the query's. The function returns a float, or a tuple of several.
     """
 
-    def emit(code: Code, rows: Array, row: Value, queries: Array, query: Value) -> Any:
+    def emit(
+        code: Code,
+        rows: Array,
+        row: Value,
+        queries: Array,
+        query: Value,
+        later_row: Value,
+        later_query: Value,
+    ) -> Any:
         def accumulate(sums: list[Variable], column: Value, lanes: int) -> None:
             x = rows.load((row, column), lanes).to(F64)
             y = queries.load((query, column), lanes).to(F64)
@@ -37,6 +47,8 @@ def _reduction(
             # With two sets of sums, an addition need not wait for the one before it.
             even, odd = ([Variable(zero.splat(_WIDTH)) for _ in totals] for _ in range(2))
             with code.loop(0, paired, 2 * _WIDTH) as column:
+                rows.prefetch((later_row, column), 2 * _WIDTH)
+                queries.prefetch((later_query, column), 2 * _WIDTH)
                 accumulate(even, column, _WIDTH)
                 accumulate(odd, column + _WIDTH, _WIDTH)
             with code.builder.if_then(whole.compare(">", paired).raw):
@@ -58,10 +70,18 @@ _float_squared_gap = _reduction(lambda x, y: [_square(x - y)])
 
 
 @vectorized(F64)
-def squared_gap(code: Code, rows: Array, row: Value, queries: Array, query: Value) -> Value:
+def squared_gap(
+    code: Code,
+    rows: Array,
+    row: Value,
+    queries: Array,
+    query: Value,
+    later_row: Value,
+    later_query: Value,
+) -> Value:
     """Sum the squared differences. Those of bytes are summed as integers, with the same result."""
     if (rows.element, queries.element) != (I8, I8):
-        return _float_squared_gap.function(code, rows, row, queries, query)
+        return _float_squared_gap.function(code, rows, row, queries, query, later_row, later_query)
 
     def squares(column: Value, lanes: int) -> Value:
         x, y = (
@@ -71,6 +91,8 @@ def squared_gap(code: Code, rows: Array, row: Value, queries: Array, query: Valu
 
     whole, sums = rows.shape[1] & -_BYTES, Variable(code.constant(0, I32, _BYTES // 2))
     with code.loop(0, whole, _BYTES) as column:
+        rows.prefetch((later_row, column), _BYTES)
+        queries.prefetch((later_query, column), _BYTES)
         terms = squares(column, _BYTES)  # LLVM makes one instruction of multiplying and pairing.
         sums.value = sums.value + (
             terms.pick(range(0, _BYTES, 2)) + terms.pick(range(1, _BYTES, 2))

@@ -26,6 +26,7 @@ class PreparedQueries(NamedTuple):
     sizes: np.ndarray  # see `Metric.sizes`
     lengths: np.ndarray  # of the points
     longest: float
+    scale: float  # by which the vectors were multiplied to make the points
     words: np.ndarray  # each point as bytes, quantized round the origin
     rounding: np.ndarray  # (queries, 3): what `quantize_query` returned for those
 
@@ -45,13 +46,13 @@ def prepare_queries(
         metric.sizes(values, width),
         np.zeros(count, np.float32),
         0.0,
+        1.0 if metric.code == INNER_PRODUCT else blocks.scale,  # Only its direction counts.
         aligned_zeros((count, columns // 4), np.int32),
         np.empty((count, 3), np.float32),
     )
     if not counted:
-        scale = 1.0 if metric.code == INNER_PRODUCT else blocks.scale  # Only its direction counts.
         zeros = np.zeros((1, columns), np.float32)
-        _prepare(*metric.vectors(values, width), blocks.origin, scale, zeros, queries)
+        _prepare(*metric.vectors(values, width), blocks.origin, zeros, queries)
     return queries._replace(longest=float(queries.lengths.max(initial=0)))
 
 
@@ -60,12 +61,11 @@ def _prepare(
     vectors: np.ndarray,
     factors: np.ndarray,
     origin: np.ndarray,
-    scale: float,
     zeros: np.ndarray,
     out: PreparedQueries,
 ) -> None:
     for query in range(len(vectors)):
-        shift_row(vectors, factors, query, origin, scale, CLAMP, out.points, query)
+        shift_row(vectors, factors, query, origin, out.scale, CLAMP, out.points, query)
         largest, summed = largest_and_summed(out.points, query, zeros, 0)
         out.moved[query] = summed * 2.0**-22 + UNDERFLOW
         out.lengths[query] = math.sqrt(largest_and_squared(out.points, query, zeros, 0)[1])

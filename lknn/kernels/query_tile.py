@@ -267,5 +267,5 @@ def _centre_product(
     """Give the product of the unit query and a cell's centre, raised to cover any rounding."""
     if blocks.uncentred[cell]:
         return 0.0
-    product, _, centre_squared = products(queries.values, query, blocks.centres, cell)
+    product, _, centre_squared = products(queries.values, query, blocks.centres, cell, query, cell)
     return product / max(queries.sizes[query], _SHORTEST) + 1e-10 * math.sqrt(centre_squared)

@@ -10,7 +10,7 @@ import numpy as np
 
 from lknn.kernels.blocks import padded
 from lknn.kernels.dense import tile_rows
-from lknn.kernels.jit import aligned_zeros, kernel, plain
+from lknn.kernels.jit import aligned_zeros, inlined, kernel, plain
 from lknn.kernels.simd import DEPTH, F32, I32, LANES, Array, Code, Value, Variable, vectorized
 from lknn.kernels.tiles import word_sums
 from lknn.threads import chunks, map_in_threads
@@ -89,7 +89,7 @@ class Chosen(NamedTuple):
     normalisers: np.ndarray  # the log-sum-exp of its scores
 
 
-class _Lanes(NamedTuple):
+class Lanes(NamedTuple):
     """This holds LANES points, one to a lane, and their scores."""
 
     values: np.ndarray  # (width, LANES)
@@ -99,6 +99,24 @@ class _Lanes(NamedTuple):
     tops: np.ndarray
 
 
+def make_lanes(head: Head) -> Lanes:
+    cells, words = head.words.shape
+    return Lanes(
+        aligned_zeros((4 * words + head.floats.shape[1], LANES), np.float32),
+        aligned_zeros((words + 1, LANES), np.int32),
+        np.empty(LANES, np.float32),
+        aligned_zeros((cells, LANES), np.float32),
+        np.empty(LANES, np.float32),
+    )
+
+
+def centroid_head(centroids: np.ndarray, rounded_columns: int) -> Head:
+    """Make a head that scores the nearest centroid highest."""
+    centroids = rounded(plain(centroids, np.float32), rounded_columns, WEIGHT_LEVELS)
+    biases = -0.5 * np.einsum("ij,ij->i", centroids, centroids)
+    return Head.of(centroids, rounded_columns, biases, biases, np.zeros(len(centroids)))
+
+
 def choose(
     points: np.ndarray, which: np.ndarray, head: Head, thresholds: np.ndarray | float | None
 ) -> Chosen:
@@ -106,7 +124,7 @@ def choose(
 
     With no thresholds, only `best` is filled in.
     """
-    spaces, (cells, words) = padded(len(which), LANES), head.words.shape
+    spaces, cells = padded(len(which), LANES), len(head.words)
     limits = np.full(0 if thresholds is None else spaces, np.nan, np.float32)
     if thresholds is not None:
         limits[: len(which)] = thresholds  # the spare lanes keep NaN, and choose nothing
@@ -114,14 +132,7 @@ def choose(
         np.zeros((cells, len(limits) // LANES), np.uint32),
         *(np.empty(spaces, kind) for kind in (np.int32, np.int32, np.float32)),
     )
-    lanes = _Lanes(
-        aligned_zeros((points.shape[1], LANES), np.float32),
-        aligned_zeros((words + 1, LANES), np.int32),
-        np.empty(LANES, np.float32),
-        aligned_zeros((cells, LANES), np.float32),
-        np.empty(LANES, np.float32),
-    )
-    _choose(plain(points, np.float32), plain(which, np.int64), head, limits, out, lanes)
+    _choose(plain(points, np.float32), plain(which, np.int64), head, limits, out, make_lanes(head))
     return Chosen(out.visits, *(part[: len(which)] for part in out[1:]))
 
 
@@ -135,10 +146,7 @@ def nearest_centroid(
 
     Distances are Euclidean, in float32, after both sides' first `rounded_columns` are rounded.
     """
-    points, centroids = plain(points, np.float32), plain(centroids, np.float32)
-    centroids = rounded(centroids, rounded_columns, WEIGHT_LEVELS)
-    biases = -0.5 * np.einsum("ij,ij->i", centroids, centroids)
-    head = Head.of(centroids, rounded_columns, biases, biases, np.zeros(len(centroids)))
+    points, head = plain(points, np.float32), centroid_head(centroids, rounded_columns)
     wanted = np.arange(len(points)) if which is None else which
     parts = chunks(len(wanted), padded(_PRODUCTS_AT_ONCE // centroids.size + 1, LANES))
     found = map_in_threads(lambda some: choose(points, wanted[some], head, None).best, parts)
@@ -152,23 +160,10 @@ def _choose(
     head: Head,
     limits: np.ndarray,
     out: Chosen,
-    lanes: _Lanes,
+    lanes: Lanes,
 ) -> None:
     for word in range(len(out.best) // LANES):
-        for lane in range(LANES):  # Spare lanes repeat the last point.
-            point = np.uint64(which[min(word * LANES + lane, len(which) - 1)])
-            for column in range(points.shape[1]):
-                lanes.values[column, lane] = points[point, column]
-        _round_lanes(lanes.values, lanes.words, lanes.steps)
-        _score(
-            head.words,
-            head.steps,
-            head.floats,
-            lanes.words,
-            lanes.steps,
-            lanes.values,
-            lanes.scores,
-        )
+        score_lanes(points, which, word, head, lanes)
         _find_best(lanes.scores, head.biases, word, out.best, lanes.tops)
         if len(limits) == 0:
             continue
@@ -180,6 +175,18 @@ def _choose(
         _mark_chosen(
             lanes.scores, head.ranking_biases, head.sizes, word, limits, out.visits, out.covered
         )
+
+
+@inlined
+def score_lanes(points: np.ndarray, which: np.ndarray, word: int, head: Head, lanes: Lanes) -> None:
+    """Score the `word`-th run of LANES points in `points[which]`, without the biases."""
+    for lane in range(LANES):  # Spare lanes repeat the last point.
+        point = np.uint64(which[min(word * LANES + lane, len(which) - 1)])
+        for column in range(points.shape[1]):
+            lanes.values[column, lane] = points[point, column]
+    _round_lanes(lanes.values, lanes.words, lanes.steps)
+    own = lanes.words, lanes.steps, lanes.values, lanes.scores
+    _score(head.words, head.steps, head.floats, *own)
 
 
 @vectorized()

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lknn.kernels.blocks import CodedRows, QuantizedBlocks
-from lknn.kernels.distances import Rows, distance
+from lknn.kernels.blocks import QuantizedBlocks
+from lknn.kernels.distances import Rows
 from lknn.kernels.jit import inlined, kernel
+from lknn.kernels.parts import Part, Reads, Route, routes_by_part
 from lknn.kernels.query_codes import PreparedQueries
 from lknn.kernels.query_tile import (
     WAITING,
@@ -24,6 +25,7 @@ from lknn.kernels.query_tile import (
     set_bound,
     uses_own_bytes,
 )
+from lknn.kernels.rerank import Candidates, add_candidate, make_candidates, rerank
 from lknn.kernels.simd import DEPTH, LANES, lowest_bit, prefetch, prefetch_row
 from lknn.kernels.tiles import (
     DOT,
@@ -41,65 +43,39 @@ from lknn.kernels.tiles import (
     shortlist_tile,
     sum_tile,
 )
-from lknn.kernels.topk import CELLS_TRIED, ROWS_COMPARED, TRUE_DISTANCES, TopK, push
+from lknn.kernels.topk import CELLS_TRIED, ROWS_COMPARED, TopK
 
 _STRIDE = 32  # blocks between looks at the candidates
 _BATCH = 64  # candidates re-ranked together, so that their cache misses overlap
 
 
-class Route(NamedTuple):
-    """A route says which queries visit which cells.
-
-    Bit b of `visits[c, w]` sends query `queries[w * LANES + b]` to cell `first_cell + c`.
-    """
-
-    first_cell: int
-    queries: np.ndarray
-    visits: np.ndarray
-
-
-class _Candidates(NamedTuple):
-    """These are the (query, row) pairs that wait to be re-ranked, and the scan's scratch space."""
-
-    held: np.ndarray  # (1,): how many pairs wait
-    queries: np.ndarray
-    positions: np.ndarray
-    distances: np.ndarray
+class _Scratch(NamedTuple):
     hits: np.ndarray  # see tiles.py
     shortlist: np.ndarray  # the scores from which `_shortlist` picks
     picked: np.ndarray  # (blocks of a cell, DEPTH): masks of the rows that it has picked
+    candidates: Candidates
+    reads: Reads
 
 
 def scan(
-    parts: Sequence[CodedRows],
+    parts: Sequence[Part[QuantizedBlocks]],
     queries: PreparedQueries,
     routes: Iterable[Route],
     best: TopK,
     work: np.ndarray,
 ) -> None:
-    """Push to `best` every row of the routes' cells that can be among a query's nearest.
-
-    A route may cover cells that no part has, which are skipped.
-    """
-    room = _BATCH + DEPTH * max(_STRIDE * LANES, 2 * best.k)
-    candidates = _Candidates(
-        np.zeros(1, np.int64),
-        np.empty(room, np.uint32),
-        np.empty(room, np.uint32),
-        np.empty(room),
+    """Push to `best` every row of the routes' cells that can be among a query's nearest."""
+    room = (
         np.empty((_STRIDE, DEPTH + 1), np.uint32),
         np.empty((DEPTH, LANES), np.float32),
-        np.zeros((max(np.diff(part.blocks.starts).max() for part in parts), DEPTH), np.uint32),
+        np.zeros((max(np.diff(part.codes.starts).max() for part in parts), DEPTH), np.uint32),
+        make_candidates(_BATCH + DEPTH * max(_STRIDE * LANES, 2 * best.k)),
     )
-    tile, read = make_query_tile(queries), [np.zeros((2, part.cells), bool) for part in parts]
-    for first_cell, which, visits in routes:
-        for part, cells_read in zip(parts, read, strict=True):
-            offset = first_cell - part.first_cell
-            if len(own := visits[max(-offset, 0) : max(part.cells - offset, 0)]):
-                route = Route(max(offset, 0), which, own)
-                _scan(*part[:2], queries, route, best, tile, candidates, work, cells_read)
-    for part, cells_read in zip(parts, read, strict=True):
-        part.check(*map(np.flatnonzero, cells_read))
+    tile = make_query_tile(queries)
+    for at, route in routes_by_part(parts, routes):
+        with parts[at].reading() as reads:
+            scratch = _Scratch(*room, reads)
+            _scan(parts[at].rows, parts[at].codes, queries, route, best, tile, scratch, work)
 
 
 @kernel
@@ -110,20 +86,18 @@ def _scan(
     route: Route,
     best: TopK,
     tile: QueryTile,
-    candidates: _Candidates,
+    scratch: _Scratch,
     work: np.ndarray,
-    cells_read: np.ndarray,
 ) -> None:
     """Gather each cell's visitors, drop the distant ones, and sweep the rest DEPTH at a time.
 
-    A cell too small to have blocks is re-ranked whole. The two lines of `cells_read` mark the cells
-    whose blocks, and whose rows, have been read.
+    A cell too small to have blocks is re-ranked whole.
     """
     cells, words = route.visits.shape
     for offset in range(cells):
         cell, word, filled = route.first_cell + offset, 0, 0
         start, stop = rows.cell_starts[cell], rows.cell_starts[cell + 1]
-        reranked, own_bytes = work[TRUE_DISTANCES], uses_own_bytes(rows, blocks, cell)
+        own_bytes = uses_own_bytes(rows, blocks, cell)
         while word < words:
             waiting = 0
             while word < words and waiting < WAITING:
@@ -144,12 +118,12 @@ def _scan(
             if has_blocks:
                 waiting = drop_distant(rows, blocks, queries, cell, waiting, best, tile)
             work[ROWS_COMPARED] += waiting * (stop - start)
-            cells_read[0, cell] |= waiting > 0
+            scratch.reads.cells[cell] |= waiting > 0
             if not has_blocks:
                 for position in range(start, stop):
                     for turn in range(waiting):
-                        _add(rows, candidates, tile.waiting[turn], position)
-                _rerank(rows, queries, best, candidates, work)
+                        add_candidate(rows, scratch.candidates, tile.waiting[turn], position)
+                rerank(rows, queries.values, best, scratch.candidates, scratch.reads, work)
                 continue
             turn = 0
             while True:
@@ -158,10 +132,9 @@ def _scan(
                     turn, filled = turn + 1, filled + 1
                 if filled < DEPTH and (word < words or filled == 0):
                     break
-                _sweep(rows, blocks, queries, cell, filled, best, tile, candidates, work)
+                _sweep(rows, blocks, queries, cell, filled, best, tile, scratch, work)
                 filled = 0
-        _rerank(rows, queries, best, candidates, work)
-        cells_read[1, cell] |= work[TRUE_DISTANCES] > reranked
+        rerank(rows, queries.values, best, scratch.candidates, scratch.reads, work)
 
 
 @inlined
@@ -173,7 +146,7 @@ def _sweep(
     filled: int,
     best: TopK,
     tile: QueryTile,
-    candidates: _Candidates,
+    scratch: _Scratch,
     work: np.ndarray,
 ) -> None:
     """Run the tile over the cell for the loaded queries, and add its hits to the candidates.
@@ -185,41 +158,43 @@ def _sweep(
     for slot in range(filled):
         if best.distances[tile.queries[slot], 0] == np.inf:
             stride = 1  # nothing can be ruled out yet: get a cut-off after a few rows
-    shortlisted = stride == 1 and _shortlist(rows, blocks, cell, filled, best, tile, candidates)
+    shortlisted = stride == 1 and _shortlist(rows, blocks, cell, filled, best, tile, scratch)
     first, last = blocks.starts[cell], blocks.starts[cell + 1]
     block = begin = first_block_needed(blocks, cell, filled, tile)
     work[ROWS_COMPARED] -= filled * (begin - first) * LANES
     stale = shortlisted
     while block < last:
         if stale:
-            _rerank(rows, queries, best, candidates, work)
+            rerank(rows, queries.values, best, scratch.candidates, scratch.reads, work)
         for slot in range(filled if stale or block == begin else 0):
             set_bound(rows, blocks, queries, cell, slot, best, tile)
         stride = _STRIDE if shortlisted else stride
         stop = min(block + stride, last)
-        for hit in range(_run_tile(rows, blocks, tile, candidates.hits, block, stop)):
-            hit_block = candidates.hits[hit, DEPTH]
+        for hit in range(_run_tile(rows, blocks, tile, scratch.hits, block, stop)):
+            hit_block = scratch.hits[hit, DEPTH]
             outnumbered = blocks.copies[hit_block] >= best.k
             if outnumbered and not len(best.listed):
                 continue
             base = rows.cell_starts[cell] + (hit_block - first) * LANES
             real, slots = (1 << min(rows.cell_starts[cell + 1] - base, LANES)) - 1, 0
             for slot in range(DEPTH):
-                candidates.hits[hit, slot] &= real & ~candidates.picked[hit_block - first, slot]
-                slots |= (candidates.hits[hit, slot] != 0) << slot
+                scratch.hits[hit, slot] &= real & ~scratch.picked[hit_block - first, slot]
+                slots |= (scratch.hits[hit, slot] != 0) << slot
             while slots:
                 slot, slots = lowest_bit(slots), slots & (slots - 1)
-                lanes = np.int64(candidates.hits[hit, slot])
+                lanes = np.int64(scratch.hits[hit, slot])
                 while lanes:
-                    _add(rows, candidates, tile.queries[slot], base + lowest_bit(lanes))
+                    add_candidate(
+                        rows, scratch.candidates, tile.queries[slot], base + lowest_bit(lanes)
+                    )
                     lanes &= lanes - 1
-        stale = stride < _STRIDE or candidates.held[0] >= _BATCH
+        stale = stride < _STRIDE or scratch.candidates.held[0] >= _BATCH
         block, stride = stop, min(2 * stride, _STRIDE)
     for block in range(last - first if shortlisted else 0):
         for slot in range(DEPTH):
-            candidates.picked[block, slot] = 0
+            scratch.picked[block, slot] = 0
     if stale:
-        _rerank(rows, queries, best, candidates, work)
+        rerank(rows, queries.values, best, scratch.candidates, scratch.reads, work)
 
 
 @inlined
@@ -254,7 +229,7 @@ def _shortlist(
     filled: int,
     best: TopK,
     tile: QueryTile,
-    candidates: _Candidates,
+    scratch: _Scratch,
 ) -> bool:
     """Add k rows that look near to the candidates, so that new queries get a tight cut-off.
 
@@ -266,7 +241,7 @@ def _shortlist(
     turns = -(-k // (LANES * 5 // 8))
     if rows.tile_kind != DOT or whole < turns or len(best.listed):
         return False
-    size, found = min(whole // turns, (1 << SHORTLIST_BITS) // LANES), candidates.shortlist
+    size, found = min(whole // turns, (1 << SHORTLIST_BITS) // LANES), scratch.shortlist
     for turn in range(turns):
         first = blocks.starts[cell] + turn * size
         # A last, partly filled block can come along: its empty lanes never score lowest.
@@ -282,47 +257,7 @@ def _shortlist(
                 offset = turn * size * LANES + (marked & (1 << SHORTLIST_BITS) - 1)
                 # Damaged codes are found only after the scan, and must not lead out of the cell.
                 offset = min(offset, rows.cell_starts[cell + 1] - start - 1)
-                candidates.picked[offset // LANES, slot] |= 1 << offset % LANES
-                _add(rows, candidates, tile.queries[slot], start + offset)
+                scratch.picked[offset // LANES, slot] |= 1 << offset % LANES
+                add_candidate(rows, scratch.candidates, tile.queries[slot], start + offset)
                 lanes &= lanes - 1
     return True
-
-
-@inlined
-def _add(rows: Rows, candidates: _Candidates, query: int, position: int) -> None:
-    """Queue a pair for re-ranking, and start to fetch its row."""
-    prefetch_row(rows.values, position)
-    at = np.uint64(candidates.held[0])
-    candidates.queries[at], candidates.positions[at] = query, position
-    candidates.held[0] += 1
-
-
-@inlined
-def _rerank(
-    rows: Rows, queries: PreparedQueries, best: TopK, candidates: _Candidates, work: np.ndarray
-) -> None:
-    """Compute the candidates' true distances, push the near ones to `best`, and empty the queue.
-
-    All the distances come first, with no branch on any, so that their cache misses overlap.
-    """
-    kept = np.uint64(0)
-    for at in range(candidates.held[0]):
-        query, position = candidates.queries[at], candidates.positions[at]
-        prefetch(rows.row_ids, position)
-        prefetch(best.row_ids, query)
-        prefetch(best.positions, query)
-        true = distance(rows, np.int64(position), queries.values, np.int64(query))
-        candidates.queries[kept], candidates.positions[kept] = query, position
-        candidates.distances[kept] = true
-        kept += np.uint64(true <= best.distances[query, 0])
-    for at in range(kept):
-        query, position = candidates.queries[at], candidates.positions[at]
-        push(
-            best,
-            query,
-            candidates.distances[at],
-            rows.row_ids[position],
-            rows.first_position + position,
-        )
-    work[TRUE_DISTANCES] += candidates.held[0]
-    candidates.held[0] = 0

@@ -22,6 +22,7 @@ HAS_AVX2 = "+avx2" in _FEATURES
 LANES = 32 if HAS_AVX512 else 16
 DEPTH = 8 if HAS_AVX512 else 4
 
+_LINE_BYTES = 64
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
@@ -75,6 +76,9 @@ class Value:
 
     def __or__(self, other: "Value | int") -> "Value":
         return self._apply("", "or_", other)
+
+    def __xor__(self, other: "Value | int") -> "Value":
+        return self._apply("", "xor", other)
 
     def __lshift__(self, bits: int) -> "Value":
         return self._apply("", "shl", bits)
@@ -136,6 +140,12 @@ class Value:
         word = self.view(ir.IntType(self.lanes))
         return word if self.lanes == 32 else self._wrap(self.builder.zext(word.raw, I32))
 
+    def compress(self, mask: "Value") -> "Value":
+        """Move the lanes whose bits are set in a word to the front."""
+        chosen = mask.to(ir.IntType(self.lanes)).view(I1)
+        name = f"llvm.experimental.vector.compress.v{self.lanes}i{_bits(self.element)}"
+        return instruction(name, self.raw.type, self, chosen, self.like(0))
+
     def splat(self, lanes: int) -> "Value":
         """Repeat a scalar in every lane of a vector."""
         one = self.builder.insert_element(ir.VectorType(self.element, 1)(None), self.raw, I32(0))
@@ -191,6 +201,13 @@ class Array:
         kind = ir.VectorType(self.element, lanes) if lanes else self.element
         return Value(self.builder, self.builder.load(self.address(index, kind), align=1))
 
+    def prefetch(self, index: Any, count: int = 1) -> None:
+        """Start loading `count` elements into the cache."""
+        hints = [Value(self.builder, I32(hint)) for hint in (0, 3, 1)]  # to read, to keep, as data
+        for offset in range(0, count * _bits(self.element) // 8, _LINE_BYTES):
+            line = Value(self.builder, self.builder.gep(self.address(index, I8), [I64(offset)]))
+            instruction("llvm.prefetch.p0", ir.VoidType(), line, *hints)
+
     def __getitem__(self, index: Any) -> Value:
         return self.load(index, 0)
 
@@ -225,6 +242,9 @@ class Code:
     def constant(self, value: float, element: ir.Type, lanes: int = 0) -> Value:
         scalar = Value(self.builder, element(value))
         return scalar.splat(lanes) if lanes else scalar
+
+    def vector(self, values: Sequence[float], element: ir.Type) -> Value:
+        return Value(self.builder, ir.VectorType(element, len(values))(list(values)))
 
     @contextmanager
     def loop(self, start: Value | int, stop: Value, step: int = 1) -> Iterator[Value]:
@@ -266,17 +286,12 @@ def lowest_bit(code: Code, word: Value) -> Value:
 @vectorized()
 def prefetch(code: Code, array: Array, row: Value) -> None:
     """Start loading the beginning of a row."""
-    _prefetch(code, array.address((row, *[0] * (len(array.shape) - 1)), I8))
+    array.prefetch((row, *[0] * (len(array.shape) - 1)))
 
 
 @vectorized()
 def prefetch_row(code: Code, array: Array, row: Value) -> None:
     """Start loading a row, or as much of one as the CPU can have on the way."""
-    line = 512 // _bits(array.element)
+    line = 8 * _LINE_BYTES // _bits(array.element)
     with code.loop(0, (array.shape[1] + line - 1).minimum(16 * line), line) as column:
-        _prefetch(code, array.address((row, column), I8))
-
-
-def _prefetch(code: Code, address: ir.Value) -> None:
-    hints = (code.constant(hint, I32) for hint in (0, 3, 1))  # to read, to keep, as data
-    instruction("llvm.prefetch.p0", ir.VoidType(), Value(code.builder, address), *hints)
+        array.prefetch((row, column))

@@ -92,21 +92,22 @@ def _signed_byte(word: Value, position: int) -> Value:
     return (word << (24 - 8 * position)) >> 24
 
 
-def _add_products(total: Value, rows: Value, query: Value) -> Value:
-    """Add to each lane the dot product of its four signed bytes with the query's unsigned four."""
+def add_products(total: Value, signed: Value, unsigned: Value) -> Value:
+    """Add to each lane the dot product of its four signed bytes with its four unsigned ones."""
     if not HAS_AVX2:
         for position in range(4):
-            total = total + _signed_byte(rows, position) * ((query >> 8 * position) & 255)
+            total = total + _signed_byte(signed, position) * ((unsigned >> 8 * position) & 255)
         return total
     native = 16 if HAS_VNNI else 8
     if total.lanes > native:
-        low, high = zip(total.halves(), rows.halves(), strict=True)
-        return _add_products(*low, query).joined(_add_products(*high, query))
-    spread = query.splat(native)
+        others = unsigned.halves() if unsigned.lanes else (unsigned, unsigned)
+        low, high = zip(total.halves(), signed.halves(), others, strict=True)
+        return add_products(*low).joined(add_products(*high))
+    spread = total.like(unsigned)
     if HAS_VNNI:
-        return instruction("llvm.x86.avx512.vpdpbusd.512", total.raw.type, total, spread, rows)
+        return instruction("llvm.x86.avx512.vpdpbusd.512", total.raw.type, total, spread, signed)
     shorts = ir.VectorType(I16, 16)
-    pairs = instruction("llvm.x86.avx2.pmadd.ub.sw", shorts, spread.view(I8), rows.view(I8))
+    pairs = instruction("llvm.x86.avx2.pmadd.ub.sw", shorts, spread.view(I8), signed.view(I8))
     return total + instruction("llvm.x86.avx2.pmadd.wd", total.raw.type, pairs, pairs.like(1))
 
 
@@ -116,7 +117,7 @@ def word_sums(
     count: Value,
     others: Array,
     slots: Sequence[Value | int],
-    add: Callable[..., Value] = _add_products,
+    add: Callable[..., Value] = add_products,
 ) -> list[Value]:
     """Accumulate `add(total, load_words(word), others[slot, word])`, and give each slot's sums.
 
@@ -150,7 +151,7 @@ def dot_tile(
 
     That bounds a squared Euclidean distance, or an inner product; see `query_tile.set_bound`.
     """
-    dots = _word_sums(code, words, query_words, block, _add_products)
+    dots = _word_sums(code, words, query_words, block, add_products)
     step, size = (terms.load((block, term, 0), LANES) for term in (STEP, SIZE))
     scores = []
     for slot, dot in enumerate(dots):
@@ -174,11 +175,11 @@ def shortlist_tile(
 
     A score's last SHORTLIST_BITS bits are replaced by its row's offset from block `first`.
     """
-    lanes = Value(code.builder, ir.VectorType(I32, LANES)(list(range(LANES))))
+    lanes = code.vector(range(LANES), I32)
     for slot in range(DEPTH):
         nearest[slot, 0] = code.constant(float("inf"), F32, LANES)
     with code.loop(first, stop) as block:
-        dots = _word_sums(code, words, query_words, block, _add_products)
+        dots = _word_sums(code, words, query_words, block, add_products)
         step, size = (terms.load((block, term, 0), LANES) for term in (STEP, SIZE))
         offsets = lanes + ((block - first) * LANES).to(I32)
         for slot, dot in enumerate(dots):
@@ -189,7 +190,7 @@ def shortlist_tile(
 
 @vectorized(I64)
 def lowest_lanes(code: Code, scores: Array, slot: Value, count: Value) -> Value:
-    """Return a mask of the `count` lowest of a slot's LANES scores, which must be distinct."""
+    """Return a mask of the `count` lowest of a slot's LANES scores, and of any that tie there."""
     vector = scores.load((slot, 0), LANES)
     ranks = Variable(code.constant(0, I32, LANES))
     with code.loop(0, count.like(LANES)) as lane:

@@ -7,8 +7,9 @@ import numpy as np
 
 from lknn.kernels.jit import inlined, kernel, plain
 
-# These index a search's work counters. The kd-tree counts nodes as its cells.
-ROWS_COMPARED, CELLS_TRIED, TRUE_DISTANCES, LEFT_TO_CPU = range(4)
+# These index a search's work counters. The kd-tree counts nodes as its cells. ESTIMATES are those
+# that the scan on short codes makes from bytes, and ROWS_SCREENED are compared on leading axes.
+ROWS_COMPARED, CELLS_TRIED, TRUE_DISTANCES, ESTIMATES, ROWS_SCREENED, LEFT_TO_CPU = range(6)
 
 NO_ROW = np.iinfo(np.int64).max
 _SORTED_UP_TO = 48  # beyond this k a reservoir moves fewer entries than a sorted list
@@ -42,8 +43,8 @@ class Neighbors(NamedTuple):
     def padded(self, values: np.ndarray, k: int, filler: float) -> np.ndarray:
         """Lay out a value for each neighbour as (queries, k), with `filler` after short lists."""
         if len(values) == k * len(self.counts):
-            return values.reshape(-1, k)
-        table = np.full((len(self.counts), k), filler, values.dtype)
+            return values.reshape(-1, k, *values.shape[1:])
+        table = np.full((len(self.counts), k, *values.shape[1:]), filler, values.dtype)
         table[self.query_ids, self.ranks] = values
         return table
 

@@ -1,17 +1,21 @@
 """This module finds the routing threshold that delivers a recall, from queries' true neighbours.
 
-The scan is exact within a cell, so a true neighbour is found exactly when its cell is visited.
-Throughout, `needed[i, j]` is the highest threshold, as a logit, at which query i visits the cell of
-its j-th neighbour. A margin is a number of standard errors.
+The exact scan finds a true neighbour exactly when its cell is visited. The scan on short codes may
+find it in a second cell too, or pass it over. Throughout, `needed[i, j]` is the highest threshold,
+as a logit, at which query i finds its j-th neighbour. A margin is a number of standard errors.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from lknn.kernels.sign_scan import ShortScan
 from lknn.learned.router import Router
 
+# These columns of a search say where its neighbours can be found. The last two need short codes.
+LABEL_COLUMNS = "cells", "second_cells", "estimates"
 _HELD_OUT = 4000
 _MOST_NEIGHBORS = 128
 _STORED_MARGIN = 1.65  # standard errors; a job's own check adds the stricter one
@@ -22,18 +26,58 @@ _CURVE_POINTS = 24
 
 
 @dataclass(frozen=True)
-class Calibration:
+class Reach:
+    """This says what it takes for each of some queries to find each of its true neighbours.
+
+    The last two arrays are None where the rows have no short codes.
+    """
+
+    needed: np.ndarray  # to visit the neighbour's own cell
+    needed_second: np.ndarray | None = None  # and its second one
+    estimates: np.ndarray | None = None  # see `sign_scan.estimate_pairs`
+
+    @classmethod
+    def of(cls, router: Router, points: np.ndarray, known: Mapping[str, np.ndarray]) -> "Reach":
+        """Measure a router on projected queries, given their neighbours' `LABEL_COLUMNS`."""
+        if "estimates" not in known:
+            return cls(router.needed(points, known["cells"]))
+        both = router.needed(points, np.hstack([known["cells"], known["second_cells"]]))
+        own, second = np.hsplit(both, 2)
+        return cls(own, second, known["estimates"])
+
+    def under(self, short: ShortScan | None, k: int) -> np.ndarray:
+        """Return `needed` for the k nearest, under the exact scan or one on short codes."""
+        needed = self.needed[:, :k].astype(np.float32)
+        if short is None:
+            return needed
+        assert self.needed_second is not None and self.estimates is not None
+        # While a neighbour is tested the others set the cut-off, so that is never tighter than the
+        # score of the next row after them. It is counted as missed if either entry would be.
+        cutoffs = self.estimates[:, min(k, self.estimates.shape[1] - 1), 4, None, None]
+        copies = self.estimates[:, :k, : 2 + 2 * short.guests]
+        missed = (copies[..., ::2] - short.margin * copies[..., 1::2] > cutoffs).any(axis=2)
+        needed = np.maximum(needed, self.needed_second[:, :k]) if short.guests else needed
+        return np.where(missed, -np.inf, needed)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration(Reach):
     """This records a router's recall and work on held-out queries. It is stored with the index."""
 
-    needed: np.ndarray  # of held-out queries, float16
     logits: np.ndarray  # ascending thresholds, at which the next two were counted
     rows: np.ndarray
     cells: np.ndarray
 
-    def threshold(self, recall: float, k: int) -> float:
-        """Return the highest logit at which the held-out queries vouch for `recall` at k."""
-        # Rounding to float16 moves a logit by up to one part in 2,048.
-        logit = safe_threshold(self.needed[:, :k].astype(np.float32), recall, _STORED_MARGIN)
+    def threshold(
+        self, recall: float, k: int, short: ShortScan | None = None, checked: int | None = None
+    ) -> float:
+        """Return the highest logit at which the held-out queries vouch for `recall` at k.
+
+        Given a number of `checked` queries, predict what a job's check of so many will find.
+        """
+        margin = CHECK_MARGIN if checked else _STORED_MARGIN
+        # Logits are stored as float16, which moves one by up to one part in 2,048.
+        logit = safe_threshold(self.under(short, k), recall, margin, checked)
         return logit - abs(logit) / 2048 if math.isfinite(logit) else logit
 
     def recalls(self, k: int) -> np.ndarray:
@@ -56,23 +100,25 @@ def calibration_neighbors(k: int, rows: int) -> int:
     return min(max(k, 32), _MOST_NEIGHBORS, rows - 1)
 
 
-def calibrate(router: Router, points: np.ndarray, cells: np.ndarray) -> Calibration:
-    """Measure a router on held-out queries, given as projected `points`.
-
-    `cells[i]` holds the cells of query i's true neighbours, nearest first.
-    """
-    needed = np.maximum(router.needed(points, cells), -6e4)
-    finite = needed[np.isfinite(needed)]
+def calibrate(router: Router, points: np.ndarray, known: Mapping[str, np.ndarray]) -> Calibration:
+    """Measure a router on held-out queries, which are given as for `Reach.of`."""
+    reach = Reach.of(router, points, known)
+    needed, second = (
+        None if logits is None else np.clip(logits, -6e4, 6e4).astype(np.float16)
+        for logits in (reach.needed, reach.needed_second)
+    )
+    assert needed is not None
+    finite = np.maximum(reach.needed[reach.needed < np.inf], -6e4)
     lowest = np.quantile(finite, 0.0005) if len(finite) else -8.0
     logits = np.linspace(min(lowest, -4.0) - 1, 0, _CURVE_POINTS)
     rows, cells = np.array(
         [router.count_work(points[:: -(-len(points) // 512)], logit, 1) for logit in logits]
     ).T
-    return Calibration(np.minimum(needed, 6e4).astype(np.float16), logits, rows, cells)
+    return Calibration(needed, second, reach.estimates, logits=logits, rows=rows, cells=cells)
 
 
 def check_size(recall: float) -> int:
-    """Say how many queries a check of `recall` takes: enough to expect twenty misses."""
+    """Say how many queries a full check of `recall` takes: enough to expect twenty misses."""
     return round(min(max(20 / max(1 - recall, 1e-9), 1000), 20_000))
 
 
@@ -112,30 +158,36 @@ def file_threshold(
     return safe_threshold(needed, recall if whole else (1 + recall) / 2, 0)
 
 
-def safe_threshold(needed: np.ndarray, recall: float, margin: float) -> float:
+def safe_threshold(
+    needed: np.ndarray, recall: float, margin: float, count: int | None = None
+) -> float:
     """Find the highest threshold whose recall is `margin` standard errors above the target.
 
     The result is minus infinity, which means exact search, if the sample cannot vouch for any.
+    For `count`, see `interval_of_shares`.
     """
     candidates = np.r_[-np.inf, np.unique(np.minimum(needed, 30))]
     low, high = 0, len(candidates)
     while high - low > 1:
         middle = (low + high) // 2
         shares = (needed >= candidates[middle]).mean(axis=1)
-        if interval_of_shares(shares, margin)[1] >= recall:
+        if interval_of_shares(shares, margin, count)[1] >= recall:
             low = middle
         else:
             high = middle
     return float(candidates[low]) - _ROUNDING
 
 
-def interval_of_shares(shares: np.ndarray, margin: float = 1.96) -> tuple[float, float, float]:
+def interval_of_shares(
+    shares: np.ndarray, margin: float = 1.96, count: int | None = None
+) -> tuple[float, float, float]:
     """Return the recall and the low and high ends of its Wilson interval.
 
     `shares` has the share of each query's neighbours that was found. One query's misses come
-    together, so the sample counts for less than queries x k trials.
+    together, so the sample counts for less than queries x k trials. With a `count`, the interval is
+    that of a similar sample of so many queries.
     """
-    recall, count = float(shares.mean()), len(shares)
+    recall, count = float(shares.mean()), count or len(shares)
     trials = count * (recall * (1 - recall) + 1 / count) / (float(shares.var()) + 1 / count)
     pull = margin**2 / trials
     middle = (recall + pull / 2) / (1 + pull)

@@ -17,6 +17,7 @@ from lknn.learned.router import Router, network_inputs
 FITTED_QUERIES = 512
 NEAR_CELLS = 96  # of each query, which all enter the fit
 _FAR_CELLS = 96  # a random few, which stand for the rest
+_ODD_CELLS = 4  # at each end of each measure of shape
 _NEWTON_STEPS = 25
 
 
@@ -50,7 +51,7 @@ def fit_linear(
     cells = cells._replace(centroids=rounded(cells.centroids, columns, WEIGHT_LEVELS))
     inputs, terms, count = network_inputs(points), _terms(cells), len(cells.sizes)
     far = np.random.default_rng(0).integers(count, size=(len(points), _FAR_CELLS))
-    listed = np.hstack([nearest, labels])
+    listed = np.hstack([nearest, labels, np.tile(_odd_cells(cells), (len(points), 1))])
     candidates = np.hstack([listed, far])
     # A cell counts once however often it is listed, and a far one by the inverse of its chance.
     order = np.argsort(candidates, axis=1, kind="stable")
@@ -64,12 +65,22 @@ def fit_linear(
         products = cells.centroids[own] @ inputs[query, :-1]
         features[query] = products[:, None] * terms[0, own] + inputs[query, -1] * terms[1, own]
         features[query] += terms[2, own]
-    labelled = features[:, nearest.shape[1] : listed.shape[1]]
+    labelled = features[:, nearest.shape[1] :][:, : labels.shape[1]]
     wanted = np.einsum("qnf,n->qf", labelled, rank_shares(labels.shape[1]))
     slopes, heights, biases = terms @ _maximise_likelihood(features - wanted[:, None], offsets)
     weights = np.column_stack([cells.centroids * slopes[:, None], heights]).astype(np.float32)
     sizes, one_group = cells.sizes.astype(np.int32), np.array([0, count])
     return Router((), None, None, weights, biases.astype(np.float32), sizes, one_group, columns)
+
+
+def _odd_cells(cells: CellShapes) -> np.ndarray:
+    """List the cells of the most extreme shapes, which every query's fit must include.
+
+    Weights that never met such a cell can give it a score above all the others, for many queries.
+    """
+    squares = np.einsum("ij,ij->i", cells.centroids, cells.centroids)
+    orders = np.argsort([squares, cells.spreads, cells.sizes], axis=1, kind="stable")
+    return np.unique([orders[:, :_ODD_CELLS], orders[:, -_ODD_CELLS:]])
 
 
 def _terms(cells: CellShapes) -> np.ndarray:

@@ -21,8 +21,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lknn.kernels.dense import multiply
+from lknn.kernels.parts import Route
 from lknn.kernels.routing import POINT_LEVELS, Head, add_visits, choose, rounded
-from lknn.kernels.scan import Route
 from lknn.kernels.simd import LANES
 from lknn.threads import chunks
 
@@ -97,7 +97,7 @@ class Router:
     ) -> np.ndarray:
         """Mark the queries that visit any cell between each two `edges`, as (ranges, queries)."""
         masks = np.zeros((len(edges) - 1, len(points)), bool)
-        for (first, which, visits), _ in self.route(points, threshold, at_least):
+        for (first, which, visits, _), _ in self.route(points, threshold, at_least):
             own = np.clip(edges - first, 0, len(visits))
             runs = np.flatnonzero(np.diff(own))
             bits = _as_bits(np.bitwise_or.reduceat(visits, own[runs]))

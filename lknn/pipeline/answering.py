@@ -171,8 +171,8 @@ def _recalls(
     if not plan.audit:
         exact = summary.Recall(target, prediction_differs=0.0 if prediction else None)
         return exact, dict.fromkeys(names, summary.FileRecall(target))
-    searcher, engine = JobSearcher(job, asked.manifest.layout), asked.manifest.survey.costs.engine
-    recall, by_file = job.stage("audit", audit, searcher, plan, engine, target, prediction)
+    searcher, costs = JobSearcher(job, asked.manifest.layout), asked.manifest.survey.costs
+    recall, by_file = job.stage("audit", audit, searcher, plan, costs, target, prediction)
     return recall, {names[file]: own for file, own in by_file.items()}
 
 

@@ -3,13 +3,14 @@
 The projection decides where a search looks, never which of two rows is nearer.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lknn.kernels.blocks import padded, shift_and_scale
 from lknn.kernels.dense import Panels, shift_and_multiply
 from lknn.kernels.jit import plain
+from lknn.kernels.screen import AXES_STEP
 from lknn.kernels.simd import DEPTH
 from lknn.metrics import Metric
 from lknn.threads import chunks, map_in_threads
@@ -18,6 +19,9 @@ _UNROTATED = 16  # so few columns keep their own axes, on which the kd-tree's bo
 _WIDEST = 128  # Twice as many axes spare the scan of embeddings no rows.
 _DIRECT = 1024  # up to this many columns, the whole covariance matrix is quicker to decompose
 _VARIANCE_KEPT = 0.87
+# The screen gets axes for this much of the variance, within the two limits, and needs the least.
+_SCREEN_VARIANCE, _LEAST_SCREEN_VARIANCE = 0.9, 0.7
+_WIDEST_SCREEN, _SCREEN_SHARE = 256, 0.42  # the second is of the columns
 _MEDIAN_ROWS = 1024
 CLAMP = 1e6
 _CHUNK_VALUES = 1 << 20
@@ -31,10 +35,18 @@ class Projection:
     origin: np.ndarray
     scale: float
     axes: np.ndarray | None
+    # These are leading principal axes too, for the screen. They are None where the spectrum is too
+    # flat, or the columns too few, for a screen to pay.
+    screen_axes: np.ndarray | None = None
 
     @property
     def width(self) -> int:
         return len(self.origin) if self.axes is None else self.axes.shape[1]
+
+    def for_screen(self, width: int | None = None) -> "Projection":
+        """Give the projection onto the screen's axes, or onto the first `width` of them."""
+        assert self.screen_axes is not None
+        return replace(self, axes=self.screen_axes[:, :width])
 
     def points(self, metric: Metric, encoded: np.ndarray) -> np.ndarray:
         """Project encoded rows or queries to (count, width) float32 points."""
@@ -69,27 +81,39 @@ def fit_projection(metric: Metric, rows: np.ndarray, seed: int) -> Projection:
     unit = np.median(unit[unit > 0]) if unit.any() else 1.0
     spread = np.clip(spread / max(unit, 1e-300), -CLAMP, CLAMP)
     typical = max(float(np.median(np.linalg.norm(spread, axis=1))), 1.0)
-    axes = _leading_axes(spread, typical, rng) if len(origin) > _UNROTATED else None
+    axes, screen = _leading_axes(spread, typical, rng) if len(origin) > _UNROTATED else (None, None)
     width = len(origin) if axes is None else axes.shape[1]
-    return Projection(sample.shape[1], origin, width**0.5 / typical / max(unit, 1e-300), axes)
+    scale = width**0.5 / typical / max(unit, 1e-300)
+    return Projection(sample.shape[1], origin, scale, axes, screen)
 
 
-def _leading_axes(spread: np.ndarray, typical: float, rng: np.random.Generator) -> np.ndarray:
-    """Find principal axes. Among many columns, subspace iteration narrows them first."""
+def _leading_axes(
+    spread: np.ndarray, typical: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Find principal axes for the router, and for the screen if it suits.
+
+    Among many columns, subspace iteration narrows them first.
+    """
     lengths = np.linalg.norm(spread, axis=1, keepdims=True)
     spread = (spread / np.maximum(lengths / (4 * typical), 1)).astype(np.float32)
     spread -= spread.mean(axis=0)
     width = spread.shape[1]
     basis = None
     if width > _DIRECT:
-        basis = rng.standard_normal((width, _WIDEST), np.float32)
+        basis = rng.standard_normal((width, _WIDEST_SCREEN), np.float32)
         for _ in range(3):
             basis = np.linalg.qr(spread.T @ (spread @ basis))[0]
     projected = spread if basis is None else spread @ basis
     variances, turn = np.linalg.eigh(projected.T @ projected)
-    axes = np.ascontiguousarray(turn[:, ::-1][:, :_WIDEST])
+    axes = np.ascontiguousarray(turn[:, ::-1][:, :_WIDEST_SCREEN])
     axes = axes if basis is None else basis @ axes
     if width <= _WIDEST:
-        return axes
-    enough = np.searchsorted(np.cumsum(variances[::-1]), _VARIANCE_KEPT * (spread**2).sum()) + 1
-    return axes[:, : max(64, padded(int(enough), 32))].copy()
+        return axes, None
+    shares = np.cumsum(variances[::-1]) / max((spread**2).sum(), 1e-30)
+    routed, screened = (
+        padded(int(np.searchsorted(shares, share)) + 1, AXES_STEP)
+        for share in (_VARIANCE_KEPT, _SCREEN_VARIANCE)
+    )
+    screened = min(screened, _WIDEST_SCREEN, int(_SCREEN_SHARE * width) // AXES_STEP * AXES_STEP)
+    screen = axes[:, :screened].copy() if shares[screened - 1] >= _LEAST_SCREEN_VARIANCE else None
+    return axes[:, : np.clip(routed, 64, _WIDEST)].copy(), screen

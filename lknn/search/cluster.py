@@ -50,7 +50,8 @@ class JobSearcher(StoredView, Searcher):
     def exact(self, k: int) -> SearchParams:
         """Guess the quicker exact search, for an index that has had no survey."""
         tree = suits_tree(self.encoder.metric, self.planner.width, "auto")
-        return self.place(SearchParams("kdtree" if tree else "scan", k))
+        scan = SearchParams("scan", k, screen_axes=self.planner.screen_axes)
+        return self.place(SearchParams("kdtree", k) if tree else scan)
 
     def run(self, tasks: Sequence[Task[IndexView, T]]) -> list[T]:
         return self.job.run([Task(_run_in_view, self.layout, task) for task in tasks])

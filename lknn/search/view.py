@@ -72,6 +72,5 @@ class StoredView(IndexView):
 def loaded_bytes(layout: Layout, first: int, last: int) -> int:
     """Estimate the memory of partitions `first:last`, with all that engines prepare from them."""
     encoder = load_encoder(layout.encoder)
-    metric, width = encoder.metric, encoder.projection.row_width
-    factor = 1 + sum(engine.extra_memory(metric, width) for engine in ENGINES.values())
-    return sum(int(factor * p.bytes) + 24 * p.rows for p in layout.partitions[first:last])
+    extra = sum(e.row_bytes(encoder.metric, encoder.projection) for e in ENGINES.values())
+    return sum(p.bytes + int((24 + extra) * p.rows) for p in layout.partitions[first:last])

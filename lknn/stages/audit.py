@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lknn.index.queries import SearchParams
+from lknn.index.planner import Costs
 from lknn.index.ranges import ROW_IDS, Range, slice_ranges
 from lknn.index.searcher import SearchedBlock, Searcher, SearchTask
 from lknn.index.thresholds import Plan
@@ -19,7 +19,7 @@ _FILE_SAMPLE = 30  # fewer of a file's queries, unless they are all of it, say t
 def audit(
     searcher: Searcher,
     plan: Plan,
-    exact_engine: str,
+    costs: Costs,
     target: float | None,
     prediction: Prediction | None,
 ) -> tuple[Recall, dict[int, FileRecall]]:
@@ -30,7 +30,7 @@ def audit(
     """
     sample, columns = plan.audit, ("targets",) if prediction else ()
     assert sample is not None
-    exact = searcher.place(SearchParams(exact_engine, plan.params.k))
+    exact = searcher.place(costs.exact_search(plan.params.k))
     truth = searcher.search(SearchTask(sample.queries, exact, Task(_keep, prediction), columns))
     compare = Task(_compare, prediction, truth)
     task = SearchTask(sample.queries, plan.params, compare, columns, sample.thresholds)

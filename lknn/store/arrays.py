@@ -75,7 +75,16 @@ def _give_back(content: np.ndarray, run: np.ndarray) -> None:
     """Free the whole huge pages of `content` up to the end of `run`, which is a part of it."""
     start = max(-(-content.ctypes.data // _HUGE_PAGE), run.ctypes.data // _HUGE_PAGE) * _HUGE_PAGE
     if (size := (run.ctypes.data + len(run)) // _HUGE_PAGE * _HUGE_PAGE - start) > 0:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+        _drop_pages(start, size)
+
+
+def unmap_pages(mapped: np.ndarray) -> None:
+    """Take a mapped array's pages out of the process's memory. They return when they are read."""
+    _drop_pages(mapped.ctypes.data, mapped.nbytes)
+
+
+def _drop_pages(start: int, size: int) -> None:
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def _as_bytes(array: np.ndarray) -> np.ndarray:

@@ -1,61 +1,85 @@
-"""A partition keeps the scan's quantized copy of its rows, so that no job need make it again."""
+"""A partition keeps its rows' codes, so that no job need make them again."""
 
 from typing import Any
 
 import numpy as np
 
+from lknn.index.codes import CODES, Code, codes_for
 from lknn.index.ranges import ROW_IDS
-from lknn.kernels.blocks import BLOCK_LAYOUT, CodedRows, QuantizedBlocks
+from lknn.index.shard import Shard
+from lknn.kernels.parts import RUN_ROWS, Codes, Part, Reads
 from lknn.metrics import Metric
+from lknn.store.arrays import StoredArray, unmap_pages
 from lknn.store.groups import Group
 
-_PREFIX = "codes."
-_MAPPED = "values", ROW_IDS, f"{_PREFIX}words", f"{_PREFIX}terms"
+_ROWS = "values", ROW_IDS
 
 
-def as_stored(blocks: QuantizedBlocks) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """Give the blocks as arrays for a partition's group, and as the group's value."""
-    fields = blocks._asdict()
-    arrays = {name: field for name, field in fields.items() if isinstance(field, np.ndarray)}
-    numbers = {name: field for name, field in fields.items() if name not in arrays}
-    value = {"codes": {"layout": BLOCK_LAYOUT, "numbers": numbers}}
-    return {_PREFIX + name: array for name, array in arrays.items()}, value
+def as_stored(shard: Shard) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """Make every code that suits a shard, as arrays for a partition's group and as its value."""
+    arrays, value = dict[str, np.ndarray](), {}
+    for code in codes_for(shard.metric, shard.projection):
+        fields = code.make(shard)._asdict()
+        numbers = {name: own for name, own in fields.items() if not isinstance(own, np.ndarray)}
+        arrays |= {f"{code.name}.{name}": fields[name] for name in fields if name not in numbers}
+        value[code.name] = {"layout": code.layout, "numbers": numbers}
+    return arrays, value
 
 
 class StoredCodes:
-    """This maps a partition's rows and blocks into memory, and checks the parts that get used."""
+    """This maps a partition's rows and codes into memory, and checks the parts that get used."""
 
     def __init__(self, group: Group) -> None:
-        self._group = group
-        self.forget_checks()
-        self._cell_starts = group.read("cell_starts")
-        small = (name for name in group.arrays if name.startswith(_PREFIX) and name not in _MAPPED)
-        self._fields: dict[str, Any] = {
-            name.removeprefix(_PREFIX): group.read(name) for name in small
-        }
-        self._fields |= group.value["codes"]["numbers"]
+        self._group, self._cell_starts = group, group.read("cell_starts")
+        self._small: dict[str, dict[str, Any]] = {}
+        self._large: dict[str, StoredArray] = {}
 
     @classmethod
     def of(cls, group: Group) -> "StoredCodes | None":
-        """Return None if the partition has no codes, or none that this machine can use."""
-        suits = group.value and group.value["codes"]["layout"] == BLOCK_LAYOUT
-        return cls(group) if suits and all(group.array(n).can_be_mapped for n in _MAPPED) else None
+        """Return None if the partition has no codes, or any that this machine cannot use."""
+        layouts = {code.name: code.layout for code in CODES}
+        suits = group.value and all(own["layout"] == layouts[n] for n, own in group.value.items())
+        return cls(group) if suits and group.array("values").can_be_mapped else None
 
     def forget_checks(self) -> None:
         """Have each page checked again when it is next used."""
-        self._arrays = [self._group.array(name) for name in _MAPPED]
+        self._large = {}
 
-    def mapped(self, metric: Metric, first_cell: int, first_position: int) -> CodedRows:
-        """Map the partition, which begins at this cell and this position of its shard."""
-        values, row_ids, words, terms = contents = [array.mapped() for array in self._arrays]
-        blocks = QuantizedBlocks(words, terms, **self._fields)
+    def mapped(
+        self, code: Code[Codes], metric: Metric, first_cell: int, first_row: int, streams: bool
+    ) -> Part[Codes]:
+        """Map the partition, which begins at this cell and this position of its shard.
 
-        def check(scanned: np.ndarray, reranked: np.ndarray) -> None:
-            of_rows = self._cell_starts[reranked], self._cell_starts[reranked + 1]
-            of_blocks = blocks.starts[scanned], blocks.starts[scanned + 1]
-            spans = of_rows, of_rows, of_blocks, of_blocks
-            for array, content, span in zip(self._arrays, contents, spans, strict=True):
-                array.check(content, *span)
+        If it `streams`, its pages leave the process's memory each time that they have been used.
+        """
+        large, small = code.by_row + code.by_block, self._read_small(code)
+        names = [*_ROWS, *(f"{code.name}.{name}" for name in large)]
+        arrays = [self._large.setdefault(name, self._group.array(name)) for name in names]
+        values, row_ids, *mapped = contents = [array.mapped() for array in arrays]
+        runs = np.minimum(np.arange(0, len(values) + RUN_ROWS, RUN_ROWS), len(values))
 
-        rows = metric.rows(values, row_ids, self._cell_starts, first_position)
-        return CodedRows(rows, blocks, first_cell, check)
+        def after_use(reads: Reads) -> None:
+            marked = [(reads.runs, runs)] * len(_ROWS) + [(reads.coded_runs, runs)] * len(
+                code.by_row
+            )
+            marked += [(reads.cells, small["starts"]) for _ in code.by_block]
+            for array, content, (mask, starts) in zip(arrays, contents, marked, strict=True):
+                if len(used := np.flatnonzero(mask)):
+                    array.check(content, starts[used], starts[used + 1])
+                    if streams:
+                        unmap_pages(content)
+
+        codes = code.kind(**dict(zip(large, mapped, strict=True)), **small)
+        rows = metric.rows(values, row_ids, self._cell_starts, first_row)
+        return Part(rows, codes, first_cell, after_use)
+
+    def _read_small(self, code: Code[Any]) -> dict[str, Any]:
+        """Read and keep the fields of a code that are too small to be worth mapping."""
+        if code.name not in self._small:
+            own = (name.partition(".") for name in self._group.arrays)
+            fields = {field for prefix, _, field in own if prefix == code.name}
+            self._small[code.name] = self._group.value[code.name]["numbers"] | {
+                field: self._group.read(f"{code.name}.{field}")
+                for field in fields.difference(code.by_row, code.by_block)
+            }
+        return self._small[code.name]

@@ -101,7 +101,9 @@ class _Layout(TypedDict):
 
 
 class _Survey(TypedDict):
-    costs: dict[Literal["scan", "kdtree"], float | None]
+    costs: dict[
+        Literal["scan", "kdtree", "screen_axes", "estimates", "true_distances"], float | None
+    ]
     far_distance: float | None
     router_pays: bool
     label_probes: int | None
@@ -155,7 +157,9 @@ class _Encoder(TypedDict):
     metric_name: _Metric
     p: float
     narrow: Literal["bits", "bytes", "floats"]
-    projection: dict[Literal["row_width", "origin", "scale", "axes"], _Array | float | None]
+    projection: dict[
+        Literal["row_width", "origin", "scale", "axes", "screen_axes"], _Array | float | None
+    ]
 
 
 class _Router(TypedDict):
@@ -173,7 +177,9 @@ _MODELS: dict[str, Any] = {
     "Manifest": _Manifest,
     "Encoder": _Encoder,
     "Router": _Router,
-    "Calibration": dict[Literal["needed", "logits", "rows", "cells"], _Array],
+    "Calibration": dict[
+        Literal["needed", "logits", "rows", "cells", "needed_second", "estimates"], _Array | None
+    ],
     "Vocabulary": dict[Literal["classes", "categories"], _Array | list[_Array]],
 }
 

@@ -85,7 +85,7 @@ def write_partition(location: str, cells: Cells, encoder: Encoder) -> Partition:
     # blocks of a discrete distance are no smaller than its rows, and are quickly made.
     is_read_whole = paths.is_remote(location) or may_use_tree(encoder.metric, cells.values.shape[1])
     if not (is_read_whole or encoder.metric.is_discrete):
-        codes, value = as_stored(Shard(encoder.metric, encoder.projection, cells).quantize())
+        codes, value = as_stored(Shard(encoder.metric, encoder.projection, cells))
     write_group(location, codes | cells.arrays | summaries, value, spend=True)
     return Partition(location, len(cells.values), len(centroids), size)
 

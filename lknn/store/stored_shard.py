@@ -3,13 +3,15 @@
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from lknn.index.cells import Cells
+from lknn.index.codes import Code
 from lknn.index.ranges import ROW_IDS, slice_ranges
 from lknn.index.shard import Shard
-from lknn.kernels.blocks import CodedRows
+from lknn.kernels.parts import Codes, Part
 from lknn.store.codes import StoredCodes
 from lknn.store.groups import Group, read_ranges
 from lknn.store.layout import Layout, load_cell_shapes, load_encoder
@@ -17,7 +19,7 @@ from lknn.store.layout import Layout, load_cell_shapes, load_encoder
 _RUN_ROWS = 1 << 15  # of a payload column, read at once
 
 
-class _Mapping(list[CodedRows]):
+class _Mapping(list[Part[Any]]):
     """Unlike a plain list, this can be referred to weakly. Its files are unmapped as it ends."""
 
 
@@ -26,10 +28,11 @@ class StoredShard(Shard):
 
     The scan maps their files into memory only while searches run, so that a worker holds on
     to no file that a later job may delete. The other engines, and partitions that cannot be mapped,
-    have their rows read and kept.
+    have their rows read and kept. A shard that `streams` has only one partition's pages in the
+    process at a time, so it can be far larger than the worker's memory.
     """
 
-    def __init__(self, layout: Layout, first: int, last: int) -> None:
+    def __init__(self, layout: Layout, first: int, last: int, streams: bool = False) -> None:
         encoder, partitions = load_encoder(layout.encoder), layout.partitions[first:last]
         edges = layout.partition_cells[first : last + 1].tolist()
         self._set_up(encoder.metric, encoder.projection, load_cell_shapes(partitions), edges)
@@ -38,7 +41,8 @@ class StoredShard(Shard):
         self._codes = [StoredCodes.of(group) for group in self._groups.values()]
         self._columns: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._reading, self._job = threading.Lock(), ""
-        self._mapping = weakref.ref(_Mapping())
+        self._mappings = weakref.WeakValueDictionary[str, _Mapping]()
+        self._streams = streams
 
     def serve(self, job: str) -> None:
         """Say which job is searching. Files may be damaged between jobs, so each checks its own."""
@@ -55,18 +59,19 @@ class StoredShard(Shard):
         self._codes = [None]  # The rows must not be in memory twice.
         return Cells.of(read_ranges(self._ranges, ("values", ROW_IDS)), self.shapes)
 
-    def coded_rows(self) -> Sequence[CodedRows]:
+    def parts(self, code: Code[Codes]) -> Sequence[Part[Codes]]:
         if not all(stored := self._codes):
-            return super().coded_rows()
+            return super().parts(code)
         # Threads share one mapping, since each of their own would count as the worker's memory.
         with self._reading:
-            if (mapping := self._mapping()) is None:
+            if (mapping := self._mappings.get(code.name)) is None:
                 firsts = (self.partition_cells[:-1] - self.span.start).tolist()
-                mapping = _Mapping(
-                    codes.mapped(self.metric, cell, int(self.cell_starts[cell]))
+                mapping = self._mappings[code.name] = _Mapping(
+                    codes.mapped(
+                        code, self.metric, cell, int(self.cell_starts[cell]), self._streams
+                    )
                     for codes, cell in zip(filter(None, stored), firsts, strict=True)
                 )
-                self._mapping = weakref.ref(mapping)
             return mapping
 
     def payload_at(self, names: Sequence[str], positions: np.ndarray) -> dict[str, np.ndarray]:

@@ -92,7 +92,7 @@ def test_a_router_trained_on_the_card_is_as_good_and_can_be_resumed(index, group
     def rows_scanned(router):
         found = search_shard(index.shard, QUERIES, SearchParams("scan", 10))[0]
         cells = index.shard.cell_of(found.positions).reshape(-1, 10)
-        calibration = calibrate(router, points(index, QUERIES), cells)
+        calibration = calibrate(router, points(index, QUERIES), {"cells": cells})
         return calibration.work(calibration.threshold(0.95, 10))[0]
 
     saved = []

@@ -11,12 +11,18 @@ from lknn.index.queries import QueryBatch, SearchParams
 from lknn.kernels.topk import Neighbors, TopK
 from lknn.learned.router import Router
 from lknn.metrics import Metric
+from lknn.preprocessing.projection import Projection
 
 if TYPE_CHECKING:
     from lknn.index.searcher import IndexView
     from lknn.index.shard import Shard
 
 LARGEST_BATCH_BYTES = 48 << 20  # of the queries that are searched at once, with their nearest rows
+
+
+def query_bytes(shard: "Shard", params: SearchParams) -> int:
+    """Estimate the memory that a query takes while it is searched, with its nearest rows."""
+    return 4 * shard.projection.row_width + 36 * (params.k or 1) + 64
 
 
 class ShardSearch(NamedTuple):
@@ -55,18 +61,20 @@ class Engine(ABC):
         """Raise `InputError` if this engine cannot search by that distance."""
 
     @abstractmethod
-    def extra_memory(self, metric: Metric, width: int) -> float:
-        """Estimate the size of what it prepares from a shard, as a multiple of the rows' bytes."""
+    def row_bytes(self, metric: Metric, projection: Projection) -> float:
+        """Estimate the size of what it prepares from a shard, for each row."""
 
     @abstractmethod
-    def prepare(self, shard: "Shard") -> Any:
+    def prepare(self, shard: "Shard", params: SearchParams) -> Any:
         """Return the engine's own form of a shard's rows, for the searches of one batch."""
 
     @abstractmethod
-    def queries_at_once(self, query_bytes: int, cells: int) -> int:
-        """Say how many queries of this size to search at once, in a shard of so many cells."""
+    def queries_at_once(self, shard: "Shard", params: SearchParams) -> int:
+        """Say how many queries to search at once."""
 
-    def visiting_order(self, shard: "Shard", batch: QueryBatch) -> np.ndarray | None:
+    def visiting_order(
+        self, shard: "Shard", batch: QueryBatch, params: SearchParams
+    ) -> np.ndarray | None:
         """Give an order in which neighbouring queries read the same rows, if that would help.
 
         A batch is cut into pieces in that order, so that each piece's rows stay in the cache.

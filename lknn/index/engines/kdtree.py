@@ -7,12 +7,14 @@ import numpy as np
 
 from lknn.errors import InputError
 from lknn.index.cells import has_own_tree_order
-from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, Routing, ShardSearch
+from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, Routing, ShardSearch, query_bytes
+from lknn.index.queries import SearchParams
 from lknn.kernels.distances import Rows
 from lknn.kernels.kdtree import Tree, leaf_rows, make_tree, search_tree
 from lknn.kernels.ordering import order_within_cells
 from lknn.kernels.topk import Neighbors, TopK
 from lknn.metrics import Metric
+from lknn.preprocessing.projection import Projection
 
 if TYPE_CHECKING:
     from lknn.index.shard import Shard
@@ -38,14 +40,15 @@ class KdTree(Engine):
                 "Use the engine scan, learned or auto."
             )
 
-    def extra_memory(self, metric: Metric, width: int) -> float:
-        return metric.has_tree and has_own_tree_order(width)
+    def row_bytes(self, metric: Metric, projection: Projection) -> float:
+        width = projection.row_width
+        return (8 * width + 16) * (metric.has_tree and has_own_tree_order(width))
 
-    def prepare(self, shard: "Shard") -> _OrderedTree:
+    def prepare(self, shard: "Shard", params: SearchParams) -> _OrderedTree:
         return shard.prepared(_prepare)
 
-    def queries_at_once(self, query_bytes: int, cells: int) -> int:
-        return max(LARGEST_BATCH_BYTES // query_bytes, 1)
+    def queries_at_once(self, shard: "Shard", params: SearchParams) -> int:
+        return max(LARGEST_BATCH_BYTES // query_bytes(shard, params), 1)
 
     def search(self, search: ShardSearch, best: TopK, work: np.ndarray) -> None:
         rows, tree, _ = search.prepared

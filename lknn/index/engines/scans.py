@@ -2,21 +2,27 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, Routing, ShardSearch
+from lknn.index.codes import BLOCKS, LEADING, SIGNS, codes_for
+from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, Routing, ShardSearch, query_bytes
 from lknn.index.queries import QueryBatch, SearchParams
-from lknn.kernels.blocks import CodedRows
+from lknn.kernels.parts import Part, Route
 from lknn.kernels.query_codes import prepare_queries
 from lknn.kernels.routing import all_visits, nearest_centroid, visits_of
-from lknn.kernels.scan import Route, scan
+from lknn.kernels.scan import scan
+from lknn.kernels.screen import screened_routes
+from lknn.kernels.sign_codes import encode_queries
+from lknn.kernels.sign_scan import scan_signs
+from lknn.kernels.simd import LANES
 from lknn.kernels.topk import TopK
 from lknn.learned.router import Choice
 from lknn.metrics import Metric
+from lknn.preprocessing.projection import Projection
 from lknn.threads import chunks, map_in_threads
 
 if TYPE_CHECKING:
@@ -28,30 +34,51 @@ _LANDMARKS, _LANDMARK_AXES = 256, 32
 _ROUTED_AT_ONCE = 1 << 15
 
 
+class _Prepared(NamedTuple):
+    parts: Sequence[Part[Any]]  # with the code that is scanned
+    leading: Sequence[Part[Any]]  # for the screen, if it may be used
+
+
 class Scan(Engine):
     """This engine scans every cell, which is exact, or just the probes that the queries bring."""
 
     runs_on_gpu = True
 
-    def extra_memory(self, metric: Metric, width: int) -> float:
-        return 1.1 if metric.is_discrete else 0.35
+    def row_bytes(self, metric: Metric, projection: Projection) -> float:
+        return sum(code.row_bytes(metric, projection) for code in codes_for(metric, projection))
 
-    def prepare(self, shard: "Shard") -> Sequence[CodedRows]:
-        return shard.coded_rows()
+    def prepare(self, shard: "Shard", params: SearchParams) -> _Prepared:
+        parts = shard.parts(BLOCKS) if params.short is None else shard.parts(SIGNS)
+        return _Prepared(parts, shard.parts(LEADING) if params.screen_axes else ())
 
-    def queries_at_once(self, query_bytes: int, cells: int) -> int:
+    def queries_at_once(self, shard: "Shard", params: SearchParams) -> int:
+        size, cells = query_bytes(shard, params), len(shard.span)
         # Wide queries must still come in numbers that fill the tiles of their cells.
-        wanted = max(_BATCH_BYTES // query_bytes, 24 * cells)
-        return max(min(wanted, LARGEST_BATCH_BYTES // (query_bytes + cells // 4)), 1)
+        wanted = max(_BATCH_BYTES // size, 24 * cells)
+        routing = 7 * cells if params.screen_axes else cells // 4
+        return max(min(wanted, LARGEST_BATCH_BYTES // (size + routing)), 1)
 
     def search(self, search: ShardSearch, best: TopK, work: np.ndarray) -> None:
-        shard, parts = search.shard, search.prepared
-        passes = [_best_cell_first(shard.span, choice) for choice in self._choose(search)]
-        values = shard.metric.as_compared(search.batch.values, parts[0].rows)
-        # The blocks of all an index's partitions share their coordinates.
-        queries = prepare_queries(values, shard.projection.row_width, shard.metric, parts[0].blocks)
-        # Every group's best cells come first, and then every group's other cells.
-        scan(parts, queries, itertools.chain(*zip(*passes, strict=True)), best, work)
+        shard, (parts, leading), batch, params, _ = search
+        metric, projection = shard.metric, shard.projection
+        values = metric.as_compared(batch.values, parts[0].rows)
+        # The codes of all an index's partitions share their coordinates.
+        if params.short is not None:
+            coded = encode_queries(values, metric, parts[0].codes)
+            scan_signs(parts, coded, self._routes(search), params.short, best, work)
+            return
+        queries = prepare_queries(values, projection.row_width, metric, parts[0].codes)
+        if leading and len(batch) >= LANES // 2:
+            points = projection.for_screen(params.screen_axes).points(metric, batch.values)
+            routes = screened_routes(leading, points, projection.scale, queries, best, work)
+        else:
+            routes = self._routes(search)
+        scan(parts, queries, routes, best, work)
+
+    def _routes(self, search: ShardSearch) -> Iterator[Route]:
+        """Give every group's best cells first, and then every group's other cells."""
+        passes = [_best_cell_first(search.shard.span, choice) for choice in self._choose(search)]
+        return itertools.chain(*zip(*passes, strict=True))
 
     def _choose(self, search: ShardSearch) -> Iterable[Choice]:
         """Choose the cells that each query visits, and the best of them to visit first."""
@@ -80,14 +107,17 @@ class Scan(Engine):
 class Learned(Scan):
     """This engine scans the cells whose score from the router reaches the query's threshold."""
 
-    def extra_memory(self, metric: Metric, width: int) -> float:
-        return 0  # It shares the full scan's blocks.
+    def row_bytes(self, metric: Metric, projection: Projection) -> float:
+        return 0  # It shares the full scan's codes.
 
-    def queries_at_once(self, query_bytes: int, cells: int) -> int:
-        wanted = max(_SORTED_BATCH_BYTES // query_bytes, 8 * cells)
-        return min(wanted, super().queries_at_once(query_bytes, cells))
+    def queries_at_once(self, shard: "Shard", params: SearchParams) -> int:
+        if params.short:  # Short queries take less of the cache, and the rows' bytes more.
+            size = query_bytes(shard, params) // 2 + len(shard.span) // 2
+            return max(LARGEST_BATCH_BYTES // size, 1)
+        wanted = max(_SORTED_BATCH_BYTES // query_bytes(shard, params), 8 * len(shard.span))
+        return min(wanted, super().queries_at_once(shard, params))
 
-    def visiting_order(self, shard: "Shard", batch: QueryBatch) -> np.ndarray:
+    def visiting_order(self, shard: "Shard", batch: QueryBatch, params: SearchParams) -> np.ndarray:
         """Sort the queries by the nearest of some centroids, judged on a few leading axes."""
         projection, centroids = shard.projection, shard.shapes.centroids
         if projection.axes is not None:
@@ -122,9 +152,9 @@ class Learned(Scan):
 
 def _best_cell_first(span: range, choice: Choice) -> tuple[Route, Route]:
     """Split a route in two, so that a query's other cells meet the cut-off from its best one."""
-    (first_cell, which, visits), best = choice
+    (first_cell, which, visits, _), best = choice
     firsts = visits_of(len(visits), len(which), np.arange(len(which)), best)
     firsts &= visits
     visits ^= firsts
     first_cell -= span.start
-    return Route(first_cell, which, firsts), Route(first_cell, which, visits)
+    return Route(first_cell, which, firsts, is_first=True), Route(first_cell, which, visits)
