@@ -6,7 +6,6 @@ The processes take turns: only one ever computes.
 import functools
 import multiprocessing
 import os
-import pickle
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -18,9 +17,10 @@ import numpy as np
 
 from benchmarks import datasets, tables
 from benchmarks.peers import Builder, K
+from benchmarks.workloads import Workload, squared_distances
 
 _SWEEP_QUERIES = 500
-_SLOW_SECONDS = 6.0  # a peer that gains nothing from batches gets about this long
+_SLOW_SECONDS = 2.0  # a peer that gains nothing from batches gets about this long
 
 
 @dataclass(frozen=True)
@@ -34,51 +34,60 @@ class Point:
 @dataclass
 class Contender(ABC):
     data: datasets.Dataset
-    truth: np.ndarray  # each query's k-th distance, squared
     build_seconds: float = 0.0
     swept: list[Point] = field(default_factory=list)
 
+    def take(self, workload: Workload) -> None:
+        """Make this the workload that later calls measure. Exact answers are not judged."""
+        self.workload, self.queries, self.swept = workload, workload.queries(self.data), []
+        self.limits = workload.limits(self.data) if workload.target < 1 else np.zeros(0)
+
     def recall(self, row_ids: np.ndarray) -> float:
         """A row as near as the true k-th counts as found, so ties cost nobody anything."""
-        queries, hits = self.data.queries[: len(row_ids)], 0
-        for column in row_ids.astype(np.int64).T:
-            valid = (column >= 0) & (column < len(self.data.rows))
-            gaps = self.data.rows[column * valid].astype(np.float64) - queries
-            hits += (
-                valid & ((gaps**2).sum(axis=1) <= self.truth[: len(row_ids)] * (1 + 1e-9))
-            ).sum()
-        return float(hits / row_ids.size)
+        count, rows, hits = min(len(row_ids), len(self.limits)), self.data.rows, 0
+        for column in row_ids[:count].astype(np.int64).T:
+            valid = (column >= 0) & (column < len(rows))
+            squares = squared_distances(rows, self.queries[:count], column * valid)
+            hits += (valid & (squares <= self.limits[:count] * (1 + 1e-9))).sum()
+        return float(hits / (count * self.workload.k)) if count else 1.0
 
     @abstractmethod
     def run(self, queries: np.ndarray, *arguments: Any) -> np.ndarray:
         """Each query's k row numbers."""
 
     def measure(self, setting: str, arguments: tuple[Any, ...], count: int | None = None) -> Point:
-        queries = self.data.queries[:count]
+        queries = self.queries[:count]
         row_ids, seconds = timed(self.run, queries, *arguments)
-        recall = self.recall(row_ids) if self.data.metric == "euclidean" else float("nan")
-        return Point(setting, recall, len(queries) / seconds, arguments)
+        return Point(setting, self.recall(row_ids), len(queries) / seconds, arguments)
 
     def figures(self) -> dict[str, Any]:
-        peak = tables.peak_memory(os.getpid())
-        return {"build_seconds": self.build_seconds, "peak_bytes": peak, "swept": self.swept}
+        swept = [(point.recall, point.rate) for point in self.swept]
+        return {
+            "seconds": self.build_seconds,
+            "peak_bytes": tables.peak_memory(os.getpid()),
+            "swept": swept,
+        }
 
 
 class Peer(Contender):
-    def build(self, builder: Builder) -> None:
-        self.built, self.build_seconds = timed(builder, self.data)
+    """Another library. It has no cost for a whole call, so the judged queries show its rate."""
+
+    def build(self, builder: Builder, threads: int) -> None:
+        self.built, self.build_seconds = timed(builder, self.data, threads)
+
+    def take(self, workload: Workload) -> None:
+        super().take(workload)
+        self.queries = self.queries[: len(self.limits) or None]
+        self._try.cache_clear()
 
     def run(self, queries: np.ndarray, *arguments: Any) -> np.ndarray:
-        return self.built.search(queries, *arguments)
-
-    def figures(self) -> dict[str, Any]:
-        return super().figures() | {"index_bytes": self.built.size()}
+        return self.built.search(queries, self.workload.k, *arguments)
 
     def affordable_queries(self) -> int:
         if self.built.needs_batches:
-            return len(self.data.queries)
+            return len(self.queries)
         rate = self.measure("", (0, 0), 20).rate
-        return int(np.clip(rate * _SLOW_SECONDS, 20, len(self.data.queries)))
+        return int(np.clip(rate * _SLOW_SECONDS, 20, len(self.queries)))
 
     def sweep(self, target: float) -> Point | None:
         """The quickest setting that reaches the target on a sample of the queries, if any does."""
@@ -124,7 +133,7 @@ class Peer(Contender):
 
     @functools.cache  # noqa: B019 - a contender lives as long as its process
     def _try(self, effort: int, depth: int, count: int | None) -> Point:
-        setting = f"effort {effort}" + (f", re-rank {depth}" if depth else "")
+        setting = f"effort {effort}" + (f", re-rank {depth}k" if depth else "")
         self.swept.append(self.measure(setting, (effort, depth), count))
         return self.swept[-1]
 
@@ -134,59 +143,42 @@ class Peer(Contender):
 class Lknn(Contender):
     """lknn's estimator on its defaults, with nothing but the recall target. Its check is timed."""
 
-    def build(self, recall: float) -> None:
+    def build(self, recall: float, threads: int) -> None:
         from lknn import NearestNeighbors
 
-        self.model = NearestNeighbors(n_neighbors=K, metric=self.data.metric, recall=recall)
+        self.model = NearestNeighbors(
+            n_neighbors=K, metric=self.data.metric, recall=recall, n_jobs=threads
+        )
         # This compiles the kernels, which an installed lknn does once.
         self.model.fit(self.data.rows[:20_000]).kneighbors(self.data.queries)
         self.build_seconds = timed(self.model.fit, self.data.rows)[1]
-        self.index = self.model._index
+        self.model.n_jobs, self.index = 1, self.model._index
 
     def run(self, queries: np.ndarray, *arguments: Any) -> np.ndarray:
         self.model.recall, self.model._engine = arguments
-        return self.model.kneighbors(queries)[1]
+        return self.model.kneighbors(queries, self.workload.k)[1]
 
-    def _encoded(self, queries: np.ndarray) -> Any:
-        from lknn.index.queries import QueryBatch
-
-        return QueryBatch(self.index.shard.metric.encode_queries(queries))
-
-    def figures(self) -> dict[str, Any]:
-        return super().figures() | {"index_bytes": len(pickle.dumps(self.index))}
-
-    def plan(self, target: float, engine: str = "auto") -> tuple[str, float]:
-        """Give the engine that a call would use, and the seconds that its check takes."""
+    def plan(self, engine: str = "auto") -> tuple[str, float]:
+        """Say how a call would search, and give the seconds that its check takes."""
         from lknn.index.check import Request
 
-        request = Request(K, None, engine, target)
-        plan, seconds = timed(self.index.plan, self._encoded(self.data.queries), request)
-        return plan.params.engine, seconds
+        request = Request(self.workload.k, None, engine, self.workload.target)
+        batch = self.model._encode(self.queries)
+        plan, seconds = min(
+            (timed(self.index.plan, batch, request) for _ in range(2)), key=lambda run: run[1]
+        )
+        params = plan.params
+        if params.short:
+            return "signs, two cells" if params.short.guests else "signs", seconds
+        way = "bytes" if params.engine == "learned" else params.engine
+        return f"{way}, {params.screen_axes} axes" if params.screen_axes else way, seconds
 
     def engines(self) -> tuple[str, ...]:
         return self.index.searcher().planner.trial_engines
 
-    def routing_gain(self, target: float) -> tuple[float, float] | None:
-        """Rows a query scans for the target under the router, and by nearest centroids."""
-        from lknn.index.queries import SearchParams
-        from lknn.learned.calibration import safe_threshold
-
-        shard, router, queries = self.index.shard, self.index.router, self.data.queries[:2000]
-        if router is None:
-            return None
-        true = shard.search(self._encoded(queries), SearchParams("scan", K)).neighbors
-        cells = shard.cell_of(true.positions).reshape(-1, K)
-        points, centroids = (
-            shard.projection.points(shard.metric, queries),
-            shard.cells.shapes.centroids,
-        )
-        learned = router.count_work(
-            points, safe_threshold(router.needed(points, cells), target, 0), K
-        )[0]
-        order = np.argsort((centroids**2).sum(axis=1) - 2 * points @ centroids.T, axis=1)
-        ranks = np.take_along_axis(np.argsort(order, axis=1), cells, axis=1)
-        probes = int(np.quantile(ranks, target, method="higher")) + 1
-        return learned, float(router.cell_sizes[order[:, :probes]].sum(axis=1).mean())
+    def trace(self) -> None:
+        """Measure some more recalls, for the plot."""
+        self.swept = [self.measure("", (recall, "auto")) for recall in (0.8, 0.9, 0.95, 0.98, 0.99)]
 
 
 def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
@@ -197,9 +189,9 @@ def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
 _own: Contender
 
 
-def _start(kind: type[Contender], dataset: str, truth: np.ndarray) -> None:
+def _start(kind: type[Contender], dataset: str) -> None:
     global _own
-    _own = kind(datasets.load(dataset), truth)
+    _own = kind(datasets.load(dataset))
 
 
 def _call(method: str, arguments: tuple[Any, ...]) -> Any:
@@ -209,9 +201,9 @@ def _call(method: str, arguments: tuple[Any, ...]) -> Any:
 class Remote:
     """A contender in its process."""
 
-    def __init__(self, kind: type[Contender], dataset: str, truth: np.ndarray) -> None:
+    def __init__(self, kind: type[Contender], dataset: str) -> None:
         context = multiprocessing.get_context("spawn")
-        self._pool = ProcessPoolExecutor(1, context, _start, (kind, dataset, truth))
+        self._pool = ProcessPoolExecutor(1, context, _start, (kind, dataset))
 
     def __call__(self, method: str, *arguments: Any) -> Any:
         return self._pool.submit(_call, method, arguments).result()

@@ -36,6 +36,7 @@ class Dataset:
     queries: np.ndarray
     metric: str = "euclidean"
     unit_length: bool = False  # then inner products rank as distances do
+    name: str = ""  # empty for a user's file
 
 
 def load(name: str) -> Dataset:
@@ -45,7 +46,7 @@ def load(name: str) -> Dataset:
         return _from_hdf5(name)
     if name == "fashion_mnist":
         images = cached(name)["X"].astype(np.float32)
-        return Dataset(images[:60_000], images[60_000:])
+        return Dataset(images[:60_000], images[60_000:], name=name)
     values: np.ndarray
     if name == "gauss20" or name.startswith("normal-"):
         rows, width = (1_000_000, 20) if name == "gauss20" else map(int, name[7:].split("x"))
@@ -56,14 +57,15 @@ def load(name: str) -> Dataset:
         values = families[rng.integers(2000, size=100_000 + QUERIES)]
         values = values ^ (rng.random(values.shape, np.float32) < 0.04)
     else:
-        values = rng.permutation(cached(name.removesuffix("-manhattan"))["X"])
+        values = cached(name.removesuffix("-manhattan"))["X"]
+        values = values if name == "blends2m" else rng.permutation(values)
     if name == "glove100":
         values = _unit(values)
     if name.startswith("protein"):
         values = (values - values.mean(axis=0)) / values.std(axis=0)
     metric = {"bits1024": "jaccard", "protein-manhattan": "manhattan"}.get(name, "euclidean")
     unit_length = name in ("glove100", *EMBEDDINGS)
-    return Dataset(values[QUERIES:], values[:QUERIES], metric, unit_length)
+    return Dataset(values[QUERIES:], values[:QUERIES], metric, unit_length, name)
 
 
 def more_queries(data: Dataset, count: int) -> np.ndarray:

@@ -1,8 +1,6 @@
 """The other libraries, each behind one interface, with the settings that are swept."""
 
 import math
-import os
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,129 +11,130 @@ import numpy as np
 from benchmarks.datasets import Dataset
 
 K = 10
+SYMPHONY = "SymphonyQG"
+LIBRARIES = [SYMPHONY, "RaBitQ IVF", "FAISS RaBitQ", "FAISS fast scan", "ScaNN", "LoRANN"]
+# No other index comes near the best on these sets, so the others run only if `--peers` names them.
+NEAR: dict[str, list[str]] = {}
+_DEPTHS = (2, 4, 10, 30, 100)
 
 
 @dataclass(frozen=True)
 class Built:
-    """`search(queries, effort, depth)` gives row numbers. Recall grows with `effort`, up to
-    `most`; every re-ranking depth in `depths` is tried."""
+    """`search(queries, k, effort, depth)` gives row numbers.
 
-    search: Callable[[np.ndarray, int, int], np.ndarray]
-    size: Callable[[], int | None] = lambda: None
+    Recall grows with `effort`, up to `most`. Each of `depths` is tried, as the multiple of k rows
+    to re-rank.
+    """
+
+    search: Callable[[np.ndarray, int, int, int], np.ndarray]
     most: int = 0
     depths: tuple[int, ...] = (0,)
     needs_batches: bool = False  # it reaches its BLAS rate only on many queries at once
 
 
-Builder = Callable[[Dataset], Built]
+Builder = Callable[[Dataset, int], Built]  # It is given the number of threads to build with.
 
 
 def approximate(data: Dataset) -> dict[tuple[str, str], Builder]:
-    """By (library, build settings)."""
-    root, wide = round(math.sqrt(len(data.rows))), data.rows.shape[1] > 128
-    peers: dict[tuple[str, str], Builder] = {
-        ("FAISS IVF", f"{2 * root} lists"): partial(_ivf, lists=2 * root)
-    }
-    for block in (2, 4) if wide else (1, 2):
-        name = f"{2 * root} lists, blocks of {block}"
-        peers["FAISS fast scan", name] = partial(_fast_scan, lists=2 * root, block=block)
-        peers["ScaNN", name] = partial(_scann, lists=2 * root, block=block)
-    for reduced in (64, 128) if wide else (None,):
-        peers["LoRANN", f"{root} lists, {reduced or 'all'} dimensions"] = partial(
-            _lorann, lists=root, reduced=reduced
-        )
+    """List the indexes that suit a set, by library and build settings."""
+    root, width = round(math.sqrt(len(data.rows))), data.rows.shape[1]
+    peers, lists = dict[tuple[str, str], Builder](), 2 * root
+    if width >= 64:  # rabitqlib takes no fewer
+        for bits in (32, 8):
+            peers[SYMPHONY, f"{bits} bits"] = partial(_symphony, bits=bits)
+        peers["RaBitQ IVF", f"{lists} lists"] = partial(_rabitq_ivf, lists=lists)
+        peers["FAISS RaBitQ", f"{lists} lists"] = partial(_faiss, f"RR,IVF{lists},RaBitQfs,RFlat")
+    for block in (2, 4) if width > 128 else (1, 2):
+        name = f"blocks of {block}, {lists} lists"
+        blocks = next(width // size for size in range(block, 0, -1) if width % size == 0)
+        peers["FAISS fast scan", name] = partial(_faiss, f"IVF{lists},PQ{blocks}x4fs,RFlat")
+        for soar in (False, True) if data.unit_length else (False,):  # SOAR needs inner products.
+            peers["ScaNN", "SOAR, " * soar + name] = partial(
+                _scann, lists=lists, block=block, soar=soar
+            )
+    for reduced in (64, 128) if width > 128 else (None,):
+        name = f"{root} lists, {reduced or 'all'} dimensions"
+        peers["LoRANN", name] = partial(_lorann, lists=root, reduced=reduced)
     return peers
 
 
 def exact(data: Dataset) -> dict[tuple[str, str], Builder]:
     peers: dict[tuple[str, str], Builder] = {("scikit-learn", "auto"): _scikit_learn}
-    if data.metric == "euclidean":
-        peers["cKDTree", ""] = _scipy
-        low = data.rows.shape[1] <= 16
-        peers["pykdtree" if low else "FAISS flat", ""] = _pykdtree if low else _flat
-    return peers
+    if data.metric == "euclidean" and data.rows.shape[1] <= 16:
+        return peers | {("cKDTree", ""): _scipy, ("pykdtree", ""): _pykdtree}
+    return {("FAISS flat", ""): _flat} if data.metric == "euclidean" else peers
 
 
-def _faiss_size(index: Any) -> Callable[[], int]:
-    import faiss
+def _symphony(data: Dataset, threads: int, bits: int) -> Built:
+    """A degree of 64, in place of the default 32, was slower on every set and at every recall."""
+    import rabitqlib
 
-    return lambda: len(faiss.serialize_index(index))
-
-
-def _fill(index: Any, rows: np.ndarray) -> Any:
-    import faiss
-
-    inverted = faiss.extract_index_ivf(index)
-    inverted.cp.max_points_per_centroid = 50
-    index.train(rows)
-    index.add(rows)
-    return inverted
+    index = rabitqlib.SymqgIndex(data.rows.shape[1], nbits=bits, seed=0)
+    index.add(data.rows, num_threads=threads)
+    return Built(lambda queries, k, effort, _: index.search(queries, k, effort)[0], 4096)
 
 
-def _flat(data: Dataset) -> Built:
+def _rabitq_ivf(data: Dataset, threads: int, lists: int) -> Built:
+    import rabitqlib
+
+    index = rabitqlib.IvfIndex(data.rows.shape[1], lists, nbits=32, seed=0)
+    index.cp.max_points_per_centroid = 50
+    index.add(data.rows, num_threads=threads)
+    return Built(
+        lambda queries, k, effort, _: index.search(queries, k, effort, num_threads=1)[0], lists
+    )
+
+
+def _flat(data: Dataset, threads: int) -> Built:
     import faiss
 
     faiss.cvar.distance_compute_blas_threshold = 1  # Else it shuns BLAS for a small batch.
     index = faiss.IndexFlatL2(data.rows.shape[1])
     index.add(data.rows)
-    return Built(lambda queries, *_: index.search(queries, K)[1], needs_batches=True)
+    return Built(lambda queries, k, *_: index.search(queries, k)[1], needs_batches=True)
 
 
-def _ivf(data: Dataset, lists: int) -> Built:
+def _faiss(description: str, data: Dataset, threads: int) -> Built:
     import faiss
 
-    index = faiss.index_factory(data.rows.shape[1], f"IVF{lists},Flat")
-    inverted = _fill(index, data.rows)
+    index: Any = faiss.index_factory(data.rows.shape[1], description)
+    inverted = faiss.extract_index_ivf(index)
+    inverted.cp.max_points_per_centroid = 50
+    faiss.omp_set_num_threads(threads)
+    index.train(data.rows[: 200 * inverted.nlist])
+    index.add(data.rows)
+    faiss.omp_set_num_threads(1)
+    refining: Any = index if hasattr(index, "k_factor") else faiss.downcast_index(index.index)
 
-    def search(queries: np.ndarray, effort: int, depth: int) -> np.ndarray:
-        inverted.nprobe = effort
-        return index.search(queries, K)[1]
+    def search(queries: np.ndarray, k: int, effort: int, depth: int) -> np.ndarray:
+        inverted.nprobe, refining.k_factor = effort, depth
+        return index.search(queries, k)[1]
 
-    return Built(search, _faiss_size(index), lists)
-
-
-def _fast_scan(data: Dataset, lists: int, block: int) -> Built:
-    import faiss
-
-    width = data.rows.shape[1]
-    blocks = next(width // size for size in range(block, 0, -1) if width % size == 0)
-    index: Any = faiss.index_factory(width, f"IVF{lists},PQ{blocks}x4fs,RFlat")
-    inverted = _fill(index, data.rows)
-
-    def search(queries: np.ndarray, effort: int, depth: int) -> np.ndarray:
-        inverted.nprobe, index.k_factor = effort, depth / K
-        return index.search(queries, K)[1]
-
-    return Built(search, _faiss_size(index), lists, (20, 40, 100, 300, 1000))
+    return Built(search, inverted.nlist, _DEPTHS)
 
 
-def _scann(data: Dataset, lists: int, block: int) -> Built:
+def _scann(data: Dataset, threads: int, lists: int, block: int, soar: bool) -> Built:
     import scann
 
     builder = scann.scann_ops_pybind.builder(
         data.rows, K, "dot_product" if data.unit_length else "squared_l2"
     )
-    sample = min(len(data.rows), 50 * lists)
+    sample, spilling = min(len(data.rows), 50 * lists), {"soar_lambda": 1.5} if soar else {}
     builder = builder.tree(
-        lists, lists // 10, training_sample_size=sample, spherical=data.unit_length
+        lists, lists // 10, training_sample_size=sample, spherical=data.unit_length, **spilling
     )
     builder = builder.score_ah(
         block, anisotropic_quantization_threshold=0.2 if data.unit_length else math.nan
     )
-    searcher = builder.reorder(100).set_n_training_threads(1).build()
+    searcher = builder.reorder(100).set_n_training_threads(threads).build()
 
-    def search(queries: np.ndarray, effort: int, depth: int) -> np.ndarray:
-        return searcher.search_batched(queries, K, depth, effort)[0]
+    def search(queries: np.ndarray, k: int, effort: int, depth: int) -> np.ndarray:
+        return searcher.search_batched(queries, k, depth * k, effort)[0]
 
-    def size() -> int:
-        with tempfile.TemporaryDirectory() as folder:
-            searcher.serialize(folder)
-            return sum(entry.stat().st_size for entry in os.scandir(folder))
-
-    return Built(search, size, lists, (20, 40, 100, 300, 1000))
+    return Built(search, lists, _DEPTHS)
 
 
-def _lorann(data: Dataset, lists: int, reduced: int | None) -> Built:
+def _lorann(data: Dataset, threads: int, lists: int, reduced: int | None) -> Built:
     import lorann
 
     def widened(values: np.ndarray) -> np.ndarray:
@@ -145,20 +144,15 @@ def _lorann(data: Dataset, lists: int, reduced: int | None) -> Built:
 
     rows, distance = widened(data.rows), lorann.IP if data.unit_length else lorann.L2
     index = lorann.LorannIndex(rows, lists, reduced, distance=distance)
-    index.build(n_threads=1)
+    index.build(n_threads=threads)
 
-    def search(queries: np.ndarray, effort: int, depth: int) -> np.ndarray:
-        return index.search(widened(queries), K, effort, depth, n_threads=1)
+    def search(queries: np.ndarray, k: int, effort: int, depth: int) -> np.ndarray:
+        return index.search(widened(queries), k, effort, depth * k, n_threads=1)
 
-    def size() -> int:
-        with tempfile.TemporaryDirectory() as folder:
-            index.save(f"{folder}/index")
-            return os.path.getsize(f"{folder}/index")
-
-    return Built(search, size, lists, (20, 40, 100, 300, 1000))
+    return Built(search, lists, _DEPTHS)
 
 
-def _scikit_learn(data: Dataset) -> Built:
+def _scikit_learn(data: Dataset, threads: int) -> Built:
     from sklearn.neighbors import NearestNeighbors
 
     model = NearestNeighbors(n_neighbors=K, metric=data.metric).fit(data.rows)
@@ -167,15 +161,15 @@ def _scikit_learn(data: Dataset) -> Built:
     )
 
 
-def _scipy(data: Dataset) -> Built:
+def _scipy(data: Dataset, threads: int) -> Built:
     from scipy.spatial import cKDTree
 
     tree = cKDTree(data.rows)
-    return Built(lambda queries, *_: tree.query(queries, K)[1])
+    return Built(lambda queries, k, *_: tree.query(queries, k)[1])
 
 
-def _pykdtree(data: Dataset) -> Built:
+def _pykdtree(data: Dataset, threads: int) -> Built:
     from pykdtree.kdtree import KDTree
 
     tree = KDTree(data.rows)
-    return Built(lambda queries, *_: tree.query(queries, K)[1])
+    return Built(lambda queries, k, *_: tree.query(queries, k)[1])

@@ -12,6 +12,7 @@ import numpy as np
 import lknn
 from benchmarks import tables
 from lknn.index.cells import default_cell_rows
+from lknn.index.engines import ENGINES
 from lknn.runtime.budget import Budget
 from lknn.search.cluster import fitting_queries, plan_shards
 from lknn.stages.partition import partition_sizes
@@ -43,7 +44,9 @@ def project(small: Layout, rows: int, budget: Budget) -> Sizing:
         small.partitions[0].bytes // small.partitions[0].rows,
         load_encoder(small.encoder).projection,
     )
-    count = -(-rows // partition_sizes(budget, rows, 4 * WIDTH, projection.width, ids=False)[0])
+    codes = ENGINES["scan"].row_bytes(load_encoder(small.encoder).metric, projection)
+    size = partition_sizes(budget, rows, 4 * WIDTH, codes, projection.width, ids=False)[0]
+    count = -(-rows // size)
     cells = -(-rows // count // default_cell_rows(rows, projection.width))
     each = Partition("", rows // count, cells, rows // count * row_bytes)
     layout = replace(small, partitions=(each,) * count)

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-LIBRARIES = ["FAISS IVF", "FAISS fast scan", "ScaNN", "LoRANN"]
+from benchmarks.datasets import EMBEDDINGS
+from benchmarks.peers import LIBRARIES, SYMPHONY
 
 
 def hardware() -> str:
@@ -31,11 +32,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def search_tables(results: dict[str, Any]) -> str:
-    sets, parts = results["approximate"], [f"{results['hardware']}; one thread, k = 10.\n"]
-    for target in next(iter(sets.values()))["targets"] if sets else ():
-        parts += [f"Queries a second at recall {target}:\n", _rates(sets, target)]
+    sets, parts = results["approximate"], [f"{results['hardware']}; searching on one thread.\n"]
+    for workload in dict.fromkeys(name for own in sets.values() for name in own["workloads"]):
+        parts += [f"{workload}, in queries a second:\n", _rates(sets, workload)]
     if sets:
-        parts += ["Builds:\n", _builds(sets), "Rows scanned for a query:\n", _gains(sets)]
+        parts += [f"Builds, on {results['build_threads']} thread(s):\n", _builds(sets)]
     if results["exact"]:
         parts += ["Exact search, queries a second:\n", _exact(results["exact"])]
     for name, result in [*sets.items(), *results["exact"].items()]:
@@ -50,49 +51,54 @@ def _quickest(rates: dict[str, Any], library: str) -> str | None:
     return max(own, key=lambda label: rates[label]["rate"], default=None)
 
 
-def _rates(sets: dict[str, Any], target: str) -> str:
-    rows, ratios = [], []
+def _libraries(sets: dict[str, Any]) -> list[str]:
+    ran = {label.split("|")[0] for result in sets.values() for label in result["indexes"]}
+    return [library for library in LIBRARIES if library in ran]
+
+
+def _rates(sets: dict[str, Any], workload: str) -> str:
+    sets = {name: result for name, result in sets.items() if workload in result["workloads"]}
+    rows, ratios, libraries = [], {}, _libraries(sets)
     for name, result in sets.items():
-        rates = result["targets"][target]
+        rates, check = (result["workloads"][workload][part] for part in ("rates", "check"))
         ours, cells = rates["lknn"], []
-        for library in LIBRARIES:
+        for library in libraries:
             label = _quickest(rates, library)
-            absent = "not run" if library in result["missing"] else "never reached"
+            absent = "never reached" if library in _libraries({name: result}) else ""
             cells.append(f"{rates[label]['rate']:,.0f}" if label else absent)
         best = max((point["rate"] for label, point in rates.items() if label != "lknn"), default=0)
-        ratios.append(ours["rate"] / best if best else float("inf"))
-        own = [f"{ours['rate']:,.0f}", f"{ours['recall']:.4f}", f"{result['check'][target]:.2f} s"]
-        rows.append([name, *own, *cells, f"**{ratios[-1]:.1f}x**"])
-    header = ["Set", "lknn", "Its recall", "Its check", *LIBRARIES, "lknn / best"]
-    return table(header, rows) + f"\nGeometric mean: {statistics.geometric_mean(ratios):.1f}x.\n"
+        ratios[name] = ours["rate"] / best if best else float("inf")
+        own = [ours["setting"], f"{ours['rate']:,.0f}", f"{ours['recall']:.4f}", f"{check:.2f} s"]
+        rows.append([name, *own, *cells, f"**{ratios[name]:.1f}x**"])
+    text = table(
+        ["Set", "Code", "lknn", "Its recall", "Its check", *libraries, "lknn / best"], rows
+    )
+    if embeddings := [ratio for name, ratio in ratios.items() if name in EMBEDDINGS]:
+        text += (
+            f"\nGeometric mean on the embeddings: {statistics.geometric_mean(embeddings):.1f}x.\n"
+        )
+    return text
 
 
 def _builds(sets: dict[str, Any]) -> str:
-    rows = []
+    """Give each library's quickest build, and compare lknn's with SymphonyQG's."""
+    rows, libraries = [], ["lknn", *_libraries(sets)]
     for name, result in sets.items():
-        rates, (count, width) = next(iter(result["targets"].values())), result["shape"]
-        cells = []
-        for label in ["lknn", *(_quickest(rates, library) for library in LIBRARIES)]:
-            index = result["indexes"].get(label)
-            cells.append(
-                f"{index['build_seconds']:.0f} s, "
-                f"{index['index_bytes'] / (4 * count * width):.2f}x, "
-                f"{index['peak_bytes'] / 1e9:.1f} GB"
-                if index
-                else ""
-            )
-        rows.append([name, *cells])
-    return table(["Time, size / float32 rows, peak memory", "lknn", *LIBRARIES], rows)
-
-
-def _gains(sets: dict[str, Any]) -> str:
-    rows = [
-        [name, target, f"{gain[1]:,.0f}", f"{gain[0]:,.0f}", f"{1 - gain[0] / gain[1]:.0%}"]
-        for name, result in sets.items()
-        for target, gain in result["gain"].items()
-        if gain
-    ]
-    return table(["Set", "Recall", "Nearest centroids", "Router", "Saved"], rows)
+        by_time = sorted(result["indexes"].items(), key=lambda item: -item[1]["seconds"])
+        quickest = {label.split("|")[0]: index for label, index in by_time}
+        cells = [
+            f"{own['seconds']:.1f} s, {own['peak_bytes'] / 1e9:.1f} GB" if own else ""
+            for own in map(quickest.get, libraries)
+        ]
+        graph = quickest.get(SYMPHONY)
+        rows.append(
+            [
+                name,
+                *cells,
+                f"**{graph['seconds'] / quickest['lknn']['seconds']:.0f}x**" if graph else "",
+            ]
+        )
+    return table(["Time, peak memory", *libraries, f"{SYMPHONY} / lknn"], rows)
 
 
 def _exact(sets: dict[str, Any]) -> str:
@@ -120,11 +126,12 @@ def plot_rates(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     sets = results["approximate"]
-    figure = Figure((3.4 * len(sets), 3.6), layout="constrained")
-    for axes, (name, result) in zip(
-        figure.subplots(1, len(sets), squeeze=False)[0], sets.items(), strict=True
-    ):
-        for library in ["lknn", *LIBRARIES]:
+    columns = min(len(sets), 4)
+    lines = -(-len(sets) // columns)
+    figure = Figure((3.4 * columns, 0.4 + 3.2 * lines), layout="constrained")
+    panels = figure.subplots(lines, columns, squeeze=False).ravel()
+    for axes, (name, result) in zip(panels, sets.items(), strict=False):
+        for library in ["lknn", *_libraries(sets)]:
             indexes = (
                 i for label, i in result["indexes"].items() if label.split("|")[0] == library
             )
@@ -146,7 +153,7 @@ def plot_rates(results: dict[str, Any], path: Path) -> None:
     figure.legend(
         *figure.axes[0].get_legend_handles_labels(),
         loc="outside lower center",
-        ncols=6,
+        ncols=7,
         frameon=False,
     )
     figure.savefig(path, dpi=100)

@@ -12,14 +12,15 @@ import numpy as np
 
 from lknn.errors import InputError
 from lknn.kernels import distances, tiles
-from lknn.kernels.columns import as_floats, column_ranges
+from lknn.kernels.columns import are_halves, as_floats, column_ranges
 from lknn.kernels.jit import plain
 
-Narrow = Literal["bits", "bytes", "floats"]
+Narrow = Literal["bits", "bytes", "halves", "floats"]
+_NARROW_TYPES = {"bytes": np.uint8, "halves": np.float16}
 
 EARTH_RADIUS = 6371.0088  # the mean one, in kilometres
 _SIGNS_PER_COLUMN = 4
-_BYTE_COLUMNS = 96  # narrower rows save too little to repay compiling the kernels for bytes
+_NARROW_COLUMNS = 96  # Fewer save too little to repay compiling the kernels for another type.
 
 
 @dataclass(frozen=True)
@@ -80,14 +81,14 @@ class Metric:
             raise InputError(f"The radius is {radius:g}, but must be finite and not negative.")
 
     def encode_rows(self, values: np.ndarray) -> np.ndarray:
-        """Encode transformed training rows as an index keeps them, as bytes if `narrow` allows."""
+        """Encode transformed rows as an index keeps them, in the type that `narrow` allows."""
         # `narrow` describes the rows as they are, which a subclass's `prepare` may change.
         unchanged = type(self).prepare is Metric.prepare and not self.is_packed
-        as_bytes = self.narrow == "bytes" and unchanged
-        return plain(values, np.uint8) if as_bytes else self.prepare(values)
+        dtype = _NARROW_TYPES.get(self.narrow) if unchanged else None
+        return plain(values, dtype) if dtype else self.prepare(values)
 
     def encode_queries(self, values: np.ndarray) -> np.ndarray:
-        """Encode transformed queries. They are never narrowed to bytes, since they may not fit."""
+        """Encode transformed queries. They are never narrowed, since they may not fit."""
         return self.prepare(values)
 
     def rows(
@@ -215,19 +216,24 @@ def make_metric(name: str, p: float = 2.0, narrow: Narrow = "floats") -> Metric:
     return replace(metric, name=name, narrow=narrow)
 
 
-def narrowest(low: float, high: float, whole: bool, width: int) -> Narrow:
+def narrowest(low: float, high: float, whole: bool, halves: bool, width: int) -> Narrow:
     """Say what training values from `low` to `high` can be kept as, with no loss."""
-    if not whole or low < 0 or high > 255:
+    are_bytes = whole and low >= 0 and high <= 255
+    if are_bytes and high <= 1:
+        return "bits"
+    if width < _NARROW_COLUMNS:
         return "floats"
-    return "bits" if high <= 1 else "bytes" if width >= _BYTE_COLUMNS else "floats"
+    return "bytes" if are_bytes else "halves" if halves else "floats"
 
 
 def narrowest_for(rows: np.ndarray) -> Narrow:
     """Say what these training rows can be kept as, with no loss."""
     for some in (rows[:16], rows):  # A few rows usually settle it.
         low, high, whole, count = column_ranges(some)
-        kind = narrowest(low.min(), high.max(), bool((whole == count).all()), rows.shape[1])
-        if kind == "floats":
+        is_whole, width = bool((whole == count).all()), rows.shape[1]
+        if not is_whole:  # No other rows can make bytes of these.
+            return narrowest(0, 0, False, width >= _NARROW_COLUMNS and are_halves(rows), width)
+        if (kind := narrowest(low.min(), high.max(), True, False, width)) == "floats":
             break
     return kind
 

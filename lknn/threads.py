@@ -49,8 +49,9 @@ def map_in_threads(function: Callable[[Item], T], items: Iterable[Item]) -> list
 
 
 def chunks(count: int, size: int) -> list[slice]:
-    """Cut `count` items into consecutive slices of at most `size`."""
-    return [slice(start, min(start + size, count)) for start in range(0, count, max(size, 1))]
+    """Cut `count` items into consecutive slices of at most `size`, but at least one."""
+    size = max(size, 1)
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 _pool = functools.cache(ThreadPoolExecutor)

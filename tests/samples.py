@@ -45,3 +45,12 @@ def clustered(count, width, seed, clusters=40):
     rng = np.random.default_rng(seed)
     labels = rng.integers(clusters, size=count)
     return (centres[labels] + rng.standard_normal((count, width))).astype(np.float32), labels
+
+
+def embeddings(rows, width, seed):
+    """Give unit vectors like a model's: topics that overlap, in a space whose spectrum falls."""
+    fixed, rng = np.random.default_rng(0), np.random.default_rng([1, seed])
+    topics, mixing = fixed.standard_normal((60, 24)), fixed.standard_normal((24, width))
+    latent = topics[rng.integers(60, size=rows)] + 2 * rng.standard_normal((rows, 24))
+    values = latent @ mixing + 3 * rng.standard_normal((rows, width)) + 3
+    return (values / np.linalg.norm(values, axis=1, keepdims=True)).astype(np.float32)

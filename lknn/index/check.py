@@ -24,6 +24,7 @@ class Request:
     recall: float | None = 1.0  # None where a threshold stands in its place
     threshold: float | None = None
     votes: bool = False  # whether the neighbours will vote on a class
+    usual_recall: float = 1.0  # the index's own, which decides the code that a threshold goes with
 
 
 def require_engine(engine: str, metric: Metric) -> None:
@@ -67,15 +68,15 @@ def check(
     learned = searcher.place(SearchParams("learned", k))
     if recall == 1:
         return Plan(exact if request.engine == "auto" else learned)
+    assert searcher.router is not None
+    known = searcher.planner, costs, searcher.router.multiplications, calibration
+    chooser = Chooser(*known, request.engine, k, recall or request.usual_recall, learned.on_gpu)
     if recall is None:
         assert request.threshold is not None
         params = replace(learned, logit=to_logit(request.threshold))
+        # A threshold that a job on the defaults reported must mean here what it did there.
+        params = replace(params, short=chooser.short) if request.threshold else params
         return Plan(params, audit=audit_sample(searcher, queries))
-
-    router = searcher.router
-    assert router is not None
-    asked = request.engine, k, recall, learned.on_gpu
-    chooser = Chooser(searcher.planner, costs, router, calibration, *asked)
     if not chooser.router_pays(usable):
         return Plan(exact)
     plan = checked_plan(searcher, chooser, queries, usable, exact, request.votes)

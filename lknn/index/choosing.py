@@ -6,12 +6,9 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 from lknn.index.planner import Costs, Planner
-from lknn.kernels.sign_scan import ShortScan
-from lknn.learned.calibration import CHECK_MARGIN, Calibration, check_size
-from lknn.learned.router import Router
+from lknn.learned.calibration import CHECK_MARGIN, Calibration, ShortScan, check_size
 
-_SIGNS_SHARE = 0.5  # of the misses that a recall allows, which the signs make at the very worst
-_TRUTH_MARGIN = 1.5  # standard errors more, which leave the signs a hundredth of those misses
+_SIGNS_SHARE = 0.35  # of the misses that a recall allows, which the signs make at the very worst
 # A check may be this share of a full one, but no smaller than twice the least that could vouch for
 # its recall, which is about CHECK_MARGIN ** 2 / (1 - recall) queries.
 _CHECK_SHARES = (1, 0.7, 0.5, 0.35, 0.25)
@@ -27,7 +24,7 @@ class Chooser:
 
     planner: Planner
     costs: Costs
-    router: Router
+    routing: int  # the router's multiplications for a query
     calibration: Calibration
     engine: str
     k: int
@@ -38,7 +35,7 @@ class Chooser:
     def _cheapest(self) -> tuple[ShortScan | None, float]:
         """Find the way to scan that reaches the recall with least work, and its threshold."""
         ways: list[ShortScan | None] = [None]
-        if self.calibration.estimates is not None and not self.on_gpu:
+        if self.calibration.estimates is not None and self.recall < 1 and not self.on_gpu:
             margin = NormalDist().inv_cdf(1 - _SIGNS_SHARE * min(1 - self.recall, 0.1))
             ways += [ShortScan(margin, guests) for guests in (False, True)]
         plans = [(way, self.calibration.threshold(self.recall, self.k, way)) for way in ways]
@@ -56,15 +53,11 @@ class Chooser:
 
     @functools.cached_property
     def truth(self) -> tuple[ShortScan | None, float]:
-        """Say how the check scans every row for its true neighbours, and what that costs a query.
-
-        The signs' errors do not depend on the router or on where a query lies. So at a wide margin
-        they can stand in for the exact scan, whatever the queries are like.
-        """
+        """Say how the check scans all the rows for true neighbours, and what that costs a query."""
         planner, exact = self.planner, (None, self.costs.exact)
         if self.short is None:
             return exact
-        wide = ShortScan(self.short.margin + _TRUTH_MARGIN)
+        wide = ShortScan(self.short.margin)
         cost = planner.short_cost(self.costs, planner.rows, planner.cells, self.k, wide)
         return (wide, cost) if cost < self.costs.exact else exact
 
@@ -102,7 +95,6 @@ class Chooser:
 
     def _cost(self, short: ShortScan | None, logit: float) -> float:
         planner = self.planner
-        if logit == -math.inf and short:  # No threshold makes up for what the signs miss.
-            return math.inf
-        work = self.calibration.work(logit) if logit > -math.inf else (planner.rows, planner.cells)
-        return planner.learned_cost(self.costs, self.router, work, self.k, short)
+        everything = planner.rows * (2 if short and short.guests else 1), planner.cells
+        work = self.calibration.work(logit, short) if logit > -math.inf else everything
+        return planner.learned_cost(self.costs, self.routing, work, self.k, short)

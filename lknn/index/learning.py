@@ -69,7 +69,7 @@ def plan_network(
 ) -> Stopping | None:
     """Return None if a network would not repay its training, given the calibrated linear router."""
     planner = searcher.planner
-    chooser = Chooser(planner, survey.costs, router, known, "auto", k, recall)
+    chooser = Chooser(planner, survey.costs, router.multiplications, known, "auto", k, recall)
     routed = chooser.cost(chooser.stored_logit)
     pays = planner.network_pays(survey.costs, routed)
     return Stopping(k, recall, planner.step_price(routed)) if pays else None

@@ -17,16 +17,14 @@ from lknn.index.probing import LABEL_RECALL, MOST_PROBES, probes_for
 from lknn.index.queries import SearchParams
 from lknn.kernels.blocks import padded
 from lknn.kernels.screen import AXES_STEP
-from lknn.kernels.sign_scan import ShortScan
 from lknn.kernels.tiles import DOT, EQUAL_WORDS, LARGEST, POWER, SHARED_BITS, SUM
 from lknn.kernels.topk import LEFT_TO_CPU
-from lknn.learned.calibration import LABEL_COLUMNS
-from lknn.learned.router import Router
+from lknn.learned.calibration import LABEL_COLUMNS, ShortScan
 from lknn.learned.schedule import gated_share, training_queries, training_work
 from lknn.metrics import Metric
 
 TRIAL_QUERIES = 64
-TRIAL_SCAN = ShortScan(2.5)
+_TRIAL_SCAN = ShortScan(1.0)
 _ESTIMATES_GROWTH = 0.7, 0.75  # their power of k, and their logarithm's rise with the margin
 _CHEAP = 10_000  # a saving on this would take a million queries to repay a training
 _CHEAP_FOR_MANY, _MANY_ROWS = 2000, 100_000  # a large index can expect that many
@@ -123,7 +121,7 @@ class Planner:
         trials = [SearchParams("scan", k, screen_axes=count) for count in sorted(axes)]
         trials += [SearchParams("kdtree", k)] * ("kdtree" in self.trial_engines)
         has_short = self.has_short_codes and not only_exact
-        return trials + [SearchParams("scan", k, short=TRIAL_SCAN)] * has_short
+        return trials + [SearchParams("scan", k, short=_TRIAL_SCAN)] * has_short
 
     def costs(self, work: dict[SearchParams, np.ndarray], k: int) -> Costs:
         """Turn each trial's mean counts of work for a query into its cost."""
@@ -207,16 +205,16 @@ class Planner:
     def learned_cost(
         self,
         costs: Costs,
-        router: Router,
+        routing: int,
         work: tuple[float, float],
         k: int,
         short: ShortScan | None,
     ) -> float:
-        """Estimate the cost of routing a query, and of scanning so many rows and cells."""
+        """Estimate the cost of `routing` multiplications, and of `work` in rows and cells."""
         scanning = (
             self.short_cost(costs, *work, k, short) if short else self._scan(*work, _candidates(k))
         )
-        return scanning + router.multiplications * _MULTIPLICATION
+        return scanning + routing * _MULTIPLICATION
 
     def short_cost(
         self, costs: Costs, rows: float, cells: float, k: int, short: ShortScan
@@ -224,15 +222,17 @@ class Planner:
         """Estimate the cost of scanning some rows and cells on short codes, down to the answer."""
         if costs.estimates is None or costs.true_distances is None:
             return math.inf
+        is_full = rows >= self.rows
+        margin = short.full_margin if is_full else short.margin
         power, rise = _ESTIMATES_GROWTH
-        estimates = costs.estimates * k**power * math.exp(rise * (short.margin - TRIAL_SCAN.margin))
-        true_distances, entries = k * costs.true_distances, rows * (1 + short.guests)
+        estimates = costs.estimates * k**power * math.exp(rise * (margin - _TRIAL_SCAN.full_margin))
+        estimates *= 1 if is_full else 0.75  # The router's cells give a tight cut-off sooner.
         return (
             self.width * 1.5
-            + entries * (0.15 + self.width * _SIGN_COST)
+            + rows * (0.15 + self.width * _SIGN_COST)
             + cells * (10 + 0.06 * self.width)
             + min(estimates, rows) * (18 + 0.04 * self.width)
-            + true_distances * (45 + self._comparison + k / 4)
+            + k * costs.true_distances * (45 + self._comparison + k / 4)
         )
 
     def _probing(self, probes: float, k: int) -> float:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol, Self
 import numpy as np
 
 from lknn.index.ranges import ROW_IDS, Range, count_rows, slice_ranges
-from lknn.kernels.sign_scan import ShortScan
+from lknn.learned.calibration import ShortScan
 
 if TYPE_CHECKING:
     from lknn.index.searcher import IndexView

@@ -42,6 +42,16 @@ class SearchResult(NamedTuple):
     columns: dict[str, np.ndarray]
     work: np.ndarray  # see `kernels.topk`
 
+    def merged(self, other: "SearchResult", k: int | None) -> "SearchResult":
+        """Keep each query's k nearest, or all, of what it found in two shards."""
+        both = self.neighbors, other.neighbors
+        pairs = zip(*((own.query_ids, own.distances, own.row_ids) for own in both), strict=True)
+        query_ids, distances, row_ids = map(np.concatenate, pairs)
+        found = topk.merge(len(both[0].counts), query_ids, distances, row_ids, k)
+        joined = {n: np.concatenate([c, other.columns[n]]) for n, c in self.columns.items()}
+        columns = {name: column[found.positions] for name, column in joined.items()}
+        return SearchResult(found, columns, self.work + other.work)
+
 
 class Shard:
     """A shard holds rows to search. Searching does not change them, so threads can share it."""

@@ -10,12 +10,12 @@ from lknn.index.grouping import Grouping, Picked, Sizes, count_groups, group_que
 from lknn.index.queries import Queries, RangeQueries, SearchParams, Thresholds
 from lknn.index.sampling import draw
 from lknn.index.searcher import SearchedBlock, Searcher, SearchTask
-from lknn.kernels.sign_scan import ShortScan
 from lknn.learned.calibration import (
     CHECK_MARGIN,
     GROUP_MARGIN,
     LABEL_COLUMNS,
     Reach,
+    ShortScan,
     check_size,
     checked_threshold,
     file_threshold,

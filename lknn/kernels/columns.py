@@ -34,6 +34,15 @@ def column_sums(values: np.ndarray, base: np.ndarray, mean: np.ndarray) -> np.nd
     return sums
 
 
+def are_halves(values: np.ndarray) -> bool:
+    """Say whether float16 holds every value exactly. Most other data fail at their first row."""
+    inexact = np.zeros(1, np.int64)
+    for some in chunks(len(values), _VALUES_AT_ONCE // max(values.shape[1], 1)):
+        if values.dtype != np.float16 and not inexact[0]:
+            _count_inexact(as_floats(values[some]), inexact)
+    return not inexact[0]
+
+
 def as_floats(values: np.ndarray) -> np.ndarray:
     """Use one of two types that lose nothing, since each further one would be compiled too."""
     return plain(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64)
@@ -50,6 +59,21 @@ def _ranges(
             high[column] = value if value > high[column] else high[column]
             fractions[column] += 1.0 if value > np.floor(value) else 0.0
             count[column] += 0.0 if math.isnan(value) else 1.0
+
+
+@kernel
+def _count_inexact(values: np.ndarray, out: np.ndarray) -> None:
+    """Count the values that float16 would change, in the first row that has any."""
+    for row in range(len(values)):
+        count = 0
+        for column in range(values.shape[1]):
+            # A float16 has 11 significant bits, and is a whole number of steps of 2 ** -24.
+            steps = np.float64(values[row, column]) * 2.0**24
+            is_short = np.float64(steps).view(np.int64) & ((1 << 42) - 1) == 0
+            count += not (is_short & (steps == np.floor(steps)) & (abs(steps) < 2.0**40))
+        if count:
+            out[0] = count
+            return
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""This module compiles a kernel to an object file. It alone imports Numba.
+"""This module compiles a kernel to an object file. It alone loads Numba.
 
 Numba types each function and lowers it to LLVM's language. Left to itself it would then optimise
 each one and generate its machine code, and do so again in every caller. Here a kernel is linked
@@ -21,10 +21,12 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.registry import cpu_target
+from numba.core.typeconv import Conversion
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import (
     infer_getattr,
     intrinsic,
+    lower_cast,
     lower_getattr_generic,
     models,
     register_model,
@@ -33,7 +35,7 @@ from numba.extending import (
 
 from lknn.kernels.arguments import ArrayKind, Kind, TupleKind, size
 from lknn.kernels.jit import Inlined
-from lknn.kernels.simd import F32, F64, I8, I32, I64, Array, Code, Value, Vectorized
+from lknn.kernels.simd import F16, F32, F64, I8, I32, I64, Array, Code, Value, Vectorized
 from lknn.kernels.target import ENTRY, target_machine
 
 _NUMBERS = {F32: types.float32, F64: types.float64, I64: types.int64}
@@ -48,6 +50,25 @@ def compile_kernel(function: Callable[..., None], kinds: Sequence[Kind]) -> byte
         passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(3))
         passes.getModulePassManager().run(module, passes)
         return bytes(machine.emit_object(module))
+
+
+class _HalfType(types.Number):
+    """Numba has no float16 on a CPU. This type can be read from an array, and then widened."""
+
+    def can_convert_to(self, context: Any, other: Any) -> Any:
+        return {types.float32: Conversion.promote, types.float64: Conversion.safe}.get(other)
+
+    def unify(self, context: Any, other: Any) -> Any:
+        return other if isinstance(other, types.Float) else None
+
+
+_HALF = _HalfType("half")
+register_model(_HalfType)(lambda manager, half: models.PrimitiveModel(manager, half, F16))
+
+
+@lower_cast(_HalfType, types.Float)
+def _widen(context: Any, builder: Any, half: Any, wide: Any, value: Any) -> Any:
+    return Value(builder, value).to(context.get_value_type(wide)).raw
 
 
 class _TupleType(types.Type):
@@ -87,7 +108,10 @@ def _offsets(kinds: Sequence[Kind]) -> list[int]:
 
 def _numba_type(kind: Kind) -> Any:
     if isinstance(kind, ArrayKind):
-        return types.Array(numba.from_dtype(np.dtype(kind.dtype)), kind.dimensions, "C")
+        element = (
+            _HALF if (dtype := np.dtype(kind.dtype)) == np.float16 else numba.from_dtype(dtype)
+        )
+        return types.Array(element, kind.dimensions, "C")
     if isinstance(kind, TupleKind):
         return _TupleType(kind)
     return getattr(types, kind) if isinstance(kind, str) else types.int64

@@ -29,6 +29,7 @@ from lknn.kernels.topk import ROWS_SCREENED, TopK
 LEADING_LAYOUT = f"leading-{QUERY_ZERO}"
 AXES_STEP = 32  # A search may use any multiple of this of the stored axes.
 _MARGIN = 1e-4  # the share of a sum that float32 can change, on so few axes
+_FAR = 1e30  # No two projected points lie so far apart.
 _CACHED_WORDS = 1 << 16  # of the rows, which stay in the second-level cache while queries pass
 _SECOND_PASS = 0.4  # of the way from a query's lowest bound to its cut-off
 
@@ -68,29 +69,28 @@ def screened_routes(
     queries, and `scale` is the projection's.
     """
     count, rows = len(points), parts[0].rows
-    bounds, reaches = _cell_bounds(parts, points), np.full(padded(count, LANES), -np.inf)
+    bounds, reaches = _cell_bounds(parts, points), np.zeros(padded(count, LANES))
     work[ROWS_SCREENED] += count * sum(len(part.rows.values) for part in parts)
     # This bounds the float32 error of projecting a vector, as a share of its length. A row within
     # the cut-off is no longer than the query's length and reach together.
     error = (len(queries.points[0]) + 4) * math.sqrt(points.shape[1]) * 2.0**-23
-    lengths = np.pad(queries.lengths / queries.scale, (0, len(reaches) - count))
+    lengths = np.pad(queries.lengths.astype(float) / queries.scale, (0, len(reaches) - count))
 
     def limits() -> np.ndarray:
         _measure_reaches(rows, queries, best, reaches)
-        return (reaches * (1 + error + _MARGIN) + 2 * error * lengths) * scale + UNDERFLOW
+        widest = reaches * (1 + error + _MARGIN) + 2 * error * lengths
+        return (np.minimum(widest, _FAR / scale) * scale + UNDERFLOW).astype(np.float32)
 
     def route(above: np.ndarray | float, within: np.ndarray) -> Route:
-        chosen = (bounds > np.float32(above)) & (bounds <= np.float32(within))
+        chosen = (bounds > above) & (bounds <= within)
+        chosen[:, count:] = False
         visits = np.packbits(chosen, axis=1, bitorder="little").view(f"<u{LANES // 8}")
         return Route(0, np.arange(count), plain(visits, np.uint32))
 
-    with np.errstate(over="ignore"):
-        lowest = np.minimum(bounds.min(axis=0), limits())
-        yield route(-np.inf, lowest)
-        furthest = np.maximum(np.minimum(limits(), bounds.mean(axis=0)), lowest)
-        second = lowest * (1 - _SECOND_PASS) + furthest * _SECOND_PASS
-        yield route(lowest, second := np.maximum(second, lowest))
-        yield route(second, limits())
+    yield route(-np.inf, lowest := np.minimum(bounds.min(axis=0), limits()))
+    gaps = np.maximum(np.minimum(limits(), bounds.mean(axis=0)) - lowest, 0)
+    yield route(lowest, second := lowest + _SECOND_PASS * gaps)
+    yield route(second, limits())
 
 
 def _cell_bounds(parts: Sequence[Part[LeadingCodes]], points: np.ndarray) -> np.ndarray:

@@ -9,10 +9,10 @@ from lknn.kernels.blocks import padded
 from lknn.kernels.distances import Rows
 from lknn.kernels.jit import aligned_zeros, inlined, kernel
 from lknn.kernels.parts import RUN_ROWS, Part, Reads
-from lknn.kernels.rerank import FETCHED_AHEAD, Candidates, make_candidates, rerank
+from lknn.kernels.rerank import Candidates, make_candidates, rerank
 from lknn.kernels.sign_codes import LENGTH, SignCodes, SignQueries
-from lknn.kernels.sign_tiles import byte_product, insert_sorted
-from lknn.kernels.simd import prefetch, prefetch_row
+from lknn.kernels.sign_tiles import insert_sorted, row_products
+from lknn.kernels.simd import prefetch
 from lknn.kernels.tiles import SIZE, STEP
 from lknn.kernels.topk import ESTIMATES, TopK
 
@@ -51,7 +51,7 @@ def make_shortlists(
     """Make an empty shortlist for each part, to which `most_pairs` may be added at once."""
     uppers = aligned_zeros((len(best.distances), padded(best.k)), np.float32)
     uppers[:] = np.inf
-    room = 2 * most_pairs + len(uppers) * (2 * best.k + 8) // max(len(parts) // 4, 1)
+    room = 4 * most_pairs + len(uppers) * (2 * best.k + 12) // max(len(parts) // 4, 1)
     return [Shortlist(make_candidates(room), uppers, best, work) for _ in parts]
 
 
@@ -62,11 +62,10 @@ def cutoff_of(shortlist: Shortlist, query: int) -> float:
 
 @inlined
 def byte_score(
-    codes: SignCodes, queries: SignQueries, query: int, row: int, later_row: int
+    codes: SignCodes, queries: SignQueries, query: int, row: int, product: float
 ) -> tuple[float, float]:
-    """Estimate a pair's score from its bytes, and bound the error."""
+    """Estimate a pair's score from the product of its bytes, and bound the error."""
     step, size, own = codes.terms[row, STEP], codes.terms[row, SIZE], queries.terms[query, STEP]
-    product = byte_product(codes.words, row, queries.words, queries.terms, query, later_row, query)
     error = own * codes.terms[row, LENGTH] + step * queries.terms[query, LENGTH]
     return size - np.float32(2) * step * own * product, BYTE_ERROR * error + np.float32(1e-6) * size
 
@@ -82,13 +81,13 @@ def refine(
     reads: Reads,
 ) -> None:
     """Bound the scores of `held` pairs, and shortlist those within their cut-offs."""
-    ahead = min(FETCHED_AHEAD // codes.words.strides[0] + 1, held)
-    for at in range(ahead):
-        prefetch_row(codes.words, pairs.positions[at])
     for at in range(held):
-        query, later_row = pairs.queries[at], pairs.positions[np.uint64(min(at + ahead, held - 1))]
-        prefetch(codes.terms, later_row)
-        score, error = byte_score(codes, queries, query, pairs.positions[at], later_row)
+        prefetch(codes.terms, pairs.positions[at])
+    own = queries.words, queries.terms, pairs.queries
+    row_products(codes.words, pairs.positions, *own, held, pairs.lowers)
+    for at in range(held):
+        query = pairs.queries[at]
+        score, error = byte_score(codes, queries, query, pairs.positions[at], pairs.lowers[at])
         pairs.lowers[at], pairs.uppers[at] = score - error, score + error
         pairs.passed[at] = score - error <= cutoff_of(out, query)
         reads.coded_runs[pairs.positions[at] // RUN_ROWS] = True
@@ -97,7 +96,7 @@ def refine(
         pairs.kept[kept], kept = at, kept + pairs.passed[at]
     if listed.held[0] + held > len(listed.queries):
         _prune(out)
-        if 2 * listed.held[0] > len(listed.queries):
+        if 4 * listed.held[0] > 3 * len(listed.queries):
             rerank(rows, queries.values, out.best, listed, reads, out.work)
     end = np.uint64(listed.held[0])
     for turn in range(kept):

@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     from lknn.metrics import Metric
 
 SIGN_LAYOUT = f"signs-{BLOCK_LAYOUT}"
-LENGTH, LEVEL, LARGE, SURPLUS = range(2, 6)  # These follow STEP and SIZE among a vector's terms.
+LENGTH, LEVEL, LARGE, START, MARGIN = range(
+    2, 7
+)  # These follow STEP and SIZE among a vector's terms.
 # A vector this long may have been clamped. Its length is taken to be infinite, and so are the
 # errors of its estimates, so that it is always re-ranked.
 _WILD_SQUARE = 2.0**80
@@ -62,7 +64,8 @@ class SignQueries(NamedTuple):
     signs: np.ndarray  # words of signs, each followed by a mask of the large values
     words: np.ndarray  # signed bytes
     # (queries, 8): the bytes' STEP; the LENGTH; the LEVEL that a sign is worth; the count of LARGE
-    # values; and the SURPLUS that the rows' unsigned zero adds to a product with the bytes.
+    # values; the START of each lane's sum of products, which cancels the rows' unsigned zero; and
+    # the scan's MARGIN.
     terms: np.ndarray
 
 
@@ -127,7 +130,10 @@ def _lay_out(homes: np.ndarray, seconds: np.ndarray, cells: int) -> tuple[np.nda
     return entries.reshape(-1, 2 * LANES), starts, counts, as_guests
 
 
-def encode_queries(values: np.ndarray, metric: "Metric", codes: SignCodes) -> SignQueries:
+def encode_queries(
+    values: np.ndarray, metric: "Metric", codes: SignCodes, margins: np.ndarray | float = 0
+) -> SignQueries:
+    """Make the queries' codes. For their `margins`, see the first step in `sign_scan`."""
     count, rotation = len(values), make_rotation(codes.origin, codes.scale)
     columns = rotation.vector.shape[1]
     queries = SignQueries(
@@ -136,7 +142,7 @@ def encode_queries(values: np.ndarray, metric: "Metric", codes: SignCodes) -> Si
         aligned_zeros((count, columns // 4), np.int32),
         aligned_zeros((count, 8), np.float32),
     )
-    zeros = np.zeros((1, columns), np.float32)
+    queries.terms[:, MARGIN], zeros = margins, np.zeros((1, columns), np.float32)
     _encode_queries(*metric.vectors(values, len(codes.origin)), rotation, zeros, queries)
     return queries
 
@@ -221,7 +227,7 @@ def _encode_queries(
         rotate(rotation)
         largest, squared = largest_and_squared(vector, 0, zeros, 0)
         out.terms[query, STEP] = quantize_query(vector, 0, zeros, 0, largest, out.words, query)[0]
-        out.terms[query, SURPLUS] = QUERY_ZERO * _make_signed(out.words, query)
+        out.terms[query, START] = -QUERY_ZERO // POINT_LANES * _make_signed(out.words, query)
         large = np.float32(_LARGE_VALUE * math.sqrt(squared / vector.shape[1]))
         summed, count = _pack_large(vector, large, out.signs, query)
         out.terms[query, LEVEL], out.terms[query, LARGE] = squared / max(summed, 1e-30), count

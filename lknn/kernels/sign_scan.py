@@ -31,8 +31,15 @@ from lknn.kernels.shortlist import (
     make_shortlists,
     refine,
 )
-from lknn.kernels.sign_codes import LARGE, LENGTH, LEVEL, SignCodes, SignQueries
-from lknn.kernels.sign_tiles import FLOOR, byte_product, least_scores, list_hits, sign_tile
+from lknn.kernels.sign_codes import LARGE, LENGTH, LEVEL, MARGIN, SignCodes, SignQueries
+from lknn.kernels.sign_tiles import (
+    FLOOR,
+    centre_products,
+    least_scores,
+    list_hits,
+    row_products,
+    sign_tile,
+)
 from lknn.kernels.simd import DEPTH, LANES, lowest_bit, prefetch, prefetch_row
 from lknn.kernels.tiles import FACTOR, OFFSET, SLACK, STEP, lowest_lanes
 from lknn.kernels.topk import CELLS_TRIED, ROWS_COMPARED, TopK
@@ -47,17 +54,12 @@ _MOST_SEEDS = LANES * 3 // 4
 _FAR = np.float32(1e38)
 
 
-class ShortScan(NamedTuple):
-    """These are the settings of a scan on short codes."""
-
-    margin: float  # the standard errors by which a row must look too far, to be passed over
-    guests: bool = False  # whether rows are also met in their second cells
-
-
 class _Tile(NamedTuple):
     """This holds a cell's visitors, of which DEPTH are in the tile's slots at a time."""
 
     visitors: np.ndarray
+    cells: np.ndarray  # the cell, once for each of them
+    products: np.ndarray  # of their bytes with the centre's
     floors: np.ndarray
     bounds: np.ndarray  # (DEPTH, 4): see sign_tiles.py
     hits: np.ndarray
@@ -70,7 +72,7 @@ class _Scan(NamedTuple):
     rows: Rows
     codes: SignCodes
     queries: SignQueries
-    settings: ShortScan
+    guests: bool
     tile: _Tile
     pairs: Pairs
     seen: np.ndarray  # for each query, a bit for each cell that it has visited so far
@@ -82,11 +84,14 @@ def scan_signs(
     parts: Sequence[Part[SignCodes]],
     queries: SignQueries,
     routes: Iterable[Route],
-    settings: ShortScan,
+    guests: bool,
     best: TopK,
     work: np.ndarray,
 ) -> None:
-    """Push to `best` the rows of the routes' cells that look to be among a query's nearest."""
+    """Push to `best` the rows of the routes' cells that look to be among a query's nearest.
+
+    With `guests`, rows are also met in their second cells.
+    """
     count = len(queries.values)
     tile, pairs = _make_tile(count), make_pairs(_MOST_PAIRS)
     shortlists = make_shortlists(parts, best, work, _MOST_PAIRS)
@@ -94,9 +99,7 @@ def scan_signs(
     for at, route in routes_by_part(parts, routes):
         with parts[at].reading() as reads:
             own = seen[at], shortlists[at], reads
-            _scan(
-                _Scan(parts[at].rows, parts[at].codes, queries, settings, tile, pairs, *own), route
-            )
+            _scan(_Scan(parts[at].rows, parts[at].codes, queries, guests, tile, pairs, *own), route)
     for part, shortlist in zip(parts, shortlists, strict=True):
         with part.reading() as reads:
             finish(part.rows, queries, shortlist, reads)
@@ -118,18 +121,29 @@ def estimate_pairs(
         starts, own = part.rows.cell_starts, positions - part.rows.first_position
         pairs = np.flatnonzero((own >= 0) & (own < starts[-1]))
         cells = np.repeat(np.searchsorted(starts, own[pairs], "right")[:, None] - 1, 2, axis=1)
-        given = plain(query_ids[pairs], np.int64), own[pairs], cells
+        given = (
+            plain(query_ids[pairs], np.int64),
+            own[pairs],
+            cells,
+            np.empty(len(pairs) + DEPTH, np.float32),
+        )
         with part.reading() as reads:
-            _estimate(part.codes, queries, *given, _make_tile(1), found := estimates[pairs])
+            _estimate(
+                part.rows, part.codes, queries, *given, _make_tile(1), found := estimates[pairs]
+            )
             reads.cells[cells], reads.coded_runs[own[pairs] // RUN_ROWS] = True, True
         estimates[pairs], seconds[pairs] = found, part.first_cell + cells[:, 1]
     return estimates, seconds
 
 
 def _make_tile(queries: int) -> _Tile:
+    visitors, cells = np.zeros((2, queries + 2 * DEPTH), np.int64)
+    products, floors = np.zeros((2, queries + DEPTH), np.float32)
     return _Tile(
-        np.zeros(queries + 2 * DEPTH, np.int64),
-        np.zeros(queries + DEPTH, np.float32),
+        visitors,
+        cells,
+        products,
+        floors,
         np.zeros((DEPTH, 4), np.float32),
         np.zeros((_STRIDE * DEPTH + 1, 2), np.uint32),
         aligned_zeros((DEPTH, LANES), np.float32),
@@ -144,16 +158,17 @@ def _scan(scan: _Scan, route: Route) -> None:
     """
     rows, codes, tile, shortlist = scan.rows, scan.codes, scan.tile, scan.shortlist
     for offset in range(len(route.visits)):
-        cell, count = route.first_cell + offset, _gather(route, offset, tile)
+        cell, count = route.first_cell + offset, _gather(route, offset, scan.queries, tile)
         own = rows.cell_starts[cell + 1] - rows.cell_starts[cell]
-        size = codes.counts[cell] if scan.settings.guests else own
+        size = codes.counts[cell] if scan.guests else own
         shortlist.work[CELLS_TRIED] += count
         shortlist.work[ROWS_COMPARED] += count * size
         scan.reads.cells[cell] |= count > 0
         block, end = codes.starts[cell], codes.starts[cell] * LANES + size
         seeds = bool(route.is_first) and shortlist.best.k <= _MOST_SEEDS
         for turn in range(count):
-            tile.floors[turn] = -np.inf
+            tile.floors[turn], tile.cells[turn] = -np.inf, cell
+        _multiply_centre(codes, scan.queries, count, tile)
         while count and block * LANES < end:
             last, held = min(block + _STRIDE, -(-end // LANES)), 0
             for first in range(0, count, DEPTH):
@@ -163,21 +178,28 @@ def _scan(scan: _Scan, route: Route) -> None:
                     refine(rows, codes, scan.queries, scan.pairs, held, shortlist, scan.reads)
                     held = 0
             block, seeds = block if seeds else last, False
-        for turn in range(count if scan.settings.guests else 0):
+        for turn in range(count if scan.guests else 0):
             scan.seen[np.uint64(tile.visitors[turn]), np.uint64(cell >> 3)] |= 1 << (cell & 7)
 
 
 @inlined
-def _gather(route: Route, offset: int, tile: _Tile) -> int:
+def _gather(route: Route, offset: int, queries: SignQueries, tile: _Tile) -> int:
     """List the visitors of one of a route's cells, and return their count."""
     count = 0
     for word in range(route.visits.shape[1]):
         lanes = np.int64(route.visits[offset, word])
         while lanes:
             bit = np.uint64(word * LANES + lowest_bit(lanes))
-            tile.visitors[np.uint64(count)] = route.queries[bit]
+            tile.visitors[np.uint64(count)] = query = route.queries[bit]
+            prefetch(queries.terms, query)
             count, lanes = count + 1, lanes & (lanes - 1)
     return count
+
+
+@inlined
+def _multiply_centre(codes: SignCodes, queries: SignQueries, count: int, tile: _Tile) -> None:
+    own = queries.words, queries.terms, tile.visitors
+    centre_products(codes.centres, tile.cells, *own, count, tile.products)
 
 
 @inlined
@@ -194,11 +216,10 @@ def _sweep(
         turn = np.uint64(first + slot)
         query, later = tile.visitors[turn], tile.visitors[turn + np.uint64(DEPTH)]
         prefetch_row(queries.signs, later)
-        prefetch(queries.terms, later)
-        prefetch(shortlist.uppers, later)
-        if scan.settings.guests:
+        prefetch_row(shortlist.uppers, later)
+        if scan.guests:
             prefetch_row(scan.seen, query)
-        base = _load(codes, queries, query, later, cell, scan.settings.margin, tile.bounds, slot)
+        base = _load(codes, queries, query, cell, tile.products[turn], tile.bounds, slot)
         tile.bounds[slot, OFFSET] = min(cutoff_of(shortlist, query) - base, _FAR)
         tile.bounds[slot, FLOOR], tile.floors[turn] = tile.floors[turn], -np.inf
     for own in range(block, last if first == 0 else block):
@@ -223,18 +244,17 @@ def _load(
     codes: SignCodes,
     queries: SignQueries,
     query: int,
-    later_query: int,
     cell: int,
-    margin: float,
+    product: float,
     bounds: np.ndarray,
     slot: int,
 ) -> float:
     """Fill in a slot's FACTOR and SLACK, and return the least that the centre adds to a score."""
     terms, own, centre = queries.terms, np.uint64(query), np.uint64(cell)
-    product = byte_product(codes.centres, cell, queries.words, terms, query, cell, later_query)
-    level, error = terms[own, LEVEL], np.float32(margin * _SIGN_ERROR) * terms[own, LENGTH]
+    level, length = terms[own, LEVEL], min(terms[own, LENGTH], np.float32(1e19))
+    error = np.float32(_SIGN_ERROR) * terms[own, MARGIN] * length
     bounds[slot, FACTOR] = np.float32(4) * level
-    bounds[slot, SLACK] = np.float32(-2) * level * terms[own, LARGE] - min(error, np.float32(1e20))
+    bounds[slot, SLACK] = np.float32(-2) * level * terms[own, LARGE] - error
     share = np.float32(2) * codes.centre_terms[centre, STEP] * product
     return -terms[own, STEP] * (share + BYTE_ERROR * codes.centre_terms[centre, LENGTH])
 
@@ -252,9 +272,7 @@ def _look_up(scan: _Scan, held: int, end: int) -> int:
         place, query = np.uint64(pairs.positions[at]), np.uint64(visitors[pairs.queries[at]])
         block, column = place // np.uint64(LANES), place % np.uint64(LANES) * np.uint64(2)
         other = min(codes.entries[block, column + np.uint64(1)], last_cell)
-        was_met = (
-            scan.settings.guests and scan.seen[query, np.uint32(other >> 3)] >> (other & 7) & 1
-        )
+        was_met = scan.guests and scan.seen[query, np.uint32(other >> 3)] >> (other & 7) & 1
         pairs.positions[at], pairs.queries[at] = min(codes.entries[block, column], last_row), query
         pairs.passed[at] = (was_met == 0) & (place < np.uint64(end))
     kept = np.uint64(0)
@@ -264,32 +282,51 @@ def _look_up(scan: _Scan, held: int, end: int) -> int:
     return int(np.int64(kept))
 
 
+@inlined
+def _find_guest(rows: Rows, codes: SignCodes, cell: int, row: int) -> int:
+    """Return the place of a row's entry among a cell's guests, which are in the order of rows."""
+    first = codes.starts[cell] * LANES
+    high = first + codes.counts[cell] - 1
+    low = min(first + rows.cell_starts[cell + 1] - rows.cell_starts[cell], high)
+    while low < high:
+        middle = (low + high) // 2
+        is_before = codes.entries[middle // LANES, middle % LANES * 2] < row
+        low, high = (middle + 1, high) if is_before else (low, middle)
+    return int(low)
+
+
 @kernel
 def _estimate(
+    rows: Rows,
     codes: SignCodes,
     queries: SignQueries,
     query_ids: np.ndarray,
     positions: np.ndarray,
     cells: np.ndarray,
+    products: np.ndarray,
     tile: _Tile,
     out: np.ndarray,
 ) -> None:
     """Fill in the estimates, and the second column of `cells`, whose first has the rows' own."""
     given = codes.signs, codes.sign_terms, queries.signs, tile.visitors, 0, tile.bounds
+    row_products(
+        codes.words, positions, queries.words, queries.terms, query_ids, len(out), products
+    )
     for pair in range(len(out)):
         tile.visitors[0] = query = query_ids[pair]
         for copy in range(2):
             cell, row = cells[pair, copy], positions[pair]
-            first = codes.starts[cell] * LANES
-            for place in range(first, first + codes.counts[cell]):
-                block, lane = place // LANES, place % LANES
-                if codes.entries[block, 2 * lane] == row:
-                    break
+            place = codes.starts[cell] * LANES + row - rows.cell_starts[cells[pair, 0]]
+            if cell != cells[pair, 0]:
+                place = _find_guest(rows, codes, cell, row)
+            block, lane = place // LANES, place % LANES
             if copy == 0:
                 cells[pair, 1] = min(codes.entries[block, 2 * lane + 1], len(codes.counts) - 1)
-            base = _load(codes, queries, query, query, cell, 0.0, tile.bounds, 0)
+            tile.cells[0] = cell
+            _multiply_centre(codes, queries, 1, tile)
+            base = _load(codes, queries, query, cell, tile.products[0], tile.bounds, 0)
             least_scores(*given, tile.scores, block, block + 1)
-            error = _SIGN_ERROR * min(queries.terms[query, LENGTH], 1e20)
+            error = _SIGN_ERROR * min(queries.terms[query, LENGTH], 1e19)
             out[pair, 2 * copy] = tile.scores[0, lane] + base
             out[pair, 2 * copy + 1] = error * codes.sign_terms[block, STEP, lane]
-        out[pair, 4] = byte_score(codes, queries, query, row, row)[0]
+        out[pair, 4] = byte_score(codes, queries, query, row, products[pair])[0]

@@ -6,12 +6,28 @@ is size + step * (FACTOR * count + SLACK), and the row is kept if that is over F
 OFFSET.
 """
 
+from typing import Any
+
 from lknn.kernels.blocks import POINT_LANES
-from lknn.kernels.sign_codes import SURPLUS
-from lknn.kernels.simd import DEPTH, F32, I32, I64, LANES, Array, Code, Value, Variable, vectorized
+from lknn.kernels.rerank import FETCHED_AHEAD
+from lknn.kernels.sign_codes import START
+from lknn.kernels.simd import (
+    DEPTH,
+    F32,
+    I32,
+    I64,
+    LANES,
+    Array,
+    Code,
+    Value,
+    Variable,
+    prefetch_row,
+    vectorized,
+)
 from lknn.kernels.tiles import FACTOR, OFFSET, SIZE, SLACK, STEP, add_products
 
 FLOOR = 3
+_TOGETHER = 4  # pairs whose bytes are multiplied at once
 
 
 def _scores(
@@ -109,30 +125,53 @@ def least_scores(
             out[slot, 0] = score.minimum(out.load((slot, 0), LANES))
 
 
-@vectorized(F32)
-def byte_product(
-    code: Code,
-    rows: Array,
-    row: Value,
-    queries: Array,
-    terms: Array,
-    query: Value,
-    later_row: Value,
-    later_query: Value,
-) -> Value:
-    """Multiply a row's unsigned bytes, less their zero, with a query's signed ones.
+def _byte_products(fetches_rows: bool) -> Any:
+    """Make a function that multiplies the bytes of `count` pairs of a row and a query.
 
-    Meanwhile a later pair is fetched from memory.
+    Meanwhile it fetches from memory the rows, or else the queries, of later pairs. `out` needs room
+    for a few more than `count`.
     """
-    total = Variable(code.constant(0, I32, POINT_LANES))
-    with code.loop(0, rows.shape[1], POINT_LANES) as word:
-        rows.prefetch((later_row, word))
-        queries.prefetch((later_query, word))
-        signed, unsigned = (
-            a.load((at, word), POINT_LANES) for a, at in ((queries, query), (rows, row))
-        )
-        total.value = add_products(total.value, signed, unsigned)
-    return (total.value.total() - terms[query, SURPLUS].to(I32)).to(F32)
+
+    def emit(
+        code: Code,
+        rows: Array,
+        row_ids: Array,
+        queries: Array,
+        terms: Array,
+        query_ids: Array,
+        count: Value,
+        out: Array,
+    ) -> None:
+        fetched, fetched_ids = (rows, row_ids) if fetches_rows else (queries, query_ids)
+        ahead = (count.like(FETCHED_AHEAD // 4) / rows.shape[1]).maximum(_TOGETHER)
+        with code.loop(0, ahead.minimum(count)) as pair:
+            prefetch_row.function(code, fetched, fetched_ids[pair])
+        with code.loop(0, count, _TOGETHER) as first:
+            pairs = [(first + offset).minimum(count - 1) for offset in range(_TOGETHER)]
+            later = [fetched_ids[(pair + ahead).minimum(count - 1)] for pair in pairs]
+            ids = [(row_ids[pair], query_ids[pair]) for pair in pairs]
+            sums = [Variable(terms[query, START].to(I32).splat(POINT_LANES)) for _, query in ids]
+            with code.loop(0, rows.shape[1], POINT_LANES) as word:
+                for (row, query), total, soon in zip(ids, sums, later, strict=True):
+                    fetched.prefetch((soon, word))
+                    signed = queries.load((query, word), POINT_LANES)
+                    total.value = add_products(
+                        total.value, signed, rows.load((row, word), POINT_LANES)
+                    )
+            out[first] = _totals([total.value for total in sums]).to(F32)
+
+    return vectorized()(emit)
+
+
+def _totals(vectors: list[Value]) -> Value:
+    """Sum the lanes of each of some vectors, by adding neighbouring lanes of them all together."""
+    joined = vectors[0].joined(vectors[1]).joined(vectors[2].joined(vectors[3]))
+    while joined.lanes > len(vectors):
+        joined = joined.pick(range(0, joined.lanes, 2)) + joined.pick(range(1, joined.lanes, 2))
+    return joined
+
+
+row_products, centre_products = _byte_products(True), _byte_products(False)
 
 
 @vectorized()

@@ -17,6 +17,7 @@ _FEATURES = set(CPU_FEATURES.split(","))
 HAS_AVX512 = "+avx512f" in _FEATURES
 HAS_VNNI = "+avx512vnni" in _FEATURES
 HAS_AVX2 = "+avx2" in _FEATURES
+_WIDENS_HALVES = bool({"+f16c", "+fp-armv8"} & _FEATURES)
 
 # A tile holds DEPTH vectors of LANES 32-bit sums in registers: 16 of 32, or 8 of 16.
 LANES = 32 if HAS_AVX512 else 16
@@ -24,11 +25,11 @@ DEPTH = 8 if HAS_AVX512 else 4
 
 _LINE_BYTES = 64
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F32, F64 = ir.FloatType(), ir.DoubleType()
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
 
 def _bits(element: ir.Type) -> int:
-    return {F32: 32, F64: 64}.get(element) or element.width
+    return {F16: 16, F32: 32, F64: 64}.get(element) or element.width
 
 
 class Value:
@@ -120,6 +121,8 @@ class Value:
         """Convert each lane. Floats are truncated to integers; only bytes are unsigned."""
         if element == self.element:
             return self
+        if self.element == F16:
+            return self._widened().to(element)
         wider = _bits(element) > _bits(self.element)
         if self.is_float:
             name = ("fpext" if wider else "fptrunc") if element in (F32, F64) else "fptosi"
@@ -128,6 +131,13 @@ class Value:
         else:
             name = ("zext" if self.element == I1 else "sext") if wider else "trunc"
         return self._wrap(getattr(self.builder, name)(self.raw, self._shaped(element)))
+
+    def _widened(self) -> "Value":
+        """Convert finite float16 values to float32, which is all that kernels do with them."""
+        if _WIDENS_HALVES:
+            return self._wrap(self.builder.fpext(self.raw, self._shaped(F32)))
+        # Left to itself, LLVM would call a library function that may not be there.
+        return ((self.view(I16).to(I32) << 13) & ~(7 << 28)).view(F32) * 2.0**112
 
     def view(self, element: ir.Type) -> "Value":
         """Reinterpret the same bits as another element type."""

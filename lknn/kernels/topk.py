@@ -144,7 +144,8 @@ def collected(best: TopK) -> Neighbors:
     nearest = np.take_along_axis(distances, order, 1)
     tied = (nearest[:, 1:] == nearest[:, :-1]).any(axis=1)
     order[tied] = np.lexsort((row_ids[tied], distances[tied]))[:, : best.k + 1]
-    return from_lists(*(np.take_along_axis(array, order[:, :-1] + 1, 1) for array in arrays))
+    places = order[:, :-1] + np.arange(1, best.distances.size, best.distances.shape[1])[:, None]
+    return from_lists(*(array.take(places) for array in arrays))
 
 
 def from_lists(distances: np.ndarray, row_ids: np.ndarray, positions: np.ndarray) -> Neighbors:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lknn.kernels.sign_scan import ShortScan
 from lknn.learned.router import Router
 
 # These columns of a search say where its neighbours can be found. The last two need short codes.
@@ -23,6 +22,23 @@ CHECK_MARGIN = 2.5
 GROUP_MARGIN = 1.0  # a small sample could vouch for nothing short of exact search at a larger one
 _ROUNDING = 1e-3  # between `Router.needed` and the routing kernel
 _CURVE_POINTS = 24
+
+
+@dataclass(frozen=True)
+class ShortScan:
+    """These are the settings of a scan on short codes."""
+
+    margin: float  # the standard errors by which a row must look too far, to be passed over
+    guests: bool = False  # whether rows are also met in their second cells
+
+    @property
+    def full_margin(self) -> float:
+        """Give the margin of a query that visits every cell, with a hundredth of the misses.
+
+        The signs' errors do not depend on the router or on where a query lies. So such a scan can
+        stand in for an exact one in the check, whatever the queries are like.
+        """
+        return self.margin + 1.5
 
 
 @dataclass(frozen=True)
@@ -52,11 +68,16 @@ class Reach:
             return needed
         assert self.needed_second is not None and self.estimates is not None
         # While a neighbour is tested the others set the cut-off, so that is never tighter than the
-        # score of the next row after them. It is counted as missed if either entry would be.
-        cutoffs = self.estimates[:, min(k, self.estimates.shape[1] - 1), 4, None, None]
-        copies = self.estimates[:, :k, : 2 + 2 * short.guests]
-        missed = (copies[..., ::2] - short.margin * copies[..., 1::2] > cutoffs).any(axis=2)
-        needed = np.maximum(needed, self.needed_second[:, :k]) if short.guests else needed
+        # score of the next row after them.
+        cutoffs, own = (
+            self.estimates[:, [min(k, self.estimates.shape[1] - 1)], 4],
+            self.estimates[:, :k],
+        )
+        missed = own[..., 0] - short.margin * own[..., 1] > cutoffs
+        if short.guests:  # A row gets one chance, and most often in the likelier of its cells.
+            as_guest = self.needed_second[:, :k] > needed
+            missed = np.where(as_guest, own[..., 2] - short.margin * own[..., 3] > cutoffs, missed)
+            needed = np.maximum(needed, self.needed_second[:, :k])
         return np.where(missed, -np.inf, needed)
 
 
@@ -80,14 +101,17 @@ class Calibration(Reach):
         logit = safe_threshold(self.under(short, k), recall, margin, checked)
         return logit - abs(logit) / 2048 if math.isfinite(logit) else logit
 
-    def recalls(self, k: int) -> np.ndarray:
+    def recalls(self, k: int, short: ShortScan | None) -> np.ndarray:
         """Return the held-out recall at k under each of `logits`."""
-        return np.array([(self.needed[:, :k] >= logit).mean() for logit in self.logits])
+        return (self.under(short, k).reshape(-1, 1) >= self.logits).mean(axis=0)
 
-    def work(self, logit: float) -> tuple[float, float]:
-        """Estimate the mean rows and cells that a query visits at a threshold."""
+    def work(self, logit: float, short: ShortScan | None = None) -> tuple[float, float]:
+        """Estimate the mean rows and cells that a query visits at a threshold.
+
+        A cell has about as many guests as rows of its own.
+        """
         rows, cells = (np.interp(logit, self.logits, counts) for counts in (self.rows, self.cells))
-        return float(rows), float(cells)
+        return float(rows) * (2 if short and short.guests else 1), float(cells)
 
 
 def held_out_count(queries: int) -> int:
@@ -166,11 +190,11 @@ def safe_threshold(
     The result is minus infinity, which means exact search, if the sample cannot vouch for any.
     For `count`, see `interval_of_shares`.
     """
-    candidates = np.r_[-np.inf, np.unique(np.minimum(needed, 30))]
-    low, high = 0, len(candidates)
+    candidates = np.insert(np.sort(np.minimum(needed, 30), axis=None), 0, -np.inf)
+    low, high, by_rank = 0, len(candidates), np.ascontiguousarray(needed.T)
     while high - low > 1:
         middle = (low + high) // 2
-        shares = (needed >= candidates[middle]).mean(axis=1)
+        shares = (by_rank >= candidates[middle]).sum(axis=0, dtype=np.int16) / len(by_rank)
         if interval_of_shares(shares, margin, count)[1] >= recall:
             low = middle
         else:

@@ -151,7 +151,9 @@ def answer_files(
             file["recall"] = asdict(own) if (own := file_recalls.get(file["input"])) else None
         report = heading(asked.job, asked.task) | timings(job, started)
         report |= figures.settings(asked, plan) | {"recall": asdict(recall)}
-        report |= found | {"index": index_figures(asked.index, manifest, asked.request.k)}
+        report |= found | {
+            "index": index_figures(asked.index, manifest, asked.request.k, plan.params.short)
+        }
         report["prediction_type"] = label_type if asked.prediction else None
         report["text_columns"] = figures.text_columns(manifest, _id_type(queries, manifest))
         # A watched folder's runs each have a folder for their report, and share the results'.

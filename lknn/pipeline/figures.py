@@ -48,6 +48,8 @@ def settings(asked: ResolvedQuery, plan: Plan) -> dict[str, Any]:
         "weights": asked.prediction and asked.prediction.weights,
         **metric_figures(asked.manifest),
         "threshold": to_threshold(plan.params.logit) if engine == "learned" else None,
+        "short_codes": plan.params.short is not None,
+        "second_cells": bool(plan.params.short and plan.params.short.guests),
     }
 
 

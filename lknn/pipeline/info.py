@@ -7,6 +7,9 @@ from typing import Any
 
 from lknn import paths
 from lknn.errors import DamagedStoreError
+from lknn.index.choosing import Chooser
+from lknn.index.planner import Planner
+from lknn.learned.calibration import ShortScan
 from lknn.learned.router import to_threshold
 from lknn.runtime.job import Job
 from lknn.store.dataset import load_vocabulary
@@ -23,12 +26,19 @@ def describe(index: str, manifest: Manifest | None = None) -> dict[str, Any]:
     root = paths.absolute(index)
     manifest = manifest or open_index(root)
     schema, layout, defaults = manifest.schema, manifest.layout, manifest.defaults
-    router = None
+    router, short = None, None
     if (learned := manifest.learned) and (calibration := manifest.load_calibration()):
-        logit = calibration.threshold(defaults.recall, defaults.k)
+        planner = Planner.of(
+            load_encoder(layout.encoder), layout.rows, int(layout.partition_cells[-1])
+        )
+        asked = defaults.engine, defaults.k, defaults.recall
+        chooser = Chooser(planner, manifest.survey.costs, 0, calibration, *asked)
+        short, logit = chooser.short, chooser.stored_logit
         router = {
             "threshold": to_threshold(logit),
-            "scanned_per_query": calibration.work(logit)[0] if to_threshold(logit) else layout.rows,
+            "scanned_per_query": calibration.work(logit, short)[0]
+            if to_threshold(logit)
+            else layout.rows,
             "training_queries": learned.training_queries,
             "network": bool(learned.training_queries),
             "network_saved": learned.saved,
@@ -37,7 +47,7 @@ def describe(index: str, manifest: Manifest | None = None) -> dict[str, Any]:
         }
     exact = manifest.survey.costs.engine
     automatic = "learned" if router and defaults.recall < 1 else exact
-    return index_figures(root, manifest, defaults.k) | {
+    return index_figures(root, manifest, defaults.k, short) | {
         "format": manifest.format,
         "created": manifest.created,
         "lknn": manifest.lknn,
@@ -86,15 +96,17 @@ def metric_figures(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def index_figures(root: str, manifest: Manifest, k: int | None) -> dict[str, Any]:
-    """Return the index's size and, if it has a router, its recall curve at this k."""
+def index_figures(
+    root: str, manifest: Manifest, k: int | None, short: ShortScan | None
+) -> dict[str, Any]:
+    """Return the index's size and, if it has a router, its recall curve for such a search."""
     layout, schema, curve = manifest.layout, manifest.schema, None
     shares = load_encoder(layout.encoder).transform.variance_shares
     if k and (calibration := manifest.load_calibration()):
         curve = {
             "threshold": [to_threshold(logit) for logit in calibration.logits],
-            "recall": calibration.recalls(k).tolist(),
-            "scanned": calibration.rows.tolist(),
+            "recall": calibration.recalls(k, short).tolist(),
+            "scanned": [calibration.work(logit, short)[0] for logit in calibration.logits],
         }
     return {
         "path": root,

@@ -82,7 +82,7 @@ def _request(manifest: Manifest, options: Options) -> Request:
     if options.engine is None and engine == "learned" and recall == 1:
         engine = "auto"
     votes = isinstance(options, PredictOptions) and manifest.task == "classification"
-    return Request(k, radius, engine, recall, options.threshold, votes)
+    return Request(k, radius, engine, recall, options.threshold, votes, manifest.defaults.recall)
 
 
 def _outputs(index: str, manifest: Manifest, options: Options) -> tuple[Output, ...]:

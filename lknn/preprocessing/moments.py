@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lknn.kernels.columns import column_ranges, column_sums
+from lknn.kernels.columns import are_halves, column_ranges, column_sums
 
 _EPS32, _EPS64 = float(np.finfo(np.float32).eps), float(np.finfo(np.float64).eps)
 _LAST_PLACES, _SUMMED_ROUNDING = 4, 32  # in those units
@@ -21,6 +21,7 @@ class ColumnMoments:
     high: np.ndarray
     whole: np.ndarray  # whether all the values are integers
     single: np.ndarray  # whether the values lie within rounding and were once float32
+    halves: bool  # whether float16 holds all the values of all the columns
 
     @classmethod
     def of(cls, values: np.ndarray) -> "ColumnMoments":
@@ -33,7 +34,7 @@ class ColumnMoments:
         base = np.where(count > 0, low, 0)
         mean = column_sums(values, base, np.zeros_like(base))[0] / np.maximum(count, 1)
         squares = column_sums(values, base, mean)[1]
-        return cls(count, base + mean, squares, low, high, whole, single)
+        return cls(count, base + mean, squares, low, high, whole, single, are_halves(values))
 
     @property
     def only_rounding(self) -> np.ndarray:
@@ -60,6 +61,7 @@ class ColumnMoments:
             np.maximum(self.high, other.high),
             self.whole & other.whole,
             self.single & other.single,
+            self.halves and other.halves,
         )
 
 

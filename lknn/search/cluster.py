@@ -1,7 +1,7 @@
 """`JobSearcher` runs tasks on a stored index. Every stage that needs neighbours goes through it.
 
-If the index fits a worker, one task searches a block of queries and finishes it. If not, the
-index is cut into shards that do: see `sharded`.
+If the index fits a worker, or can stream through one, a task searches a block of queries and
+finishes it. If not, the index is cut into shards that fit: see `sharded`.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from lknn.index.searcher import IndexView, Searcher, SearchTask
 from lknn.runtime.budget import Budget, format_bytes
 from lknn.runtime.job import Job
 from lknn.search.sharded import ShardedSearch, grouped
-from lknn.search.view import ShardCache, Span, StoredView, loaded_bytes
+from lknn.search.view import ShardCache, Span, StoredView, loaded_bytes, streamed_bytes
 from lknn.store.layout import Layout, load_encoder
 from lknn.tasks import T, Task
 
@@ -22,6 +22,7 @@ _SHARD_SHARE = 0.6  # of a worker's memory for data; its queries have the rest
 _PAIR_BYTES = 160  # a neighbour, in all the copies between the scan and a result table
 # Larger blocks than these gain less in the scan than their fresh memory costs.
 _MOST_QUERIES, _MOST_VALUES = 1 << 18, 1 << 24
+_MOST_ROWS = 1 << 31  # of a shard
 _FEWEST_QUERIES = 512
 _BLOCKS_TO_GROW_BY = 16
 
@@ -59,8 +60,9 @@ class JobSearcher(StoredView, Searcher):
     def search_all(self, tasks: Sequence[SearchTask[T]]) -> list[list[T]]:
         job, layout, cut = self.job, self.layout, [self._in_blocks(task) for task in tasks]
         blocks = list(itertools.chain(*cut))
-        shards = plan_shards(job.budget, layout)
-        kept = ShardCache(int(_SHARD_SHARE * job.budget.worker), job.id)
+        streams = all(self._streams(task.params) for task in tasks)
+        shards = ((0, len(layout.partitions)),) if streams else plan_shards(job.budget, layout)
+        kept = ShardCache(int(_SHARD_SHARE * job.budget.worker), job.id, streams)
         if on_gpu := any(block.params.on_gpu for block in blocks):
             job.ran_on(job.gpu.name)
         if len(shards) > 1:
@@ -71,12 +73,26 @@ class JobSearcher(StoredView, Searcher):
         in_order = iter(results)
         return [list(itertools.islice(in_order, len(own))) for own in cut]
 
+    def _streams(self, params: SearchParams) -> bool:
+        """Say whether each worker should search the whole index, though it cannot hold it.
+
+        Only the scan on short codes reads so little that this beats cutting it into shards.
+        """
+        job, layout = self.job, self.layout
+        if params.on_gpu or params.engine == "kdtree" or _fits_whole(job.budget, layout):
+            return False
+        if not self.planner.has_short_codes or layout.rows >= _MOST_ROWS:
+            return False
+        # A worker is asked, since the codes must suit its CPU and not the driver's.
+        (size,) = job.run([Task(_streamed_bytes, layout, job.budget.threads)])
+        return size is not None and size <= _SHARD_SHARE * job.budget.worker
+
     def _in_blocks(self, task: SearchTask[T]) -> list[SearchTask[T]]:
         """Cut a task into blocks that fit memory and occupy every thread."""
         job, count = self.job, len(task.queries)
         values = max(task.params.k or 1, task.values_per_query)
         blocks = -(-count // fitting_queries(job.budget, self.layout, values))
-        if _fits_whole(job.budget, self.layout):
+        if _fits_whole(job.budget, self.layout) or self._streams(task.params):
             threads = job.threads(task.params.on_gpu)
             blocks = max(blocks, min(-(-blocks // threads) * threads, count // _FEWEST_QUERIES))
         if job.workers.may_grow:  # An adaptive cluster adds workers only for tasks that wait.
@@ -94,7 +110,7 @@ def fitting_queries(budget: Budget, layout: Layout, pairs: float) -> int:
 
 def _fits_whole(budget: Budget, layout: Layout) -> bool:
     size = loaded_bytes(layout, 0, len(layout.partitions))
-    return size <= _SHARD_SHARE * budget.worker and layout.rows < 1 << 31
+    return size <= _SHARD_SHARE * budget.worker and layout.rows < _MOST_ROWS
 
 
 def plan_shards(budget: Budget, layout: Layout) -> tuple[Span, ...]:
@@ -113,6 +129,10 @@ def plan_shards(budget: Budget, layout: Layout) -> tuple[Span, ...]:
     limit = min(_SHARD_SHARE * budget.task, 1 << 35)
     shards = grouped(range(count), lambda at: sizes[at], limit)
     return tuple((partitions[0], partitions[-1] + 1) for partitions in shards)
+
+
+def _streamed_bytes(folder: str, layout: Layout, threads: int) -> int | None:
+    return streamed_bytes(layout, threads)
 
 
 def _run_in_view(folder: str, layout: Layout, task: Task[IndexView, T]) -> T:

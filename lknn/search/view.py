@@ -15,7 +15,8 @@ from lknn.index.shard import SearchResult
 from lknn.learned.linear import CellShapes
 from lknn.learned.router import Router
 from lknn.runtime import cache
-from lknn.store.groups import read_ranges, write_range
+from lknn.store.codes import StoredCodes
+from lknn.store.groups import Group, read_ranges, write_range
 from lknn.store.layout import Layout, load_cell_shapes, load_encoder, load_router
 from lknn.store.stored_shard import StoredShard
 
@@ -27,6 +28,7 @@ class ShardCache(NamedTuple):
 
     capacity: int
     job: str
+    streams: bool = False  # whether the shard is too large to hold; see `StoredShard`
 
 
 class StoredView(IndexView):
@@ -64,9 +66,34 @@ class StoredView(IndexView):
         layout = self.layout
         key, size = (layout.encoder, layout.partitions[slice(*span)]), loaded_bytes(layout, *span)
         router = self.router if params.engine == "learned" else None
-        with cache.cached(key, size, kept.capacity, lambda: StoredShard(layout, *span)) as shard:
-            shard.serve(kept.job)
-            return shard.search(batch, params, router, columns)
+        load = functools.partial(StoredShard, layout, *span, kept.streams)
+        with cache.cached(
+            (*key, kept.streams),
+            min(size, kept.capacity) if kept.streams else size,
+            kept.capacity,
+            load,
+        ) as shard:
+            if shard.is_mapped or not kept.streams:
+                shard.serve(kept.job)
+                return shard.search(batch, params, router, columns)
+        # This worker's CPU is unlike those that the codes suit, so it reads a partition at a time.
+        spans, held = itertools.pairwise(range(span[0], span[1] + 1)), kept._replace(streams=False)
+        results = (self.search_shard(own, held, batch, params, columns) for own in spans)
+        return functools.reduce(functools.partial(SearchResult.merged, k=params.k), results)
+
+
+def streamed_bytes(layout: Layout, threads: int) -> int | None:
+    """Estimate the memory of the whole index as one streamed shard, or None if it is unmappable."""
+    encoder, group = load_encoder(layout.encoder), Group(layout.partitions[0].location)
+    if not StoredCodes.of(group):
+        return None
+    row_bytes = group.empty("values", 1).nbytes
+    payload = sum(part.bytes - part.rows * (row_bytes + 8) for part in layout.partitions)
+    cells = int(layout.partition_cells[-1]) * (
+        8 * encoder.projection.width + 2 * encoder.projection.row_width
+    )
+    largest = max(loaded_bytes(layout, at, at + 1) for at in range(len(layout.partitions)))
+    return payload + cells + threads * largest
 
 
 def loaded_bytes(layout: Layout, first: int, last: int) -> int:

@@ -9,6 +9,7 @@ from lknn import paths
 from lknn.config import Preparation
 from lknn.errors import InputError
 from lknn.index import partitioning
+from lknn.index.engines import ENGINES
 from lknn.index.ranges import ROW_IDS, Range
 from lknn.limits import MAX_PARTITIONS
 from lknn.preprocessing.splits import Splits
@@ -30,11 +31,14 @@ _UNEVENNESS = 1.2  # of partitions cut from a sample
 
 
 def partition_sizes(
-    budget: Budget, rows: int, row_bytes: int, projected_width: int, ids: bool
+    budget: Budget, rows: int, row_bytes: int, code_bytes: float, projected_width: int, ids: bool
 ) -> tuple[int, int]:
     """Return the number of rows that a partition has by default, and the most that it may have."""
-    # Building a tree holds the rows twice, their projection, and some arrays of positions.
-    building = 2 * row_bytes + 4 * projected_width + 64 + (128 if ids else 0)
+    # Building a tree holds the rows twice, or later once with their codes. It also has their
+    # projection, and some arrays of positions.
+    building = (
+        row_bytes + max(row_bytes, code_bytes) + 4 * projected_width + 64 + (128 if ids else 0)
+    )
     fitting = max(int(0.8 * budget.task / building / _UNEVENNESS), 1)
     return min(fitting, partitioning.default_partition_rows(rows)), fitting
 
@@ -49,7 +53,8 @@ def partition(
     """
     dataset, schema = prepared.dataset, prepared.schema
     encoder, sample = load_encoder(prepared.encoder), prepared.sample
-    shape = sample[0].nbytes, encoder.projection.width, schema.id is not None
+    code_bytes = ENGINES["scan"].row_bytes(encoder.metric, encoder.projection)
+    shape = sample[0].nbytes, code_bytes, encoder.projection.width, schema.id is not None
     usual, fitting = partition_sizes(job.budget, prepared.rows, *shape)
     rows = min(options.partition_rows or usual, prepared.rows)
     count = -(-prepared.rows // rows)

@@ -211,7 +211,10 @@ def _narrowest(
     low, high = moments.low.min(initial=0), moments.high.max(initial=1)
     if counts and not transform.one_hot:
         low, high = min(low, -1 if missing == "impute" else 0), max(high, max(counts) - 1)
-    return narrowest(low, high, bool(moments.whole.all()), transform.width(len(moments.low)))
+    halves = moments.halves and not counts
+    return narrowest(
+        low, high, bool(moments.whole.all()), halves, transform.width(len(moments.low))
+    )
 
 
 def _commonest(numbers: np.ndarray, moments: ColumnMoments) -> np.ndarray:

@@ -168,6 +168,8 @@ class StoredArray:
 
     def mapped(self) -> np.ndarray:
         """Map the array into memory. No row of it may be trusted until `check` has passed it."""
+        if not all(self.shape):  # An empty array has no file.
+            return np.zeros(self.shape, self.dtype)
         try:
             # Unlike Python's own, Arrow's mapping outlasts its file descriptor.
             with pa.memory_map(os.fsencode(self._file)) as file:

@@ -156,7 +156,7 @@ class _Encoder(TypedDict):
     transform: _Transform
     metric_name: _Metric
     p: float
-    narrow: Literal["bits", "bytes", "floats"]
+    narrow: Literal["bits", "bytes", "halves", "floats"]
     projection: dict[
         Literal["row_width", "origin", "scale", "axes", "screen_axes"], _Array | float | None
     ]

@@ -44,6 +44,10 @@ class StoredShard(Shard):
         self._mappings = weakref.WeakValueDictionary[str, _Mapping]()
         self._streams = streams
 
+    @property
+    def is_mapped(self) -> bool:
+        return all(self._codes)
+
     def serve(self, job: str) -> None:
         """Say which job is searching. Files may be damaged between jobs, so each checks its own."""
         if job != self._job:
@@ -81,7 +85,7 @@ class StoredShard(Shard):
         runs = (
             np.bincount(positions // _RUN_ROWS, minlength=self.cell_starts[-1] // _RUN_ROWS + 1) > 0
         )
-        runs |= not all(self._codes)  # Where the rows are read whole, a few large reads are best.
+        runs |= not self.is_mapped  # Where the rows are read whole, a few large reads are best.
         return {name: self._column(name, runs)[positions] for name in wanted}
 
     def _column(self, name: str, runs: np.ndarray) -> np.ndarray:

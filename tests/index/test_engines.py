@@ -103,6 +103,28 @@ def test_wide_rows_of_small_whole_numbers_are_kept_as_bytes(name, p):
         oracle.assert_nearest(*answer, rows, queries, name, p)
 
 
+@pytest.mark.parametrize(("name", "p"), [*oracle.METRICS[:3], *oracle.METRICS[4:6]])
+def test_wide_rows_that_float16_holds_are_kept_so(name, p):
+    # The scales reach from the smallest numbers that float16 has to nearly its largest.
+    scales = 2.0 ** np.random.default_rng(0).integers(-22, 13, (640, 1))
+    values = awkward("normal", 640, 101, 0) * scales
+    rows, queries = values[:600].astype(np.float16), values[600:]
+    index = build(rows.astype(np.float32), name, p, cell_rows=100)
+    assert index.shard.cells.values.dtype == np.float16
+    for engine in engines(name):
+        found = search(index, queries, engine, 5)
+        answer = found.distances.reshape(-1, 5), found.row_ids.reshape(-1, 5)
+        oracle.assert_nearest(*answer, rows, queries, name, p)
+
+
+def test_just_the_values_that_float16_holds_pass_for_halves():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    halves = halves[np.isfinite(halves)].astype(np.float32).reshape(-1, 128)
+    assert narrowest_for(halves) == "halves"
+    for odd in (65536, 2049, 2.0**-25, 3 * 2.0**-25, 1 + 2.0**-11, 0.1):
+        assert narrowest_for(np.vstack([halves, np.full((1, 128), odd)])) == "floats"
+
+
 @pytest.mark.parametrize("width", [96, 131])
 def test_queries_of_bytes_get_the_same_distances_as_any_others(width):
     values = np.random.default_rng(0).choice([0, 3, 128, 255], (640, width)).astype(np.float32)
@@ -162,6 +184,13 @@ def test_case_10_copies_do_not_slow_the_scan(name):
     assert len(search(index, np.full((1, 20), 8.0), "scan", radius=0).row_ids) == 50_000
 
 
+def test_a_few_vast_cells_of_copies_are_quantized_too():
+    rows = np.repeat(awkward("normal", 2, 200, 0, np.float32) + 50, 25_000, axis=0)
+    found, work = search_shard(build(rows).shard, rows[-1:], SearchParams("scan", 2))
+    assert found.row_ids.tolist() == [25_000, 25_001]
+    assert work[2] < 300
+
+
 @pytest.mark.parametrize("engine", ["scan", "kdtree", "learned"])
 def test_case_24_four_threads_give_the_serial_answer(engine):
     rows, queries = clustered(6000, 12, 0)[0], clustered(2000, 12, 1)[0]
@@ -184,6 +213,7 @@ import numpy as np
 from lknn.kernels import simd
 from tests import oracle
 from tests.index.test_engines import build, search
+from tests.index import test_screen, test_short_codes
 from tests.samples import awkward
 
 assert simd.LANES == 16 and simd.HAS_AVX2 == {avx2}
@@ -193,6 +223,8 @@ for name, p in oracle.METRICS[:6]:
         found = search(build(values[40:], name, p, engine="scan"), values[:40], "scan", 7)
         answer = (part.reshape(-1, 7) for part in (found.distances, found.row_ids))
         oracle.assert_nearest(*answer, values[40:], values[:40], name, p)
+test_short_codes.test_a_wide_margin_finds_the_true_neighbours("euclidean", np.float16)
+test_screen.test_the_screen_spares_most_cells_and_changes_no_answer("euclidean")
 """
 
 

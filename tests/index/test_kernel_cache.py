@@ -48,7 +48,7 @@ def test_an_entry_with_other_code_or_cut_short_is_compiled_again(run, tmp_path):
     first, second = tmp_path.rglob("*.o")
     second.write_bytes(first.read_bytes())
     first.write_bytes(first.read_bytes()[:100])
-    assert run("f4", "f8") == ["10.0", "10.0", "compiled"]
+    assert run("f4") == run("f8") == ["10.0", "compiled"]
     assert run("f4", "f8") == ["10.0", "10.0", "loaded"]
 
 

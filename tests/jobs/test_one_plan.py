@@ -18,9 +18,8 @@ from tests.samples import clustered
 @pytest.mark.parametrize("partition_rows", [None, 2000])
 def test_both_kinds_of_index_give_the_same_plan(jobs, monkeypatch, partition_rows):
     monkeypatch.setattr(schedule, "_GROUP_CELLS", 100)  # With several partitions, there are gates.
-    monkeypatch.setattr(
-        "lknn.runtime.machine.cores", lambda: 1
-    )  # Training's sums depend on its threads.
+    # Training's sums depend on its threads.
+    monkeypatch.setattr("lknn.runtime.machine.cores", lambda: 1)
     (rows, labels), queries = clustered(6000, 24, 0), clustered(4000, 24, 1)[0]
     queries[::10] *= 1.5  # These are unlike the rest, and get thresholds of their own.
     settings = {"k": 5, "engine": "learned", "recall": 0.9, "cell_rows": 25}

@@ -1,6 +1,7 @@
 """lknn handles its own chunks, so what it stores is checked here against Zarr's library."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import pytest
 import zarr
 
 import lknn
+from lknn.index.codes import BLOCKS
 from lknn.io import TEXT
 from lknn.runtime import cache
 from lknn.store import arrays, codes, stored_shard
@@ -82,7 +84,7 @@ def test_a_search_reads_only_the_cells_it_needs_and_names_damage_in_those(jobs, 
 def test_codes_from_another_kind_of_cpu_are_made_again(jobs, monkeypatch):
     rows, queries = clustered(3000, 20, 0)[0], clustered(30, 20, 1)[0]
     with monkeypatch.context() as patch:
-        patch.setattr(codes, "BLOCK_LAYOUT", "another")
+        patch.setattr(codes, "codes_for", lambda *_: [replace(BLOCKS, layout="another")])
         index = jobs.build(rows, k=3, partition_rows=1000)
     for file in index.glob("parts/trees/*/codes.words/c/0/0/0"):
         file.unlink()

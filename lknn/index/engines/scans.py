@@ -64,8 +64,10 @@ class Scan(Engine):
         values = metric.as_compared(batch.values, parts[0].rows)
         # The codes of all an index's partitions share their coordinates.
         if params.short is not None:
-            coded = encode_queries(values, metric, parts[0].codes)
-            scan_signs(parts, coded, self._routes(search), params.short, best, work)
+            short = params.short
+            margins = np.where(batch.logits == -math.inf, short.full_margin, short.margin)
+            coded = encode_queries(values, metric, parts[0].codes, margins)
+            scan_signs(parts, coded, self._routes(search), short.guests, best, work)
             return
         queries = prepare_queries(values, projection.row_width, metric, parts[0].codes)
         if leading and len(batch) >= LANES // 2:
