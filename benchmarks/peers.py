@@ -14,7 +14,16 @@ K = 10
 SYMPHONY = "SymphonyQG"
 LIBRARIES = [SYMPHONY, "RaBitQ IVF", "FAISS RaBitQ", "FAISS fast scan", "ScaNN", "LoRANN"]
 # No other index comes near the best on these sets, so the others run only if `--peers` names them.
-NEAR: dict[str, list[str]] = {}
+NEAR = {
+    "wordnet384": [SYMPHONY, "FAISS fast scan blocks of 4"],
+    "xlmr768": [SYMPHONY, "FAISS fast scan blocks of 4", "RaBitQ IVF"],
+    "wordnet1536": [SYMPHONY, "FAISS fast scan blocks of 4"],
+    "blends2m": [f"{SYMPHONY} 32"],  # A second graph would not fit 24 GiB.
+    "gauss20": ["FAISS fast scan"],
+    "glove100": ["FAISS fast scan", "ScaNN SOAR, blocks of 2", "LoRANN"],
+    "protein": ["LoRANN"],
+    "fashion_mnist": [f"{SYMPHONY} 32", "LoRANN"],
+}
 _DEPTHS = (2, 4, 10, 30, 100)
 
 

@@ -74,8 +74,8 @@ def approximate(name: str, options: argparse.Namespace) -> dict[str, Any]:
     for workload in workloads:
         workload.limits(data)
     del data
-    rivals = start_peers(name, builders, options.build_threads, result["missing"])
     (ours := Remote(Lknn, name))("build", workloads[0].target, options.build_threads)
+    rivals = start_peers(name, builders, options.build_threads, result["missing"])
     for workload in workloads:
         print(f"{name}: {workload}", flush=True)
         for remote in (ours, *rivals.values()):

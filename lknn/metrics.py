@@ -230,11 +230,10 @@ def narrowest_for(rows: np.ndarray) -> Narrow:
     """Say what these training rows can be kept as, with no loss."""
     for some in (rows[:16], rows):  # A few rows usually settle it.
         low, high, whole, count = column_ranges(some)
-        is_whole, width = bool((whole == count).all()), rows.shape[1]
-        if not is_whole:  # No other rows can make bytes of these.
-            return narrowest(0, 0, False, width >= _NARROW_COLUMNS and are_halves(rows), width)
-        if (kind := narrowest(low.min(), high.max(), True, False, width)) == "floats":
-            break
+        is_whole = bool((whole == count).all())
+        kind = narrowest(low.min(), high.max(), is_whole, False, rows.shape[1])
+        if kind == "floats":
+            return "halves" if rows.shape[1] >= _NARROW_COLUMNS and are_halves(rows) else kind
     return kind
 
 

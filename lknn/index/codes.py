@@ -54,24 +54,17 @@ def _make_signs(shard: "Shard") -> SignCodes:
 def _second_cells(shard: "Shard", cells: slice) -> np.ndarray:
     """Give each row of one partition a second cell there, or its own if there is no other."""
     shapes = CellShapes(*(array[cells] for array in shard.shapes))
-    homes, columns = (
-        np.repeat(np.arange(len(shapes.sizes)), shapes.sizes),
-        roundable_columns(*shapes),
-    )
-    values, head = (
-        shard.cells.values[shard.cell_starts[cells.start] :],
-        centroid_head(shapes.centroids, columns),
-    )
+    homes = np.repeat(np.arange(len(shapes.sizes)), shapes.sizes)
+    if len(shapes.sizes) == 1:
+        return cells.start + homes
+    values = shard.cells.values[shard.cell_starts[cells.start] : shard.cell_starts[cells.stop]]
+    head = centroid_head(shapes.centroids, roundable_columns(*shapes))
 
     def choose(some: slice) -> np.ndarray:
-        points = shard.projection.points(shard.metric, values[some.start :][: len(homes[some])])
+        points = shard.projection.points(shard.metric, values[some])
         return second_cells(points, homes[some], shapes.centroids, head)
 
-    if len(shapes.sizes) > 1:
-        return cells.start + np.concatenate(
-            map_in_threads(choose, chunks(len(homes), _ROWS_AT_ONCE))
-        )
-    return cells.start + homes
+    return cells.start + np.concatenate(map_in_threads(choose, chunks(len(homes), _ROWS_AT_ONCE)))
 
 
 def _make_leading(shard: "Shard") -> LeadingCodes:
@@ -82,9 +75,7 @@ def _make_leading(shard: "Shard") -> LeadingCodes:
         values = shard.cells.values[starts[cells.start] : starts[cells.stop]]
         encode_points(projection.points(shard.metric, values), starts, cells, codes)
 
-    map_in_threads(
-        encode, chunks(len(shard.span), _ROWS_AT_ONCE * len(shard.span) // starts[-1] + 1)
-    )
+    map_in_threads(encode, chunks(len(shard.span), _ROWS_AT_ONCE * len(shard.span) // starts[-1]))
     return codes
 
 

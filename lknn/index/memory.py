@@ -206,10 +206,10 @@ def _make_shard(
     values = arrays["values"]
     encoder = Encoder.of(metric, projection := fit_projection(metric, values, seed))
     cell_rows = cell_rows or default_cell_rows(len(values), projection.width)
-    parts = [
-        make_cells({n: a[own] for n, a in arrays.items()}, encoder, cell_rows, engine, seed)
-        for own in _partitions(encoder, values, partition_rows, engine, seed)
-    ]
+    partitions = _partitions(encoder, values, partition_rows, engine, seed)
+    # Of several partitions each has a copy of its rows, which can be reordered where it is.
+    settings = encoder, cell_rows, engine, seed, not isinstance(partitions[0], slice)
+    parts = [make_cells({n: a[own] for n, a in arrays.items()}, *settings) for own in partitions]
     edges = np.cumsum([0, *(len(part.shapes.sizes) for part in parts)]).tolist()
     return Shard(metric, projection, Cells.joined(parts), edges)
 

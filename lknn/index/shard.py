@@ -18,7 +18,7 @@ from lknn.kernels.columns import as_floats
 from lknn.kernels.distances import Rows
 from lknn.kernels.parts import Codes, Part
 from lknn.kernels.sign_codes import encode_queries
-from lknn.kernels.sign_scan import estimate_pairs
+from lknn.kernels.sign_estimates import estimate_pairs
 from lknn.kernels.topk import LEFT_TO_CPU, NO_ROW, Neighbors
 from lknn.learned.linear import CellShapes
 from lknn.learned.router import Router
@@ -169,7 +169,7 @@ class Shard:
         parts = -(-len(batch) // engine.queries_at_once(self, params))
         parts = max(parts, min(-(-parts // threads) * threads, -(-len(batch) // 256)), 1)
         edges = np.arange(parts + 1) * len(batch) // parts
-        order = engine.visiting_order(self, batch, params) if parts > 1 else None
+        order = engine.visiting_order(self, batch) if parts > 1 else None
 
         def answer(part: int) -> _Found:
             own = slice(edges[part], edges[part + 1])

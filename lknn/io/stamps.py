@@ -27,10 +27,11 @@ def is_folder(location: str, entry: Entry) -> bool:
     return os.path.isdir(location) if entry.get("islink") else entry["type"] == "directory"
 
 
-def stamped(location: str, entry: Entry | None = None) -> InputFile:
+def stamped(location: str, entry: Entry | None = None, may_link: bool = True) -> InputFile:
     """Record a file or a Zarr folder as it is now.
 
-    Passing the `entry` from a folder listing saves a request.
+    Passing the `entry` from a folder listing saves a request. Unless the file `may_link` to others,
+    as an HDF5 file can, it is not opened.
     """
     fs = paths.filesystem(location)
     entry = entry or fs.info(location)
@@ -45,7 +46,7 @@ def stamped(location: str, entry: Entry | None = None) -> InputFile:
             return InputFile(location, 0, DANGLING)
         with reading(location):
             entry = fs.info(identity(location))
-    touched = _touched(location, [location, *linked_files(location)])
+    touched = _touched(location, [location, *(linked_files(location) if may_link else ())])
     return InputFile(location, entry["size"], _stamp(entry), touched)
 
 

@@ -17,7 +17,6 @@ class Panels(NamedTuple):
     """This is the right side of a product, cut into panels that are each one vector wide."""
 
     values: np.ndarray  # (panels, rows, lanes)
-    width: int
 
     @classmethod
     def of(cls, matrix: np.ndarray) -> "Panels":
@@ -25,7 +24,7 @@ class Panels(NamedTuple):
         values = aligned_zeros((padded(width, lanes) // lanes, inner, lanes), matrix.dtype)
         for panel, start in enumerate(range(0, width, lanes)):
             values[panel, :, : width - start] = matrix[:, start : start + lanes]
-        return cls(values, width)
+        return cls(values)
 
     def scratch(self) -> np.ndarray:
         """Allocate room for the DEPTH rows of a product that are computed together."""

@@ -18,13 +18,12 @@ from typing import NamedTuple
 import numpy as np
 
 from lknn.kernels.distances import Rows
-from lknn.kernels.jit import aligned_zeros, inlined, kernel, plain
-from lknn.kernels.parts import RUN_ROWS, Part, Reads, Route, routes_by_part
+from lknn.kernels.jit import aligned_zeros, inlined, kernel
+from lknn.kernels.parts import Part, Reads, Route, routes_by_part
 from lknn.kernels.shortlist import (
     BYTE_ERROR,
     Pairs,
     Shortlist,
-    byte_score,
     cutoff_of,
     finish,
     make_pairs,
@@ -37,7 +36,6 @@ from lknn.kernels.sign_tiles import (
     centre_products,
     least_scores,
     list_hits,
-    row_products,
     sign_tile,
 )
 from lknn.kernels.simd import DEPTH, LANES, lowest_bit, prefetch, prefetch_row
@@ -46,7 +44,7 @@ from lknn.kernels.topk import CELLS_TRIED, ROWS_COMPARED, TopK
 
 # The standard error of a score from signs is this, times the query's length and the entry's step.
 # It follows from how well signs, and three levels, correlate with normal values: 0.798 and 0.9.
-_SIGN_ERROR = 1.547
+SIGN_ERROR = 1.547
 _STRIDE = 32  # blocks between looks at the cut-offs
 _BATCH = 512  # pairs that are refined together
 _MOST_PAIRS = _BATCH + (DEPTH * _STRIDE + 1) * LANES
@@ -54,7 +52,7 @@ _MOST_SEEDS = LANES * 3 // 4
 _FAR = np.float32(1e38)
 
 
-class _Tile(NamedTuple):
+class SignTile(NamedTuple):
     """This holds a cell's visitors, of which DEPTH are in the tile's slots at a time."""
 
     visitors: np.ndarray
@@ -73,7 +71,7 @@ class _Scan(NamedTuple):
     codes: SignCodes
     queries: SignQueries
     guests: bool
-    tile: _Tile
+    tile: SignTile
     pairs: Pairs
     seen: np.ndarray  # for each query, a bit for each cell that it has visited so far
     shortlist: Shortlist
@@ -93,7 +91,7 @@ def scan_signs(
     With `guests`, rows are also met in their second cells.
     """
     count = len(queries.values)
-    tile, pairs = _make_tile(count), make_pairs(_MOST_PAIRS)
+    tile, pairs = make_tile(count), make_pairs(_MOST_PAIRS)
     shortlists = make_shortlists(parts, best, work, _MOST_PAIRS)
     seen = [np.zeros((count, part.cells // 8 + 1), np.uint8) for part in parts]
     for at, route in routes_by_part(parts, routes):
@@ -105,41 +103,10 @@ def scan_signs(
             finish(part.rows, queries, shortlist, reads)
 
 
-def estimate_pairs(
-    parts: Sequence[Part[SignCodes]],
-    queries: SignQueries,
-    query_ids: np.ndarray,
-    positions: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Say how the scan sees some pairs of a query and a row, and give each row's second cell.
-
-    A pair's five estimates are its score from the signs and that one's standard error, in the row's
-    own cell and then in its second, and lastly its score from the bytes.
-    """
-    estimates, seconds = np.zeros((len(positions), 5), np.float32), np.zeros(len(positions), int)
-    for part in parts:
-        starts, own = part.rows.cell_starts, positions - part.rows.first_position
-        pairs = np.flatnonzero((own >= 0) & (own < starts[-1]))
-        cells = np.repeat(np.searchsorted(starts, own[pairs], "right")[:, None] - 1, 2, axis=1)
-        given = (
-            plain(query_ids[pairs], np.int64),
-            own[pairs],
-            cells,
-            np.empty(len(pairs) + DEPTH, np.float32),
-        )
-        with part.reading() as reads:
-            _estimate(
-                part.rows, part.codes, queries, *given, _make_tile(1), found := estimates[pairs]
-            )
-            reads.cells[cells], reads.coded_runs[own[pairs] // RUN_ROWS] = True, True
-        estimates[pairs], seconds[pairs] = found, part.first_cell + cells[:, 1]
-    return estimates, seconds
-
-
-def _make_tile(queries: int) -> _Tile:
+def make_tile(queries: int) -> SignTile:
     visitors, cells = np.zeros((2, queries + 2 * DEPTH), np.int64)
     products, floors = np.zeros((2, queries + DEPTH), np.float32)
-    return _Tile(
+    return SignTile(
         visitors,
         cells,
         products,
@@ -168,7 +135,7 @@ def _scan(scan: _Scan, route: Route) -> None:
         seeds = bool(route.is_first) and shortlist.best.k <= _MOST_SEEDS
         for turn in range(count):
             tile.floors[turn], tile.cells[turn] = -np.inf, cell
-        _multiply_centre(codes, scan.queries, count, tile)
+        multiply_centre(codes, scan.queries, count, tile)
         while count and block * LANES < end:
             last, held = min(block + _STRIDE, -(-end // LANES)), 0
             for first in range(0, count, DEPTH):
@@ -183,7 +150,7 @@ def _scan(scan: _Scan, route: Route) -> None:
 
 
 @inlined
-def _gather(route: Route, offset: int, queries: SignQueries, tile: _Tile) -> int:
+def _gather(route: Route, offset: int, queries: SignQueries, tile: SignTile) -> int:
     """List the visitors of one of a route's cells, and return their count."""
     count = 0
     for word in range(route.visits.shape[1]):
@@ -197,7 +164,7 @@ def _gather(route: Route, offset: int, queries: SignQueries, tile: _Tile) -> int
 
 
 @inlined
-def _multiply_centre(codes: SignCodes, queries: SignQueries, count: int, tile: _Tile) -> None:
+def multiply_centre(codes: SignCodes, queries: SignQueries, count: int, tile: SignTile) -> None:
     own = queries.words, queries.terms, tile.visitors
     centre_products(codes.centres, tile.cells, *own, count, tile.products)
 
@@ -219,7 +186,7 @@ def _sweep(
         prefetch_row(shortlist.uppers, later)
         if scan.guests:
             prefetch_row(scan.seen, query)
-        base = _load(codes, queries, query, cell, tile.products[turn], tile.bounds, slot)
+        base = set_bounds(codes, queries, query, cell, tile.products[turn], tile.bounds, slot)
         tile.bounds[slot, OFFSET] = min(cutoff_of(shortlist, query) - base, _FAR)
         tile.bounds[slot, FLOOR], tile.floors[turn] = tile.floors[turn], -np.inf
     for own in range(block, last if first == 0 else block):
@@ -240,7 +207,7 @@ def _sweep(
 
 
 @inlined
-def _load(
+def set_bounds(
     codes: SignCodes,
     queries: SignQueries,
     query: int,
@@ -252,7 +219,7 @@ def _load(
     """Fill in a slot's FACTOR and SLACK, and return the least that the centre adds to a score."""
     terms, own, centre = queries.terms, np.uint64(query), np.uint64(cell)
     level, length = terms[own, LEVEL], min(terms[own, LENGTH], np.float32(1e19))
-    error = np.float32(_SIGN_ERROR) * terms[own, MARGIN] * length
+    error = np.float32(SIGN_ERROR) * terms[own, MARGIN] * length
     bounds[slot, FACTOR] = np.float32(4) * level
     bounds[slot, SLACK] = np.float32(-2) * level * terms[own, LARGE] - error
     share = np.float32(2) * codes.centre_terms[centre, STEP] * product
@@ -280,53 +247,3 @@ def _look_up(scan: _Scan, held: int, end: int) -> int:
         pairs.queries[kept], pairs.positions[kept] = pairs.queries[at], pairs.positions[at]
         kept += pairs.passed[at]
     return int(np.int64(kept))
-
-
-@inlined
-def _find_guest(rows: Rows, codes: SignCodes, cell: int, row: int) -> int:
-    """Return the place of a row's entry among a cell's guests, which are in the order of rows."""
-    first = codes.starts[cell] * LANES
-    high = first + codes.counts[cell] - 1
-    low = min(first + rows.cell_starts[cell + 1] - rows.cell_starts[cell], high)
-    while low < high:
-        middle = (low + high) // 2
-        is_before = codes.entries[middle // LANES, middle % LANES * 2] < row
-        low, high = (middle + 1, high) if is_before else (low, middle)
-    return int(low)
-
-
-@kernel
-def _estimate(
-    rows: Rows,
-    codes: SignCodes,
-    queries: SignQueries,
-    query_ids: np.ndarray,
-    positions: np.ndarray,
-    cells: np.ndarray,
-    products: np.ndarray,
-    tile: _Tile,
-    out: np.ndarray,
-) -> None:
-    """Fill in the estimates, and the second column of `cells`, whose first has the rows' own."""
-    given = codes.signs, codes.sign_terms, queries.signs, tile.visitors, 0, tile.bounds
-    row_products(
-        codes.words, positions, queries.words, queries.terms, query_ids, len(out), products
-    )
-    for pair in range(len(out)):
-        tile.visitors[0] = query = query_ids[pair]
-        for copy in range(2):
-            cell, row = cells[pair, copy], positions[pair]
-            place = codes.starts[cell] * LANES + row - rows.cell_starts[cells[pair, 0]]
-            if cell != cells[pair, 0]:
-                place = _find_guest(rows, codes, cell, row)
-            block, lane = place // LANES, place % LANES
-            if copy == 0:
-                cells[pair, 1] = min(codes.entries[block, 2 * lane + 1], len(codes.counts) - 1)
-            tile.cells[0] = cell
-            _multiply_centre(codes, queries, 1, tile)
-            base = _load(codes, queries, query, cell, tile.products[0], tile.bounds, 0)
-            least_scores(*given, tile.scores, block, block + 1)
-            error = _SIGN_ERROR * min(queries.terms[query, LENGTH], 1e19)
-            out[pair, 2 * copy] = tile.scores[0, lane] + base
-            out[pair, 2 * copy + 1] = error * codes.sign_terms[block, STEP, lane]
-        out[pair, 4] = byte_score(codes, queries, query, row, products[pair])[0]

@@ -50,7 +50,7 @@ class Reach:
 
     needed: np.ndarray  # to visit the neighbour's own cell
     needed_second: np.ndarray | None = None  # and its second one
-    estimates: np.ndarray | None = None  # see `sign_scan.estimate_pairs`
+    estimates: np.ndarray | None = None  # see `sign_estimates.estimate_pairs`
 
     @classmethod
     def of(cls, router: Router, points: np.ndarray, known: Mapping[str, np.ndarray]) -> "Reach":

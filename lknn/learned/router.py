@@ -60,8 +60,10 @@ def network_inputs(points: np.ndarray) -> np.ndarray:
     shrink a cell's bias along with the point, which keeps the cells' order.
     """
     lengths = np.einsum("ij,ij->i", points, points) / points.shape[1]
-    shrink = (np.float32(2) / (1 + lengths))[:, None] ** np.float32(0.5)
-    return np.hstack([points * shrink, shrink])
+    inputs = np.empty((len(points), points.shape[1] + 1), np.float32)
+    inputs[:, -1] = (np.float32(2) / (1 + lengths)) ** np.float32(0.5)
+    np.multiply(points, inputs[:, -1:].copy(), out=inputs[:, :-1])
+    return inputs
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lknn.index.codes import codes_for
 from lknn.index.engines import ENGINES
 from lknn.index.queries import QueryBatch, SearchParams
 from lknn.index.ranges import Range
@@ -64,15 +65,11 @@ class StoredView(IndexView):
     ) -> SearchResult:
         """Search one shard, which the worker then keeps loaded for as long as it has room."""
         layout = self.layout
-        key, size = (layout.encoder, layout.partitions[slice(*span)]), loaded_bytes(layout, *span)
+        key = layout.encoder, layout.partitions[slice(*span)], kept.streams
+        size = kept.capacity if kept.streams else loaded_bytes(layout, *span)
         router = self.router if params.engine == "learned" else None
         load = functools.partial(StoredShard, layout, *span, kept.streams)
-        with cache.cached(
-            (*key, kept.streams),
-            min(size, kept.capacity) if kept.streams else size,
-            kept.capacity,
-            load,
-        ) as shard:
+        with cache.cached(key, size, kept.capacity, load) as shard:
             if shard.is_mapped or not kept.streams:
                 shard.serve(kept.job)
                 return shard.search(batch, params, router, columns)
@@ -87,13 +84,17 @@ def streamed_bytes(layout: Layout, threads: int) -> int | None:
     encoder, group = load_encoder(layout.encoder), Group(layout.partitions[0].location)
     if not StoredCodes.of(group):
         return None
-    row_bytes = group.empty("values", 1).nbytes
-    payload = sum(part.bytes - part.rows * (row_bytes + 8) for part in layout.partitions)
-    cells = int(layout.partition_cells[-1]) * (
-        8 * encoder.projection.width + 2 * encoder.projection.row_width
+    metric, projection, row_bytes = (
+        encoder.metric,
+        encoder.projection,
+        group.empty("values", 1).nbytes,
     )
-    largest = max(loaded_bytes(layout, at, at + 1) for at in range(len(layout.partitions)))
-    return payload + cells + threads * largest
+    payload = sum(part.bytes - part.rows * (row_bytes + 8) for part in layout.partitions)
+    cell_bytes = 8 * projection.width + 6 * projection.row_width
+    # A thread has the pages of one partition's rows, and of one of their codes.
+    code_bytes = max(code.row_bytes(metric, projection) for code in codes_for(metric, projection))
+    in_use = max(part.rows for part in layout.partitions) * (row_bytes + code_bytes)
+    return int(payload + layout.partition_cells[-1] * cell_bytes + threads * in_use)
 
 
 def loaded_bytes(layout: Layout, first: int, last: int) -> int:

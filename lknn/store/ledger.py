@@ -47,7 +47,7 @@ class Written:
 
     def as_found_at(self, location: str) -> "Written":
         """Return this entry with the size, stamp and digest that the file has now."""
-        file = stamped(location)
+        file = stamped(location, may_link=False)
         return Written(self.origin, file.size, file.stamp + file.touched, content_digest(location))
 
     def was_edited(self, location: str) -> bool:
@@ -55,7 +55,10 @@ class Written:
 
         Copying a folder changes its stamps, so the content decides where the stamps differ.
         """
-        if self.size is None or (file := stamped(location)).stamp + file.touched == self.stamp:
+        if (
+            self.size is None
+            or (file := stamped(location, may_link=False)).stamp + file.touched == self.stamp
+        ):
             return False
         return file.size != self.size or self.digest not in (None, content_digest(location))
 

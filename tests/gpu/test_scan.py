@@ -77,10 +77,11 @@ def test_ordinary_rows_need_no_cpu(offset, small_slabs):
     assert (work[LEFT_TO_CPU], work[ROWS_COMPARED]) == (0, 8 * 4000)
 
 
-def test_bytes():
-    rows, queries = np.split(np.random.default_rng(0).integers(256, size=(305, 100)), [300])
+@pytest.mark.parametrize(("unit", "dtype"), [(1, np.uint8), (1 / 64, np.float16)])
+def test_rows_that_are_kept_in_a_narrow_type(unit, dtype):
+    rows, queries = np.split(np.random.default_rng(0).integers(256, size=(305, 100)) * unit, [300])
     shard = make_shard(rows)
-    assert shard.cells.values.dtype == np.uint8
+    assert shard.cells.values.dtype == dtype
     on_both(shard, queries, SearchParams("scan", 3))
 
 

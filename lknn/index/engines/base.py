@@ -72,9 +72,7 @@ class Engine(ABC):
     def queries_at_once(self, shard: "Shard", params: SearchParams) -> int:
         """Say how many queries to search at once."""
 
-    def visiting_order(
-        self, shard: "Shard", batch: QueryBatch, params: SearchParams
-    ) -> np.ndarray | None:
+    def visiting_order(self, shard: "Shard", batch: QueryBatch) -> np.ndarray | None:
         """Give an order in which neighbouring queries read the same rows, if that would help.
 
         A batch is cut into pieces in that order, so that each piece's rows stay in the cache.

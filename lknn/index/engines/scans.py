@@ -113,13 +113,15 @@ class Learned(Scan):
         return 0  # It shares the full scan's codes.
 
     def queries_at_once(self, shard: "Shard", params: SearchParams) -> int:
-        if params.short:  # Short queries take less of the cache, and the rows' bytes more.
-            size = query_bytes(shard, params) // 2 + len(shard.span) // 2
-            return max(LARGEST_BATCH_BYTES // size, 1)
+        if params.short:
+            # Each batch reads the rows' bytes again, so the largest is best. A query has its codes
+            # and its point, a shortlist beside its nearest rows, and a few bits for each cell.
+            codes, lists = 5 * shard.projection.row_width // 4 + 1024, 72 * (params.k or 1)
+            return max(LARGEST_BATCH_BYTES // (codes + lists + len(shard.span) // 2), 1)
         wanted = max(_SORTED_BATCH_BYTES // query_bytes(shard, params), 8 * len(shard.span))
         return min(wanted, super().queries_at_once(shard, params))
 
-    def visiting_order(self, shard: "Shard", batch: QueryBatch, params: SearchParams) -> np.ndarray:
+    def visiting_order(self, shard: "Shard", batch: QueryBatch) -> np.ndarray:
         """Sort the queries by the nearest of some centroids, judged on a few leading axes."""
         projection, centroids = shard.projection, shard.shapes.centroids
         if projection.axes is not None:

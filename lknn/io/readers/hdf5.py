@@ -47,9 +47,8 @@ def linked_files(location: str, virtual_only: bool = False) -> list[str]:
 
     With `virtual_only`, only the sources of virtual datasets are listed.
     """
-    suffix = split_name(location)[1]
-    # A file with an unknown suffix may be HDF5, but report.html is not worth importing h5py for.
-    kind = (FORMATS | FORMATS_BY_REQUEST | {".html": "html"}).get(suffix, "hdf5")
+    # A file with an unknown suffix may be HDF5.
+    kind = (FORMATS | FORMATS_BY_REQUEST).get(split_name(location)[1], "hdf5")
     if paths.is_remote(location) or kind != "hdf5":
         return []
     found: set[str] = set()
