@@ -15,7 +15,8 @@ from benchmarks import datasets, tables
 from benchmarks.scale import Usage, watched
 
 _FILE_ROWS = 200_000
-_MEMORIES = ("1GB", "20GB")
+# The second lets a worker map the whole index at once. The two share those pages.
+_MEMORIES = ("1GB", "24GB")
 
 
 def main() -> None:

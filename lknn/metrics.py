@@ -12,7 +12,7 @@ import numpy as np
 
 from lknn.errors import InputError
 from lknn.kernels import distances, tiles
-from lknn.kernels.columns import are_halves, as_floats, column_ranges
+from lknn.kernels.columns import NARROW_COLUMNS, are_halves, as_floats, column_ranges
 from lknn.kernels.jit import plain
 
 Narrow = Literal["bits", "bytes", "halves", "floats"]
@@ -20,7 +20,6 @@ _NARROW_TYPES = {"bytes": np.uint8, "halves": np.float16}
 
 EARTH_RADIUS = 6371.0088  # the mean one, in kilometres
 _SIGNS_PER_COLUMN = 4
-_NARROW_COLUMNS = 96  # Fewer save too little to repay compiling the kernels for another type.
 
 
 @dataclass(frozen=True)
@@ -221,9 +220,7 @@ def narrowest(low: float, high: float, whole: bool, halves: bool, width: int) ->
     are_bytes = whole and low >= 0 and high <= 255
     if are_bytes and high <= 1:
         return "bits"
-    if width < _NARROW_COLUMNS:
-        return "floats"
-    return "bytes" if are_bytes else "halves" if halves else "floats"
+    return "bytes" if are_bytes and width >= NARROW_COLUMNS else "halves" if halves else "floats"
 
 
 def narrowest_for(rows: np.ndarray) -> Narrow:
@@ -233,7 +230,7 @@ def narrowest_for(rows: np.ndarray) -> Narrow:
         is_whole = bool((whole == count).all())
         kind = narrowest(low.min(), high.max(), is_whole, False, rows.shape[1])
         if kind == "floats":
-            return "halves" if rows.shape[1] >= _NARROW_COLUMNS and are_halves(rows) else kind
+            return "halves" if are_halves(rows) else kind
     return kind
 
 

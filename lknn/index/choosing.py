@@ -5,13 +5,15 @@ import math
 from dataclasses import dataclass
 from statistics import NormalDist
 
+import numpy as np
+
 from lknn.index.planner import Costs, Planner
 from lknn.learned.calibration import CHECK_MARGIN, Calibration, ShortScan, check_size
 
 _SIGNS_SHARE = 0.35  # of the misses that a recall allows, which the signs make at the very worst
-# A check may be this share of a full one, but no smaller than twice the least that could vouch for
-# its recall, which is about CHECK_MARGIN ** 2 / (1 - recall) queries.
-_CHECK_SHARES = (1, 0.7, 0.5, 0.35, 0.25)
+# A sample of under CHECK_MARGIN ** 2 / (1 - recall) queries cannot vouch for the recall even with
+# no miss, and the job would then be searched exactly. So a check takes at least this multiple.
+_CHECK_ROOM = 1.9
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,9 @@ class Chooser:
             logit = self.calibration.threshold(self.recall, self.k, self.short, size)
             return size * self.truth[1] + queries * self.cost(min(logit, self.stored_logit))
 
-        full, least = check_size(self.recall), 1.9 * CHECK_MARGIN**2 / (1 - self.recall)
-        sizes = [round(share * full) for share in _CHECK_SHARES]
-        return min((size for size in sizes if size >= min(least, full)), key=total)
+        full = check_size(self.recall)
+        least = np.clip(_CHECK_ROOM * CHECK_MARGIN**2 / (1 - self.recall), full / 8, full)
+        return min(np.geomspace(least, full, 4).round().astype(int).tolist(), key=total)
 
     def router_pays(self, queries: int) -> bool:
         """Say whether routing this many queries at the stored threshold beats exact search."""

@@ -7,6 +7,7 @@ import numpy as np
 from lknn.kernels.jit import kernel, plain
 from lknn.threads import chunks, map_in_threads
 
+NARROW_COLUMNS = 96  # Fewer save too little to repay compiling the kernels for another type.
 _VALUES_AT_ONCE = 1 << 21
 
 
@@ -35,8 +36,8 @@ def column_sums(values: np.ndarray, base: np.ndarray, mean: np.ndarray) -> np.nd
 
 
 def are_halves(values: np.ndarray) -> bool:
-    """Say whether float16 holds every value exactly. Most other data fail at their first row."""
-    inexact = np.zeros(1, np.int64)
+    """Say whether these rows can be kept in float16. Most other data fail at their first row."""
+    inexact = np.array([values.shape[1] < NARROW_COLUMNS], np.int64)
     for some in chunks(len(values), _VALUES_AT_ONCE // max(values.shape[1], 1)):
         if values.dtype != np.float16 and not inexact[0]:
             _count_inexact(as_floats(values[some]), inexact)

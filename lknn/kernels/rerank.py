@@ -8,7 +8,7 @@ from lknn.kernels.distances import Rows, distance
 from lknn.kernels.jit import inlined
 from lknn.kernels.parts import RUN_ROWS, Reads
 from lknn.kernels.simd import prefetch, prefetch_row
-from lknn.kernels.topk import TRUE_DISTANCES, TopK, push
+from lknn.kernels.topk import TRUE_DISTANCES, TopK, prefetch_entries, push
 
 FETCHED_AHEAD = 6000  # bytes of rows, which are on their way while a distance is computed
 
@@ -64,10 +64,8 @@ def rerank(
         query_ids[kept], positions[kept], candidates.distances[kept] = query, position, true
         kept += np.uint64(true <= best.distances[query, 0])
     for at in range(np.int64(kept)):
-        query, position, later = query_ids[at], positions[at], query_ids[min(at + 4, held - 1)]
-        prefetch_row(best.distances, later)
-        prefetch_row(best.row_ids, later)
-        prefetch_row(best.positions, later)
+        query, position, later = query_ids[at], positions[at], query_ids[min(at + 6, held - 1)]
+        prefetch_entries(best, later)
         push(
             best,
             query,

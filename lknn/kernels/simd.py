@@ -300,6 +300,11 @@ def prefetch(code: Code, array: Array, row: Value) -> None:
 
 
 @vectorized()
+def prefetch_at(code: Code, array: Array, row: Value, column: Value) -> None:
+    array.prefetch((row, column))
+
+
+@vectorized()
 def prefetch_row(code: Code, array: Array, row: Value) -> None:
     """Start loading a row, or as much of one as the CPU can have on the way."""
     line = 8 * _LINE_BYTES // _bits(array.element)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lknn.kernels.jit import inlined, kernel, plain
+from lknn.kernels.simd import prefetch_at
 
 # These index a search's work counters. The kd-tree counts nodes as its cells. ESTIMATES are those
 # that the scan on short codes makes from bytes, and ROWS_SCREENED are compared on leading axes.
@@ -210,6 +211,18 @@ def _keep_nearest(best: TopK, query: int) -> None:
         )
     best.filled[query] = best.k
     _put(best, query, 0, _entry(best, query, best.k))
+
+
+@inlined
+def prefetch_entries(best: TopK, query: int) -> None:
+    """Start to load the entries that a push for this query will change."""
+    first, last = (
+        (0, best.k) if best.k <= _SORTED_UP_TO else (best.filled[query], best.filled[query])
+    )
+    for slot in range(first, last + 1, 8):
+        prefetch_at(best.distances, query, slot)
+        prefetch_at(best.row_ids, query, slot)
+        prefetch_at(best.positions, query, slot)
 
 
 @inlined

@@ -21,7 +21,7 @@ class ColumnMoments:
     high: np.ndarray
     whole: np.ndarray  # whether all the values are integers
     single: np.ndarray  # whether the values lie within rounding and were once float32
-    halves: bool  # whether float16 holds all the values of all the columns
+    halves: bool  # whether the rows can be kept in float16
 
     @classmethod
     def of(cls, values: np.ndarray) -> "ColumnMoments":

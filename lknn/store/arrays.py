@@ -180,6 +180,8 @@ class StoredArray:
 
     def check(self, mapped: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
         """Check the pages that hold some ranges of a mapped array's rows, each page only once."""
+        if self._is_checked.all():
+            return
         content, edges = mapped.reshape(-1).view(np.uint8), np.zeros(len(self._is_checked) + 1)
         np.add.at(edges, starts * self._row_bytes // _PAGE_BYTES, 1)
         np.add.at(edges, -(-stops * self._row_bytes // _PAGE_BYTES), -1)

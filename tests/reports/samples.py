@@ -34,6 +34,8 @@ def neighbors():
         "neighbors": 60_000,
         "without_neighbors": 0,
         "threshold": 0.0004,
+        "short_codes": True,
+        "second_cells": True,
         "recall": {"target": 0.99, "measured": 0.992, "low": 0.989, "high": 0.994, "sample": 1000}
         | {"nearest_found": 0.998, "prediction_differs": None, "widened": False},
         "scanned_per_query": 15_400.2,
