@@ -49,7 +49,7 @@ def map_in_threads(function: Callable[[Item], T], items: Iterable[Item]) -> list
 
 
 def chunks(count: int, size: int) -> list[slice]:
-    """Cut `count` items into consecutive slices of at most `size`, but at least one."""
+    """Cut `count` items into consecutive slices of at most `size`, which is at least 1."""
     size = max(size, 1)
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 

@@ -70,13 +70,15 @@ def check(
         return Plan(exact if request.engine == "auto" else learned)
     assert searcher.router is not None
     known = searcher.planner, costs, searcher.router.multiplications, calibration
-    chooser = Chooser(*known, request.engine, k, recall or request.usual_recall, learned.on_gpu)
     if recall is None:
         assert request.threshold is not None
-        params = replace(learned, logit=to_logit(request.threshold))
         # A threshold that a job on the defaults reported must mean here what it did there.
-        params = replace(params, short=chooser.short) if request.threshold else params
+        usual = Chooser(*known, request.engine, k, request.usual_recall)
+        short, logit = usual.short if request.threshold else None, to_logit(request.threshold)
+        params = searcher.place(SearchParams("learned", k, logit=logit, short=short))
         return Plan(params, audit=audit_sample(searcher, queries))
+
+    chooser = Chooser(*known, request.engine, k, recall, learned.on_gpu)
     if not chooser.router_pays(usable):
         return Plan(exact)
     plan = checked_plan(searcher, chooser, queries, usable, exact, request.votes)

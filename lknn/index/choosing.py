@@ -8,7 +8,13 @@ from statistics import NormalDist
 import numpy as np
 
 from lknn.index.planner import Costs, Planner
-from lknn.learned.calibration import CHECK_MARGIN, Calibration, ShortScan, check_size
+from lknn.learned.calibration import (
+    CHECK_MARGIN,
+    Calibration,
+    ShortScan,
+    check_size,
+    entries_per_row,
+)
 
 _SIGNS_SHARE = 0.35  # of the misses that a recall allows, which the signs make at the very worst
 # A sample of under CHECK_MARGIN ** 2 / (1 - recall) queries cannot vouch for the recall even with
@@ -97,6 +103,6 @@ class Chooser:
 
     def _cost(self, short: ShortScan | None, logit: float) -> float:
         planner = self.planner
-        everything = planner.rows * (2 if short and short.guests else 1), planner.cells
+        everything = planner.rows * entries_per_row(short), planner.cells
         work = self.calibration.work(logit, short) if logit > -math.inf else everything
         return planner.learned_cost(self.costs, self.routing, work, self.k, short)

@@ -70,9 +70,10 @@ def _second_cells(shard: "Shard", cells: slice) -> np.ndarray:
 def _make_leading(shard: "Shard") -> LeadingCodes:
     projection, starts = shard.projection.for_screen(), shard.cell_starts
     codes = make_leading(starts[-1], len(shard.span), projection.width)
+    rows = shard.cells.values  # This may take the shard's lock, which other threads cannot get now.
 
     def encode(cells: slice) -> None:
-        values = shard.cells.values[starts[cells.start] : starts[cells.stop]]
+        values = rows[starts[cells.start] : starts[cells.stop]]
         encode_points(projection.points(shard.metric, values), starts, cells, codes)
 
     map_in_threads(encode, chunks(len(shard.span), _ROWS_AT_ONCE * len(shard.span) // starts[-1]))

@@ -144,8 +144,9 @@ class Searcher(IndexView):
     def place(self, params: SearchParams) -> SearchParams:
         """Move a search to the GPU, if there is one and it has a kernel for that search.
 
-        A GPU has no use for short codes.
+        A GPU scans a cell exactly, and has no use for short codes. But it cannot meet guests.
         """
         suits = self.encoder.metric.runs_on_gpu and ENGINES[params.engine].runs_on_gpu
+        suits &= not (params.short and params.short.guests)
         on_gpu = suits and params.k is not None and self.searches_on_gpu
         return replace(params, on_gpu=on_gpu, short=None if on_gpu else params.short)

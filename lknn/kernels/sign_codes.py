@@ -28,9 +28,8 @@ if TYPE_CHECKING:
     from lknn.metrics import Metric
 
 SIGN_LAYOUT = f"signs-{BLOCK_LAYOUT}"
-LENGTH, LEVEL, LARGE, START, MARGIN = range(
-    2, 7
-)  # These follow STEP and SIZE among a vector's terms.
+# These follow STEP and SIZE among a vector's terms.
+LENGTH, LEVEL, LARGE, START, MARGIN = range(2, 7)
 # A vector this long may have been clamped. Its length is taken to be infinite, and so are the
 # errors of its estimates, so that it is always re-ranked.
 _WILD_SQUARE = 2.0**80

@@ -15,6 +15,7 @@ from lknn.learned.router import Router
 
 # These columns of a search say where its neighbours can be found. The last two need short codes.
 LABEL_COLUMNS = "cells", "second_cells", "estimates"
+_BEST = 6e4  # float16's stand-in for infinity, the threshold that a query's best cell needs
 _HELD_OUT = 4000
 _MOST_NEIGHBORS = 128
 _STORED_MARGIN = 1.65  # standard errors; a job's own check adds the stricter one
@@ -39,6 +40,11 @@ class ShortScan:
         stand in for an exact one in the check, whatever the queries are like.
         """
         return self.margin + 1.5
+
+
+def entries_per_row(short: ShortScan | None) -> int:
+    """Say how many entries a scan meets for each of a cell's own rows, guests included."""
+    return 2 if short and short.guests else 1
 
 
 @dataclass(frozen=True)
@@ -68,16 +74,16 @@ class Reach:
             return needed
         assert self.needed_second is not None and self.estimates is not None
         # While a neighbour is tested the others set the cut-off, so that is never tighter than the
-        # score of the next row after them.
-        cutoffs, own = (
-            self.estimates[:, [min(k, self.estimates.shape[1] - 1)], 4],
-            self.estimates[:, :k],
-        )
+        # score of the next row after them. Without such a row, the farthest stands in for it.
+        scores, own = self.estimates[:, : k + 1, 4], self.estimates[:, :k]
+        cutoffs = scores.max(axis=1, keepdims=True)
         missed = own[..., 0] - short.margin * own[..., 1] > cutoffs
-        if short.guests:  # A row gets one chance, and most often in the likelier of its cells.
-            as_guest = self.needed_second[:, :k] > needed
-            missed = np.where(as_guest, own[..., 2] - short.margin * own[..., 3] > cutoffs, missed)
-            needed = np.maximum(needed, self.needed_second[:, :k])
+        if short.guests:
+            # A row gets one chance: in the query's best cell if it is there, and else in either.
+            second = self.needed_second[:, :k]
+            as_guest = own[..., 2] - short.margin * own[..., 3] > cutoffs
+            missed = (missed & (second < _BEST)) | (as_guest & (needed < _BEST))
+            needed = np.maximum(needed, second)
         return np.where(missed, -np.inf, needed)
 
 
@@ -106,12 +112,9 @@ class Calibration(Reach):
         return (self.under(short, k).reshape(-1, 1) >= self.logits).mean(axis=0)
 
     def work(self, logit: float, short: ShortScan | None = None) -> tuple[float, float]:
-        """Estimate the mean rows and cells that a query visits at a threshold.
-
-        A cell has about as many guests as rows of its own.
-        """
+        """Estimate the mean rows and cells that a query visits at a threshold."""
         rows, cells = (np.interp(logit, self.logits, counts) for counts in (self.rows, self.cells))
-        return float(rows) * (2 if short and short.guests else 1), float(cells)
+        return float(rows) * entries_per_row(short), float(cells)
 
 
 def held_out_count(queries: int) -> int:
@@ -128,11 +131,11 @@ def calibrate(router: Router, points: np.ndarray, known: Mapping[str, np.ndarray
     """Measure a router on held-out queries, which are given as for `Reach.of`."""
     reach = Reach.of(router, points, known)
     needed, second = (
-        None if logits is None else np.clip(logits, -6e4, 6e4).astype(np.float16)
+        None if logits is None else np.clip(logits, -_BEST, _BEST).astype(np.float16)
         for logits in (reach.needed, reach.needed_second)
     )
     assert needed is not None
-    finite = np.maximum(reach.needed[reach.needed < np.inf], -6e4)
+    finite = np.maximum(reach.needed[reach.needed < np.inf], -_BEST)
     lowest = np.quantile(finite, 0.0005) if len(finite) else -8.0
     logits = np.linspace(min(lowest, -4.0) - 1, 0, _CURVE_POINTS)
     rows, cells = np.array(
@@ -187,7 +190,7 @@ def safe_threshold(
 ) -> float:
     """Find the highest threshold whose recall is `margin` standard errors above the target.
 
-    The result is minus infinity, which means exact search, if the sample cannot vouch for any.
+    The result is minus infinity, which visits every cell, if the sample cannot vouch for any.
     For `count`, see `interval_of_shares`.
     """
     candidates = np.insert(np.sort(np.minimum(needed, 30), axis=None), 0, -np.inf)

@@ -1,6 +1,7 @@
 """This module projects rows to short float32 points, by which cells are formed and chosen.
 
-The projection decides where a search looks, never which of two rows is nearer.
+The projection decides where a search looks, never which of two rows is nearer. An exact search
+does rely on the screen's axes being orthonormal, so that they bring no two rows farther apart.
 """
 
 from dataclasses import dataclass, replace

@@ -23,6 +23,7 @@ _PAIR_BYTES = 160  # a neighbour, in all the copies between the scan and a resul
 # Larger blocks than these gain less in the scan than their fresh memory costs.
 _MOST_QUERIES, _MOST_VALUES = 1 << 18, 1 << 24
 _MOST_ROWS = 1 << 31  # of a shard
+_MOST_SAMPLED = 4000
 _FEWEST_QUERIES = 512
 _BLOCKS_TO_GROW_BY = 16
 
@@ -44,6 +45,7 @@ class JobSearcher(StoredView, Searcher):
         params, metric = super().place(params), self.encoder.metric
         if self.searches_on_gpu and not params.on_gpu:
             what = "the kd-tree" if params.engine == "kdtree" else "a radius"
+            what = "the second cells that this threshold counts on" if params.short else what
             what = what if metric.runs_on_gpu else f"the {metric.name} distance"
             self.job.note(f"Searching ran on CPUs: there is no GPU kernel for {what}.")
         return params
@@ -60,7 +62,7 @@ class JobSearcher(StoredView, Searcher):
     def search_all(self, tasks: Sequence[SearchTask[T]]) -> list[list[T]]:
         job, layout, cut = self.job, self.layout, [self._in_blocks(task) for task in tasks]
         blocks = list(itertools.chain(*cut))
-        streams = all(self._streams(task.params) for task in tasks)
+        streams = all(self._streams(task) for task in tasks)
         shards = ((0, len(layout.partitions)),) if streams else plan_shards(job.budget, layout)
         kept = ShardCache(int(_SHARD_SHARE * job.budget.worker), job.id, streams)
         if on_gpu := any(block.params.on_gpu for block in blocks):
@@ -73,12 +75,15 @@ class JobSearcher(StoredView, Searcher):
         in_order = iter(results)
         return [list(itertools.islice(in_order, len(own))) for own in cut]
 
-    def _streams(self, params: SearchParams) -> bool:
+    def _streams(self, task: SearchTask[T]) -> bool:
         """Say whether each worker should search the whole index, though it cannot hold it.
 
-        Only the scan on short codes reads so little that this beats cutting it into shards.
+        Each batch then passes over the index. That beats cutting it into shards for the scan on
+        short codes, which reads little of it, and for the samples that other scans search.
         """
-        job, layout = self.job, self.layout
+        job, layout, params = self.job, self.layout, task.params
+        if not (params.short or len(task.queries) <= _MOST_SAMPLED):
+            return False
         if params.on_gpu or params.engine == "kdtree" or _fits_whole(job.budget, layout):
             return False
         if not self.planner.has_short_codes or layout.rows >= _MOST_ROWS:
@@ -92,7 +97,7 @@ class JobSearcher(StoredView, Searcher):
         job, count = self.job, len(task.queries)
         values = max(task.params.k or 1, task.values_per_query)
         blocks = -(-count // fitting_queries(job.budget, self.layout, values))
-        if _fits_whole(job.budget, self.layout) or self._streams(task.params):
+        if _fits_whole(job.budget, self.layout) or self._streams(task):
             threads = job.threads(task.params.on_gpu)
             blocks = max(blocks, min(-(-blocks // threads) * threads, count // _FEWEST_QUERIES))
         if job.workers.may_grow:  # An adaptive cluster adds workers only for tasks that wait.

@@ -10,10 +10,13 @@ import zarr
 
 import lknn
 from lknn.index.planner import Planner
+from lknn.index.queries import QueryBatch, SearchParams
 from lknn.index.shard import Shard
 from lknn.runtime import cache
 from lknn.search import cluster
 from lknn.store import codes, stored_shard
+from lknn.store.versions import open_index
+from lknn.threads import using_threads
 from tests import oracle
 from tests.jobs.harness import Harness
 from tests.samples import embeddings
@@ -95,6 +98,15 @@ def test_a_self_join_on_short_codes_leaves_each_row_out(jobs, index):
     assert report["short_codes"]
     assert (found != np.arange(len(ROWS))[:, None]).all()
     assert oracle.recall(found[:2000], oracle.nearest(ROWS, ROWS[:2000], 11)[1][:, 1:]) >= 0.95
+
+
+def test_codes_that_were_not_stored_are_made_on_several_threads(jobs, monkeypatch):
+    monkeypatch.setattr(codes.StoredCodes, "of", lambda group: None)  # as on S3
+    index = jobs.build(ROWS, k=10)
+    shard = stored_shard.StoredShard(open_index(str(index)).layout, 0, 1)
+    with using_threads(2):
+        found = shard.search(QueryBatch(QUERIES[:50]), SearchParams("scan", 10, screen_axes=32))
+    np.testing.assert_array_equal(found.neighbors.row_ids, TRUTH[1][:50].ravel())
 
 
 def test_shards_meet_the_recall_on_short_codes(jobs, index, monkeypatch):

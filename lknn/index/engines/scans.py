@@ -18,7 +18,6 @@ from lknn.kernels.scan import scan
 from lknn.kernels.screen import screened_routes
 from lknn.kernels.sign_codes import encode_queries
 from lknn.kernels.sign_scan import scan_signs
-from lknn.kernels.simd import LANES
 from lknn.kernels.topk import TopK
 from lknn.learned.router import Choice
 from lknn.metrics import Metric
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
 _BATCH_BYTES = 16 << 20  # of queries and their nearest rows, which every cell reads at random
 _SORTED_BATCH_BYTES = 8 << 20
 _LANDMARKS, _LANDMARK_AXES = 256, 32
+_FEWEST_SCREENED = 16  # Fewer queries leave most of the screen's lanes empty.
 _ROUTED_AT_ONCE = 1 << 15
 
 
@@ -40,7 +40,10 @@ class _Prepared(NamedTuple):
 
 
 class Scan(Engine):
-    """This engine scans every cell, which is exact, or just the probes that the queries bring."""
+    """This engine scans every cell, or just the probes that the queries bring.
+
+    That is exact, unless the search's parameters ask for short codes.
+    """
 
     runs_on_gpu = True
 
@@ -70,7 +73,7 @@ class Scan(Engine):
             scan_signs(parts, coded, self._routes(search), short.guests, best, work)
             return
         queries = prepare_queries(values, projection.row_width, metric, parts[0].codes)
-        if leading and len(batch) >= LANES // 2:
+        if leading and len(batch) >= _FEWEST_SCREENED:
             points = projection.for_screen(params.screen_axes).points(metric, batch.values)
             routes = screened_routes(leading, points, projection.scale, queries, best, work)
         else:
