@@ -3,7 +3,7 @@ BIN := .venv/bin
 FLOORS := $(CURDIR)/.venv-floors
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo test test-installed test-floors lint docs bench chaos
+.PHONY: demo test test-installed test-floors lint docs bench bench-jobs chaos
 
 demo: .venv/lknn
 	$(BIN)/lknn demo
@@ -25,8 +25,11 @@ docs: .venv/installed
 
 bench: .venv/installed
 	$(INSTALL) --editable '.[bench]'
-	$(BIN)/python -m benchmarks.races
 	$(BIN)/python -m benchmarks.search $(SETS)
+
+bench-jobs: .venv/installed
+	$(INSTALL) --editable '.[bench]'
+	$(BIN)/python -m benchmarks.races
 	$(BIN)/python -m benchmarks.distances
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.jobs

@@ -13,7 +13,7 @@ from benchmarks.datasets import Dataset
 K = 10
 SYMPHONY = "SymphonyQG"
 LIBRARIES = [SYMPHONY, "RaBitQ IVF", "FAISS RaBitQ", "FAISS fast scan", "ScaNN", "LoRANN"]
-# No other index comes near the best on these sets, so the others run only if `--peers` names them.
+# These are the leaders on each set. The other indexes run only if `--peers` names them.
 NEAR = {
     "wordnet384": [SYMPHONY, "FAISS fast scan blocks of 4"],
     "xlmr768": [SYMPHONY, "FAISS fast scan blocks of 4", "RaBitQ IVF"],

@@ -8,7 +8,6 @@ import sys
 import numpy as np
 
 from benchmarks import datasets, tables
-from benchmarks.contenders import timed
 from benchmarks.peers import K
 from lknn.config import Training
 from lknn.index import learning
@@ -29,7 +28,7 @@ def measure(name: str) -> list[list[str]]:
     shard, searcher = exact.shard, exact.searcher(_THREADS)
     surveyed, labelled = survey(searcher, K, 0.99, 0)
     linear = learning.fit_linear(searcher, labelled)
-    trained, seconds = timed(Index(shard, surveyed).with_router, K, 0, Training(), None, _THREADS)
+    trained = Index(shard, surveyed).with_router(K, 0, Training(), None, _THREADS)
     assert trained.router is not None
 
     batch, columns = QueryBatch(data.queries[:_QUERIES]), searcher.planner.label_columns
@@ -50,13 +49,13 @@ def measure(name: str) -> list[list[str]]:
             logit = safe_threshold(np.maximum(*both), target, 0)
             spilled = f"{2 * linear.count_work(points, logit, K)[0]:,.0f}"
         counts, saved = [f"{count:,.0f}" for count in rows], f"{1 - rows[2] / rows[1]:.0%}"
-        lines.append([name, str(target), *counts, f"**{saved}**", f"{seconds:.0f} s", spilled])
+        lines.append([name, str(target), *counts, f"**{saved}**", spilled])
     return lines
 
 
 def main() -> None:
     header = ["Set", "Recall", "Nearest centroids", "Linear router", "Network", "Its saving"]
-    header += ["Its labels and training", "Linear, with second cells"]
+    header += ["Linear, with second cells"]
     lines = [line for name in sys.argv[1:] or _SETS for line in measure(name)]
     print(f"{tables.hardware()}. Rows scanned for a query:\n\n{tables.table(header, lines)}")
 
