@@ -17,7 +17,7 @@ from lknn.kernels.tiles import SIZE, STEP
 from lknn.kernels.topk import ESTIMATES, TopK
 
 # Rounding either vector moves a score by its step * the other's length / sqrt(3), as a standard
-# error. Four times the sum of the two is passed about once in a hundred million times.
+# error. The bound is four times the sum of the two, which is at least four of their joint one.
 BYTE_ERROR = np.float32(2.31)
 
 
