@@ -32,13 +32,16 @@ class Usage(NamedTuple):
         return [f"{self.seconds:.0f} s", *peaks, str(len(self.workers) - 2)]
 
 
-def write_rows(folder: Path, count: int, seed: int) -> None:
+def clustered(count: int, *seed: int) -> np.ndarray:
     centres = np.random.default_rng(0).standard_normal((_CLUSTERS, _WIDTH), np.float32)
+    noise = (rng := np.random.default_rng(seed)).standard_normal((count, _WIDTH), np.float32)
+    return centres[rng.integers(_CLUSTERS, size=count)] + noise * 0.7
+
+
+def write_rows(folder: Path, count: int, seed: int) -> None:
     folder.mkdir()
     for number, start in enumerate(range(0, count, _FILE_ROWS)):
-        rng, size = np.random.default_rng([seed, number]), min(_FILE_ROWS, count - start)
-        noise = rng.standard_normal((size, _WIDTH), np.float32)
-        np.save(folder / f"{number}.npy", centres[rng.integers(_CLUSTERS, size=size)] + noise * 0.7)
+        np.save(folder / f"{number}.npy", clustered(min(_FILE_ROWS, count - start), seed, number))
 
 
 def watched(*arguments: object) -> Usage:

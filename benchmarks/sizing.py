@@ -45,7 +45,7 @@ def project(small: Layout, rows: int, budget: Budget) -> Sizing:
         load_encoder(small.encoder).projection,
     )
     codes = ENGINES["scan"].row_bytes(load_encoder(small.encoder).metric, projection)
-    size = partition_sizes(budget, rows, 4 * WIDTH, codes, projection.width, ids=False)[0]
+    size = partition_sizes(budget, rows, 4 * WIDTH, codes, projection.width, texts=0)[0]
     count = -(-rows // size)
     cells = -(-rows // count // default_cell_rows(rows, projection.width))
     each = Partition("", rows // count, cells, rows // count * row_bytes)

@@ -7,7 +7,17 @@ from lknn.errors import BelowFloorError, DamagedStoreError, InputError, LknnErro
 from lknn.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from lknn.api import FilesFailedError, Report, build, info, neighbors, predict, tune, verify
+    from lknn.api import (
+        FilesFailedError,
+        Report,
+        build,
+        compact,
+        info,
+        neighbors,
+        predict,
+        tune,
+        verify,
+    )
     from lknn.estimators import (
         KNeighborsClassifier,
         KNeighborsRegressor,
@@ -28,6 +38,7 @@ __all__ = [
     "Report",
     "__version__",
     "build",
+    "compact",
     "info",
     "neighbors",
     "predict",

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pyarrow as pa
 
 from lknn import paths, pipeline
-from lknn.config import BuildOptions, NeighborsOptions, PredictOptions, TuneOptions
+from lknn.config import BuildOptions, NeighborsOptions, PredictOptions, RunOptions, TuneOptions
 from lknn.config_file import load_options
 from lknn.errors import ColumnsError, InputError
 from lknn.io import as_spelled, read_result, stamped, with_typed_predictions
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Location = str | os.PathLike[str]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _COLUMNS = "data", "label", "target", "id"  # the arguments that may be arrays
+_NAMED_ARRAYS = "carry", "same", "different"  # and those that may map names to arrays
 
 
 class Report(Mapping[str, Any]):
@@ -136,7 +137,8 @@ def build(
 ) -> dict[str, Any]:
     """Build an index, and return its description as `info` does, with `changed` added.
 
-    With data in memory, `label`, `target` and `id` may be arrays in place of names.
+    With data in memory, `label`, `target` and `id` may be arrays in place of names, and `carry`
+    may map names to arrays.
     """
     with _correcting("build", data, index, options | {"config": config}):
         inputs = _inputs(data, options)
@@ -150,7 +152,8 @@ def predict(
 ) -> Report:
     """Classify or regress each row, write the results into `out`, and return the report.
 
-    With data in memory, `label`, `target` and `id` may give arrays.
+    With data in memory, `label`, `target` and `id` may give arrays, and `same` and `different` may
+    map carried columns' names to arrays.
     """
     inputs = _query_inputs(index, data, options)
     return _answer(index, inputs, out, load_options(PredictOptions, options, config))
@@ -179,6 +182,12 @@ def tune(data: Any, out: Location, *, config: Location | None = None, **options:
         inputs = _inputs(data, options)
         parsed = load_options(TuneOptions, options, config)
         return Report(pipeline.tune(inputs, os.fspath(out), parsed, Hooks()))
+
+
+@_with_keywords(RunOptions)
+def compact(index: Location, *, config: Location | None = None, **options: Any) -> dict[str, Any]:
+    """Rewrite an index without its deleted rows, remove its older versions, and describe it."""
+    return pipeline.compact(os.fspath(index), load_options(RunOptions, options, config), Hooks())
 
 
 def info(index: Location) -> dict[str, Any]:
@@ -244,7 +253,7 @@ def _inputs(
     An array given as `label`, `target` or `id` becomes a column of the data, and the option becomes
     that column's name, which is taken from `names` if it is there.
     """
-    for name in ("train_queries", "validate"):
+    for name in ("train_queries", "validate", "exclude"):
         if options.get(name) is not None:
             if (given := _as_locations(options[name])) is None:
                 raise InputError(f"{name} must name files. Save the data first.")
@@ -254,10 +263,13 @@ def _inputs(
         if not isinstance(values := options.get(role), str | None):
             options[role] = (names or {}).get(role) or str(getattr(values, "name", None) or role)
             columns[options[role]] = values
+    for option in _NAMED_ARRAYS:
+        if isinstance(arrays := options.get(option), Mapping):
+            options[option], columns = list(arrays), columns | dict(arrays)
     if (locations := _as_locations(data)) is None:
         return pipeline.InMemory(data, columns)
     if columns:
-        raise InputError("With files, label, target and id must be the names of columns.")
+        raise InputError("With files, label, target, id and the like must be the names of columns.")
     return locations
 
 
@@ -273,4 +285,7 @@ def _query_inputs(index: Location, data: Any, options: dict[str, Any]) -> pipeli
                 f"{role} can only give an array of values here, for an index that was built with "
                 "one. Columns are found by the names that the build was given."
             )
-    return _inputs(data, given, names)
+    filters = {option: options[option] for option in _NAMED_ARRAYS if option in options}
+    inputs = _inputs(data, given := given | filters, names)
+    options |= {option: given[option] for option in filters}
+    return inputs

@@ -35,6 +35,7 @@ _column, _method = partial(option, "Columns"), partial(option, "Method")
 _search, _index = partial(option, "Search"), partial(option, "Index")
 _reading, _running = partial(option, "Reading files"), partial(option, "Running", rebuilds=None)
 _router = partial(_index, rebuilds="router")
+_filter = partial(option, "Filters", default=())
 _serving = partial(option, "Serving", None)
 
 
@@ -65,6 +66,9 @@ class Roles:
     categories: tuple[str, ...] = _column(LIST, "Treat these columns as categories.", default=())
     numbers: tuple[str, ...] = _column(
         LIST, "Compare these, though they look like ids.", default=()
+    )
+    carry: tuple[str, ...] = _column(
+        LIST, "Store these with the rows, for filters, and do not compare them.", default=()
     )
 
 
@@ -164,6 +168,19 @@ class BuildOptions(RunOptions, ReadOptions, Training, Preparation, Roles):
         rule=(lambda score: -math.inf < score <= 1, "at most 1: 0.9 stands for 90%"),
         rebuilds="manifest",
     )
+    latest: bool = _index(
+        None, "Of rows that share an id, keep only the last.", default=False, rebuilds="changes"
+    )
+    exclude: tuple[str, ...] = _index(
+        "FILES",
+        "Leave out the rows whose ids these tables list.",
+        default=(),
+        is_location=True,
+        rebuilds="changes",
+    )
+    full: bool = _index(
+        None, "Fit everything afresh, and do not just apply changes.", default=False, rebuilds=None
+    )
 
 
 @dataclass(frozen=True)
@@ -199,6 +216,12 @@ class QueryOptions(RunOptions, ReadOptions):
     format: Format | None = _search(
         None, "The results' format.", "CSV for text input, else Parquet"
     )
+    same: tuple[str, ...] = _filter(LIST, "Neighbours must share the query's value of these.")
+    different: tuple[str, ...] = _filter(LIST, "Neighbours must differ from it in each of these.")
+    where: tuple[str, ...] = _filter(
+        "CONDITION",
+        "Neighbours must meet this, as in year>=2020 or country=FR,DE. Repeat it for and.",
+    )
 
 
 @dataclass(frozen=True)
@@ -210,7 +233,10 @@ class PredictOptions(QueryOptions):
 @dataclass(frozen=True)
 class NeighborsOptions(QueryOptions):
     radius: float | None = _method(
-        "R", "Find all the rows within this distance.", rule=(math.isfinite, "finite"), excludes="k"
+        "R",
+        "Find the rows within this distance: all, or at most -k.",
+        rule=(math.isfinite, "finite"),
+        replaces="k",
     )
 
 
@@ -245,5 +271,6 @@ JOB_OPTIONS: dict[str, Any] = {
     "predict": PredictOptions,
     "neighbors": NeighborsOptions,
     "tune": TuneOptions,
+    "compact": RunOptions,
     "experiment": ExperimentOptions,
 }

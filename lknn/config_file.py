@@ -52,8 +52,8 @@ def load_served(path: str) -> Served:
 
 
 def _overridden(values: Mapping[str, Any], others: dict[str, Any]) -> dict[str, Any]:
-    """Merge `others` over `values`, dropping any value that one of `others` excludes."""
-    pairs = [(name, own.excludes) for name, own in _EVERY.items()]
+    """Merge `others` over `values`, dropping any value that one of `others` rules out."""
+    pairs = [(name, own.excludes or own.replaces) for name, own in _EVERY.items()]
     excluded = {b for pair in pairs for a, b in (pair, pair[::-1]) if a in others}
     return {name: values[name] for name in values.keys() - excluded} | others
 

@@ -14,6 +14,7 @@ from lknn.errors import InputError
 from lknn.kernels import distances, tiles
 from lknn.kernels.columns import NARROW_COLUMNS, are_halves, as_floats, column_ranges
 from lknn.kernels.jit import plain
+from lknn.kernels.tags import NO_TAGS
 
 Narrow = Literal["bits", "bytes", "halves", "floats"]
 _NARROW_TYPES = {"bytes": np.uint8, "halves": np.float16}
@@ -91,11 +92,16 @@ class Metric:
         return self.prepare(values)
 
     def rows(
-        self, values: np.ndarray, row_ids: np.ndarray, cell_starts: np.ndarray, first: int = 0
+        self,
+        values: np.ndarray,
+        row_ids: np.ndarray,
+        cell_starts: np.ndarray,
+        first: int = 0,
+        tags: np.ndarray = NO_TAGS,
     ) -> distances.Rows:
         """Give encoded rows as the kernels take them. `first` is the position of the first."""
         arrays = plain(values), plain(row_ids, np.int64), plain(cell_starts, np.int64)
-        return distances.Rows(*arrays, first, self.code, self.tile_kind, self.p)
+        return distances.Rows(*arrays, first, self.code, self.tile_kind, self.p, plain(tags))
 
     def as_compared(self, queries: np.ndarray, rows: distances.Rows) -> np.ndarray:
         """Give queries one of few types, since each pair of types compiles the kernels again."""

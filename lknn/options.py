@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 from lknn.errors import InputError
 
 T = TypeVar("T")
-Rebuilds = Literal["rows", "router", "manifest"]
+Rebuilds = Literal["rows", "changes", "router", "manifest"]
 LIST = "A,B"  # the metavar of an option whose items are separated by commas
 
 
@@ -24,6 +24,7 @@ class Option:
     if_absent: str = ""  # what a default of None means
     rule: tuple[Callable[[Any], bool], str] | None = None  # a test of its value, and that in words
     excludes: str | None = None
+    replaces: str | None = None  # The two go together only if they are given in the same place.
     is_location: bool = False
     # The default is the safe one: an option that is forgotten here cannot leave an index stale.
     rebuilds: Rebuilds | None = "rows"

@@ -12,6 +12,7 @@ from lknn.config import (
     ExperimentOptions,
     NeighborsOptions,
     PredictOptions,
+    RunOptions,
     TuneOptions,
 )
 from lknn.version import VERSION
@@ -59,7 +60,7 @@ def _root(
 def build(
     files: Files, index: Index, prefect: Prefect = False, config: Config = None, **given: Any
 ) -> None:
-    """Turn training files into an index."""
+    """Turn training files into an index, or apply their changes to one."""
     _run("build", locals())
 
 
@@ -98,6 +99,15 @@ def tune(
 ) -> None:
     """Choose k, the weights and the metric by cross-validation."""
     _run("tune", locals())
+
+
+@app.command(cls=StrictCommand)
+@with_options(RunOptions)
+def compact(
+    index: IndexArgument, prefect: Prefect = False, config: Config = None, **given: Any
+) -> None:
+    """Rewrite an index without its deleted rows, and remove its older versions."""
+    _run("compact", locals())
 
 
 @app.command(cls=StrictCommand)

@@ -39,7 +39,7 @@ def _run_command(command: str, given: dict[str, Any]) -> None:
     options: Any = load_options(JOB_OPTIONS[command], given, config)
     with watching() as progress:
         result = (run_flow if as_flow else _run_directly)(command, locations, options, progress)
-    if command == "build":
+    if command in ("build", "compact"):
         show_index(result)
     elif command == "experiment":
         print(f"{result['table']}\nThe table and the plots are in {locations['out']}")
@@ -58,7 +58,9 @@ def _run_directly(
     from lknn import pipeline
     from lknn.runtime.job import Hooks
 
-    files, hooks = locations["files"], Hooks(progress)
+    files, hooks = locations.get("files", []), Hooks(progress)
+    if command == "compact":
+        return pipeline.compact(locations["index"], options, hooks)
     if command == "build":
         return pipeline.build(files, locations["index"], options, hooks)
     if command == "tune":

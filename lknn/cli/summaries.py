@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from lknn.reports.formatting import percent, up_to_one
+from lknn.reports.formatting import change_in_words, filter_in_words, percent, up_to_one
 
 
 def show_index(index: Mapping[str, Any]) -> None:
@@ -31,6 +31,7 @@ def show_index(index: Mapping[str, Any]) -> None:
             f"{index['recall']:g}; {origin}"
         )
     unchanged = ", unchanged: same files and options" if index.get("changed") is False else ""
+    unchanged = ", already compact" if unchanged and "still_read" in index else unchanged
     scored = {}
     if checked := index["validation"]:
         name, show = ("Accuracy", _share) if checked["scoring"] == "accuracy" else ("R2", up_to_one)
@@ -41,7 +42,8 @@ def show_index(index: Mapping[str, Any]) -> None:
         {
             "Kind": kinds[index["task"]],
             "Rows": f"{index['rows']:,} x {index['columns']:,} columns"
-            + _counts(dropped=index["dropped"], imputed=index["imputed"]),
+            + _counts(**{n: index[n] for n in ("dropped", "imputed", "excluded", "superseded")}),
+            **_upkeep(index),
             "Method": ", ".join(method),
             "Engine": engine,
             "Layout": f"{index['partitions']:,} partition(s), {index['cells']:,} cells, "
@@ -51,6 +53,25 @@ def show_index(index: Mapping[str, Any]) -> None:
             "Index": index["path"],
         }
     )
+
+
+def _upkeep(index: Mapping[str, Any]) -> dict[str, str]:
+    """Give the lines on an index's carried columns, repeated ids and changes, where it has any."""
+    change, lines = index["change"], {"Carried": ", ".join(index["carried"])}
+    if repeated := index["repeated_ids"]:
+        lines["Ids"] = (
+            f"{repeated:,} row(s) share an id with a later one; --latest keeps only the last"
+        )
+    if index.get("changed", True) and (change["kind"] != "full" or change["reason"]):
+        lines["Change"] = change_in_words(change)
+    if index["segments"] > 1 or index["deleted"]:
+        lines["Stored"] = f"{index['segments']} segment(s)" + (
+            f", with {index['deleted']:,} deleted row(s) until `lknn compact`"
+            * bool(index["deleted"])
+        )
+    if index["fitted_version"] != index["version"]:
+        lines["Fitted"] = f"columns and scaling are those of version {index['fitted_version']}"
+    return {name: text for name, text in lines.items() if text}
 
 
 def show_report(report: Mapping[str, Any], out: str) -> None:
@@ -89,6 +110,8 @@ def _answers(report: Mapping[str, Any], out: str) -> dict[str, str]:
             f"{up_to_one(recall['measured'])} measured on {recall['sample']:,} queries "
             f"(95%: {recall['low']:.4f} to {recall['high']:.4f}){target}"
         )
+    if wanted := report["filter"]:
+        lines["Filter"] = f"{filter_in_words(wanted)}; {wanted['rows']:,} row(s) can pass"
     if report["radius"] is not None:
         lines["Found"] = (
             f"{report['neighbors']:,} neighbour(s); none for {report['without_neighbors']:,} row(s)"

@@ -16,6 +16,7 @@ for _name, _value in {
 from lknn.flows.jobs import (  # noqa: E402
     build,
     classify_new_files,
+    compact,
     experiment,
     neighbors,
     predict,
@@ -29,6 +30,7 @@ use_a_password()
 __all__ = [
     "build",
     "classify_new_files",
+    "compact",
     "experiment",
     "neighbors",
     "predict",

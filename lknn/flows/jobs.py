@@ -19,6 +19,7 @@ from lknn.config import (
     ExperimentOptions,
     NeighborsOptions,
     PredictOptions,
+    RunOptions,
     TuneOptions,
 )
 from lknn.experiment import run_experiment
@@ -26,6 +27,7 @@ from lknn.flows.parameters import AbridgedFlow
 from lknn.io import find_files, has_settled
 from lknn.options import check_options
 from lknn.reports.artifact import summary_markdown
+from lknn.reports.formatting import change_in_words
 from lknn.runtime.job import Hooks
 from lknn.runtime.progress import Progress
 
@@ -55,7 +57,7 @@ def build(
     settle_seconds: float = 0,
     repair: bool = False,
 ) -> dict[str, Any]:
-    """Build an index. It is left alone if neither the files nor the options have changed.
+    """Build an index, or apply the changes in its files. With none, it is left alone.
 
     Args:
         files: Training files, folders or globs, local or s3://.
@@ -63,17 +65,29 @@ def build(
         options: As for `lknn build`. With `validate` and `floor`, a poor index is not made current.
         settle_seconds: Wait until no file has been written this recently, or else leave it all
             for the next run.
-        repair: Read an unchanged index through, and build it again if it is damaged.
+        repair: Read the index through, and build it again if it is damaged.
     """
     hooks = _hooks(options)
     patterns = [*files, *options.train_queries, *options.validate]
-    if waiting := _unsettled(patterns, index, options.input_format, settle_seconds):
+    waiting = _unsettled(patterns, index, options.input_format, settle_seconds)
+    if waiting := waiting or _unsettled(list(options.exclude), index, None, settle_seconds):
         get_run_logger().info("Left for the next run: %s is still being written.", waiting[0])
         return {"changed": False, "waiting": waiting}
     built = pipeline.build(files, index, options, hooks, repair)
     state = "now current" if built["changed"] else "up to date"
     get_run_logger().info("Version %s of %s is %s.", built["version"], built["path"], state)
+    if built["changed"]:
+        get_run_logger().info("Change: %s.", change_in_words(built["change"]))
     return built
+
+
+@_flow("lknn-compact")
+def compact(index: str, options: RunOptions = RunOptions()) -> dict[str, Any]:
+    """Rewrite an index without its deleted rows, and remove its older versions."""
+    compacted = pipeline.compact(index, options, _hooks(options))
+    for note in compacted["notes"]:
+        get_run_logger().info("%s", note)
+    return compacted
 
 
 @_flow("lknn-classify-new-files")
@@ -142,7 +156,7 @@ def _unsettled(
 ) -> list[str]:
     """Wait a few times for the files to settle, and return those still being written."""
     waiting: list[str] = []
-    for _ in range(_SETTLE_TRIES if seconds else 0):
+    for _ in range(_SETTLE_TRIES if seconds and patterns else 0):
         time.sleep(seconds if waiting else 0)
         files = find_files(patterns, [index], input_format)
         if not (waiting := [file.location for file in files if not has_settled(file, seconds)]):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lknn.index.encoder import Encoder
-from lknn.index.ranges import ROW_IDS
+from lknn.index.ranges import HOSTS, ROW_IDS
 from lknn.kernels.kdtree import leaf_rows
 from lknn.kernels.ordering import (
     cell_moments,
@@ -102,6 +102,7 @@ def make_cells(
 ) -> Cells:
     """Arrange one partition's rows in cells. `arrays` holds them under their stored names.
 
+    Rows that have `HOSTS` get a cell for each host.
     With `in_place`, the values are reordered where they are, which saves a copy of them.
     """
     values, metric = arrays["values"], encoder.metric
@@ -110,7 +111,10 @@ def make_cells(
     for_tree = suits_tree(metric, width, engine) and (width <= _PLAIN_COLUMNS or engine == "kdtree")
     plain_tree = for_tree or (metric.has_tree and not refines)
     count = -(-len(values) // cell_rows)
-    if refines and not plain_tree:
+    if HOSTS in arrays:
+        order = np.argsort(arrays[HOSTS], kind="stable")
+        starts = np.r_[np.unique(arrays[HOSTS][order], return_index=True)[1], len(order)]
+    elif refines and not plain_tree:
         order, starts = cluster(points, count, np.random.default_rng(seed))
     else:
         order, starts = split_into_cells(values if plain_tree else points, count)

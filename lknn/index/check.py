@@ -1,5 +1,6 @@
 """The check chooses the engine for one job's queries, and plans their search."""
 
+import math
 from dataclasses import dataclass, replace
 
 from lknn.errors import InputError
@@ -37,8 +38,8 @@ def require_possible(request: Request, metric: Metric) -> None:
     """Raise `InputError` if the request's settings conflict with each other or with the metric."""
     require_engine(request.engine, metric)
     metric.require_radius(request.radius or 0)
-    if request.engine == "learned" and request.radius is not None:
-        raise InputError("--radius is always exact. Use --engine auto, scan or kdtree.")
+    if request.engine == "learned" and request.k is None:
+        raise InputError("--radius is always exact. Use --engine auto, scan or kdtree, or add -k.")
     if request.threshold is not None and request.engine != "learned":
         raise InputError("--threshold is the learned engine's. Leave out --engine and --radius.")
 
@@ -58,27 +59,26 @@ def check(
     """
     k, recall = request.k, request.recall
     exact_engine = costs.engine_for(usable, request.engine)
-    exact = costs.exact_search(k, exact_engine)
-    if k is None:
-        assert request.radius is not None
-        return Plan(searcher.place(replace(exact, radius=request.radius)))
-    exact = searcher.place(exact)
-    if request.engine == exact_engine or not (usable and calibration):
+    radius = math.inf if request.radius is None else request.radius
+    exact = searcher.place(replace(costs.exact_search(k, exact_engine), radius=radius))
+    if k is None or request.engine == exact_engine or not (usable and calibration):
         return Plan(exact)
-    learned = searcher.place(SearchParams("learned", k))
+    learned = searcher.place(SearchParams("learned", k, radius))
     if recall == 1:
         return Plan(exact if request.engine == "auto" else learned)
     assert searcher.router is not None
-    known = searcher.planner, costs, searcher.router.multiplications, calibration
+    known = searcher.planner, costs, searcher.router.multiplications, calibration, request.engine, k
+    # A threshold that a job on the defaults reported must mean here what it did there.
+    wanted = (request.usual_recall, False) if recall is None else (recall, learned.on_gpu)
+    chooser = Chooser(*known, *wanted).under(searcher.selection)
+    if chooser.routed_keys == ():
+        return Plan(exact)
     if recall is None:
         assert request.threshold is not None
-        # A threshold that a job on the defaults reported must mean here what it did there.
-        usual = Chooser(*known, request.engine, k, request.usual_recall)
-        short, logit = usual.short if request.threshold else None, to_logit(request.threshold)
-        params = searcher.place(SearchParams("learned", k, logit=logit, short=short))
-        return Plan(params, audit=audit_sample(searcher, queries))
+        short, logit = chooser.short if request.threshold else None, to_logit(request.threshold)
+        params = replace(learned, logit=logit, short=short, routed_keys=chooser.routed_keys)
+        return Plan(searcher.place(params), audit=audit_sample(searcher, queries))
 
-    chooser = Chooser(*known, request.engine, k, recall, learned.on_gpu)
     if not chooser.router_pays(usable):
         return Plan(exact)
     plan = checked_plan(searcher, chooser, queries, usable, exact, request.votes)

@@ -2,12 +2,13 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
 
 from lknn.index.planner import Costs, Planner
+from lknn.index.selection import Selection
 from lknn.learned.calibration import (
     CHECK_MARGIN,
     Calibration,
@@ -20,6 +21,10 @@ _SIGNS_SHARE = 0.35  # of the misses that a recall allows, which the signs make 
 # A sample of under CHECK_MARGIN ** 2 / (1 - recall) queries cannot vouch for the recall even with
 # no miss, and the job would then be searched exactly. So a check takes at least this multiple.
 _CHECK_ROOM = 1.9
+# Among a share s of the rows a query's neighbours lie farther off, and its route holds about s to
+# this power times as many rows.
+_FILTERED_GROWTH = -0.5
+_SURELY_ROUTED = 1 / 16  # of the rows, if the learned engine is asked for
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,23 @@ class Chooser:
     k: int
     recall: float
     on_gpu: bool = False
+    # Under a filter only these keys are routed, and such a query has about this share of the rows.
+    routed_keys: tuple[int, ...] | None = None
+    share: float = 1.0
+
+    def under(self, selection: Selection | None) -> "Chooser":
+        """Decide which keys of a filter have so many rows that routing beats scanning them all."""
+        if selection is None:
+            return self
+        shares, cost = selection.key_rows / self.planner.rows, self.cost(self.stored_logit)
+        pays = cost * shares**_FILTERED_GROWTH < self.costs.exact * shares
+        pays |= (self.engine == "learned") & (shares >= _SURELY_ROUTED)
+        share = float(np.average(shares[pays], weights=shares[pays])) if pays.any() else 1.0
+        return replace(self, routed_keys=tuple(selection.keys[pays].tolist()), share=share)
+
+    @property
+    def exact_cost(self) -> float:
+        return self.costs.exact * self.share
 
     @functools.cached_property
     def _cheapest(self) -> tuple[ShortScan | None, float]:
@@ -88,14 +110,14 @@ class Chooser:
         if self.engine == "learned":
             return True
         # The check and the audit search their samples exactly.
-        spared = (queries - 2 * check_size(self.recall)) * self.costs.exact
+        spared = (queries - 2 * check_size(self.recall)) * self.exact_cost
         if spared <= 0 or (self.on_gpu and self.planner.gpu_scans_outright()):
             return False
-        return queries * self.cost(self.stored_logit) < spared
+        return queries * self.cost(self.stored_logit) * self.share**_FILTERED_GROWTH < spared
 
     def keeps_router(self, logit: float) -> bool:
         """Say whether the router is still worth using at the threshold that the check found."""
-        return self.engine == "learned" or self.cost(logit) < self.costs.exact
+        return self.engine == "learned" or self.cost(logit) < self.exact_cost
 
     def cost(self, logit: float) -> float:
         """Estimate the nanoseconds that a learned search takes for a query at this threshold."""

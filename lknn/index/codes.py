@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Generic
 
 import numpy as np
 
-from lknn.kernels.blocks import BLOCK_LAYOUT, QuantizedBlocks, quantize_rows
-from lknn.kernels.distances import COSINE, EUCLIDEAN, INNER_PRODUCT, TANIMOTO
+from lknn.kernels.blocks import BLOCK_LAYOUT, QuantizedBlocks, count_copies, quantize_rows
+from lknn.kernels.distances import COSINE, EUCLIDEAN, INNER_PRODUCT, TANIMOTO, Rows
 from lknn.kernels.parts import Codes
 from lknn.kernels.routing import centroid_head, roundable_columns
 from lknn.kernels.screen import LEADING_LAYOUT, LeadingCodes, encode_points, make_leading
@@ -38,10 +38,16 @@ class Code(Generic[Codes]):
     row_bytes: Callable[[Metric, Projection], float]
     by_row: tuple[str, ...] = ()  # the arrays with an entry for each row
     by_block: tuple[str, ...] = ()  # and those with one for each block, which `starts` locates
+    # This makes afresh the fields that depend on the rows' ids and tags, should those change.
+    recount: Callable[[Codes, Rows], dict[str, np.ndarray]] = lambda codes, rows: {}
 
 
 def _make_blocks(shard: "Shard") -> QuantizedBlocks:
     return quantize_rows(shard.rows, shard.metric, shard.projection.origin, shard.projection.scale)
+
+
+def _recount_copies(blocks: QuantizedBlocks, rows: Rows) -> dict[str, np.ndarray]:
+    return {"copies": count_copies(rows, blocks.starts)} if blocks.copies.any() else {}
 
 
 def _make_signs(shard: "Shard") -> SignCodes:
@@ -97,6 +103,7 @@ BLOCKS = Code(
     _make_blocks,
     lambda metric, projection: 12 + projection.row_width * (4.4 if metric.is_discrete else 1.2),
     by_block=("words", "terms"),
+    recount=_recount_copies,
 )
 SIGNS = Code(
     "signs",

@@ -193,12 +193,13 @@ def _measure(
     files = Grouping.whole(queries).file_of(positions)
     keys = np.random.default_rng([4, seed]).random(len(positions))
     chosen = np.flatnonzero((keys < shares[files]) | (np.arange(len(positions)) == 0))
-    points = index.encoder.project(queries.load(index, positions[chosen]).values)
+    batch = queries.load(index, positions[chosen])
+    points = index.encoder.project(batch.values)
     found = drift.novelty(index.router, index.cell_shapes().centroids, points)
 
     novelty = np.full(len(queries), np.nan, np.float32)
     novelty[positions[chosen]] = found
-    traits = drift.traits(points, found)
+    traits = drift.traits(points, found, batch.tags)
     sums = np.zeros((len(shares), traits.shape[1]))
     np.add.at(sums, files[chosen], traits)
     return _Measured(

@@ -103,7 +103,7 @@ def find_labels(
 
 
 def _keep_labels(block: SearchedBlock) -> Range:
-    known = {"points": block.points()} | {name: block.table(name) for name in block.task.columns}
+    known = {"points": block.points()} | block.tables()
     whole = known["cells"][:, -1] >= 0  # A query's probes can hold too few rows.
     return block.index.write({name: table[whole] for name, table in known.items()})
 

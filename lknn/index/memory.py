@@ -18,6 +18,7 @@ from lknn.index.queries import QueryBatch, RangeQueries, Thresholds
 from lknn.index.ranges import ROW_IDS, Range
 from lknn.index.sampling import disjoint_samples
 from lknn.index.searcher import IndexView, SearchedBlock, Searcher, SearchTask
+from lknn.index.selection import Selection
 from lknn.index.shard import SearchResult, Shard
 from lknn.index.survey import Survey, survey
 from lknn.index.thresholds import Plan
@@ -45,6 +46,7 @@ class LocalSearcher(Searcher):
         self._shard, self._device = shard, device
         self._groups: dict[str, Mapping[str, np.ndarray]] = {}
         self.rows = self.keep(QueryBatch(shard.cells.values, shard.cells.row_ids))
+        self.row_count = len(self.rows)
 
     def keep(self, batch: QueryBatch) -> RangeQueries:
         """Put a batch in the scratch space, and return it as queries that tasks can load."""
@@ -93,6 +95,7 @@ class Index:
     survey: Survey
     router: Router | None = None
     calibration: Calibration | None = None
+    selection: Selection | None = None
 
     @classmethod
     def build(
@@ -159,9 +162,18 @@ class Index:
             self.shard, self.survey, router, learning.calibrate(searcher, router, labels.held_out)
         )
 
+    def filtered(self, tags: np.ndarray) -> "Index":
+        """Return an index that shares these rows, and gives them tags, by their row ids."""
+        shard = self.shard.with_tags(tags[self.shard.cells.row_ids])
+        selection = Selection.of(shard.tags, shard.cell_starts)
+        router = self.router and self.router.favouring(selection.cell_rows)
+        return replace(self, shard=shard, router=router, selection=selection)
+
     def searcher(self, threads: int = 1, device: str = "cpu") -> LocalSearcher:
         """Make a searcher with an empty scratch space."""
-        return LocalSearcher(self.shard, self.router, threads, device)
+        searcher = LocalSearcher(self.shard, self.router, threads, device)
+        searcher.selection = self.selection
+        return searcher
 
     def plan(
         self, batch: QueryBatch, request: Request, threads: int = 1, device: str = "cpu"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
 
-from lknn.index.ranges import ROW_IDS, Range, count_rows, slice_ranges
+from lknn.index.ranges import ROW_IDS, TAGS, Range, count_rows, slice_ranges
 from lknn.learned.calibration import ShortScan
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SearchParams:
-    """These name the engine, and what to find: the k nearest rows, or all within a radius."""
+    """These name the engine, and what to find: the k nearest rows, within a radius if any."""
 
     engine: str
     k: int | None = None
@@ -25,6 +25,8 @@ class SearchParams:
     on_gpu: bool = False
     screen_axes: int = 0  # on which a full scan first bounds each cell
     short: ShortScan | None = None  # Without this, the scan of a cell is exact.
+    # If this is given, a query with any other key has so few eligible rows that it scans them all.
+    routed_keys: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,21 @@ class QueryBatch:
     probes: np.ndarray | None = None  # the cells to scan, nearest first, in place of any others
     logits: np.ndarray | None = None  # thresholds, in place of that of the search
     query_ids: np.ndarray | None = None  # where one shard's queries stood in their block
+    tags: np.ndarray | None = None  # see `kernels.tags`
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, which: np.ndarray | slice) -> "QueryBatch":
         return QueryBatch(**{name: a[which] for name, a in vars(self).items() if a is not None})
+
+    @property
+    def keys(self) -> np.ndarray:
+        """Return each query's first tag, which its neighbours must share."""
+        return np.zeros(len(self), np.int64) if self.tags is None else self.tags[:, 0]
+
+    def are_routed(self, routed_keys: tuple[int, ...] | None) -> np.ndarray:
+        return np.ones(len(self), bool) if routed_keys is None else np.isin(self.keys, routed_keys)
 
     @classmethod
     def joined(cls, batches: Sequence["QueryBatch"]) -> "QueryBatch":
@@ -55,7 +66,7 @@ class QueryBatch:
         return {n: a for n, a in zip(_STORED, vars(self).values(), strict=True) if a is not None}
 
 
-_STORED = "values", ROW_IDS, "probes", "logits", "query_ids"
+_STORED = "values", ROW_IDS, "probes", "logits", "query_ids", TAGS
 
 
 class Queries(Protocol):

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 ROW_IDS = "numbers"  # the name under which an array of row ids is stored
+TAGS = "tags"  # and one of tags; see `kernels.tags`
+HOSTS = "hosts"  # and one of the cells that host added rows; see `learned.hosting`
 
 
 class Range(NamedTuple):

@@ -6,7 +6,7 @@ runs the same tasks on workers, on a stored index that may be larger than any of
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
 import numpy as np
@@ -16,9 +16,10 @@ from lknn.index.engines import ENGINES
 from lknn.index.planner import Planner
 from lknn.index.queries import Queries, QueryBatch, RangeQueries, SearchParams, Thresholds
 from lknn.index.ranges import Range
+from lknn.index.selection import Selection
 from lknn.index.shard import SearchResult
 from lknn.learned.linear import CellShapes
-from lknn.learned.router import Router
+from lknn.learned.router import Logits, Router
 from lknn.tasks import T, Task
 
 
@@ -70,10 +71,13 @@ class SearchTask(Generic[T]):
     def load(self, index: IndexView) -> QueryBatch:
         """Load the queries that can be answered, with their thresholds."""
         batch = self.queries.load(index)
-        if self.thresholds is None:
+        if self.thresholds is None and self.params.routed_keys is None:
             return batch
-        logits = self.thresholds.read(index, len(self.queries))
-        return replace(batch, logits=logits[self.queries.kept()])
+        logits: Logits = self.params.logit
+        if self.thresholds:
+            logits = self.thresholds.read(index, len(self.queries))[self.queries.kept()]
+        is_routed = batch.are_routed(self.params.routed_keys)
+        return replace(batch, logits=np.where(is_routed, logits, -np.inf))
 
     def complete(self, index: IndexView, result: SearchResult) -> T:
         """Convert the kernel's distances to the metric's own, and run `finish`.
@@ -82,7 +86,10 @@ class SearchTask(Generic[T]):
         """
         found, columns, work = result
         found = found._replace(distances=index.encoder.metric.finish(found.distances))
-        if self.params.k is None and not (within := found.distances <= self.params.radius).all():
+        if (
+            self.params.radius < np.inf
+            and not (within := found.distances <= self.params.radius).all()
+        ):
             found, columns = found.keep(within), {n: c[within] for n, c in columns.items()}
         return self.finish.run(SearchedBlock(index, self, SearchResult(found, columns, work)))
 
@@ -94,6 +101,14 @@ class SearchedBlock:
     index: IndexView
     task: SearchTask[Any]
     result: SearchResult
+    # The result has these of the queries that could be searched for.
+    among: np.ndarray | slice = field(default_factory=lambda: slice(None))
+
+    def with_neighbors(self) -> "SearchedBlock":
+        """Leave out the queries that found no row."""
+        found = self.result.neighbors
+        found, among = found._replace(starts=np.unique(found.starts)), found.counts > 0
+        return replace(self, result=self.result._replace(neighbors=found), among=among)
 
     def table(self, name: str) -> np.ndarray:
         """Lay `distances`, `row_ids` or a column out as (queries, k).
@@ -106,6 +121,10 @@ class SearchedBlock:
         filler = {"distances": np.inf, "row_ids": -1, "cells": -1}.get(name, 0)
         return found.padded(values, self.task.params.k or 1, filler)
 
+    def tables(self) -> dict[str, np.ndarray]:
+        """Return the `table` of each column that the task fetched."""
+        return {name: self.table(name) for name in self.task.columns}
+
     def points(self) -> np.ndarray:
         """Read the queries again and project them."""
         return self.index.encoder.project(self.task.queries.load(self.index).values)
@@ -117,10 +136,12 @@ class Searcher(IndexView):
     rows: RangeQueries  # the index's own rows, as queries
     memory: int  # the bytes that a task may use when it runs alone
     threads: int  # how many tasks can run at once
+    row_count: int  # of the rows that are not deleted
+    selection: Selection | None = None  # what a filter leaves of those, if there is one
 
     @property
     def planner(self) -> Planner:
-        return Planner.of(self.encoder, len(self.rows), int(self.partition_cells[-1]))
+        return Planner.of(self.encoder, self.row_count, int(self.partition_cells[-1]))
 
     @property
     @abstractmethod
@@ -144,9 +165,19 @@ class Searcher(IndexView):
     def place(self, params: SearchParams) -> SearchParams:
         """Move a search to the GPU, if there is one and it has a kernel for that search.
 
-        A GPU scans a cell exactly, and has no use for short codes. But it cannot meet guests.
+        A GPU scans a cell exactly, and has no use for short codes.
         """
-        suits = self.encoder.metric.runs_on_gpu and ENGINES[params.engine].runs_on_gpu
-        suits &= not (params.short and params.short.guests)
-        on_gpu = suits and params.k is not None and self.searches_on_gpu
+        on_gpu = self.gpu_lacks(params) is None and self.searches_on_gpu
         return replace(params, on_gpu=on_gpu, short=None if on_gpu else params.short)
+
+    def gpu_lacks(self, params: SearchParams) -> str | None:
+        """Name the part of a search for which there is no GPU kernel, if there is one."""
+        metric, guests = self.encoder.metric, params.short and params.short.guests
+        lacking = {
+            f"the {metric.name} distance": not metric.runs_on_gpu,
+            "the second cells that this threshold counts on": guests,
+            "the kd-tree": not ENGINES[params.engine].runs_on_gpu,
+            "a radius": params.k is None,
+            "a filter": self.selection,
+        }
+        return next((what for what, is_lacking in lacking.items() if is_lacking), None)

@@ -9,16 +9,19 @@ import numpy as np
 
 from lknn.errors import InputError
 from lknn.index.cells import Cells
-from lknn.index.codes import SIGNS, Code
+from lknn.index.codes import CODES, SIGNS, Code
 from lknn.index.engines import ENGINES
 from lknn.index.engines.base import ShardSearch
 from lknn.index.queries import QueryBatch, SearchParams
+from lknn.index.subsets import Answers, search_subsets
 from lknn.kernels import topk
 from lknn.kernels.columns import as_floats
 from lknn.kernels.distances import Rows
+from lknn.kernels.jit import plain
 from lknn.kernels.parts import Codes, Part
 from lknn.kernels.sign_codes import encode_queries
 from lknn.kernels.sign_estimates import estimate_pairs
+from lknn.kernels.tags import NO_TAGS
 from lknn.kernels.topk import LEFT_TO_CPU, NO_ROW, Neighbors
 from lknn.learned.linear import CellShapes
 from lknn.learned.router import Router
@@ -44,12 +47,8 @@ class SearchResult(NamedTuple):
 
     def merged(self, other: "SearchResult", k: int | None) -> "SearchResult":
         """Keep each query's k nearest, or all, of what it found in two shards."""
-        both = self.neighbors, other.neighbors
-        pairs = zip(*((own.query_ids, own.distances, own.row_ids) for own in both), strict=True)
-        query_ids, distances, row_ids = map(np.concatenate, pairs)
-        found = topk.merge(len(both[0].counts), query_ids, distances, row_ids, k)
-        joined = {n: np.concatenate([c, other.columns[n]]) for n, c in self.columns.items()}
-        columns = {name: column[found.positions] for name, column in joined.items()}
+        found, kept = topk.merge_lists([self.neighbors, other.neighbors], k)
+        columns = {n: np.concatenate([c, other.columns[n]])[kept] for n, c in self.columns.items()}
         return SearchResult(found, columns, self.work + other.work)
 
 
@@ -57,14 +56,19 @@ class Shard:
     """A shard holds rows to search. Searching does not change them, so threads can share it."""
 
     def __init__(
-        self, metric: Metric, projection: Projection, cells: Cells, edges: Sequence[int] = ()
+        self,
+        metric: Metric,
+        projection: Projection,
+        cells: Cells,
+        edges: Sequence[int] = (),
+        tags: np.ndarray = NO_TAGS,
     ) -> None:
         """Take the cells of some partitions, by default of an index that has only one.
 
         `edges` gives each partition's first cell, and then the end of the last partition. Cells are
         numbered among those of the whole index.
         """
-        self.cells = cells
+        self.cells, self.tags = cells, tags
         self._set_up(metric, projection, cells.shapes, edges or [0, len(cells.shapes.sizes)])
 
     def _set_up(
@@ -77,7 +81,42 @@ class Shard:
 
     @property
     def rows(self) -> Rows:
-        return self.metric.rows(self.cells.values, self.cells.row_ids, self.cell_starts)
+        return self.metric.rows(
+            self.cells.values, self.cells.row_ids, self.cell_starts, 0, self.tags
+        )
+
+    @property
+    def has_tags(self) -> bool:
+        return len(self.tags) > 0
+
+    def with_tags(self, tags: np.ndarray) -> "Shard":
+        """Return a shard with these tags, which shares the rows and the codes made so far."""
+        tagged = Shard(
+            self.metric, self.projection, self.cells, self.partition_cells.tolist(), tags
+        )
+        for code in (code for code in CODES if code.make in self._prepared):
+            codes = self._prepared[code.make]
+            tagged._prepared[code.make] = codes._replace(**code.recount(codes, tagged.rows))
+        return tagged
+
+    def rows_at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Copy the values and the row ids at some positions."""
+        return self.cells.values.take(positions, axis=0), self.cells.row_ids[positions]
+
+    def subset(self, positions: np.ndarray, cell_starts: np.ndarray) -> "Shard":
+        """Make a shard of copies of some rows that have one key in each of its cells.
+
+        A cell borrows the centroid of its middle row's, which only decides where a scan begins.
+        """
+        middles = (
+            self.cell_of(positions[(cell_starts[:-1] + cell_starts[1:]) // 2]) - self.span.start
+        )
+        centroids, _, spreads = (array[middles] for array in self.shapes)
+        cells = Cells(
+            *self.rows_at(positions), CellShapes(centroids, np.diff(cell_starts), spreads), {}
+        )
+        tags = self.tags[positions] if self.tags.shape[1] > 1 else NO_TAGS
+        return Shard(self.metric, self.projection, cells, tags=tags)
 
     def parts(self, code: Code[Codes]) -> Sequence[Part[Codes]]:
         """Return all the rows with one of their codes, in one or more runs of consecutive cells."""
@@ -120,7 +159,8 @@ class Shard:
         if batch.row_ids is not None and k:
             params = replace(params, k=k + 1)
         logits = np.full(len(batch), params.logit) if logits is None else logits
-        search = self._search_on_gpu if params.on_gpu else self._search_on_cpus
+        on_cpus = self._search_eligible if self.has_tags else self._search_on_cpus
+        search = self._search_on_gpu if params.on_gpu else on_cpus
         found, work = search(replace(batch, logits=logits), params, router)
         if batch.row_ids is not None:
             found = found.without(batch.row_ids, k)
@@ -160,6 +200,37 @@ class Shard:
                 array[left[found.query_ids], found.ranks] = settled
         return topk.from_lists(*answers.arrays[:3]), work
 
+    def _search_eligible(
+        self, batch: QueryBatch, params: SearchParams, router: Router | None
+    ) -> _Found:
+        """Search rows that have tags: the routed queries first, and then those that meet them all.
+
+        The router counts ineligible rows too, so a query's cells may hold under k. If this shard is
+        the whole index, such a query then meets all the rows. Otherwise that takes a second round.
+        """
+        assert batch.logits is not None
+        if batch.probes is not None:
+            return self._search_on_cpus(batch, params, router)
+        answers, is_open = [], np.ones(len(batch), bool)
+        if router and len(routed := np.flatnonzero(batch.logits > -np.inf)):
+            found, work = self._search_on_cpus(
+                batch[routed] if len(routed) < len(batch) else batch, params, router
+            )
+            settled = np.flatnonzero((found.counts == params.k) | (len(self.span) < router.cells))
+            if len(settled) == len(batch):
+                return found, work
+            answers.append(Answers(routed[settled], found.take(settled), work))
+            is_open[routed[settled]] = False
+        batch, full = replace(batch, logits=np.full(len(batch), -np.inf)), np.flatnonzero(is_open)
+        for own in search_subsets(self, batch[full] if answers else batch, params):
+            answers.append(own._replace(queries=full[own.queries]))
+            is_open[answers[-1].queries] = False
+        if len(rest := np.flatnonzero(is_open)):
+            answers.append(Answers(rest, *self._search_on_cpus(batch[rest], params, router)))
+        return _joined(
+            (own[1:] for own in answers), np.concatenate([own.queries for own in answers])
+        )
+
     def _search_on_cpus(
         self, batch: QueryBatch, params: SearchParams, router: Router | None
     ) -> _Found:
@@ -185,12 +256,15 @@ def _answer(search: ShardSearch) -> _Found:
     A radius search that finds more rows than it has room for is run again with enough.
     """
     shard, _, batch, params, _ = search
-    engine, radius = ENGINES[params.engine], shard.metric.kernel_radius(params.radius)
-    room = 0 if params.k else 32 * len(batch) + 1024
+    # With a k, the radius is left to `SearchTask.complete`, so that a short list always means that
+    # the query has met too few rows.
+    radius = np.inf if params.k else shard.metric.kernel_radius(params.radius)
+    engine, room = ENGINES[params.engine], 0 if params.k else 32 * len(batch) + 1024
+    tags = plain(batch.keys[:, None] if batch.tags is None else batch.tags)
     while True:
         best, work = topk.make_top_k(len(batch), params.k or 1, radius, room), topk.no_work()
         if len(batch):
-            engine.search(search, best, work)
+            engine.search(search, best._replace(tags=tags), work)
         if not best.overflowed:
             found = engine.located(search, topk.collected(best))
             _require_few_enough(found.counts.max(initial=0), params)

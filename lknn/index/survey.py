@@ -72,7 +72,7 @@ def _count_work(block: SearchedBlock) -> np.ndarray:
 
 def _look(block: SearchedBlock, stride: int) -> tuple[Range, np.ndarray, np.ndarray]:
     """Keep the labels, and measure each query's nearest distance and its neighbours' probes."""
-    points, known = block.points(), {name: block.table(name) for name in block.task.columns}
+    points, known = block.points(), block.tables()
     centroids = block.index.cell_shapes().centroids
     ranked = (block.task.first + np.arange(len(points))) % stride == 0
     ranks = probe_ranks(centroids, points[ranked], known["cells"][ranked])

@@ -15,7 +15,6 @@ from lknn.learned.calibration import (
     GROUP_MARGIN,
     LABEL_COLUMNS,
     Reach,
-    ShortScan,
     check_size,
     checked_threshold,
     file_threshold,
@@ -95,16 +94,27 @@ def checked_plan(
     columns = (LABEL_COLUMNS if short else ("cells",)) + (("targets",) if votes else ())
     # The signs' misses are judged against the next row after the neighbours, if there is one.
     k = chooser.k + bool(short and chooser.k + 1 < searcher.planner.rows)
-    params = replace(exact, k=k) if truth is None else SearchParams("scan", k, short=truth)
-    blocks = searcher.search(SearchTask(to_check, params, Task(_needed, chooser.k, short), columns))
-    needed, contested = map(np.concatenate, zip(*blocks, strict=True))
+    params = (
+        replace(exact, k=k, radius=math.inf)
+        if truth is None
+        else SearchParams("scan", k, short=truth)
+    )
+    routed = SearchParams(
+        "learned", exact.k, exact.radius, short=short, routed_keys=chooser.routed_keys
+    )
+    blocks = searcher.search(SearchTask(to_check, params, Task(_needed, routed), columns))
+    needed, contested, is_judged = map(np.concatenate, zip(*blocks, strict=True))
+    is_whole = np.bincount(checked.groups, minlength=grouping.count) == counts.groups
+    checked = checked[is_judged]
     by_group, largest = np.full(grouping.count, stored), counts.groups.argmax()
     for group in np.flatnonzero(counts.groups):
         own, margin = checked.groups == group, CHECK_MARGIN if group == largest else GROUP_MARGIN
-        whole = own.sum() == counts.groups[group]
-        by_group[group] = checked_threshold(
-            stored, needed[own], chooser.recall, whole, contested[own], margin
-        )
+        if own.any():
+            by_group[group] = checked_threshold(
+                stored, needed[own], chooser.recall, is_whole[group], contested[own], margin
+            )
+        elif not is_whole[group]:
+            by_group[group] = -math.inf
     logits = by_group.reshape(-1, STRATA)[grouping.pools]
     _widen_short_files(logits, checked, needed, grouping, counts, chooser.recall)
 
@@ -112,7 +122,7 @@ def checked_plan(
     widened = usual < stored or bool((logits[grouping.pools > 0] < stored).any())
     own = Thresholds.one_each(logits[audited.files, audited.groups % STRATA])
     return Plan(
-        searcher.place(SearchParams("learned", exact.k, logit=usual, short=short)),
+        searcher.place(replace(routed, logit=usual)),
         Thresholds(grouping.firsts[:-1], logits, grouping.strata),
         AuditSample(to_audit, audited.files, for_job, counts.files, own),
         widened,
@@ -155,13 +165,23 @@ def _widen_short_files(
         logits[file] = np.minimum(logits[file], lowered)
 
 
-def _needed(block: SearchedBlock, k: int, short: ShortScan | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return the thresholds that find each query's neighbours, and if they differ in class."""
-    assert block.index.router is not None
+def _needed(block: SearchedBlock, routed: SearchParams) -> tuple[np.ndarray, ...]:
+    """Return the thresholds that find queries' neighbours, and a mask of the contested queries.
+
+    Those are the ones whose neighbours differ in class or, given a radius, begin within it. Both
+    cover only the queries in the mask that comes last. The others will meet all their eligible
+    rows, since they have few, and so say nothing of the router.
+    """
+    index, k, batch = block.index, routed.k, block.task.queries.load(block.index)
+    assert index.router is not None and k is not None
+    is_judged = batch.are_routed(routed.routed_keys) & (block.result.neighbors.counts >= k)
+    known = {name: table[is_judged] for name, table in block.tables().items()}
+    classes = known.pop("targets", known["cells"][:, :1])[:, :k]
+    contested = (classes != classes[:, :1]).any(axis=1)
+    if routed.radius < math.inf:
+        contested = block.table("distances")[is_judged, 0] <= routed.radius
     # Ranks are counted from the farthest, which are the hardest to find. Any further row is last.
     ranks = np.arange(k - 1, -1, -math.ceil(k / _RANKS_CHECKED))
-    known = {name: block.table(name) for name in block.task.columns}
-    classes = known.pop("targets", known["cells"][:, :1])[:, :k]
     known = {name: table[:, np.r_[ranks, k : table.shape[1]]] for name, table in known.items()}
-    needed = Reach.of(block.index.router, block.points(), known).under(short, len(ranks))
-    return needed, (classes != classes[:, :1]).any(axis=1)
+    reach = Reach.of(index.router, index.encoder.project(batch.values[is_judged]), known)
+    return reach.under(routed.short, len(ranks)), contested, is_judged

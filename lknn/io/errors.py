@@ -26,7 +26,11 @@ class BadCellError(Exception):
         self.row = row
 
 
-class EmptyPartError(InputError):
+class NoRowsError(InputError):
+    """A file has no data rows."""
+
+
+class EmptyPartError(NoRowsError):
     """A valid Parquet or Arrow file has no rows, as Spark and Dask write for an empty partition."""
 
 
@@ -74,7 +78,7 @@ def import_extra(module: str, extra: str, location: str) -> ModuleType:
         ) from error
 
 
-def no_rows(location: str, kind: type[InputError] = InputError) -> InputError:
+def no_rows(location: str, kind: type[InputError] = NoRowsError) -> InputError:
     return kind(f"{location} is empty: it has no data rows. Save it again or leave it out.")
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 ValueType = Literal["string", "int64", "uint64", "float64", "bool"]
 TEXT = np.dtypes.StringDType()
+CARRIED = "carried."
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class Schema:
     literal_words: tuple[tuple[str, str], ...] = ()
     # These columns are not features, because they are further ids or copies of the answers.
     left_out: tuple[str, ...] = ()
+    # These columns are read as text and kept beside the features. Every file must have them.
+    carried: tuple[str, ...] = ()
 
     @property
     def numbers(self) -> tuple[Column, ...]:
@@ -75,12 +78,18 @@ class Schema:
 
     @property
     def payload(self) -> tuple[str, ...]:
-        """Name the arrays that an index stores with each row, for results and for votes."""
-        return ("targets",) * bool(self.label or self.target) + ("ids",) * bool(self.id)
+        """Name the arrays that an index stores with each row, beside its values."""
+        has = {"targets": self.label or self.target, "ids": self.id, "categories": self.categories}
+        return (*filter(has.get, has), *map(carried_array, range(len(self.carried))))
 
     @property
     def categories(self) -> tuple[Column, ...]:
         return tuple(column for column in self.columns if column.kind == "category")
+
+
+def carried_array(position: int) -> str:
+    """Name the stored array of the carried column at a position of `Schema.carried`."""
+    return f"{CARRIED}{position}"
 
 
 @dataclass(frozen=True)
@@ -105,3 +114,4 @@ class Batch:
     labels: Coded | None = None
     targets: np.ndarray | None = None
     ids: pa.Array | None = None
+    carried: tuple[pa.Array, ...] = ()  # as text, with a null for a missing value

@@ -84,7 +84,7 @@ def quantize_rows(
         words,
         terms,
         starts,
-        copies=_count_copies(stored, starts),
+        copies=count_copies(stored, starts),
         centres=aligned_zeros((len(sizes), 0 if counted else padded(width)), np.float32),
         uncentred=np.zeros(len(sizes), bool),
         radii=np.zeros(len(sizes)),
@@ -127,16 +127,18 @@ def padded(width: int, multiple: int = POINT_LANES) -> int:
     return -(-width // multiple) * multiple
 
 
-def _count_copies(rows: Rows, starts: np.ndarray) -> np.ndarray:
+def count_copies(rows: Rows, starts: np.ndarray) -> np.ndarray:
     """Count, for each block, the copies with lower row ids that every one of its rows has.
 
-    A row with k such copies is never among the k nearest, though it ties with them. Only crowded
-    cells are examined; the other blocks get 0.
+    A row with k such copies is never among the k nearest, though it ties with them. A copy must
+    have the same tags too, so that it is eligible whenever the row is. Only crowded cells are
+    examined; the other blocks get 0.
     """
     copies = np.zeros(starts[-1], np.int64)
     for cell in np.flatnonzero(np.diff(rows.cell_starts) > _CROWDED_ROWS):
         span = slice(*rows.cell_starts[cell : cell + 2])
-        values = rows.values[span].view(f"V{rows.values[0].nbytes}").ravel()
+        content = np.hstack([a[span].view(np.uint8) for a in (rows.values, rows.tags) if len(a)])
+        values = content.view(f"V{content.shape[1]}").ravel()
         value_ids = np.unique(values, return_inverse=True)[1]
         order, lower = np.lexsort((rows.row_ids[span], value_ids)), np.empty(len(values), np.int64)
         lower[order] = np.arange(len(values)) - np.searchsorted(value_ids[order], value_ids[order])

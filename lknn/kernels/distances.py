@@ -21,6 +21,7 @@ from lknn.kernels.pairwise import (
     summed_gap,
     unequal_count,
 )
+from lknn.kernels.tags import NO_TAGS
 from lknn.kernels.tiles import SHARED_BITS
 
 EUCLIDEAN, MANHATTAN, CHEBYSHEV, MINKOWSKI, COSINE, TANIMOTO = range(6)
@@ -37,6 +38,7 @@ class Rows(NamedTuple):
     code: Fixed
     tile_kind: Fixed
     p: float
+    tags: np.ndarray = NO_TAGS
 
 
 @inlined

@@ -13,6 +13,7 @@ import numpy as np
 from lknn.kernels.distances import EUCLIDEAN, MANHATTAN, Rows, distance
 from lknn.kernels.jit import inlined, kernel
 from lknn.kernels.pairwise import squared_gap
+from lknn.kernels.tags import is_eligible
 from lknn.kernels.topk import CELLS_TRIED, ROWS_COMPARED, TopK, push
 
 START, STOP, CHILD, AXIS = range(4)
@@ -214,6 +215,8 @@ def _search(
             start, stop = np.uint64(tree.nodes[node, START]), np.uint64(tree.nodes[node, STOP])
             compared += int(np.int64(stop - start))
             for position in range(start, stop):
+                if not is_eligible(rows.tags, position, best.tags, query):
+                    continue
                 if rows.code == EUCLIDEAN:
                     squared = squared_gap(rows.values, position, queries, query, position, query)
                     if squared > limit * limit:

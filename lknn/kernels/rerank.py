@@ -8,6 +8,7 @@ from lknn.kernels.distances import Rows, distance
 from lknn.kernels.jit import inlined
 from lknn.kernels.parts import RUN_ROWS, Reads
 from lknn.kernels.simd import prefetch, prefetch_row
+from lknn.kernels.tags import is_eligible
 from lknn.kernels.topk import TRUE_DISTANCES, TopK, prefetch_entries, push
 
 FETCHED_AHEAD = 6000  # bytes of rows, which are on their way while a distance is computed
@@ -28,12 +29,17 @@ def make_candidates(room: int) -> Candidates:
 
 
 @inlined
-def add_candidate(rows: Rows, candidates: Candidates, query: int, position: int) -> None:
-    """Queue a pair for re-ranking, and start to fetch its row."""
+def add_candidate(
+    rows: Rows, best: TopK, candidates: Candidates, query: int, position: int
+) -> bool:
+    """Queue a pair for re-ranking and start to fetch its row, if that is eligible. Say if it is."""
+    if not is_eligible(rows.tags, np.uint64(position), best.tags, np.uint64(query)):
+        return False
     prefetch_row(rows.values, position)
     at = np.uint64(candidates.held[0])
     candidates.queries[at], candidates.positions[at] = query, position
     candidates.held[0] += 1
+    return True
 
 
 @inlined

@@ -69,7 +69,7 @@ def scan(
         np.empty((_STRIDE, DEPTH + 1), np.uint32),
         np.empty((DEPTH, LANES), np.float32),
         np.zeros((max(np.diff(part.codes.starts).max() for part in parts), DEPTH), np.uint32),
-        make_candidates(_BATCH + DEPTH * max(_STRIDE * LANES, 2 * best.k)),
+        make_candidates(_BATCH + DEPTH * max(_STRIDE * LANES, 2 * best.k + LANES)),
     )
     tile = make_query_tile(queries)
     for at, route in routes_by_part(parts, routes):
@@ -122,7 +122,7 @@ def _scan(
             if not has_blocks:
                 for position in range(start, stop):
                     for turn in range(waiting):
-                        add_candidate(rows, scratch.candidates, tile.waiting[turn], position)
+                        add_candidate(rows, best, scratch.candidates, tile.waiting[turn], position)
                 rerank(rows, queries.values, best, scratch.candidates, scratch.reads, work)
                 continue
             turn = 0
@@ -154,10 +154,8 @@ def _sweep(
     The bounds are tightened whenever the candidates have been re-ranked.
     """
     mask_unused(tile, filled)
-    stride = _STRIDE
-    for slot in range(filled):
-        if best.distances[tile.queries[slot], 0] == np.inf:
-            stride = 1  # nothing can be ruled out yet: get a cut-off after a few rows
+    # If nothing can be ruled out yet, a short stride gets a cut-off after a few rows.
+    stride = 1 if _lacks_cutoff(filled, best, tile) else _STRIDE
     shortlisted = stride == 1 and _shortlist(rows, blocks, cell, filled, best, tile, scratch)
     first, last = blocks.starts[cell], blocks.starts[cell + 1]
     block = begin = first_block_needed(blocks, cell, filled, tile)
@@ -168,7 +166,7 @@ def _sweep(
             rerank(rows, queries.values, best, scratch.candidates, scratch.reads, work)
         for slot in range(filled if stale or block == begin else 0):
             set_bound(rows, blocks, queries, cell, slot, best, tile)
-        stride = _STRIDE if shortlisted else stride
+        stride = _STRIDE if shortlisted and not _lacks_cutoff(filled, best, tile) else stride
         stop = min(block + stride, last)
         for hit in range(_run_tile(rows, blocks, tile, scratch.hits, block, stop)):
             hit_block = scratch.hits[hit, DEPTH]
@@ -184,9 +182,8 @@ def _sweep(
                 slot, slots = lowest_bit(slots), slots & (slots - 1)
                 lanes = np.int64(scratch.hits[hit, slot])
                 while lanes:
-                    add_candidate(
-                        rows, scratch.candidates, tile.queries[slot], base + lowest_bit(lanes)
-                    )
+                    position = base + lowest_bit(lanes)
+                    add_candidate(rows, best, scratch.candidates, tile.queries[slot], position)
                     lanes &= lanes - 1
         stale = stride < _STRIDE or scratch.candidates.held[0] >= _BATCH
         block, stride = stop, min(2 * stride, _STRIDE)
@@ -195,6 +192,14 @@ def _sweep(
             scratch.picked[block, slot] = 0
     if stale:
         rerank(rows, queries.values, best, scratch.candidates, scratch.reads, work)
+
+
+@inlined
+def _lacks_cutoff(filled: int, best: TopK, tile: QueryTile) -> bool:
+    lacking = False
+    for slot in range(filled):
+        lacking |= best.distances[tile.queries[slot], 0] == np.inf
+    return lacking
 
 
 @inlined
@@ -231,7 +236,7 @@ def _shortlist(
     tile: QueryTile,
     scratch: _Scratch,
 ) -> bool:
-    """Add k rows that look near to the candidates, so that new queries get a tight cut-off.
+    """Make candidates of k eligible rows that look near, so that new queries get a tight cut-off.
 
     Taking rows as they come would cost several times as many true distances.
     Returns False, having done nothing, for a radius search, a small cell, or any but the dot tile.
@@ -251,13 +256,17 @@ def _shortlist(
             blocks.words, blocks.terms, tile.query_words, tile.bounds, found, first, stop
         )
         for slot in range(filled):
-            lanes = lowest_lanes(found, slot, -(-k // turns))
-            while lanes:
-                marked = np.float32(found[slot, lowest_bit(lanes)]).view(np.int32)
-                offset = turn * size * LANES + (marked & (1 << SHORTLIST_BITS) - 1)
-                # Damaged codes are found only after the scan, and must not lead out of the cell.
-                offset = min(offset, rows.cell_starts[cell + 1] - start - 1)
-                scratch.picked[offset // LANES, slot] |= 1 << offset % LANES
-                add_candidate(rows, scratch.candidates, tile.queries[slot], start + offset)
-                lanes &= lanes - 1
+            query, missing, count, done = tile.queries[slot], -(-k // turns), 0, 0
+            while missing > 0 and count < LANES:
+                count += missing
+                lanes = lowest_lanes(found, slot, count) & ~done
+                done |= lanes
+                while lanes:
+                    marked = np.float32(found[slot, lowest_bit(lanes)]).view(np.int32)
+                    offset = turn * size * LANES + (marked & (1 << SHORTLIST_BITS) - 1)
+                    # Damage shows only after the scan, and must not lead out of the cell.
+                    offset = min(offset, rows.cell_starts[cell + 1] - start - 1)
+                    scratch.picked[offset // LANES, slot] |= 1 << offset % LANES
+                    missing -= add_candidate(rows, best, scratch.candidates, query, start + offset)
+                    lanes &= lanes - 1
     return True

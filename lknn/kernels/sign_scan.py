@@ -39,6 +39,7 @@ from lknn.kernels.sign_tiles import (
     sign_tile,
 )
 from lknn.kernels.simd import DEPTH, LANES, lowest_bit, prefetch, prefetch_row
+from lknn.kernels.tags import is_eligible
 from lknn.kernels.tiles import FACTOR, OFFSET, SLACK, STEP, lowest_lanes
 from lknn.kernels.topk import CELLS_TRIED, ROWS_COMPARED, TopK
 
@@ -194,8 +195,9 @@ def _sweep(
     given = codes.signs, codes.sign_terms, queries.signs, tile.visitors, first, tile.bounds
     if seeds:
         least_scores(*given, tile.scores, block, last)
+        wanted = (shortlist.best.k + 2) * (2 if len(scan.rows.tags) else 1)  # Some are ineligible.
         for slot in range(DEPTH):
-            lanes, limit = lowest_lanes(tile.scores, slot, shortlist.best.k + 2), -_FAR
+            lanes, limit = lowest_lanes(tile.scores, slot, wanted), -_FAR
             for lane in range(LANES):
                 limit = max(limit, tile.scores[slot, lane] if lanes >> lane & 1 else -_FAR)
             limit = min(limit, tile.bounds[slot, OFFSET])
@@ -230,7 +232,8 @@ def set_bounds(
 def _look_up(scan: _Scan, held: int, end: int) -> int:
     """Turn the listed entries and turns into rows and queries, and return how many pairs are left.
 
-    Entries from `end` on are dropped, as is a row that its query has met in its other cell.
+    Entries from `end` on are dropped, as is a row that its query has met in its other cell. So is
+    an ineligible row, whose score must not become a cut-off.
     """
     codes, pairs, visitors = scan.codes, scan.pairs, scan.tile.visitors
     # Damaged codes are found only after the scan, and must not lead out of the arrays.
@@ -241,7 +244,8 @@ def _look_up(scan: _Scan, held: int, end: int) -> int:
         other = min(codes.entries[block, column + np.uint64(1)], last_cell)
         was_met = scan.guests and scan.seen[query, np.uint32(other >> 3)] >> (other & 7) & 1
         pairs.positions[at], pairs.queries[at] = min(codes.entries[block, column], last_row), query
-        pairs.passed[at] = (was_met == 0) & (place < np.uint64(end))
+        eligible = is_eligible(scan.rows.tags, pairs.positions[at], scan.shortlist.best.tags, query)
+        pairs.passed[at] = (was_met == 0) & (place < np.uint64(end)) & eligible
     kept = np.uint64(0)
     for at in range(held):
         pairs.queries[kept], pairs.positions[kept] = pairs.queries[at], pairs.positions[at]

@@ -7,6 +7,7 @@ import numpy as np
 
 from lknn.kernels.jit import inlined, kernel, plain
 from lknn.kernels.simd import prefetch_at
+from lknn.kernels.tags import NO_TAGS
 
 # These index a search's work counters. The kd-tree counts nodes as its cells. ESTIMATES are those
 # that the scan on short codes makes from bytes, and ROWS_SCREENED are compared on leading axes.
@@ -69,6 +70,11 @@ class Neighbors(NamedTuple):
         return others if k is None else others.keep(others.ranks < k)
 
 
+def no_neighbors(queries: int) -> Neighbors:
+    none = np.zeros(0, np.int64)
+    return Neighbors(np.zeros(queries + 1, np.int64), np.zeros(0), none, none)
+
+
 def concatenate(blocks: Sequence[Neighbors]) -> Neighbors:
     """Join the results of consecutive batches of queries."""
     if len(blocks) == 1:
@@ -107,6 +113,7 @@ class TopK(NamedTuple):
     listed: np.ndarray  # (room, 3): query, row id, position
     listed_distances: np.ndarray
     listed_count: np.ndarray  # (1,): goes on counting after the room runs out
+    tags: np.ndarray = NO_TAGS  # the queries', which every kernel tests before it pushes a row
 
     @property
     def overflowed(self) -> bool:
@@ -170,6 +177,17 @@ def merge(
     best = make_top_k(queries, k)
     _push_all(best, plain(query_ids, np.int64), plain(distances), plain(row_ids))
     return collected(best)
+
+
+def merge_lists(lists: Sequence[Neighbors], k: int | None) -> tuple[Neighbors, np.ndarray]:
+    """Keep each query's k nearest, or all, of what it found among several sets of rows.
+
+    Also return the place of each neighbour that is kept, among all the lists' laid end to end.
+    """
+    columns = zip(*((own.query_ids, *own[1:]) for own in lists), strict=True)
+    query_ids, distances, row_ids, positions = map(np.concatenate, columns)
+    found = merge(len(lists[0].counts), query_ids, distances, row_ids, k)
+    return found._replace(positions=positions[found.positions]), found.positions
 
 
 @inlined

@@ -16,7 +16,7 @@ from lknn.learned.router import Router
 _STRATA_EDGES = (2.5, 4.5)  # in standard deviations above the median
 STRATA = len(_STRATA_EDGES) + 1
 MOST_POOLS = 8
-_TRAIT_AXES = 16
+_TRAIT_AXES, _KEY_BITS = 16, 8
 _UNLIKE_ERRORS = 4.5  # standard errors, which chance all but never gives
 _UNLIKE_SPREADS = 0.1  # standard deviations; a smaller difference, however sure, moves no recall
 _TINY = 1e-3  # in the projection, whose typical value is 1
@@ -44,13 +44,17 @@ def strata_edges(sample: np.ndarray) -> tuple[float, ...]:
     return tuple(float(middle) + spread * distance for distance in _STRATA_EDGES)
 
 
-def traits(points: np.ndarray, novelties: np.ndarray) -> np.ndarray:
+def traits(points: np.ndarray, novelties: np.ndarray, tags: np.ndarray | None) -> np.ndarray:
     """Return the (queries, traits) figures by which files are compared.
 
-    Far values are compressed, so that one outlier cannot decide the mean of a few queries.
+    Far values are compressed, so that one outlier cannot decide the mean of a few queries. Under
+    `--same` a file's queries may all search other rows than the job's do, which the bits of their
+    keys show, since those are hashes.
     """
     lengths = np.log(np.linalg.norm(points, axis=1) + _TINY)
-    return np.column_stack([novelties, lengths, np.arcsinh(points[:, :_TRAIT_AXES])]).astype(float)
+    columns = [novelties, lengths, np.arcsinh(points[:, :_TRAIT_AXES])]
+    columns += [] if tags is None else [tags[:, :1] >> np.arange(_KEY_BITS) & 1]
+    return np.column_stack(columns).astype(float)
 
 
 def pool_files(counts: np.ndarray, sums: np.ndarray, squares: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,7 @@ from lknn.threads import chunks
 
 _CHUNK = 1024  # queries whose hidden layers stay in cache
 _GIVE_UP = 1e3  # a threshold lowered by this much becomes no threshold
+_CLOSED = -1e4  # added to the score of a cell that has no eligible row
 Logits = float | np.ndarray
 
 
@@ -46,11 +47,11 @@ class Layer(NamedTuple):
 class Choice(NamedTuple):
     """This is one group's route, with the cell to scan first for each of its queries.
 
-    `best` counts from the group's first cell.
+    `best` counts from the group's first cell. It is None where no cell is to come first.
     """
 
     route: Route
-    best: np.ndarray
+    best: np.ndarray | None
 
 
 def network_inputs(points: np.ndarray) -> np.ndarray:
@@ -139,6 +140,30 @@ class Router:
     def home_groups(self, points: np.ndarray) -> np.ndarray:
         """Return the group whose gate is highest for each query."""
         return self._encode(points)[1].argmax(axis=1) if self.gates else np.zeros(len(points), int)
+
+    def best_cells(self, points: np.ndarray) -> np.ndarray:
+        """Return the cell that each query visits at every threshold."""
+        codes, gates = self._encode(points)
+        homes, best = gates.argmax(axis=1), np.empty(len(points), np.int64)
+        for group in np.unique(homes):
+            which = np.flatnonzero(homes == group)
+            best[which] = (
+                self.group_starts[group] + choose(codes, which, self._heads[group], None).best
+            )
+        return best
+
+    def favouring(self, eligible: np.ndarray) -> "Router":
+        """Return a router for a filter that leaves each cell so many `eligible` rows.
+
+        A cell's share of a query's neighbours is in proportion to the share of its rows that count.
+        """
+        shares = np.log(np.maximum(eligible, 1) / self.cell_sizes)
+        biases = self.cell_biases + np.where(eligible > 0, shares, _CLOSED).astype(np.float32)
+        return replace(self, cell_biases=biases)
+
+    @property
+    def cells(self) -> int:
+        return len(self.cell_sizes)
 
     def count_work(
         self, points: np.ndarray, threshold: float, at_least: int

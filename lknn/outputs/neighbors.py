@@ -24,9 +24,8 @@ class NeighborList(Output):
         columns = {"rank": pa.array(found.ranks), "neighbor": pa.array(found.row_ids)}
         if self.id_type is not None:
             columns["neighbor_id"] = typed(fetched["ids"], self.id_type)
-        alone = int((found.counts == 0).sum())
-        tally = Tally(neighbors=len(found.row_ids), without_neighbors=alone)
+        tally = Tally(neighbors=len(found.row_ids))
         return Computed(columns | {"distance": pa.array(found.distances)}, tally, found.counts)
 
     def figures(self, tally: Tally, rows: FileTally, note: Callable[[str], None]) -> dict[str, Any]:
-        return {"neighbors": tally.neighbors, "without_neighbors": tally.without_neighbors}
+        return {"neighbors": tally.neighbors}

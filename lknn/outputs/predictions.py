@@ -33,7 +33,9 @@ class Prediction(Output):
 
     def weighed(self, block: SearchedBlock) -> tuple[np.ndarray, np.ndarray]:
         """Return the targets of a block's neighbours, and their weights."""
-        return block.table("targets"), neighbor_weights(block.table("distances"), self.weights)
+        weights = neighbor_weights(block.table("distances"), self.weights)
+        weights[:, 0] = 1  # That is so already, unless an audited query has no neighbour at all.
+        return block.table("targets"), weights
 
     @abstractmethod
     def predict(self, targets: np.ndarray, weights: np.ndarray, tie: int | None = None) -> Any:
@@ -56,7 +58,8 @@ class Regression(Prediction):
 
     def compute(self, block: SearchedBlock) -> Computed:
         dataset, predicted = dataset_of(block), self.predict(*self.weighed(block))
-        tally = count_numbers(predicted, truth := dataset.payload("targets"), dataset.start)
+        truth = dataset.payload("targets")[block.among]
+        tally = count_numbers(predicted, truth, dataset.start)
         columns = {"prediction": pa.array(predicted, pa.float64())}
         return Computed(columns, tally, losses=(predicted - truth) ** 2)
 
@@ -89,7 +92,7 @@ class Classification(Prediction):
         names = as_trained(spelled.tolist(), classes)
         unknown = np.array(sorted(set(names) - set(classes.tolist())), TEXT)
         every = np.concatenate([classes, unknown])
-        truth = recode(names, every)[codes[dataset.kept()]]
+        truth = recode(names, every)[codes[dataset.kept()][block.among]]
         labels = typed(classes, self.label_type).take(winners)
         return Computed(
             {"prediction": labels, "confidence": pa.array(confidence)},

@@ -1,5 +1,6 @@
 """The outputs' columns are joined into a result table, which docs/reference.md describes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -7,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from lknn.io import Schema
-from lknn.store.dataset import Dataset
+from lknn.store.dataset import Source, as_one_source
 
-UNANSWERED = "missing value"
+STATUSES = "ok", "missing value", "no neighbor"
 RESERVED = (
     "row",
     "prediction",
@@ -23,10 +24,15 @@ RESERVED = (
 
 
 def spread(
-    columns: dict[str, pa.Array], kept: np.ndarray, lines: np.ndarray | int, with_status: bool
+    columns: dict[str, pa.Array],
+    kept: np.ndarray,
+    searched: np.ndarray,
+    lines: np.ndarray | int,
+    with_status: bool,
 ) -> tuple[pa.Table, np.ndarray]:
     """Make a table of the columns, with one empty line in place of each unanswered query.
 
+    `kept` marks the answered queries, and `searched` those and the ones that found no neighbour.
     `lines` counts the lines of each answered query. Also return the query of every line.
     """
     counts = np.ones(len(kept), np.int64)
@@ -36,7 +42,7 @@ def spread(
     if not answered.all():
         table = table.take(pa.array(np.cumsum(answered) - 1, mask=~answered))
     if with_status:
-        status = pa.array([UNANSWERED, "ok"]).take(answered.view(np.int8))
+        status = pa.array(STATUSES).take(np.where(kept, 0, 1 + searched)[query_ids])
         table = table.append_column("status", status)
     return table, query_ids
 
@@ -62,7 +68,7 @@ def typed(text: np.ndarray, value_type: str) -> pa.Array:
     return values.cast(pa.type_for_alias(value_type))
 
 
-def with_shared_id_type(schema: Schema, dataset: Dataset) -> Schema:
+def with_shared_id_type(schema: Schema, sources: Sequence[Source]) -> Schema:
     """Set the type of the ids to the one that all the files share, or else to text."""
-    id_type: Any = dataset.as_one_input("").sources[0].id_type
+    id_type: Any = as_one_source("", sources).id_type
     return replace(schema, id_type=id_type or "string")

@@ -2,6 +2,7 @@
 
 from lknn.pipeline.answering import answer
 from lknn.pipeline.building import build
+from lknn.pipeline.compacting import compact
 from lknn.pipeline.info import describe, verify
 from lknn.pipeline.inputs import InMemory, Inputs
 from lknn.pipeline.tuning import tune
@@ -13,6 +14,7 @@ __all__ = [
     "answer",
     "build",
     "classify_new_files",
+    "compact",
     "describe",
     "tune",
     "verify",

@@ -133,11 +133,11 @@ def answer_files(
     with start_job(asked.options, folder.workspace, needs, hooks) as job:
         for note in given.notes:
             job.note(note)
-        queries, usable, failures = _gather(job, asked.manifest, given, asked.options)
+        queries, usable, failures = _gather(job, asked, given)
         asked = _with_router(job, asked)
         manifest = asked.manifest
-        plan, answers = check_and_query(job, asked, queries, usable)
-        recall, file_recalls = _recalls(job, asked, queries, plan)
+        searcher, plan, answers = check_and_query(job, asked, queries, usable)
+        recall, file_recalls = _recalls(searcher, asked, queries, plan)
         written = {source: result for source, result in results.items() if source not in failures}
         folder.claim(list(written.values()), _origins(asked, folder, written))
         # An interruption must not leave new results beside the report of the old ones.
@@ -150,7 +150,7 @@ def answer_files(
         for file in found["files"]:
             file["recall"] = asdict(own) if (own := file_recalls.get(file["input"])) else None
         report = heading(asked.job, asked.task) | timings(job, started)
-        report |= figures.settings(asked, plan) | {"recall": asdict(recall)}
+        report |= figures.settings(asked, plan, searcher.selection) | {"recall": asdict(recall)}
         report |= found | {
             "index": index_figures(asked.index, manifest, asked.request.k, plan.params.short)
         }
@@ -164,7 +164,7 @@ def answer_files(
 
 
 def _recalls(
-    job: Job, asked: ResolvedQuery, queries: Queries, plan: Plan
+    searcher: JobSearcher, asked: ResolvedQuery, queries: Queries, plan: Plan
 ) -> tuple[summary.Recall, dict[str, summary.FileRecall]]:
     """Return the job's recall, and that of each input where it is known."""
     target, prediction, names = asked.request.recall, asked.prediction, [SELF_JOIN]
@@ -173,7 +173,7 @@ def _recalls(
     if not plan.audit:
         exact = summary.Recall(target, prediction_differs=0.0 if prediction else None)
         return exact, dict.fromkeys(names, summary.FileRecall(target))
-    searcher, costs = JobSearcher(job, asked.manifest.layout), asked.manifest.survey.costs
+    job, costs = searcher.job, asked.manifest.survey.costs
     recall, by_file = job.stage("audit", audit, searcher, plan, costs, target, prediction)
     return recall, {names[file]: own for file, own in by_file.items()}
 
@@ -184,18 +184,17 @@ def _id_type(queries: Queries, manifest: Manifest) -> str | None:
     return manifest.schema.id_type
 
 
-def _gather(
-    job: Job, manifest: Manifest, given: Located, options: Options
-) -> tuple[Queries, int, dict[str, str]]:
+def _gather(job: Job, asked: ResolvedQuery, given: Located) -> tuple[Queries, int, dict[str, str]]:
     """Ingest the queries. Return them, how many can be answered, and why any file failed."""
+    manifest, wanted = asked.manifest, asked.filter
     if not given.files:
-        return job.stage("ingest", rows_in_order, job, manifest), manifest.layout.rows, {}
-    rules = query_rules(manifest, *reading_rules(manifest, options))
+        return job.stage("ingest", rows_in_order, job, manifest, wanted), manifest.layout.rows, {}
+    rules = query_rules(manifest, *reading_rules(manifest, asked.options), wanted)
     rules = replace(rules, is_one_input=given.is_one_input)
     read = ingest_all if given.in_memory else ingest
     ingested = job.stage("ingest", read, job, given.files, rules)
     dataset = ingested.dataset.as_one_input(IN_MEMORY) if given.in_memory else ingested.dataset
-    return FileQueries(dataset), ingested.usable, ingested.failures
+    return FileQueries(dataset, wanted), ingested.usable, ingested.failures
 
 
 def _with_router(job: Job, asked: ResolvedQuery) -> ResolvedQuery:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lknn.index.selection import Selection
 from lknn.index.thresholds import Plan
 from lknn.learned.router import to_threshold
 from lknn.outputs.tables import id_column
@@ -39,8 +40,8 @@ def text_columns(manifest: Manifest, query_id_type: str | None) -> list[str]:
     return [*names, id_column(schema.id)] if schema.id and query_id_type == "string" else names
 
 
-def settings(asked: ResolvedQuery, plan: Plan) -> dict[str, Any]:
-    engine, request = plan.params.engine, asked.request
+def settings(asked: ResolvedQuery, plan: Plan, selection: Selection | None) -> dict[str, Any]:
+    engine, request, wanted = plan.params.engine, asked.request, asked.filter
     return {
         "engine": engine,
         "k": request.k,
@@ -50,6 +51,14 @@ def settings(asked: ResolvedQuery, plan: Plan) -> dict[str, Any]:
         "threshold": to_threshold(plan.params.logit) if engine == "learned" else None,
         "short_codes": plan.params.short is not None,
         "second_cells": bool(plan.params.short and plan.params.short.guests),
+        "filter": wanted
+        and selection
+        and {
+            "same": list(wanted.same),
+            "different": list(wanted.different),
+            "where": list(map(str, wanted.where)),
+            "rows": selection.rows,
+        },
     }
 
 
@@ -69,7 +78,9 @@ def answer_figures(
             "tied for the GPU to tell apart, or the route held under k."
         )
     figures = summary.row_figures(total, task) | {
-        "scanned_per_query": tally.scanned / max(total.rows, 1),
+        "scanned_per_query": tally.scanned
+        / max(total.rows + tally.without_neighbors * asked.result.marks_alone, 1),
+        "without_neighbors": tally.without_neighbors,
         "files": [
             summary.file_figures(source, result, failures.get(source), by_file[source], task)
             | ({"far_share": None} if asked.result.far_distance is None else {})

@@ -13,8 +13,8 @@ from lknn.learned.calibration import ShortScan
 from lknn.learned.router import to_threshold
 from lknn.runtime.job import Job
 from lknn.store.dataset import load_vocabulary
-from lknn.store.layout import load_encoder
-from lknn.store.manifest import Manifest
+from lknn.store.layout import Layout, load_encoder, load_router
+from lknn.store.manifest import Ids, Manifest
 from lknn.store.versions import find_damage, open_index
 from lknn.version import VERSION
 
@@ -26,13 +26,9 @@ def describe(index: str, manifest: Manifest | None = None) -> dict[str, Any]:
     root = paths.absolute(index)
     manifest = manifest or open_index(root)
     schema, layout, defaults = manifest.schema, manifest.layout, manifest.defaults
-    router, short = None, None
-    if (learned := manifest.learned) and (calibration := manifest.load_calibration()):
-        planner = Planner.of(
-            load_encoder(layout.encoder), layout.rows, int(layout.partition_cells[-1])
-        )
-        asked = defaults.engine, defaults.k, defaults.recall
-        chooser = Chooser(planner, manifest.survey.costs, 0, calibration, *asked)
+    router, short, ids = None, None, manifest.ids or Ids(())
+    if (learned := manifest.learned) and (chooser := default_chooser(manifest)):
+        calibration = chooser.calibration
         short, logit = chooser.short, chooser.stored_logit
         router = {
             "threshold": to_threshold(logit),
@@ -57,8 +53,16 @@ def describe(index: str, manifest: Manifest | None = None) -> dict[str, Any]:
         "id": schema.id,
         "features": [asdict(column) for column in schema.columns],
         "classes": len(load_vocabulary(layout.vocabulary).classes),
-        "dropped": manifest.dropped,
-        "imputed": manifest.imputed,
+        "carried": list(schema.carried),
+        "dropped": sum(source.dropped for source in manifest.sources),
+        "imputed": sum(source.imputed for source in manifest.sources),
+        "excluded": ids.excluded,
+        "superseded": ids.superseded,
+        "repeated_ids": ids.repeated,
+        "segments": layout.segments,
+        "deleted": layout.deleted_rows,
+        "fitted_version": manifest.fit.version,
+        "change": asdict(manifest.change),
         "bytes": sum(partition.bytes for partition in layout.partitions),
         **metric_figures(manifest),
         "scale": manifest.scale,
@@ -76,6 +80,19 @@ def describe(index: str, manifest: Manifest | None = None) -> dict[str, Any]:
         "stages": manifest.stages,
         "devices": manifest.devices,
     }
+
+
+def planner_of(layout: Layout) -> Planner:
+    return Planner.of(load_encoder(layout.encoder), layout.rows, int(layout.partition_cells[-1]))
+
+
+def default_chooser(manifest: Manifest) -> Chooser | None:
+    """Return the chooser of a large job on the index's defaults, or None if it has no router."""
+    layout, defaults = manifest.layout, manifest.defaults
+    if not (layout.router and (calibration := manifest.load_calibration())):
+        return None
+    known = planner_of(layout), manifest.survey.costs, load_router(layout.router).multiplications
+    return Chooser(*known, calibration, defaults.engine, defaults.k, defaults.recall)
 
 
 def verify(index: str) -> int:

@@ -11,6 +11,7 @@ from lknn.options import narrow
 from lknn.outputs.base import Output
 from lknn.outputs.neighbors import NeighborList
 from lknn.outputs.predictions import Classification, Prediction, Probabilities, make_prediction
+from lknn.search.filters import Filter
 from lknn.stages.ingest.rows import Rules
 from lknn.stages.query import ResultSpec
 from lknn.store.layout import load_encoder
@@ -28,6 +29,7 @@ class ResolvedQuery:
     options: Options
     request: Request  # what to search for
     result: ResultSpec  # what to make of the neighbours
+    filter: Filter | None = None
 
     @property
     def prediction(self) -> Prediction | None:
@@ -48,13 +50,18 @@ def resolve(
     """Fill in the options from the index's defaults, and refuse what the index cannot do."""
     request, far = _request(manifest, options), manifest.survey.far_distance
     require_possible(request, load_encoder(manifest.layout.encoder).metric)
-    if request.k:
+    wanted = Filter.of(options, manifest.schema, index)
+    if request.k and request.radius is None and not wanted:
         require_k(request.k, manifest.layout.rows, self_join)
     if request.radius is not None and far is not None and request.radius < far:
         far = None  # A query with no row in so small a radius may or may not be far.
-    with_status = reading_rules(manifest, options)[1] == "drop"
-    result = ResultSpec(_outputs(index, manifest, options), manifest.schema, far, with_status)
-    return ResolvedQuery(index, manifest, options, request, result)
+    far = None if wanted else far  # It was measured among all the rows.
+    marks_alone = bool(wanted) or (request.k is not None and request.radius is not None)
+    with_status = marks_alone or reading_rules(manifest, options)[1] == "drop"
+    result = ResultSpec(
+        _outputs(index, manifest, options), manifest.schema, far, with_status, marks_alone
+    )
+    return ResolvedQuery(index, manifest, options, request, result, wanted)
 
 
 def reading_rules(manifest: Manifest, options: Options) -> tuple[ReadOptions, str]:
@@ -63,21 +70,27 @@ def reading_rules(manifest: Manifest, options: Options) -> tuple[ReadOptions, st
     return replace(manifest.defaults.reading, **given), options.missing or manifest.defaults.missing
 
 
-def query_rules(manifest: Manifest, reading: ReadOptions, missing: str) -> Rules:
+def query_rules(
+    manifest: Manifest, reading: ReadOptions, missing: str, wanted: Filter | None = None
+) -> Rules:
     """Make the rules by which query files are ingested for this index."""
-    layout = manifest.layout
-    return Rules(manifest.schema, reading, missing, layout.vocabulary, layout.encoder)
+    layout, schema = manifest.layout, manifest.schema
+    # A query needs only those of the carried columns that its filter compares.
+    schema = replace(
+        schema, carried=wanted.compared if wanted else (), left_out=schema.left_out + schema.carried
+    )
+    return Rules(schema, reading, missing, layout.vocabulary, layout.encoder)
 
 
 def _request(manifest: Manifest, options: Options) -> Request:
     defaults = manifest.defaults
     radius = options.radius if isinstance(options, NeighborsOptions) else None
     engine = options.engine or defaults.engine
-    if options.engine is None and radius is not None:
+    k = options.k or (defaults.k if radius is None else None)
+    if options.engine is None and k is None:
         engine = "auto" if engine == "learned" else engine
     elif options.engine in (None, "auto") and options.threshold is not None:
         engine = "learned"
-    k = None if radius is not None else options.k or defaults.k
     recall = None if options.threshold is not None else options.recall or defaults.recall
     if options.engine is None and engine == "learned" and recall == 1:
         engine = "auto"

@@ -20,14 +20,14 @@ from lknn.store.manifest import Manifest, Validation
 def require_truth(location: str, schema: Schema, reading: ReadOptions) -> None:
     """Refuse a validation file that lacks the label or target column."""
     with contextlib.suppress(EmptyPartError):
-        open_source(location, replace(schema, id=None), reading, training=True)
+        open_source(location, replace(schema, id=None, carried=()), reading, training=True)
 
 
 def score(job: Job, index: str, manifest: Manifest, files: Sequence[InputFile]) -> Validation:
     """Predict the files as `lknn predict` would by default, and return the accuracy or R2."""
     asked, ingested = resolve(index, manifest, PredictOptions()), ingest_whole(job, manifest, files)
     queries = FileQueries(ingested.dataset)
-    answers = check_and_query(job, asked, queries, ingested.usable)[1]
+    answers = check_and_query(job, asked, queries, ingested.usable)[2]
     by_file = tallies_by_file(answers)
     for location in (location for location, tally in by_file.items() if not tally.labelled):
         require_truth(location, manifest.schema, manifest.defaults.reading)

@@ -24,11 +24,15 @@ from lknn.stages.ingest.rows import Ingested, Rules, ingest, ingest_all
 from lknn.stages.partition import partition
 from lknn.stages.preprocess import allows_offsets, preprocess
 from lknn.stages.query import Answered, query
+from lknn.stages.select import select
 from lknn.stages.train import calibrate, train
 from lknn.stages.trees import build_trees
 from lknn.store.dataset import Dataset
+from lknn.store.disk_format import FORMAT
 from lknn.store.layout import Layout
 from lknn.store.manifest import Learned, Manifest
+from lknn.store.versions import new_version
+from lknn.version import VERSION
 
 
 def ingest_training(
@@ -53,7 +57,7 @@ def ingest_training(
     ingested = ingest(job, given.files, Rules(schema, reading, options.missing))
     if given.in_memory:
         ingested = replace(ingested, dataset=ingested.dataset.as_one_input(IN_MEMORY))
-    return with_shared_id_type(schema, ingested.dataset), ingested, metrics
+    return with_shared_id_type(schema, ingested.dataset.sources), ingested, metrics
 
 
 def ingest_whole(job: Job, manifest: Manifest, files: Sequence[InputFile]) -> Ingested:
@@ -76,7 +80,8 @@ def lay_out(
     """Turn a dataset into an index that the exact engines can search."""
     prepared = job.stage("preprocess", preprocess, job, dataset, usable, schema, metric, options)
     ranges = job.stage("partition", partition, job, prepared, engine, options)
-    return job.stage("trees", build_trees, job, ranges, prepared, engine, options)
+    empty = Layout(dataset.vocabulary, prepared.encoder, schema.payload, ())
+    return job.stage("trees", build_trees, job, ranges, empty, prepared.rows, engine, options)
 
 
 def learn(
@@ -95,17 +100,31 @@ def learn(
     layout = replace(layout, router=trained.router)
     recall = manifest.defaults.recall
     calibration, saved = job.stage("calibrate", calibrate, job, layout, labels, k, recall)
-    learned = Learned(calibration, trained.device, count_rows(labels.training), saved)
+    learned = Learned(
+        calibration, trained.device, count_rows(labels.training), saved, bool(queries)
+    )
     return replace(manifest, layout=layout, learned=learned)
+
+
+def as_new_version(job: Job, manifest: Manifest) -> Manifest:
+    """Name the version that a job has made, and record the job's stages in it."""
+    version, created = new_version()
+    fit = replace(manifest.fit, version=manifest.fit.version or version)
+    manifest = replace(
+        manifest, lknn=VERSION, format=FORMAT, stages=job.stages, devices=job.devices
+    )
+    return replace(manifest, version=version, created=created, fit=fit)
 
 
 def check_and_query(
     job: Job, asked: ResolvedQuery, queries: Queries, usable: int
-) -> tuple[Plan, list[Answered]]:
+) -> tuple[JobSearcher, Plan, list[Answered]]:
     """Plan the search of some queries, of which `usable` can be answered, and answer them."""
     manifest, searcher = asked.manifest, JobSearcher(job, asked.manifest.layout)
+    if asked.filter:
+        searcher = job.stage("select", select, job, manifest.layout, asked.filter)
     known = manifest.survey.costs, manifest.load_calibration()
     plan = job.stage("check", check, searcher, *known, queries, usable, asked.request)
     if plan.note:
         job.note(plan.note)
-    return plan, job.stage("query", query, searcher, queries, plan, asked.result)
+    return searcher, plan, job.stage("query", query, searcher, queries, plan, asked.result)

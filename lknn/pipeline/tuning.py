@@ -27,7 +27,7 @@ from lknn.stages.preprocess import require_meaningful
 from lknn.stages.regions import draw_regions
 from lknn.stages.report import write_report
 from lknn.stages.validate import Losses, validate
-from lknn.store.dataset import Fold, load_vocabulary
+from lknn.store.dataset import Fold, as_one_source, load_vocabulary
 from lknn.store.layout import Layout
 from lknn.store.outputs import writing_output
 
@@ -82,10 +82,8 @@ def tune(inputs: Inputs, out: str, options: TuneOptions, hooks: Hooks) -> dict[s
             regions = job.stage("regions", draw_regions, searcher, schema, ks, prediction)
             folder.claim([folds_file])
             job.stage("write", write_folds, job, dataset, tuned.dealt, folds_file)
-            if ingested.dropped or ingested.imputed:
-                job.note(
-                    f"{ingested.dropped:,} rows were dropped and {ingested.imputed:,} imputed."
-                )
+            if (whole := as_one_source("", dataset.sources)).dropped or whole.imputed:
+                job.note(f"{whole.dropped:,} rows were dropped and {whole.imputed:,} imputed.")
             report = heading("tune", "classification" if schema.label else "regression")
             report |= timings(job, started) | {
                 "rows": ingested.usable,

@@ -251,7 +251,9 @@ def _circumstances(
     results: Mapping[str, str],
 ) -> dict[str, str]:
     """Fingerprint, for each input, everything but its content that could get it refused."""
-    rules = fingerprint(manifest.schema, reading_rules(manifest, options))
+    rules = fingerprint(
+        manifest.schema, reading_rules(manifest, options), options.same, options.different
+    )
     obstacles = _obstacles(output, history, results)
     return {
         source: fingerprint(rules, result in obstacles, paths.is_readable(source))

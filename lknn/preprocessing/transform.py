@@ -70,6 +70,12 @@ class Transform:
             )
         return values
 
+    def with_own_gaps(
+        self, categories: Sequence[np.ndarray], row_ids: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
+        """Give each training row's missing category a code of its own, so that it matches none."""
+        return tuple(c if self.one_hot else np.where(c < 0, -2 - row_ids, c) for c in categories)
+
     def largest_values(self, numbers: int) -> np.ndarray:
         """Return, for each number column, a magnitude up to which `apply` is sure to succeed."""
         room = np.ones(numbers) if self.divisor is None else self.divisor

@@ -1,5 +1,8 @@
 """These functions format numbers and users' text for the page, the artifact and the commands."""
 
+from collections.abc import Mapping
+from typing import Any
+
 UNKNOWN = "\N{EN DASH}"
 
 
@@ -51,3 +54,25 @@ def clip(value: object, length: int = 120) -> str:
     # A file name that is not UTF-8 arrives with surrogates, which could not be written.
     text = str(value).encode(errors="backslashreplace").decode()
     return text if len(text) <= length else f"{text[: length // 2]}…{text[-(length // 2) :]}"
+
+
+def change_in_words(change: Mapping[str, Any]) -> str:
+    """Say how a version of an index came from the one before it."""
+    how = {
+        "full": "built afresh",
+        "merge": "merged the last segments",
+        "rewrite": "rewrote the stored rows",
+        "settings": "no row changed",
+    }.get(change["kind"])
+    parts = [f"{how}, because {change['reason']}" if change["reason"] else how]
+    if change["kind"] == "update" or (
+        change["kind"] != "full" and change["added"] + change["deleted"]
+    ):
+        counts = f"added {counted(change['added'], 'row')} and deleted {count(change['deleted'])}"
+        parts.insert(0, f"read {counted(change['files_read'], 'file')}, {counts}")
+    return "; ".join(filter(None, parts))
+
+
+def filter_in_words(wanted: Mapping[str, Any]) -> str:
+    compared = [f"{how} {name}" for how in ("same", "different") for name in wanted[how]]
+    return ", ".join([*compared, *wanted["where"]])

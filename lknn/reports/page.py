@@ -15,6 +15,7 @@ from lknn.reports.formatting import (
     count,
     counted,
     duration,
+    filter_in_words,
     number,
     percent,
     up_to_one,
@@ -198,6 +199,7 @@ _TEMPLATES.filters.update(
     number=number,
     duration=duration,
     clip=clip,
+    filter_in_words=filter_in_words,
     up_to_one=up_to_one,
 )
 _TEMPLATES.globals.update(

@@ -11,6 +11,7 @@ from lknn.errors import InputError
 from lknn.index.cells import suits_tree
 from lknn.index.queries import RangeQueries, SearchParams
 from lknn.index.searcher import IndexView, Searcher, SearchTask
+from lknn.index.selection import Selection
 from lknn.runtime.budget import Budget, format_bytes
 from lknn.runtime.job import Job
 from lknn.search.sharded import ShardedSearch, grouped
@@ -31,10 +32,11 @@ _BLOCKS_TO_GROW_BY = 16
 class JobSearcher(StoredView, Searcher):
     """This searcher lives on the driver, and runs its tasks on a job's workers."""
 
-    def __init__(self, job: Job, layout: Layout) -> None:
+    def __init__(self, job: Job, layout: Layout, selection: Selection | None = None) -> None:
         super().__init__(layout, job.folder(layout))
         self.job, self.rows = job, RangeQueries(layout.ranges, own_rows=True)
         self.memory, self.threads = job.budget.worker, job.threads()
+        self.row_count, self.selection = layout.rows, selection
 
     @property
     def searches_on_gpu(self) -> bool:
@@ -42,13 +44,14 @@ class JobSearcher(StoredView, Searcher):
 
     def place(self, params: SearchParams) -> SearchParams:
         """Move a search to the GPUs, if there are any, or tell the user why it cannot go."""
-        params, metric = super().place(params), self.encoder.metric
-        if self.searches_on_gpu and not params.on_gpu:
-            what = "the kd-tree" if params.engine == "kdtree" else "a radius"
-            what = "the second cells that this threshold counts on" if params.short else what
-            what = what if metric.runs_on_gpu else f"the {metric.name} distance"
+        if self.searches_on_gpu and (what := self.gpu_lacks(params)):
             self.job.note(f"Searching ran on CPUs: there is no GPU kernel for {what}.")
-        return params
+        return super().place(params)
+
+    def gpu_lacks(self, params: SearchParams) -> str | None:
+        is_hosted = params.engine == "learned" and self.layout.segments > 1
+        changed = "deleted or added rows, until `lknn compact` has run"
+        return super().gpu_lacks(params) or (changed if is_hosted or self.layout.has_tags else None)
 
     def exact(self, k: int) -> SearchParams:
         """Guess the quicker exact search, for an index that has had no survey."""

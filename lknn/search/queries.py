@@ -9,6 +9,7 @@ from lknn.index.encoder import Encoder
 from lknn.index.queries import QueryBatch
 from lknn.index.ranges import ROW_IDS
 from lknn.index.searcher import IndexView, SearchedBlock
+from lknn.search.filters import Filter
 from lknn.store.dataset import Dataset, Records
 from lknn.threads import map_in_threads
 
@@ -18,12 +19,13 @@ class FileQueries:
     """These are `index.queries.Queries` that are read from an ingested dataset."""
 
     dataset: Dataset
+    filter: Filter | None = None
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def slice(self, start: int, stop: int) -> "FileQueries":
-        return FileQueries(self.dataset.slice(start, stop))
+        return FileQueries(self.dataset.slice(start, stop), self.filter)
 
     def kept(self) -> np.ndarray:
         return self.dataset.kept()
@@ -32,7 +34,12 @@ class FileQueries:
         wanted = self.kept()
         if positions is not None:
             wanted &= np.bincount(positions, minlength=len(wanted)) > 0
-        return QueryBatch(_encode(self.dataset, wanted, index.encoder))
+        tags = (
+            self.filter.query_tags(self.dataset)[wanted]
+            if self.filter and self.filter.compared
+            else None
+        )
+        return QueryBatch(_encode(self.dataset, wanted, index.encoder), tags=tags)
 
     @property
     def file_starts(self) -> np.ndarray:
@@ -54,9 +61,8 @@ def _encode(
 
     def encoded(records: Records) -> np.ndarray:
         categories = records.categories
-        if as_rows and not transform.one_hot:
-            # A missing category matches none, so each gets a code of its own.
-            categories = tuple(np.where(c < 0, -2 - records.row_numbers, c) for c in categories)
+        if as_rows:
+            categories = transform.with_own_gaps(categories, records.row_numbers)
         values = transform.apply(records.numbers, categories)
         return metric.encode_rows(values) if as_rows else metric.encode_queries(values)
 

@@ -5,7 +5,8 @@
 3. Merge: a task joins a block's partial results, and finishes the block.
 
 The kd-tree scatters and searches twice: first to each query's nearest shard, and then to those
-that the distances found there cannot rule out.
+that the distances found there cannot rule out. So does the router among rows with tags: a query
+whose cells held too few eligible rows then meets them all.
 """
 
 import collections
@@ -56,6 +57,7 @@ class _Partial:
 
     ranges: list[Range] = field(default_factory=list)
     work: np.ndarray = field(default_factory=no_work)
+    may_repeat: bool = False  # A second round may have found some of the first one's pairs again.
 
 
 @dataclass
@@ -100,9 +102,11 @@ class ShardedSearch:
             again = {
                 at: block
                 for at, block in enumerate(blocks)
-                if ENGINES[block.params.engine].rounds > 1 and block.params.k
+                if ENGINES[block.params.engine].has_second_round(block.params, self.layout.has_tags)
             }
-            self._search(blocks, self._scatter(again, partials), partials)
+            self._search(blocks, second := self._scatter(again, partials), partials)
+            for batch in second:
+                partials[batch.block].may_repeat = self.layout.has_tags
         results = self.job.run(merges)
         records = {location for location in self.spent if location.endswith(".json")}
         paths.remove_all(records)  # These go first, so that no record outlives what it describes.
@@ -198,6 +202,7 @@ def _split(
     )
     visits = ((shard, np.flatnonzero(mask)) for shard, mask in enumerate(masks) if mask.any())
     batch, ranges = replace(batch, query_ids=np.arange(count, dtype=np.int32)), []
+    batch = replace(batch, logits=np.full(count, -np.inf)) if known else batch
     # A query can visit every shard, so only a few shards' batches are written to one group.
     for group in grouped(visits, lambda visit: len(visit[1]), 2 * count):
         location = index.write(batch[np.concatenate([which for _, which in group])].arrays).location
@@ -240,6 +245,10 @@ def _merged(count: int, k: int | None, columns: tuple[str, ...], partial: _Parti
         if len(best.row_ids):
             kept = dict(zip(_PAIRS, (best.query_ids, best.distances, best.row_ids), strict=True))
             pairs = {name: np.concatenate([p, pairs[name]]) for name, p in (kept | held).items()}
+        if partial.may_repeat:
+            both = pairs["query_ids"].astype(np.int64) << 40 | pairs[ROW_IDS]
+            firsts = np.unique(both, return_index=True)[1]
+            pairs = {name: column[firsts] for name, column in pairs.items()}
         query_ids, distances, row_ids = map(pairs.pop, _PAIRS)
         best = merge(count, query_ids, distances, row_ids, k)
         held = {name: column[best.positions] for name, column in pairs.items()}

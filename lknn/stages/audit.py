@@ -30,19 +30,26 @@ def audit(
     """
     sample, columns = plan.audit, ("targets",) if prediction else ()
     assert sample is not None
-    exact = searcher.place(costs.exact_search(plan.params.k))
+    exact = searcher.place(replace(costs.exact_search(plan.params.k), radius=plan.params.radius))
     truth = searcher.search(SearchTask(sample.queries, exact, Task(_keep, prediction), columns))
     compare = Task(_compare, prediction, truth)
     task = SearchTask(sample.queries, plan.params, compare, columns, sample.thresholds)
     shares, nearest, differs = map(np.concatenate, zip(*searcher.search(task), strict=True))
     counts = np.bincount(sample.files, minlength=len(sample.file_rows))
+    has_truth = ~np.isnan(shares)  # A query with no true neighbour has no recall.
+    measured = np.bincount(sample.files[has_truth], minlength=len(counts))
+    is_enough = (counts >= np.minimum(sample.file_rows, _FILE_SAMPLE)) & (measured > 0)
     by_file = {
         file: FileRecall(
-            target, *interval_of_shares(shares[sample.files == file]), int(counts[file])
+            target,
+            *interval_of_shares(shares[has_truth & (sample.files == file)]),
+            int(measured[file]),
         )
-        for file in np.flatnonzero(counts >= np.clip(sample.file_rows, 1, _FILE_SAMPLE)).tolist()
+        for file in np.flatnonzero(is_enough).tolist()
     }
-    shares, nearest, differs = (column[sample.for_job] for column in (shares, nearest, differs))
+    if not (for_job := sample.for_job & has_truth).any():
+        return Recall(target), by_file
+    shares, nearest, differs = (column[for_job] for column in (shares, nearest, differs))
     recall = Recall(target, *interval_of_shares(shares), len(shares), float(nearest.mean()))
     differing = float(differs.mean()) if prediction else None
     return replace(recall, prediction_differs=differing, widened=plan.widened), by_file
@@ -66,6 +73,8 @@ def _compare(
     own = slice_ranges(truth, first, first + len(block.task.queries))
     true = block.index.read(own, list(found))
     both = np.sort(np.hstack([found[ROW_IDS], true[ROW_IDS]]), axis=1)
-    shares = (both[:, 1:] == both[:, :-1]).sum(axis=1) / true[ROW_IDS].shape[1]
+    hits = ((both[:, 1:] == both[:, :-1]) & (both[:, 1:] >= 0)).sum(axis=1)
+    counts = (true[ROW_IDS] >= 0).sum(axis=1)
+    shares = hits / np.where(counts > 0, counts, np.nan)
     nearest_found = found[ROW_IDS][:, 0] == true[ROW_IDS][:, 0]
     return shares, nearest_found, found["predicted"] != true["predicted"]

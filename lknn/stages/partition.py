@@ -9,8 +9,10 @@ from lknn import paths
 from lknn.config import Preparation
 from lknn.errors import InputError
 from lknn.index import partitioning
+from lknn.index.encoder import Encoder
 from lknn.index.engines import ENGINES
 from lknn.index.ranges import ROW_IDS, Range
+from lknn.io.records import CARRIED
 from lknn.limits import MAX_PARTITIONS
 from lknn.preprocessing.splits import Splits
 from lknn.runtime import cache
@@ -31,16 +33,45 @@ _UNEVENNESS = 1.2  # of partitions cut from a sample
 
 
 def partition_sizes(
-    budget: Budget, rows: int, row_bytes: int, code_bytes: float, projected_width: int, ids: bool
+    budget: Budget, rows: int, row_bytes: int, code_bytes: float, projected_width: int, texts: int
 ) -> tuple[int, int]:
     """Return the number of rows that a partition has by default, and the most that it may have."""
     # Building a tree holds the rows twice, or later once with their codes. It also has their
-    # projection, and some arrays of positions.
-    building = (
-        row_bytes + max(row_bytes, code_bytes) + 4 * projected_width + 64 + (128 if ids else 0)
-    )
+    # projection, some arrays of positions, and each of the `texts` columns.
+    building = row_bytes + max(row_bytes, code_bytes) + 4 * projected_width + 64 + 128 * texts
     fitting = max(int(0.8 * budget.task / building / _UNEVENNESS), 1)
     return min(fitting, partitioning.default_partition_rows(rows)), fitting
+
+
+def plan_partitions(
+    job: Job,
+    encoder: Encoder,
+    row_bytes: int,
+    total: int,
+    payload: Sequence[str],
+    options: Preparation,
+) -> tuple[int, int]:
+    """Return how many partitions some rows need, and how many rows a task should shuffle."""
+    code_bytes = ENGINES["scan"].row_bytes(encoder.metric, encoder.projection)
+    texts = sum(name == "ids" or name.startswith(CARRIED) for name in payload)
+    usual, fitting = partition_sizes(
+        job.budget, total, row_bytes, code_bytes, encoder.projection.width, texts
+    )
+    rows = min(options.partition_rows or usual, total)
+    count = -(-total // rows)
+    if rows > fitting * _UNEVENNESS:
+        raise InputError(
+            f"A partition of {rows:,} rows does not fit a worker. Use --partition-rows {fitting} "
+            "or fewer, or raise --memory."
+        )
+    if count > MAX_PARTITIONS:
+        raise InputError(
+            f"{count:,} partitions of {rows:,} rows are more than the limit of "
+            f"{MAX_PARTITIONS:,}. Raise --partition-rows or --memory."
+        )
+    # Small runs reuse their memory, but each must give every partition a few chunks' worth.
+    wanted = min(max(_RUN_BYTES, count * _SHARE_BYTES) // row_bytes, partitioning.USUAL_ROWS)
+    return count, min(fitting * 2 // 3 + 1, wanted)
 
 
 def partition(
@@ -53,27 +84,13 @@ def partition(
     """
     dataset, schema = prepared.dataset, prepared.schema
     encoder, sample = load_encoder(prepared.encoder), prepared.sample
-    code_bytes = ENGINES["scan"].row_bytes(encoder.metric, encoder.projection)
-    shape = sample[0].nbytes, code_bytes, encoder.projection.width, schema.id is not None
-    usual, fitting = partition_sizes(job.budget, prepared.rows, *shape)
-    rows = min(options.partition_rows or usual, prepared.rows)
-    count = -(-prepared.rows // rows)
-    if rows > fitting * _UNEVENNESS:
-        raise InputError(
-            f"A partition of {rows:,} rows does not fit a worker. Use --partition-rows {fitting} "
-            "or fewer, or raise --memory."
-        )
-    if count > MAX_PARTITIONS:
-        raise InputError(
-            f"{count:,} partitions of {rows:,} rows are more than the limit of "
-            f"{MAX_PARTITIONS:,}. Raise --partition-rows or --memory."
-        )
+    count, run_rows = plan_partitions(
+        job, encoder, sample[0].nbytes, prepared.rows, schema.payload, options
+    )
     if count == 1:
         return [dataset]
     splits = job.keep(partitioning.fit_partitions(encoder, sample, prepared.row_ids, count, engine))
-    # Small runs reuse their memory, but each must give every partition a few chunks' worth.
-    wanted = min(max(_RUN_BYTES, count * _SHARE_BYTES) // sample[0].nbytes, partitioning.USUAL_ROWS)
-    runs = dataset.runs(min(fitting * 2 // 3 + 1, wanted))
+    runs = dataset.runs(run_rows)
     if count <= _READ_AGAIN and not paths.is_remote(job.workspace):
         dealt, sizes = zip(
             *job.run([Task(_deal, run, prepared.encoder, splits) for run in runs]), strict=True

@@ -86,17 +86,13 @@ def preprocess(
     counts = tuple(map(len, load_vocabulary(dataset.vocabulary).categories))
     transform = Transform(category_counts=counts, one_hot=METRICS[metric_name].one_hot)
     width = transform.width(dataset.width)
-    runs = dataset.runs(max(_RUN_VALUES // width, 1))
-    rate = sample_rows(usable, width, options.partition_rows) / usable
-    measured = job.run([Task(_measure, run, rate, options.seed) for run in runs])
-    rows = sum(part.rows for part in measured)
+    runs = _runs(dataset, width)
+    rows, moments, drawn = measure(job, dataset, usable, width, options)
     if not rows:
         raise InputError("A fold has no training rows. Use fewer folds, or more rows.")
-    moments = functools.reduce(operator.add, (part.moments for part in measured))
-    drawn = read_ranges([part.sample for part in measured], ("numbers", "categories", "rows"))
 
     if (empty := np.flatnonzero(moments.count == 0)).size:
-        name = _column_name(schema, int(empty[0]))
+        name = column_name(schema, int(empty[0]))
         raise InputError(f"Column {name} has no value in any row. Leave it out with --ignore.")
     symbolic, whiten = METRICS[metric_name].is_discrete, METRICS[metric_name].whitens
     scale = choose_scale(schema, metric_name, options)
@@ -112,7 +108,7 @@ def preprocess(
     )
     transform = replace(transform, fill=fill).scaled(usual, rows, scale, scalable)
     if (scale != "none" or whiten) and (noise := usual.only_rounding).any():
-        name = _column_name(schema, int(noise.argmax()))
+        name = column_name(schema, int(noise.argmax()))
         job.note(
             f"{noise.sum():,} column(s), such as {name}, vary only by rounding, and add nothing."
         )
@@ -124,12 +120,30 @@ def preprocess(
 
     if limits := METRICS[metric_name].limits:
         transform = _latitude_first(transform, schema, moments, limits)
-    narrow = _narrowest(transform, moments, rows, options.missing, symbolic)
+    narrow = choose_narrow(transform, moments, rows, options.missing, symbolic)
     metric = make_metric(metric_name, options.p, narrow)
     values = metric.encode_rows(transform.apply(drawn["numbers"], list(drawn["categories"].T)))
     projection = fit_projection(metric, values, options.seed)
     encoder = Encoder(transform, metric_name, options.p, narrow, projection)
     return Prepared(dataset, schema, job.keep(encoder), rows, values, drawn["rows"])
+
+
+def measure(
+    job: Job, dataset: Dataset, usable: int, width: int, options: Preparation
+) -> tuple[int, ColumnMoments, dict[str, np.ndarray]]:
+    """Count the kept rows, take their columns' moments, and draw a sample of them.
+
+    `width` is their width once they are encoded.
+    """
+    rate = sample_rows(usable, width, options.partition_rows) / usable
+    measured = job.run([Task(_measure, run, rate, options.seed) for run in _runs(dataset, width)])
+    moments = functools.reduce(operator.add, (part.moments for part in measured))
+    drawn = read_ranges([part.sample for part in measured], ("numbers", "categories", "rows"))
+    return sum(part.rows for part in measured), moments, drawn
+
+
+def _runs(dataset: Dataset, width: int) -> list[Dataset]:
+    return dataset.runs(max(_RUN_VALUES // width, 1))
 
 
 def _measure(folder: str, run: Dataset, rate: float, seed: int) -> _Measured:
@@ -149,7 +163,7 @@ def _measure(folder: str, run: Dataset, rate: float, seed: int) -> _Measured:
     return _Measured(rows, functools.reduce(operator.add, moments), sample)
 
 
-def _column_name(schema: Schema, position: int) -> str:
+def column_name(schema: Schema, position: int) -> str:
     return shown(schema.numbers[position].name) if schema.columns else str(position)
 
 
@@ -168,7 +182,7 @@ def _fences(
     effect = "were left out of" if may_exclude else "outweigh all the others in"
     job.note(
         f"{wild.sum():,} column(s) hold values far beyond their others, such as {value:g} in "
-        f"column {_column_name(schema, at)}. These {effect} the means and spreads. If they stand "
+        f"column {column_name(schema, at)}. These {effect} the means and spreads. If they stand "
         "for missing values, name them in --na-values."
     )
     return fences if may_exclude else None
@@ -187,7 +201,7 @@ def _latitude_first(
     for at, meaning, limit in zip(order, ("latitude", "longitude"), limits, strict=True):
         if abs(value := max(moments.low[at], moments.high[at], key=abs)) > limit:
             raise InputError(
-                f"Column {_column_name(schema, at)} is the {meaning}, but has the value {value:g}, "
+                f"Column {column_name(schema, at)} is the {meaning}, but has the value {value:g}, "
                 f"which is past {limit:g} degrees. The latitude must come first, or be named so."
             )
     return replace(transform, centre=np.zeros(2), matrix=np.eye(2)[order])
@@ -200,7 +214,7 @@ def _measure_within(folder: str, run: Dataset, fences: np.ndarray) -> ColumnMome
     return functools.reduce(operator.add, map(ColumnMoments.of, usual))
 
 
-def _narrowest(
+def choose_narrow(
     transform: Transform, moments: ColumnMoments, rows: int, missing: str, symbolic: bool
 ) -> Narrow:
     """Choose the narrowest storage that holds every transformed value exactly."""

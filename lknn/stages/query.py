@@ -37,6 +37,7 @@ class ResultSpec:
     schema: Schema
     far_distance: float | None  # a query with no row this near is counted as far
     with_status: bool
+    marks_alone: bool = False  # A query with no neighbour then is unanswered, and has a line.
 
 
 @dataclass(frozen=True)
@@ -95,15 +96,21 @@ def _count(block: SearchedBlock) -> int:
 
 def _answer(block: SearchedBlock, spec: ResultSpec) -> Answered:
     """Compute a block's outputs, and store each input's lines as a piece."""
-    assert isinstance(block.index, StoredView)
-    schema, kept, found = spec.schema, block.task.queries.kept(), block.result.neighbors
+    index = block.index
+    assert isinstance(index, StoredView)
+    searched, alone = block.task.queries.kept(), int((block.result.neighbors.counts == 0).sum())
+    kept = searched.copy()
+    if spec.marks_alone and alone:
+        block = block.with_neighbors()
+        kept[searched] = block.among
+    schema, found = spec.schema, block.result.neighbors
     nearest = np.full(len(found.counts), np.inf)
     nearest[found.counts > 0] = found.distances[found.starts[:-1][found.counts > 0]]
     far = nearest > (np.inf if spec.far_distance is None else spec.far_distance)
     computed = [output.compute(block) for output in spec.outputs]
     columns = {name: column for part in computed for name, column in part.columns.items()}
-    table, query_ids = tables.spread(columns, kept, computed[0].lines, spec.with_status)
-    folder, losses = block.index.folder, np.broadcast_to(computed[0].losses, len(far))
+    table, query_ids = tables.spread(columns, kept, searched, computed[0].lines, spec.with_status)
+    folder, losses = index.folder, np.broadcast_to(computed[0].losses, len(far))
 
     pieces: list[Piece] = []
     # A span counts all of an input's queries. `query_ids` gives the query of each line of the
@@ -118,7 +125,8 @@ def _answer(block: SearchedBlock, spec: ResultSpec) -> Answered:
         answered = slice(before[span.start], before[span.stop])
         tally = count_rows(kept[span], filled, far[answered], losses[answered])
         pieces.append(Piece(source.location, location, tally))
-    work = Tally(*block.result.work[[ROWS_COMPARED, LEFT_TO_CPU]].tolist())
+    scanned, left = block.result.work[[ROWS_COMPARED, LEFT_TO_CPU]].tolist()
+    work = Tally(scanned, left, without_neighbors=alone)
     total = sum((part.tally for part in computed), work)
     paths.write_json(location := f"{folder}/tally.json", to_json(total))
     return Answered(pieces, location)

@@ -1,6 +1,7 @@
 """A partition keeps its rows' codes, so that no job need make them again."""
 
-from typing import Any
+import functools
+from typing import Any, cast
 
 import numpy as np
 
@@ -8,9 +9,11 @@ from lknn.index.codes import CODES, Code, codes_for
 from lknn.index.ranges import ROW_IDS
 from lknn.index.shard import Shard
 from lknn.kernels.parts import RUN_ROWS, Codes, Part, Reads
+from lknn.kernels.tags import NO_TAGS
 from lknn.metrics import Metric
 from lknn.store.arrays import StoredArray, unmap_pages
 from lknn.store.groups import Group
+from lknn.store.row_ids import UNCHANGED, Numbering
 
 _ROWS = "values", ROW_IDS
 
@@ -29,17 +32,23 @@ def as_stored(shard: Shard) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
 class StoredCodes:
     """This maps a partition's rows and codes into memory, and checks the parts that get used."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, numbering: Numbering, tags: np.ndarray) -> None:
         self._group, self._cell_starts = group, group.read("cell_starts")
+        self._numbering, self._tags = numbering, tags
+        self._recounted: set[str] = set()
         self._small: dict[str, dict[str, Any]] = {}
         self._large: dict[str, StoredArray] = {}
 
     @classmethod
-    def of(cls, group: Group) -> "StoredCodes | None":
+    def of(
+        cls, group: Group, numbering: Numbering = UNCHANGED, tags: np.ndarray = NO_TAGS
+    ) -> "StoredCodes | None":
         """Return None if the partition has no codes, or any that this machine cannot use."""
         layouts = {code.name: code.layout for code in CODES}
         suits = group.value and all(own["layout"] == layouts[n] for n, own in group.value.items())
-        return cls(group) if suits and group.array("values").can_be_mapped else None
+        return (
+            cls(group, numbering, tags) if suits and group.array("values").can_be_mapped else None
+        )
 
     def forget_checks(self) -> None:
         """Have each page checked again when it is next used."""
@@ -70,8 +79,17 @@ class StoredCodes:
                         unmap_pages(content)
 
         codes = code.kind(**dict(zip(large, mapped, strict=True)), **small)
-        rows = metric.rows(values, row_ids, self._cell_starts, first_row)
+        row_ids = row_ids if self._numbering == UNCHANGED else self._renumbered
+        rows = metric.rows(values, row_ids, self._cell_starts, first_row, self._tags)
+        if code.name not in self._recounted and (len(self._tags) or self._numbering != UNCHANGED):
+            small |= (recounted := code.recount(codes, rows))
+            codes = cast(Any, codes)._replace(**recounted)
+            self._recounted.add(code.name)
         return Part(rows, codes, first_cell, after_use)
+
+    @functools.cached_property
+    def _renumbered(self) -> np.ndarray:
+        return self._numbering.apply(self._group.read(ROW_IDS))
 
     def _read_small(self, code: Code[Any]) -> dict[str, Any]:
         """Read and keep the fields of a code that are too small to be worth mapping."""

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lknn.index.ranges import Range, slice_ranges
-from lknn.io.records import TEXT
+from lknn.io.records import CARRIED, TEXT, InputFile
 from lknn.store.classes import as_trained
-from lknn.store.codec import load
+from lknn.store.codec import fingerprint, load
+from lknn.store.coded_text import read_coded
 from lknn.store.groups import Group, read_ranges
 from lknn.store.numbers import read_numbers
 
@@ -30,6 +31,11 @@ class Vocabulary:
     classes: np.ndarray
     categories: tuple[np.ndarray, ...]
 
+    @property
+    def lists(self) -> list[list[str]]:
+        """Return the classes and then each column's categories, in a form that `==` can compare."""
+        return [names.tolist() for names in (self.classes, *self.categories)]
+
 
 @functools.lru_cache(maxsize=4)
 def load_vocabulary(location: str) -> Vocabulary:
@@ -41,9 +47,9 @@ class Block:
     """A block is a Zarr group that holds `rows` rows of a dataset, starting at row `first`.
 
     The array `numbers` holds the number columns. These arrays are present where they apply: `kept`,
-    a mask of the usable rows; `filled`, a mask of the imputed rows; `targets`; `ids`; `labels`,
-    which are codes into the block's own `labels.names`; and likewise `categories.N` and
-    `categories.N.names`.
+    a mask of the usable rows; `filled`, a mask of the imputed rows; `targets`; `ids`, and for
+    training rows `id_hashes`; `labels`, which are codes into the block's own `labels.names`; and
+    likewise `categories.N` and `carried.N`.
     """
 
     location: str
@@ -59,11 +65,29 @@ class Source:
     first: int
     rows: int
     id_type: str | None = None  # None if it has no id column
+    stamp: str | None = None  # see `stamp_of`; None for data in memory, and in format 1
+    dropped: int = 0
+    imputed: int = 0
+
+
+def stamp_of(file: InputFile) -> str:
+    """Return a value that changes whenever the file does."""
+    return fingerprint(file.stamp, file.touched)
+
+
+def as_one_source(name: str, sources: Sequence[Source]) -> Source:
+    """Merge consecutive sources. Their ids are text unless they are all of one type."""
+    kinds = {source.id_type for source in sources} - {None}
+    id_type = "string" if len(kinds) > 1 else next(iter(kinds), None)
+    rows, dropped, imputed = (
+        sum(getattr(s, n) for s in sources) for n in ("rows", "dropped", "imputed")
+    )
+    return Source(name, sources[0].first, rows, id_type, None, dropped, imputed)
 
 
 @dataclass(frozen=True)
 class Fold:
-    """A fold selects the rows inside, or outside, fold `number` of a cross-validation."""
+    """A fold selects the rows that were, or were not, dealt `number`, as in a cross-validation."""
 
     dealt: tuple[Range, ...]  # ranges of the array `folds`, which gives each row's fold
     number: int
@@ -103,9 +127,7 @@ class Dataset:
 
     def as_one_input(self, name: str) -> "Dataset":
         """Return the same rows with all their files merged into one source called `name`."""
-        kinds = {source.id_type for source in self.sources} - {None}
-        id_type = "string" if len(kinds) > 1 else next(iter(kinds), None)
-        return replace(self, sources=(Source(name, self.start, len(self), id_type),))
+        return replace(self, sources=(as_one_source(name, self.sources),))
 
     def runs(self, rows: int) -> list["Dataset"]:
         """Split the dataset into consecutive views of at most `rows` rows."""
@@ -136,10 +158,7 @@ class Dataset:
             rows = slice(None) if kept.all() else np.flatnonzero(kept)
             numbers = read_numbers(group, *span, rows)
             row_numbers = first + np.flatnonzero(kept)
-            categories = []
-            for position, names in enumerate(known):
-                codes = group.read(f"categories.{position}", *span)[rows]
-                categories.append(recode(group.read(f"categories.{position}.names"), names)[codes])
+            categories = [codes[rows] for codes in _categories(group, span, known)]
             for start in range(0, max(len(numbers), 1), step):
                 some = slice(start, start + step)
                 yield Records(row_numbers[some], numbers[some], tuple(c[some] for c in categories))
@@ -164,10 +183,30 @@ class Dataset:
         )
 
     def payload(self, name: str) -> np.ndarray:
-        """Return the kept rows' `ids` or `targets`. A classifier's targets are class codes."""
-        is_class = name == "targets" and len(load_vocabulary(self.vocabulary).classes)
-        whole = self.classes() if is_class else self.column(name, "" if name == "ids" else np.nan)
+        """Return one of `Schema.payload` for the kept rows. A classifier's targets are codes."""
+        vocabulary = load_vocabulary(self.vocabulary)
+        if name == "categories":
+            known = vocabulary.categories
+            blocks = [np.column_stack(_categories(g, span, known)) for _, g, span in self._spans()]
+            whole = np.concatenate(blocks).astype(np.int16)
+        elif name.startswith(CARRIED):
+            codes, names = self.carried(name)
+            return names[codes[self.kept()]]
+        elif name == "targets" and len(vocabulary.classes):
+            whole = self.classes()
+        else:
+            whole = self.column(name, "" if name == "ids" else np.nan)
         return whole[self.kept()]
+
+    def carried(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return every row's code in a carried column, and the values that the codes stand for."""
+        codes, names = zip(
+            *(read_coded(g, name, *span) for _, g, span in self._spans()), strict=True
+        )
+        firsts = np.cumsum([0, *map(len, names)])
+        return np.concatenate(
+            [c + at for c, at in zip(codes, firsts, strict=False)]
+        ), np.concatenate(names)
 
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
         """Return every row's label as a code (-1 if it has none), and the names of the codes."""
@@ -192,6 +231,14 @@ class Dataset:
         for block in self.blocks:
             span = max(self.start - block.first, 0), min(self.stop - block.first, block.rows)
             yield block, Group(block.location), span
+
+
+def _categories(
+    group: Group, span: tuple[int, int], known: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    """Read some of a block's rows of each category column, as codes of the vocabulary."""
+    coded = (read_coded(group, f"categories.{at}", *span) for at in range(len(known)))
+    return [recode(names, own)[codes] for (codes, names), own in zip(coded, known, strict=True)]
 
 
 def read_folds(dealt: Sequence[Range], start: int, stop: int) -> np.ndarray:

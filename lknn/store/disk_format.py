@@ -7,7 +7,7 @@ answers. A field whose only value is None is reserved for a future feature.
 """
 
 import functools
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired, get_args
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
@@ -47,6 +47,7 @@ class _Schema(TypedDict):
     offsets: list[tuple[int, int]]
     literal_words: list[tuple[str, str]]
     left_out: list[str]
+    carried: list[str]
 
 
 class _Reading(TypedDict):
@@ -73,6 +74,12 @@ class _Source(TypedDict):
     first: int
     rows: int
     id_type: _ValueType | None
+    stamp: str | None
+    dropped: int
+    imputed: int
+
+
+_Numbering = dict[Literal["runs"], list[dict[Literal["start", "stop", "first"], int]]]
 
 
 class _Partition(TypedDict):
@@ -80,14 +87,11 @@ class _Partition(TypedDict):
     rows: int
     cells: int
     bytes: int
-
-
-class _Segment(TypedDict):
-    """A segment holds the rows that one build added."""
-
-    sources: list[_Source]
-    partitions: list[_Partition]
-    deleted: None  # a mask of the rows that later builds removed
+    segment: int
+    numbering: _Numbering
+    deleted: str | None
+    deleted_rows: int
+    vocabulary: str | None
 
 
 class _Layout(TypedDict):
@@ -96,8 +100,44 @@ class _Layout(TypedDict):
     router: str | None
     learned_distance: None
     storage: Literal["dense"]
-    payload: list[Literal["targets", "ids"]]
-    segments: Annotated[list[_Segment], Field(min_length=1, max_length=1)]
+    payload: list[Annotated[str, Field(pattern=r"^(targets|ids|categories|carried\.\d+)$")]]
+    partitions: list[_Partition]
+
+
+class _IdTable(TypedDict):
+    location: str
+    rows: int
+    numbering: _Numbering
+
+
+class _Ids(TypedDict):
+    tables: list[_IdTable]
+    left_out: str | None
+    repeated: int
+    superseded: int
+    excluded: int
+
+
+class _Fit(TypedDict):
+    version: str
+    rows: int
+    updates: int
+    changed_rows: int
+    drift: float
+
+
+class _Change(TypedDict):
+    kind: Literal["full", "update", "merge", "rewrite", "settings"]
+    reason: str | None
+    files_read: int
+    added: int
+    deleted: int
+
+
+_Shaping = Literal[
+    "seed", "partition_rows", "cell_rows", "router_layers", "router_width", "train_steps"
+]
+SHAPING = get_args(_Shaping)
 
 
 class _Survey(TypedDict):
@@ -115,6 +155,7 @@ class _Learned(TypedDict):
     device: str
     training_queries: int
     saved: float | None
+    had_train_queries: bool
 
 
 class _Validation(TypedDict):
@@ -127,10 +168,9 @@ class _Manifest(TypedDict):
     version: str
     created: str
     lknn: str
-    keys: Annotated[dict[Literal["rows", "router", "whole"], str], Field(min_length=3)]
+    keys: Annotated[dict[Literal["rows", "router", "whole", "files"], str], Field(min_length=4)]
     schema: _Schema
-    dropped: int
-    imputed: int
+    sources: list[_Source]
     scale: Literal["none", "minmax", "zscore"]
     defaults: _Defaults
     layout: _Layout
@@ -139,6 +179,10 @@ class _Manifest(TypedDict):
     validation: _Validation | None
     stages: dict[str, float]
     devices: dict[str, str]
+    fit: _Fit
+    change: _Change
+    ids: _Ids | None
+    shaping: dict[_Shaping, int]
 
 
 class _Transform(TypedDict):
@@ -180,6 +224,7 @@ _MODELS: dict[str, Any] = {
     "Calibration": dict[
         Literal["needed", "logits", "rows", "cells", "needed_second", "estimates"], _Array | None
     ],
+    "RowSet": dict[Literal["bits"], _Array],
     "Vocabulary": dict[Literal["classes", "categories"], _Array | list[_Array]],
 }
 

@@ -2,21 +2,26 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
 from lknn import paths
 from lknn.index.cells import Cells, may_use_tree
 from lknn.index.encoder import Encoder
-from lknn.index.ranges import Range
+from lknn.index.ranges import HOSTS, Range
 from lknn.index.shard import Shard
+from lknn.io.records import CARRIED
 from lknn.kernels.columns import column_ranges
+from lknn.learned.hosting import HostingRouter
 from lknn.learned.linear import CellShapes
 from lknn.learned.router import Router
 from lknn.store.codec import load
+from lknn.store.coded_text import coded_arrays
 from lknn.store.codes import as_stored
 from lknn.store.groups import Group, write_group
+from lknn.store.row_ids import UNCHANGED, Numbering
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,21 @@ class Partition:
     rows: int
     cells: int
     bytes: int
+    segment: int = 0  # The first has the router's cells, and a later one the rows added since.
+    # A partition never changes, so these say what later versions make of it; see `stored_rows`.
+    numbering: Numbering = UNCHANGED
+    deleted: str | None = None  # a `RowSet` of positions
+    deleted_rows: int = 0
+    vocabulary: str | None = None  # which its codes are of, if that is not the layout's
+    tags: str | None = None  # a group in a job's scratch space, with the tags of its filter
+
+    @property
+    def has_tags(self) -> bool:
+        return bool(self.deleted or self.tags)
+
+    @property
+    def whole(self) -> Range:
+        return Range(self.location, 0, self.rows)
 
 
 @dataclass(frozen=True)
@@ -41,7 +61,28 @@ class Layout:
 
     @property
     def rows(self) -> int:
-        return sum(partition.rows for partition in self.partitions)
+        """Count the rows that are not deleted."""
+        return sum(partition.rows - partition.deleted_rows for partition in self.partitions)
+
+    @property
+    def deleted_rows(self) -> int:
+        return sum(partition.deleted_rows for partition in self.partitions)
+
+    @property
+    def segments(self) -> int:
+        return len({partition.segment for partition in self.partitions})
+
+    @property
+    def is_compact(self) -> bool:
+        return self.segments == 1 and not self.deleted_rows
+
+    @property
+    def has_tags(self) -> bool:
+        return any(partition.has_tags for partition in self.partitions)
+
+    def only(self, partition: Partition) -> "Layout":
+        """Return a layout of one partition, for a task that needs no others."""
+        return replace(self, partitions=(partition,), router=None)
 
     @property
     def partition_cells(self) -> np.ndarray:
@@ -50,7 +91,7 @@ class Layout:
 
     @property
     def ranges(self) -> tuple[Range, ...]:
-        return tuple(Range(partition.location, 0, partition.rows) for partition in self.partitions)
+        return tuple(partition.whole for partition in self.partitions)
 
 
 # Parts never change once written, so a location is a safe key for a cache.
@@ -64,13 +105,30 @@ def load_router(location: str) -> Router:
     return load(location, Router)
 
 
+@functools.lru_cache(maxsize=2)
+def load_hosting_router(location: str, partitions: tuple[Partition, ...]) -> Router:
+    """Load a router, and have it reach any partitions that come after those whose cells it has."""
+    router, firsts = load_router(location), np.cumsum([0, *(part.cells for part in partitions)])
+    later = partitions[firsts.searchsorted(router.cells) :]
+    return HostingRouter.of(router, load_hosts(later)) if later else router
+
+
+def load_hosts(partitions: Sequence[Partition]) -> np.ndarray:
+    return np.concatenate([Group(partition.location).read(HOSTS) for partition in partitions])
+
+
 def write_partition(location: str, cells: Cells, encoder: Encoder) -> Partition:
     """Store the cells' rows and codes, each cell's start and shape, and the rows' bounding box.
 
     That uses the cells up: their arrays must not be read afterwards.
     """
-    texts = (column for column in cells.payload.values() if column.dtype.kind == "T")
-    size = sum(array.nbytes for array in cells.arrays.values())
+    arrays = cells.arrays
+    for name in [name for name in arrays if name.startswith(CARRIED)]:
+        arrays |= coded_arrays(name, pa.array(arrays[name], pa.string()))
+    if HOSTS in arrays:
+        arrays[HOSTS] = arrays[HOSTS][cells.starts[:-1]]
+    texts = (column for column in arrays.values() if column.dtype.kind == "T")
+    size = sum(array.nbytes for array in arrays.values())
     size += sum(int(np.strings.str_len(column).sum()) for column in texts)
     box = np.array(column_ranges(cells.values)[:2], cells.values.dtype)
     centroids, _, spreads = cells.shapes
@@ -86,7 +144,7 @@ def write_partition(location: str, cells: Cells, encoder: Encoder) -> Partition:
     is_read_whole = paths.is_remote(location) or may_use_tree(encoder.metric, cells.values.shape[1])
     if not (is_read_whole or encoder.metric.is_discrete):
         codes, value = as_stored(Shard(encoder.metric, encoder.projection, cells))
-    write_group(location, codes | cells.arrays | summaries, value, spend=True)
+    write_group(location, codes | arrays | summaries, value, spend=True)
     return Partition(location, len(cells.values), len(centroids), size)
 
 

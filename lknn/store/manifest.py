@@ -1,7 +1,7 @@
 """This module defines the manifest of an index's version. `disk_format` says how it is stored."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from lknn.config import Engine, Missing, ReadOptions, Weights
@@ -12,6 +12,7 @@ from lknn.store.codec import from_json, load, to_json
 from lknn.store.dataset import Source
 from lknn.store.disk_format import FORMAT, checked_part
 from lknn.store.layout import Layout
+from lknn.store.row_ids import UNCHANGED, Numbering
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Learned:
     device: str
     training_queries: int  # none for a linear router
     saved: float | None = None  # the share of a linear router's scanning that its network saves
+    had_train_queries: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,57 @@ class Validation:
 class Keys:
     """Keys are fingerprints of the inputs and options, so a build redoes only what has changed.
 
-    `rows` covers the stored rows, `router` covers the router too, and `whole` covers everything.
+    `rows` covers the options that shape the stored rows, and `router` the router's too. `files`
+    covers what decides which rows there are, and `whole` covers everything.
     """
 
     rows: str
     router: str
     whole: str
+    files: str = ""  # In format 1, `rows` covers that.
+
+
+@dataclass(frozen=True)
+class Fit:
+    """This records the build that fitted the transform, and how far the rows have moved since."""
+
+    version: str
+    rows: int
+    updates: int = 0
+    changed_rows: int = 0  # added or deleted
+    drift: float = 0.0  # see `stages.update.fitness`
+
+
+@dataclass(frozen=True)
+class Change:
+    """This says how a version came from the one before it, and why if that took extra work."""
+
+    kind: Literal["full", "update", "merge", "rewrite", "settings"] = "full"
+    reason: str | None = None
+    files_read: int = 0
+    added: int = 0
+    deleted: int = 0
+
+
+@dataclass(frozen=True)
+class IdTable:
+    """This locates the hashes of some training rows' ids, with the rows' ids at that time."""
+
+    location: str
+    rows: int
+    numbering: Numbering = UNCHANGED
+
+
+@dataclass(frozen=True)
+class Ids:
+    """This records the ids of all the training files' rows, and the rows that they leave out."""
+
+    tables: tuple[IdTable, ...]
+    left_out: str | None = None  # a `RowSet` of row ids
+    # A row whose id a later one has too is repeated or, if it is left out for that, superseded.
+    repeated: int = 0
+    superseded: int = 0
+    excluded: int = 0
 
 
 @dataclass(frozen=True)
@@ -68,8 +115,6 @@ class Manifest:
     keys: Keys
     schema: Schema
     sources: tuple[Source, ...]
-    dropped: int
-    imputed: int
     scale: str
     defaults: Defaults
     layout: Layout
@@ -78,6 +123,10 @@ class Manifest:
     validation: Validation | None
     stages: dict[str, float]
     devices: dict[str, str]
+    fit: Fit
+    change: Change = field(default_factory=Change)
+    ids: Ids | None = None  # None if the rows have no ids, and in format 1
+    shaping: dict[str, int] = field(default_factory=dict)  # the options that `compact` must keep
 
     @property
     def task(self) -> str:
@@ -88,10 +137,14 @@ class Manifest:
     @property
     def parts(self) -> list[str]:
         """List the location of every Zarr group that this version uses."""
-        layout = self.layout
-        optional = [layout.router, self.learned.calibration if self.learned else None]
-        partitions = [partition.location for partition in layout.partitions]
-        return [layout.vocabulary, layout.encoder, *partitions, *filter(None, optional)]
+        locations: list[str] = []
+
+        def listed(location: str) -> str:
+            locations.append(location)
+            return location
+
+        self.relocated(listed)
+        return list(dict.fromkeys(locations))
 
     def load_calibration(self) -> Calibration | None:
         return load(self.learned.calibration, Calibration) if self.learned else None
@@ -101,27 +154,31 @@ class Manifest:
 
         Locations are stored relative to the index, so that it can be moved or copied.
         """
-        old, learned = self.layout, self.learned
-        partitions = tuple(replace(part, location=move(part.location)) for part in old.partitions)
-        router = old.router and move(old.router)
-        layout = Layout(move(old.vocabulary), move(old.encoder), old.payload, partitions, router)
-        learned = learned and replace(learned, calibration=move(learned.calibration))
-        return replace(self, layout=layout, learned=learned)
+
+        def moved(record: Any, *names: str, **others: Any) -> Any:
+            locations = {n: move(location) for n in names if (location := getattr(record, n))}
+            return replace(record, **locations, **others)
+
+        old, ids = self.layout, self.ids
+        partitions = tuple(moved(p, "location", "deleted", "vocabulary") for p in old.partitions)
+        return replace(
+            self,
+            layout=moved(old, "vocabulary", "encoder", "router", partitions=partitions),
+            learned=self.learned and moved(self.learned, "calibration"),
+            ids=ids
+            and moved(ids, "left_out", tables=tuple(moved(t, "location") for t in ids.tables)),
+        )
 
     def to_stored(self, location: str) -> dict[str, Any]:
         """Return the checked JSON form in format 2. `location` is only for error messages."""
         stored = to_json(self)
         del stored["format"]
-        layout = stored["layout"]
-        segment = {"sources": stored.pop("sources"), "partitions": layout.pop("partitions")}
-        layout["segments"] = [segment | {"deleted": None}]
-        layout |= {"learned_distance": None, "storage": "dense"}
+        for partition in stored["layout"]["partitions"]:
+            del partition["tags"]
+        stored["layout"] |= {"learned_distance": None, "storage": "dense"}
         return dict(checked_part(Manifest, stored, location))
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any], location: str) -> "Manifest":
         """Check and read a manifest in format 2. `location` is only for error messages."""
-        layout = checked_part(cls, stored, location)["layout"]
-        (segment,) = layout["segments"]
-        rows = {"sources": segment["sources"], "layout": layout | segment}
-        return from_json(stored | rows | {"format": FORMAT}, cls)
+        return from_json(checked_part(cls, stored, location) | {"format": FORMAT}, cls)

@@ -26,7 +26,7 @@ _ROW_OPTIONS = (
     ("p", "scale", "pca", "missing", "partition_rows", "cell_rows", "seed"),
 )
 _ROUTER_OPTIONS = ("train_queries", "router_layers", "router_width", "train_steps")
-_LATER_OPTIONS = ("numbers", "input_format", "na_values", "allow_absent_chunks")
+_LATER_OPTIONS = ("numbers", "input_format", "na_values", "allow_absent_chunks", "carry")
 
 
 def manifest_from_format_1(stored: dict[str, Any]) -> Manifest:
@@ -34,8 +34,14 @@ def manifest_from_format_1(stored: dict[str, Any]) -> Manifest:
     # Format 1 did not record whether the labels came from text, but its first file shows it.
     suffix = split_name(stored["sources"][0]["location"])[1]
     untyped = bool(schema["label"] and schema["layout"]) and suffix not in _TYPED_SUFFIXES
-    layout = layout | {"encoder": layout["model"], "payload": from_json(schema, Schema).payload}
+    payload = [name for name in from_json(schema, Schema).payload if name != "categories"]
+    layout = layout | {"encoder": layout["model"], "payload": payload}
     changed = {"format": 1, "schema": schema | {"untyped_labels": untyped}, "layout": layout}
+    # It counted the dropped and imputed rows of all the files together.
+    first, *others = stored["sources"]
+    changed["sources"] = [first | {name: stored[name] for name in ("dropped", "imputed")}, *others]
+    rows = sum(partition["rows"] for partition in layout["partitions"])
+    changed["fit"] = {"version": stored["version"], "rows": rows}
     return from_json(stored | changed, Manifest)
 
 

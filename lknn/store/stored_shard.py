@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from lknn.index.cells import Cells
-from lknn.index.codes import Code
+from lknn.index.codes import BLOCKS, Code
 from lknn.index.ranges import ROW_IDS, slice_ranges
 from lknn.index.shard import Shard
-from lknn.kernels.parts import Codes, Part
+from lknn.kernels.parts import RUN_ROWS, Codes, Part
+from lknn.kernels.tags import NO_TAGS
 from lknn.store.codes import StoredCodes
 from lknn.store.groups import Group, read_ranges
 from lknn.store.layout import Layout, load_cell_shapes, load_encoder
+from lknn.store.stored_rows import read_rows, read_tags
 
-_RUN_ROWS = 1 << 15  # of a payload column, read at once
+_PAYLOAD_ROWS = 1 << 15  # of a payload column, read at once
 
 
 class _Mapping(list[Part[Any]]):
@@ -36,9 +38,14 @@ class StoredShard(Shard):
         encoder, partitions = load_encoder(layout.encoder), layout.partitions[first:last]
         edges = layout.partition_cells[first : last + 1].tolist()
         self._set_up(encoder.metric, encoder.projection, load_cell_shapes(partitions), edges)
-        self._ranges, self._payload = layout.ranges[first:last], layout.payload
-        self._groups = {part.location: Group(part.location) for part in partitions}
-        self._codes = [StoredCodes.of(group) for group in self._groups.values()]
+        self._layout, self._partitions = layout, {part.location: part for part in partitions}
+        self._ranges = layout.ranges[first:last]
+        self.tags = read_tags(partitions) if layout.has_tags else NO_TAGS
+        tags = np.split(self.tags, np.cumsum([part.rows for part in partitions])[:-1])
+        self._codes = [
+            StoredCodes.of(Group(part.location), part.numbering, own if part.has_tags else NO_TAGS)
+            for part, own in zip(partitions, tags, strict=True)
+        ]
         self._columns: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._reading, self._job = threading.Lock(), ""
         self._mappings = weakref.WeakValueDictionary[str, _Mapping]()
@@ -61,7 +68,25 @@ class StoredShard(Shard):
 
     def _read_cells(self, _: Shard) -> Cells:
         self._codes = [None]  # The rows must not be in memory twice.
-        return Cells.of(read_ranges(self._ranges, ("values", ROW_IDS)), self.shapes)
+        row_ids = [
+            read_rows(self._layout, part, [ROW_IDS])[ROW_IDS] for part in self._partitions.values()
+        ]
+        values = read_ranges(self._ranges, ["values"])["values"]
+        return Cells(values, np.concatenate(row_ids), self.shapes, {})
+
+    def rows_at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if not self.is_mapped:
+            return super().rows_at(positions)
+        parts, row_ids = self.parts(BLOCKS), np.empty(len(positions), np.int64)
+        kind = np.result_type(*(part.rows.values for part in parts))
+        values = np.empty((len(positions), self.projection.row_width), kind)
+        for part in parts:
+            own = positions - part.rows.first_position
+            own = own[places := np.flatnonzero((own >= 0) & (own < len(part.rows.values)))]
+            with part.reading() as reads:
+                values[places], row_ids[places] = part.rows.values[own], part.rows.row_ids[own]
+                reads.runs[own // RUN_ROWS] = True
+        return values, row_ids
 
     def parts(self, code: Code[Codes]) -> Sequence[Part[Codes]]:
         if not all(stored := self._codes):
@@ -79,11 +104,14 @@ class StoredShard(Shard):
             return mapping
 
     def payload_at(self, names: Sequence[str], positions: np.ndarray) -> dict[str, np.ndarray]:
-        wanted = [name for name in self._payload if name in names]
+        wanted = [name for name in self._layout.payload if name in names]
         if not wanted:
             return {}
         runs = (
-            np.bincount(positions // _RUN_ROWS, minlength=self.cell_starts[-1] // _RUN_ROWS + 1) > 0
+            np.bincount(
+                positions // _PAYLOAD_ROWS, minlength=self.cell_starts[-1] // _PAYLOAD_ROWS + 1
+            )
+            > 0
         )
         runs |= not self.is_mapped  # Where the rows are read whole, a few large reads are best.
         return {name: self._column(name, runs)[positions] for name in wanted}
@@ -92,13 +120,16 @@ class StoredShard(Shard):
         """Return a payload column in which at least the runs of rows in a mask have been read."""
         with self._reading:
             if name not in self._columns:
-                empty = self._groups[self._ranges[0].location].empty(name, self.cell_starts[-1])
+                none = read_rows(
+                    self._layout, self._partitions[self._ranges[0].location], [name], 0, 0
+                )
+                empty = np.empty(self.cell_starts[-1], none[name].dtype)
                 self._columns[name] = empty, np.zeros(len(runs), bool)
             column, done = self._columns[name]
-            edges = np.flatnonzero(np.diff(np.r_[False, runs & ~done, False])) * _RUN_ROWS
+            edges = np.flatnonzero(np.diff(np.r_[False, runs & ~done, False])) * _PAYLOAD_ROWS
             for at, stop in edges.reshape(-1, 2).tolist():
                 for location, first, last in slice_ranges(self._ranges, at, stop):
-                    part = column[at : (at := at + last - first)]
-                    self._groups[location].array(name).read_into(part, first)
+                    part = read_rows(self._layout, self._partitions[location], [name], first, last)
+                    column[at : (at := at + last - first)] = part[name]
             done |= runs
             return column

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from lknn.store.workspace import clear_workspace, has_records
 
 POINTER = "lknn-index.json"
 _REFUSAL = "refused.json"
+_VERIFIED_AT_ONCE = 4
 
 
 def open_index(root: str) -> Manifest:
@@ -46,20 +48,27 @@ def awaits_first_build(root: str) -> bool:
 @contextlib.contextmanager
 def reading_index(root: str) -> Iterator[Manifest]:
     """Yield the current version, and pin it so that it outlasts any builds that follow."""
-    manifest = open_index(root)
-    with pinned(root, manifest.version):
-        yield manifest
+    while True:
+        manifest = open_index(root)
+        with pinned(root, manifest.version):
+            # `compact` may have removed the version before it saw the pin.
+            if _pointer(root)["current"] == manifest.version:
+                yield manifest
+                return
 
 
 def find_damage(manifest: Manifest) -> list[str]:
     """Read every chunk of a version, and return the first fault in each damaged part."""
-    faults = []
-    for part in manifest.parts:
+
+    def fault(part: str) -> str | None:
         try:
             Group(part).verify()
         except DamagedStoreError as error:
-            faults.append(str(error).splitlines()[0])
-    return faults
+            return str(error).splitlines()[0]
+        return None
+
+    with ThreadPoolExecutor(_VERIFIED_AT_ONCE) as pool:
+        return list(filter(None, pool.map(fault, manifest.parts)))
 
 
 def new_version() -> tuple[str, str]:
@@ -109,6 +118,15 @@ class IndexWriter:
         paths.flush(manifest.parts, self.root)
         _write_pointer(self.root, manifest.version, _pointer(self.root)["current"])
         paths.remove(f"{self.root}/{_REFUSAL}")
+
+    def forget_previous(self) -> None:
+        """Let `tidy` delete the version before the current one."""
+        _write_pointer(self.root, _pointer(self.root)["current"], None)
+
+    def earlier_versions(self) -> list[str]:
+        """List the versions that are stored beside the current one."""
+        names = {name.removesuffix(".json") for name in paths.children(f"{self.root}/versions")}
+        return sorted(names - {_pointer(self.root)["current"]})
 
     def tidy(self) -> None:
         """Delete scratch data, and every version that is not current, previous or pinned."""

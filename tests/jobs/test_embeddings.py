@@ -101,7 +101,7 @@ def test_a_self_join_on_short_codes_leaves_each_row_out(jobs, index):
 
 
 def test_codes_that_were_not_stored_are_made_on_several_threads(jobs, monkeypatch):
-    monkeypatch.setattr(codes.StoredCodes, "of", lambda group: None)  # as on S3
+    monkeypatch.setattr(codes.StoredCodes, "of", lambda *_: None)  # as on S3
     index = jobs.build(ROWS, k=10)
     shard = stored_shard.StoredShard(open_index(str(index)).layout, 0, 1)
     with using_threads(2):

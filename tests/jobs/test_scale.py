@@ -188,7 +188,7 @@ def test_training_queries_are_labelled_alike_on_one_shard_and_on_several(jobs, m
 def test_an_exact_search_does_not_load_the_router(jobs, monkeypatch):
     rows = clustered(500, 8, 0)[0]
     index = jobs.build(rows, engine="learned", train_steps=5)
-    monkeypatch.delattr("lknn.search.view.load_router")
+    monkeypatch.delattr("lknn.search.view.load_hosting_router")
     assert list(jobs.neighbors(index, rows, engine="scan")["neighbor"]) == list(range(500))
 
 

@@ -100,7 +100,7 @@ def test_a_worker_keeps_no_file_mapped_once_a_job_is_over(jobs):
 
 
 def test_ids_are_fetched_in_runs_from_a_folder_of_any_name(jobs, monkeypatch):
-    monkeypatch.setattr(stored_shard, "_RUN_ROWS", 70)
+    monkeypatch.setattr(stored_shard, "_PAYLOAD_ROWS", 70)
     rows, queries = clustered(3000, 20, 0)[0], clustered(40, 20, 1)[0]
     table = pd.DataFrame(rows).add_prefix("x").assign(name=[f"row {n}" for n in range(len(rows))])
     index = jobs.build(table, id="name", k=3, scale="none", partition_rows=1100)

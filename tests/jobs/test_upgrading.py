@@ -144,7 +144,7 @@ def test_a_new_version_shares_the_rows_of_one_in_format_1(jobs, old, monkeypatch
         (lambda manifest: manifest.update(tenants=["a"]), "tenants"),
         (lambda manifest: manifest["schema"].update(weight="w"), "schema.weight"),
         (lambda manifest: manifest["layout"].update(storage="sparse"), "layout.storage"),
-        (lambda manifest: manifest["layout"]["segments"][0].update(deleted="x"), "0.deleted"),
+        (lambda manifest: manifest["layout"]["partitions"][0].update(tags="x"), "0.tags"),
         (lambda manifest: manifest["layout"]["payload"].append("year"), "layout.payload"),
         (lambda manifest: manifest["keys"].pop("rows"), "keys"),
         (lambda manifest: manifest["defaults"]["reading"].update(input_format="orc"), "format"),
@@ -172,7 +172,7 @@ def test_a_later_release_with_a_new_option_rebuilds_nothing(jobs, monkeypatch):
 
     file, index = jobs.file([1, 2, 3]), jobs.path()
     lknn.build(file, index, k=1)
-    for module in ("pipeline.building", "runtime.job"):
+    for module in ("pipeline.building", "pipeline.steps", "runtime.job"):
         monkeypatch.setattr(f"lknn.{module}.VERSION", "9.9")
     assert not pipeline.build([str(file)], str(index), Later(k=1), Hooks())["changed"]
     assert (

@@ -55,7 +55,6 @@ class Engine(ABC):
     """
 
     runs_on_gpu = False
-    rounds = 1  # of routing to shards; a second round knows the distances from the first
 
     def require_suits(self, metric: Metric) -> None:  # noqa: B027
         """Raise `InputError` if this engine cannot search by that distance."""
@@ -89,6 +88,10 @@ class Engine(ABC):
 
     def is_full(self, params: SearchParams) -> bool:
         """Say whether such a search visits every cell, so that its queries need no routing."""
+        return False
+
+    def has_second_round(self, params: SearchParams, has_tags: bool) -> bool:
+        """Say whether queries go to the shards again, once the first distances are known."""
         return False
 
     @abstractmethod

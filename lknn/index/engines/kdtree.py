@@ -31,8 +31,6 @@ class _OrderedTree(NamedTuple):
 class KdTree(Engine):
     """This engine searches one kd-tree for each shard, and suits rows with few columns."""
 
-    rounds = 2
-
     def require_suits(self, metric: Metric) -> None:
         if not metric.has_tree:
             raise InputError(
@@ -58,6 +56,9 @@ class KdTree(Engine):
     def located(self, search: ShardSearch, found: Neighbors) -> Neighbors:
         order = search.prepared.positions
         return found if order is None else found._replace(positions=order[found.positions])
+
+    def has_second_round(self, params: SearchParams, has_tags: bool) -> bool:
+        return params.k is not None
 
     def choose_shards(self, routing: Routing) -> Iterator[np.ndarray]:
         """Send a query to its nearest shard, and then to the others that could hold nearer rows."""
@@ -97,4 +98,5 @@ def _prepare(shard: "Shard") -> _OrderedTree:
     order, whole = np.arange(count), np.array([0, count])
     order_within_cells(rows.values, order, whole, leaf_rows(width))
     rows = rows._replace(values=rows.values[order], row_ids=rows.row_ids[order], cell_starts=whole)
+    rows = rows._replace(tags=rows.tags[order]) if len(rows.tags) else rows
     return _OrderedTree(rows, make_tree(rows, np.array([0, 1])), order)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 from lknn.index.codes import BLOCKS, LEADING, SIGNS, codes_for
 from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, Routing, ShardSearch, query_bytes
 from lknn.index.queries import QueryBatch, SearchParams
+from lknn.index.selection import eligible_rows
 from lknn.kernels.parts import Part, Route
 from lknn.kernels.query_codes import prepare_queries
 from lknn.kernels.routing import all_visits, nearest_centroid, visits_of
@@ -73,6 +74,7 @@ class Scan(Engine):
             scan_signs(parts, coded, self._routes(search), short.guests, best, work)
             return
         queries = prepare_queries(values, projection.row_width, metric, parts[0].codes)
+        routes: Iterable[Route]
         if leading and len(batch) >= _FEWEST_SCREENED:
             points = projection.for_screen(params.screen_axes).points(metric, batch.values)
             routes = screened_routes(leading, points, projection.scale, queries, best, work)
@@ -80,10 +82,16 @@ class Scan(Engine):
             routes = self._routes(search)
         scan(parts, queries, routes, best, work)
 
-    def _routes(self, search: ShardSearch) -> Iterator[Route]:
+    def _routes(self, search: ShardSearch) -> list[Route]:
         """Give every group's best cells first, and then every group's other cells."""
-        passes = [_best_cell_first(search.shard.span, choice) for choice in self._choose(search)]
-        return itertools.chain(*zip(*passes, strict=True))
+        shard = search.shard
+        routes = [
+            r for choice in self._choose(search) for r in _best_cell_first(shard.span, choice)
+        ]
+        for first, _, visits, _ in routes if shard.has_tags else ():
+            closed = shard.prepared(_closed_cells) - first
+            visits[closed[(closed >= 0) & (closed < len(visits))]] = 0
+        return sorted(routes, key=lambda route: not route.is_first)
 
     def _choose(self, search: ShardSearch) -> Iterable[Choice]:
         """Choose the cells that each query visits, and the best of them to visit first."""
@@ -144,9 +152,16 @@ class Learned(Scan):
         points = shard.projection.points(shard.metric, batch.values)
         return router.route(points, batch.logits, params.k, shard.span)
 
+    def has_second_round(self, params: SearchParams, has_tags: bool) -> bool:
+        return has_tags and not self.is_full(params)
+
     def choose_shards(self, routing: Routing) -> Iterable[np.ndarray]:
+        """Follow the router. Queries whose cells held under k eligible rows then go everywhere."""
         index, batch, params = routing.index, routing.batch, routing.params
         assert index.router and params.k
+        if routing.cutoffs is not None:
+            was_routed = (params.logit if batch.logits is None else batch.logits) > -math.inf
+            return [was_routed & np.isinf(routing.cutoffs)] * (len(routing.cell_edges) - 1)
         at_least, packed = params.k + (batch.row_ids is not None), []
         for start in range(0, max(len(batch), 1), _ROUTED_AT_ONCE):
             some = batch[start : start + _ROUTED_AT_ONCE]
@@ -157,11 +172,18 @@ class Learned(Scan):
         return (np.unpackbits(bits, count=len(batch)) for bits in np.hstack(packed))
 
 
-def _best_cell_first(span: range, choice: Choice) -> tuple[Route, Route]:
+def _closed_cells(shard: "Shard") -> np.ndarray:
+    """List the shard's cells in which every row is hidden."""
+    return np.flatnonzero(eligible_rows(shard.tags, shard.cell_starts) == 0)
+
+
+def _best_cell_first(span: range, choice: Choice) -> tuple[Route, ...]:
     """Split a route in two, so that a query's other cells meet the cut-off from its best one."""
     (first_cell, which, visits, _), best = choice
+    first_cell -= span.start
+    if best is None:
+        return (Route(first_cell, which, visits),)
     firsts = visits_of(len(visits), len(which), np.arange(len(which)), best)
     firsts &= visits
     visits ^= firsts
-    first_cell -= span.start
     return Route(first_cell, which, firsts, is_first=True), Route(first_cell, which, visits)

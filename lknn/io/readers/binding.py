@@ -24,18 +24,19 @@ class Binding:
     numbers: list[int] = field(default_factory=list)
     flags: frozenset[int] = frozenset()  # those of `numbers` that are flags
     categories: list[int] = field(default_factory=list)
+    carried: list[int] = field(default_factory=list)
 
     @property
     def positions(self) -> list[int]:
         """Return the positions of all the columns that must be read, in ascending order."""
         used = {self.label, self.target, self.id, self.vectors, *self.numbers, *self.categories}
-        return sorted(at for at in used if at is not None)
+        return sorted(at for at in used.union(self.carried) if at is not None)
 
     @property
     def parsed(self) -> frozenset[int]:
         """Return the columns that are needed only as numbers, so that a reader may parse them."""
         wanted = {at for at in (*self.numbers, self.target) if at is not None}
-        return frozenset(wanted - self.flags - {self.label, self.id})
+        return frozenset(wanted - self.flags - {self.label, self.id, *self.carried})
 
 
 def bind(table: Table, schema: Schema, training: bool) -> Binding:
@@ -54,6 +55,7 @@ def bind(table: Table, schema: Schema, training: bool) -> Binding:
         label=names.find_role(schema.label, "--label", training),
         target=names.find_role(schema.target, "--target", training),
         id=names.find_role(schema.id, "--id", training),
+        carried=[names.require(name, carried_purpose(training)) for name in schema.carried],
     )
     if not schema.columns:
         return _bind_vectors(table, schema, names, listed, binding)
@@ -75,6 +77,10 @@ def bind(table: Table, schema: Schema, training: bool) -> Binding:
     )
 
 
+def carried_purpose(training: bool) -> str:
+    return "--carry" if training else "--same or --different"
+
+
 def _expect_keys(table: JsonLinesTable, schema: Schema, training: bool) -> None:
     """Tell a JSON Lines table of the keys that it may have beyond those in its first block.
 
@@ -85,7 +91,7 @@ def _expect_keys(table: JsonLinesTable, schema: Schema, training: bool) -> None:
         wanted += filter(None, (schema.label, schema.target, schema.id))
     if schema.vectors and training:
         wanted.append(schema.vectors)
-    table.expect(wanted)
+    table.expect([*wanted, *schema.carried] if training or table.is_long else wanted)
 
 
 def _bind_vectors(
@@ -93,6 +99,7 @@ def _bind_vectors(
 ) -> Binding:
     """Bind a schema of vectors to one list column, or else to as many columns as it is wide."""
     taken = {binding.label, binding.target, binding.id, *table.indexes, *table.folder_keys}
+    taken.update(binding.carried, map(names.find, schema.left_out))
     rest = [at for at, name in enumerate(listed) if at not in taken and not is_unnamed(name)]
     sample = table.sample(rest)
     if sample is None:

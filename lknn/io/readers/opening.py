@@ -4,8 +4,7 @@ from collections.abc import Collection
 
 from lknn import paths
 from lknn.config import ReadOptions
-from lknn.errors import InputError
-from lknn.io.errors import EmptyPartError, no_rows
+from lknn.io.errors import EmptyPartError, NoRowsError, no_rows
 from lknn.io.folder_keys import folder_keys
 from lknn.io.readers.arff import ArffTable
 from lknn.io.readers.columnar import ArrowTable, ParquetTable
@@ -46,6 +45,6 @@ def open_table(
         case _:
             table = ParquetTable(location, options)
     if table.rows == 0:
-        raise no_rows(location, EmptyPartError if table.typed else InputError)
+        raise no_rows(location, EmptyPartError if table.typed else NoRowsError)
     table.add_folder_keys(folder_keys(location))
     return table

@@ -7,15 +7,15 @@ import numpy as np
 import pyarrow as pa
 
 from lknn.io.readers import cells
-from lknn.io.records import Batch
+from lknn.io.records import CARRIED, Batch
 
 
 @dataclass(frozen=True)
 class Piece:
     """A piece holds any number of converted rows.
 
-    `numbers` is (rows, width). The keys of `columns` are any of "labels", "targets" and "ids", and
-    the position of each category among the schema's categories.
+    `numbers` is (rows, width). The keys of `columns` are any of "labels", "targets" and "ids", the
+    name of each carried column's array, and each category's position among the schema's.
     """
 
     numbers: np.ndarray
@@ -57,4 +57,5 @@ def as_batch(pieces: list[Piece]) -> Batch:
         labels=None if labels is None else cells.coded(labels),
         targets=None if targets is None else targets.to_numpy(zero_copy_only=False, writable=True),
         ids=columns.get("ids"),
+        carried=tuple(c for key, c in columns.items() if str(key).startswith(CARRIED)),
     )

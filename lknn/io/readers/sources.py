@@ -14,7 +14,7 @@ from lknn.errors import InputError
 from lknn.io.errors import BadCellError, reading, shown, wrong_width
 from lknn.io.readers import cells
 from lknn.io.readers.arrays import Arrays, open_arrays
-from lknn.io.readers.binding import bind
+from lknn.io.readers.binding import bind, carried_purpose
 from lknn.io.readers.names import Names
 from lknn.io.readers.npy import NpyArray
 from lknn.io.readers.opening import is_table, open_table
@@ -23,7 +23,7 @@ from lknn.io.readers.tables import Chunk
 from lknn.io.readers.text import Section
 from lknn.io.readers.vectors import as_vectors, prepared
 from lknn.io.readers.wide import WideColumns
-from lknn.io.records import Batch, Schema, ValueType
+from lknn.io.records import Batch, Schema, ValueType, carried_array
 from lknn.io.suffixes import format_of, split_name
 
 Converted = TypeVar("Converted")
@@ -158,6 +158,8 @@ class TableSource(Source):
             names = Names(self.location, [name for name in self._table.names if name not in unseen])
             for column in self._schema.columns:
                 names.require(column.name, "a feature of the training files")
+            for name in self._schema.carried:
+                names.require(name, carried_purpose(training=False))
 
     def _piece(self, chunk: Chunk) -> Piece:
         """Convert a chunk's columns, naming the row and column of any value that does not fit."""
@@ -203,6 +205,8 @@ class TableSource(Source):
         if binding.id is not None:
             columns["ids"] = convert(binding.id, cells.as_text, trim)
             self._note_id_type(chunk.columns[binding.id].type, columns["ids"])
+        for order, at in enumerate(binding.carried):
+            columns[carried_array(order)] = convert(at, cells.as_carried, mark)
         return Piece(numbers, columns)
 
     def _note_id_type(self, kind: pa.DataType, ids: pa.Array) -> None:
@@ -233,6 +237,8 @@ class ArraySource(Source):
             self._label = arrays.role(schema.label, "--label", training, self.rows)
             self._target = arrays.role(schema.target, "--target", training, self.rows)
             self._id = arrays.role(schema.id, "--id", training, self.rows)
+            purpose = carried_purpose(training)
+            self._carried = [arrays.role(n, purpose, True, self.rows) for n in schema.carried]
             self.id_types = {arrays.value_type(self._id)} if self._id else set()
             chunk_rows = arrays.chunk_rows(self._vectors)
             chunk_bytes = chunk_rows * width * arrays.members[self._vectors].dtype.itemsize
@@ -277,5 +283,7 @@ class ArraySource(Source):
             columns["targets"] = convert(self._target, _as_targets, ".")
         if self._id:
             columns["ids"] = convert(self._id, cells.as_text, False)
+        for order, name in enumerate(filter(None, self._carried)):
+            columns[carried_array(order)] = convert(name, cells.as_carried)
         vectors = arrays.vectors(self._vectors, start, stop)
         return Piece(prepared(vectors, self._schema.offsets, codes), columns)

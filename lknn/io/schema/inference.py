@@ -33,6 +33,7 @@ def outline(location: str, roles: Roles, options: ReadOptions) -> Schema:
         table = open_training_table(location, roles, options)
     if not table.ragged:
         _find_roles(names := Names(location, table.names), roles)
+        _carried(names, table.names, roles)
         for name in roles.features or table.names:
             if not is_unnamed(name) and name not in roles.ignore:
                 # Looking a name up refuses two columns of that name.
@@ -89,6 +90,7 @@ def infer_schema(
         numbered_labels=numbered,
         layout=_layout(outlined, profile),
         left_out=(*copies, *(column.name for column in found_ids)),
+        carried=_carried(names, [column.name for column in columns], roles),
     )
     if kinds[features[0].name] == "vectors":
         return _with_vectors(location, schema, features[0], profile)
@@ -114,6 +116,7 @@ def _array_schema(location: str, roles: Roles, options: ReadOptions) -> Schema:
             id=arrays.role(roles.id, "--id", True, rows),
             label_type=arrays.value_type(label),
             decimal=options.decimal,
+            carried=tuple(arrays.role(name, "--carry", True, rows) or "" for name in roles.carry),
         )
 
 
@@ -123,10 +126,43 @@ def _find_roles(names: Names, roles: Roles) -> list[int | None]:
     return [names.find_role(name, option, True) for option, name in given.items()]
 
 
+def _carried(names: Names, listed: Sequence[str], roles: Roles) -> tuple[str, ...]:
+    """Return the names of the carried columns, as the file spells them."""
+    return tuple(dict.fromkeys(listed[names.require(name, "--carry")] for name in roles.carry))
+
+
+def fit_problem(schema: Schema, profile: Profile, roles: Roles) -> str | None:
+    """Say why further training files call for another schema, if their profile shows that.
+
+    A value that does not fit its column is found later, as the files are read.
+    """
+    if not (columns := profile.columns):
+        features = []
+    else:
+        names = Names(location := "A training file", [column.name for column in columns])
+        features = _candidates(location, profile, names, roles)
+        known = (schema.vectors, schema.id, *schema.left_out, *(c.name for c in schema.columns))
+        if new := {fold(c.name) for c in features} - {fold(name or "") for name in known}:
+            return f"the column {shown(min(new))} is new"
+        label = names.find(schema.label) if schema.label else None
+        if label is not None and schema.label_type not in ("string", *columns[label].types):
+            return "the labels have another type"
+    numbers = [c for c in features if fold(c.name) in {fold(own.name) for own in schema.numbers}]
+    needs_offsets = _column_offsets(numbers) or any(
+        map(_vector_offsets, [*features, profile.arrays])
+    )
+    return (
+        "some integers are too large to compare as they are"
+        if needs_offsets and not schema.offsets
+        else None
+    )
+
+
 def _candidates(location: str, profile: Profile, names: Names, roles: Roles) -> list[ColumnProfile]:
     """Return the columns that are features unless their values say otherwise."""
     columns, taken = profile.columns, set(_find_roles(names, roles))
     ignored = {names.require(name, "--ignore") for name in roles.ignore}
+    ignored |= {names.require(name, "--carry") for name in roles.carry}
     if roles.features:
         chosen = list(dict.fromkeys(names.require(name, "--features") for name in roles.features))
         for at in taken.intersection(chosen):
@@ -236,19 +272,23 @@ def _vector_offsets(column: ColumnProfile) -> Offsets:
     return choose_offsets(*column.vector_range) if column.vector_range else ()
 
 
+def _column_offsets(numbers: Sequence[ColumnProfile]) -> Offsets:
+    # A float that large has been rounded already, and taking off an offset would gain nothing.
+    exact = [isinstance(c.low, int) or isinstance(c.high, int) for c in numbers]
+    ends = [(c.low or 0, c.high or 0) if e else (0, 0) for c, e in zip(numbers, exact, strict=True)]
+    return choose_offsets((low for low, _ in ends), (high for _, high in ends))
+
+
 def _with_columns(
     schema: Schema, features: Sequence[ColumnProfile], kinds: dict[str, Any], profile: Profile
 ) -> Schema:
     """Complete the schema for a table of number, flag and category columns."""
     numbers = [column for column in features if kinds[column.name] != "category"]
-    # A float that large has been rounded already, and taking off an offset would gain nothing.
-    exact = [isinstance(c.low, int) or isinstance(c.high, int) for c in numbers]
-    ends = [(c.low or 0, c.high or 0) if e else (0, 0) for c, e in zip(numbers, exact, strict=True)]
     return replace(
         schema,
         width=len(numbers),
         columns=tuple(Column(column.name, kinds[column.name]) for column in features),
-        offsets=choose_offsets((low for low, _ in ends), (high for _, high in ends)),
+        offsets=_column_offsets(numbers),
         literal_words=tuple(
             (column.name, word.lower())
             for column in features

@@ -1,14 +1,18 @@
 """A file's batches are checked here, and written as a dataset's blocks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
 from lknn.errors import InputError
 from lknn.io import TEXT, Batch, Coded, Schema
+from lknn.io.ids import hash_ids
+from lknn.io.records import carried_array
 from lknn.limits import MAX_MAGNITUDE
 from lknn.metrics import METRICS
+from lknn.store.coded_text import coded_arrays
 from lknn.store.numbers import InFile, write_block_group
 
 _BLOCK_VALUES = 1 << 21
@@ -97,11 +101,11 @@ def check_batch(
             remedy = f"Use --missing drop to {leave}."
         raise refuse(int(mask.argmax()), name, problem, remedy)
     kept = ~unlabelled & ~(incomplete & (missing == "drop"))
-    cleaned = Batch(numbers, batch.categories, batch.labels, targets, batch.ids)
+    cleaned = replace(batch, numbers=numbers, targets=targets)
     return Checked(location, cleaned, kept, incomplete & kept)
 
 
-def write_block(location: str, checked: Sequence[Checked]) -> dict[str, np.ndarray]:
+def write_block(location: str, checked: Sequence[Checked], training: bool) -> dict[str, np.ndarray]:
     """Write batches as one block, and return its arrays, which `store.dataset.Block` lists."""
     batches = [item.batch for item in checked]
     sizes = [len(batch.numbers) for batch in batches]
@@ -116,14 +120,18 @@ def write_block(location: str, checked: Sequence[Checked]) -> dict[str, np.ndarr
     if any(batch.ids is not None for batch in batches):
         ids = [None if b.ids is None else np.asarray(b.ids.fill_null("")) for b in batches]
         arrays["ids"] = _joined(ids, sizes, "").astype(TEXT)
+        if training:
+            arrays["id_hashes"] = np.concatenate([hash_ids(batch.ids) for batch in batches])
+    for at, columns in enumerate(zip(*(batch.carried for batch in batches), strict=True)):
+        arrays |= coded_arrays(carried_array(at), pa.concat_arrays(columns))
     coded = {
         f"categories.{i}": [b.categories[i] for b in batches]
         for i in range(len(batches[0].categories))
     }
     if any(batch.labels is not None for batch in batches):
         coded["labels"] = [b.labels or Coded(np.full(len(b.numbers), -1), ()) for b in batches]
-    for name, columns in coded.items():
-        arrays[name], arrays[f"{name}.names"] = _joined_codes(columns, kept)
+    for name, parts in coded.items():
+        arrays[name], arrays[f"{name}.names"] = _joined_codes(parts, kept)
     write_block_group(location, arrays, checked[0].place if len(checked) == 1 else None)
     return arrays
 

@@ -28,28 +28,36 @@ def find_schema(
     job: Job, files: Sequence[InputFile], roles: Roles, options: ReadOptions, missing: str
 ) -> tuple[Schema, Profile]:
     """Profile the files on the workers, and return the schema that follows and the profile."""
-    _refuse_rows_given_twice(files)
+    refuse_rows_given_twice(files)
     location, outlined = _first_outline(files, roles, options)
-
-    def cut(file: InputFile) -> list[FileSpan]:
-        if not is_table(file.location, options):
-            return [FileSpan(file)]
-        with reading(file.location):
-            table = open_training_table(file.location, roles, options, outlined.layout)
-            if table.groups is None:
-                return in_sections(file, table.sections(file_parts.PART_BYTES))
-        rows = sum(table.groups) * file_parts.PART_BYTES // file.size
-        return [FileSpan(file, *span) for span in table.split(rows)]
-
-    profile = Profile()
-    for record in read_in_parts(job, _profile_part, files, cut, roles, options, outlined.layout):
-        profile.add(from_json(paths.read_json(record.profile), Profile))
+    profile = profile_files(job, files, roles, options, outlined.layout)
     schema = infer_schema(location, outlined, profile, roles, options, missing != "error")
     if schema.id and not roles.id:
         job.note(f"Column {shown(schema.id)} names the rows, so it is the id and not a feature.")
     for name in schema.left_out:
         job.note(f"Column {shown(name)} is an id or a copy of the answers, so it is not a feature.")
     return schema, profile
+
+
+def profile_files(
+    job: Job, files: Sequence[InputFile], roles: Roles, options: ReadOptions, layout: Sequence[str]
+) -> Profile:
+    """Count what the files' columns hold. `layout` names those of a file with no header."""
+
+    def cut(file: InputFile) -> list[FileSpan]:
+        if not is_table(file.location, options):
+            return [FileSpan(file)]
+        with reading(file.location):
+            table = open_training_table(file.location, roles, options, layout)
+            if table.groups is None:
+                return in_sections(file, table.sections(file_parts.PART_BYTES))
+        rows = sum(table.groups) * file_parts.PART_BYTES // file.size
+        return [FileSpan(file, *span) for span in table.split(rows)]
+
+    profile = Profile()
+    for record in read_in_parts(job, _profile_part, files, cut, roles, options, layout):
+        profile.add(from_json(paths.read_json(record.profile), Profile))
+    return profile
 
 
 def _first_outline(
@@ -73,7 +81,7 @@ def _first_outline(
     return first, outline(first, roles, options)
 
 
-def _refuse_rows_given_twice(files: Sequence[InputFile]) -> None:
+def refuse_rows_given_twice(files: Sequence[InputFile]) -> None:
     given = {identity(file.location) for file in files}
     for file in files if len(files) > 1 else ():
         if twice := given.intersection(linked_files(file.location, virtual_only=True)):

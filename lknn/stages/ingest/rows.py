@@ -17,7 +17,7 @@ from lknn.stages.ingest import file_parts
 from lknn.stages.ingest.blocks import Checked, block_rows, check_batch, write_block
 from lknn.stages.ingest.file_parts import FileSpan, PartRecord, in_sections, read_in_parts
 from lknn.stages.ingest.vocabulary import Seen, make_vocabulary, note_unknown_categories
-from lknn.store.dataset import Block, Dataset, Source
+from lknn.store.dataset import Block, Dataset, Source, stamp_of
 from lknn.store.layout import load_encoder
 from lknn.store.numbers import InFile
 
@@ -39,17 +39,11 @@ class NoReadableFileError(InputError):
 
 @dataclass(frozen=True)
 class Ingested:
-    """This is the stored dataset, with the counts of its dropped and imputed rows."""
+    """This is the stored dataset, and what could not be used of its files."""
 
     dataset: Dataset
-    dropped: int
-    imputed: int
+    usable: int  # the rows that were not dropped or left out
     failures: dict[str, str]  # why each bad query file was left out
-
-    @property
-    def usable(self) -> int:
-        """Return the number of rows that were not dropped."""
-        return len(self.dataset) - self.dropped
 
 
 @dataclass(frozen=True)
@@ -72,9 +66,7 @@ class Rules:
 @dataclass(frozen=True)
 class _Written:
     location: str
-    file_rows: list[tuple[str, int]]
-    dropped: int
-    imputed: int
+    file_rows: list[tuple[str, int, int, int]]  # each file's rows, and its dropped and imputed ones
 
 
 @dataclass
@@ -102,24 +94,24 @@ def ingest(job: Job, files: Sequence[InputFile], rules: Rules) -> Ingested:
         raise NoReadableFileError(first + others, unread, list(empty))
     # A block holds several files only when each was read whole, so a bad file takes no others.
     written = [b for record in records for b in record.blocks if b.file_rows[0][0] not in failures]
-    blocks, file_rows, total = [], collections.Counter[str](), 0
+    blocks, counts, total = [], dict[str, np.ndarray](), 0
     for block in written:
-        blocks.append(Block(block.location, total, sum(rows for _, rows in block.file_rows)))
-        file_rows.update(dict(block.file_rows))
+        blocks.append(Block(block.location, total, sum(own[1] for own in block.file_rows)))
         total += blocks[-1].rows
-    id_types = _id_types(records)
-    firsts = np.cumsum([0, *file_rows.values()]).tolist()
-    sources = [
-        Source(f, at, n, id_types.get(f))
-        for (f, n), at in zip(file_rows.items(), firsts, strict=False)
-    ]
+        for location, *own in block.file_rows:
+            counts[location] = np.add(counts.get(location, 0), own)
+    id_types, stamps = _id_types(records), {file.location: stamp_of(file) for file in files}
+    sources, at = [], 0
+    for name, (rows, *others) in ((name, own.tolist()) for name, own in counts.items()):
+        sources.append(Source(name, at, rows, id_types.get(name), stamps[name], *others))
+        at += rows
 
     if skipping := next((file for record in records for file in record.with_empty_rows), None):
         job.note(
             f"{skipping} has rows of empty cells among its others. They are not counted as rows, "
             "though pandas counts them. Write NA in them to keep their places."
         )
-    dropped, seen = sum(block.dropped for block in written), [record.seen for record in records]
+    dropped, seen = sum(source.dropped for source in sources), [record.seen for record in records]
     if rules.vocabulary is None:
         if dropped == total:
             raise InputError(
@@ -131,7 +123,7 @@ def ingest(job: Job, files: Sequence[InputFile], rules: Rules) -> Ingested:
         vocabulary = rules.vocabulary
         note_unknown_categories(job, seen, rules.schema)
     dataset = Dataset(tuple(blocks), tuple(sources), vocabulary, rules.schema.width, 0, total)
-    return Ingested(dataset, dropped, sum(block.imputed for block in written), failures)
+    return Ingested(dataset, total - dropped, failures)
 
 
 def ingest_all(job: Job, files: Sequence[InputFile], rules: Rules) -> Ingested:
@@ -224,11 +216,11 @@ def _read(span: FileSpan, rules: Rules, limits: np.ndarray, record: _Record) -> 
 
 
 def _write(location: str, checked: Sequence[Checked], record: _Record, rules: Rules) -> None:
-    arrays = write_block(location, checked)
-    file_rows = [(item.location, len(item.kept)) for item in checked]
-    dropped = sum(int((~item.kept).sum()) for item in checked)
-    imputed = sum(int(item.filled.sum()) for item in checked)
-    record.blocks.append(_Written(location, file_rows, dropped, imputed))
+    arrays = write_block(location, checked, rules.training)
+    file_rows = [
+        (c.location, len(c.kept), int((~c.kept).sum()), int(c.filled.sum())) for c in checked
+    ]
+    record.blocks.append(_Written(location, file_rows))
     if rules.vocabulary is None:
         record.seen.add_training(arrays, checked, rules.schema)
     else:

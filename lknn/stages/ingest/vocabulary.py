@@ -15,10 +15,11 @@ from lknn.io import TEXT, Schema
 from lknn.io.errors import shown
 from lknn.io.readers.names import fold
 from lknn.io.readers.parsing import MISSING_CATEGORY, common_spelling
+from lknn.io.records import CARRIED
 from lknn.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
 from lknn.runtime.job import Job
 from lknn.stages.ingest.blocks import Checked
-from lknn.store.classes import composed, has_two_spellings, one_spelling_each, styles
+from lknn.store.classes import as_trained, composed, has_two_spellings, one_spelling_each, styles
 from lknn.store.dataset import Vocabulary, load_vocabulary, recode
 
 _LABELS = "labels.names"
@@ -38,7 +39,7 @@ class Seen:
         self, arrays: Mapping[str, np.ndarray], checked: Sequence[Checked], schema: Schema
     ) -> None:
         for name in arrays:
-            if name.endswith(".names"):
+            if name.endswith(".names") and not name.startswith(CARRIED):
                 self.names.setdefault(name, set()).update(arrays[name].tolist())
                 _check_count(name, self.names[name], schema)
         for item in checked:
@@ -81,6 +82,14 @@ def make_vocabulary(job: Job, seen: Sequence[Seen], schema: Schema) -> Vocabular
             "label, name it in --na-values and use --missing drop."
         )
     return Vocabulary(_in_order(classes), tuple(map(_in_order, categories)))
+
+
+def joined_vocabulary(job: Job, old: Vocabulary, new: Vocabulary, schema: Schema) -> Vocabulary:
+    """Join an index's vocabulary with that of further rows, keeping the index's spellings."""
+    names = {_LABELS: {*old.classes.tolist(), *as_trained(new.classes.tolist(), old.classes)}}
+    for at, both in enumerate(zip(old.categories, new.categories, strict=True)):
+        names[f"categories.{at}.names"] = set(np.concatenate(both).tolist())
+    return make_vocabulary(job, [Seen(names)], schema)
 
 
 def note_unknown_categories(job: Job, seen: Sequence[Seen], schema: Schema) -> None:

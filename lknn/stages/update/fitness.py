@@ -1,0 +1,89 @@
+"""This module judges whether an index's encoder still suits the rows that are to be added."""
+
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+
+from lknn.config import Preparation
+from lknn.index.encoder import Encoder
+from lknn.metrics import Narrow, make_metric
+from lknn.preprocessing.moments import ColumnMoments
+from lknn.runtime.job import Job
+from lknn.stages.ingest.rows import Ingested
+from lknn.stages.preprocess import choose_narrow, column_name, measure
+from lknn.store.dataset import Vocabulary
+from lknn.store.manifest import Manifest
+
+# Drift is the share by which the added rows have raised a column's variance about its fitted mean
+# or, under minmax, its range.
+_MOST_DRIFT = 0.5
+_FARTHEST = 10  # standard deviations; a value counts as no farther, so that one outlier adds little
+_ROUNDING = 1e-5
+
+
+class RefitNeededError(Exception):
+    """Changes cannot be applied to an index as it is. The message completes "because ..."."""
+
+
+def with_categories(encoder: Encoder, vocabulary: Vocabulary) -> Encoder:
+    """Return the encoder with a column for each of another vocabulary's categories."""
+    if encoder.transform.matrix is not None:
+        raise RefitNeededError(
+            "the categories have changed, and PCA or whitening was fitted to them"
+        )
+    if encoder.metric.is_packed:
+        raise RefitNeededError("the categories have changed, and the rows are kept as bits")
+    counts = tuple(map(len, vocabulary.categories))
+    return replace(encoder, transform=replace(encoder.transform, category_counts=counts))
+
+
+def measure_drift(
+    job: Job, manifest: Manifest, encoder: Encoder, added: Ingested, options: Preparation
+) -> float:
+    """Return the index's drift once it has these rows, or raise `RefitNeededError`."""
+    transform, metric = encoder.transform, encoder.metric
+    width = transform.width(added.dataset.width)
+    rows, moments, drawn = measure(job, added.dataset, added.usable, width, options)
+    narrow, kinds = (
+        choose_narrow(transform, moments, rows, options.missing, metric.is_discrete),
+        get_args(Narrow),
+    )
+    # Rows that could be bits are kept as floats, unless the metric has a kernel for that case.
+    is_wide = encoder.narrow == "bits" and make_metric(metric.name, metric.p).code == metric.code
+    if kinds.index(narrow) > kinds.index(encoder.narrow) and not is_wide:
+        raise RefitNeededError(
+            f"the rows are kept as {encoder.narrow}, which the new values are not"
+        )
+    if len(woken := np.flatnonzero(_woken(encoder, moments))):
+        raise RefitNeededError(
+            f"column {column_name(manifest.schema, woken[0])} was constant, and now varies"
+        )
+    if transform.shift is None or transform.divisor is None or not len(transform.shift):
+        return manifest.fit.drift
+    is_scaled = (transform.shift != 0) | (transform.divisor != 1)
+    scaled = np.nan_to_num((drawn["numbers"] - transform.shift) / transform.divisor) * is_scaled
+    if manifest.scale == "minmax":
+        growths = np.maximum(scaled.max(axis=0) - 1, 0) - np.minimum(scaled.min(axis=0), 0)
+        drift = max(manifest.fit.drift, growths.max())
+    else:
+        growths = np.square(np.clip(scaled, -_FARTHEST, _FARTHEST)).mean(axis=0) - 1
+        drift = manifest.fit.drift + max(growths.max(), 0) * rows / (rows + manifest.layout.rows)
+    if drift > _MOST_DRIFT:
+        column = column_name(manifest.schema, int(growths.argmax()))
+        raise RefitNeededError(
+            f"column {column} has drifted from the values that its scaling was fitted to"
+        )
+    return float(drift)
+
+
+def _woken(encoder: Encoder, moments: ColumnMoments) -> np.ndarray:
+    """Mark the columns that the transform ignores as constant, but which now have other values."""
+    transform, ignored = encoder.transform, np.zeros(len(moments.low), bool)
+    if transform.divisor is not None:
+        ignored |= np.isinf(transform.divisor)
+    if transform.matrix is not None:
+        ignored |= ~transform.matrix[: len(ignored)].any(axis=1)
+    assert transform.fill is not None  # That is each column's mean.
+    gaps = np.maximum(moments.high - transform.fill, transform.fill - moments.low)
+    return ignored & (moments.count > 0) & (gaps > _ROUNDING * np.abs(transform.fill))
