@@ -139,10 +139,11 @@ def measure(
         data.rows,
         data.queries if count == len(data.queries) else datasets.more_queries(data, count),
     )
+    stored = index.shard.cells.row_ids  # An index keeps its carried columns in its own order.
     for name, mask in masks(rows):
         truth, seconds = timed(flat_on_subset, rows, mask, queries[:_JUDGED])
         ways: set[str] = set()
-        tags = partial(np.multiply, ~mask, HIDDEN)
+        tags = partial(np.multiply, ~mask[stored], HIDDEN)
         contenders = {"lknn": partial(ours, index, tags, QueryBatch(queries), ways)}
         if best := tuned(indexes, mask, queries, truth, 3 * seconds / len(truth)):
             contenders["selector"] = partial(best[1], queries)
@@ -157,7 +158,7 @@ def measure(
         partial(flat_by_group, rows, groups, asked, queries),
     )
     results = race(
-        {"lknn": partial(ours, index, lambda: groups, batch, ways), "flat": loop}, loop()
+        {"lknn": partial(ours, index, groups[stored].view, batch, ways), "flat": loop}, loop()
     )
     yield line(f"`--same`, {GROUPS:,} groups", ways.pop(), results)
 

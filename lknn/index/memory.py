@@ -163,9 +163,9 @@ class Index:
         )
 
     def filtered(self, tags: np.ndarray) -> "Index":
-        """Return an index that shares these rows, and gives them tags, by their row ids."""
-        shard = self.shard.with_tags(tags[self.shard.cells.row_ids])
-        selection = Selection.of(shard.tags, shard.cell_starts)
+        """Return an index that shares these rows, and gives them tags, in their stored order."""
+        shard = self.shard.with_tags(tags)
+        selection = Selection.of(tags, shard.keys, shard.cell_starts)
         router = self.router and self.router.favouring(selection.cell_rows)
         return replace(self, shard=shard, router=router, selection=selection)
 

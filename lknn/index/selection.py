@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lknn.kernels.keys import Keys
 from lknn.kernels.tags import HIDDEN
 
 _RAREST_COUNTED = 1 / 1024  # of a partition's rows; the router never pays for rarer keys
@@ -19,10 +20,10 @@ class Selection:
     key_rows: np.ndarray
 
     @classmethod
-    def of(cls, tags: np.ndarray, cell_starts: np.ndarray) -> "Selection":
-        keys, counts = np.unique(tags[:, 0], return_counts=True)
-        common = (keys != HIDDEN) & (counts >= _RAREST_COUNTED * len(tags))
-        return cls(eligible_rows(tags, cell_starts), keys[common], counts[common])
+    def of(cls, tags: np.ndarray, grouped: Keys, cell_starts: np.ndarray) -> "Selection":
+        """Count a partition's or a shard's rows, which have these tags and so these keys."""
+        common = grouped.counts >= _RAREST_COUNTED * cell_starts[-1]
+        return cls(eligible_rows(tags, cell_starts), grouped.keys[common], grouped.counts[common])
 
     @classmethod
     def joined(cls, parts: Sequence["Selection"]) -> "Selection":

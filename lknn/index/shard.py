@@ -1,7 +1,8 @@
 """A shard is some consecutive partitions of an index, loaded together to be searched."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +19,7 @@ from lknn.kernels import topk
 from lknn.kernels.columns import as_floats
 from lknn.kernels.distances import Rows
 from lknn.kernels.jit import plain
+from lknn.kernels.keys import Keys, group_by_key
 from lknn.kernels.parts import Codes, Part
 from lknn.kernels.sign_codes import encode_queries
 from lknn.kernels.sign_estimates import estimate_pairs
@@ -99,9 +101,15 @@ class Shard:
             tagged._prepared[code.make] = codes._replace(**code.recount(codes, tagged.rows))
         return tagged
 
-    def rows_at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Copy the values and the row ids at some positions."""
-        return self.cells.values.take(positions, axis=0), self.cells.row_ids[positions]
+    @property
+    def keys(self) -> Keys:
+        """Return the positions of the rows that are not hidden, by their keys."""
+        return self.prepared(_group_rows)
+
+    @contextlib.contextmanager
+    def rows_holding(self, positions: np.ndarray) -> Iterator[tuple[Rows, np.ndarray]]:
+        """Yield one array of rows that has those at some positions, and their places in it."""
+        yield self.rows, positions
 
     def subset(self, positions: np.ndarray, cell_starts: np.ndarray) -> "Shard":
         """Make a shard of copies of some rows that have one key in each of its cells.
@@ -112,9 +120,9 @@ class Shard:
             self.cell_of(positions[(cell_starts[:-1] + cell_starts[1:]) // 2]) - self.span.start
         )
         centroids, _, spreads = (array[middles] for array in self.shapes)
-        cells = Cells(
-            *self.rows_at(positions), CellShapes(centroids, np.diff(cell_starts), spreads), {}
-        )
+        with self.rows_holding(positions) as (rows, places):
+            copies = rows.values.take(places, axis=0), rows.row_ids[places]
+        cells = Cells(*copies, CellShapes(centroids, np.diff(cell_starts), spreads), {})
         tags = self.tags[positions] if self.tags.shape[1] > 1 else NO_TAGS
         return Shard(self.metric, self.projection, cells, tags=tags)
 
@@ -275,6 +283,10 @@ def _answer(search: ShardSearch) -> _Found:
             count = min(len(batch), 2 * room // _MOST_PAIRS)
             parts = np.array_split(np.arange(len(batch)), count)
             return _joined(_answer(search._replace(batch=batch[part])) for part in parts)
+
+
+def _group_rows(shard: Shard) -> Keys:
+    return group_by_key(shard.tags[:, 0])
 
 
 def _make_scanner(shard: Shard) -> "Scanner":

@@ -133,3 +133,13 @@ def quantize_query(
         size.value = level.times_plus(level, size.value)
         error.value = (exact - level).times_plus(exact - level, error.value)
     return step, size.value.total(), error.value.total().call("llvm.sqrt")
+
+
+@vectorized(F32)
+def make_signed(code: Code, words: Array, query: Value) -> Value:
+    """Take the unsigned zero off a query's bytes, in place, and return their sum."""
+    total = Variable(code.constant(0, I32, POINT_LANES))
+    with code.loop(0, words.shape[1], POINT_LANES // 4) as word:
+        levels = words.load((query, word), POINT_LANES // 4).view(I8) - QUERY_ZERO
+        words[query, word], total.value = levels, total.value + levels.to(I32)
+    return total.value.total().to(F32)

@@ -18,9 +18,9 @@ import numpy as np
 from lknn.kernels.blocks import BLOCK_LAYOUT, POINT_LANES, VALUES_AT_ONCE
 from lknn.kernels.distances import INNER_PRODUCT, Rows
 from lknn.kernels.jit import aligned_zeros, kernel, plain
-from lknn.kernels.query_codes import largest_and_squared, quantize_query
+from lknn.kernels.query_codes import largest_and_squared, make_signed, quantize_query
 from lknn.kernels.rotation import Rotation, load_vector, make_rotation, rotate
-from lknn.kernels.simd import F32, I8, I32, LANES, Array, Code, Value, Variable, vectorized
+from lknn.kernels.simd import F32, I8, LANES, Array, Code, Value, Variable, vectorized
 from lknn.kernels.tiles import QUERY_ZERO, SIZE, STEP
 from lknn.threads import chunks, map_in_threads
 
@@ -226,7 +226,7 @@ def _encode_queries(
         rotate(rotation)
         largest, squared = largest_and_squared(vector, 0, zeros, 0)
         out.terms[query, STEP] = quantize_query(vector, 0, zeros, 0, largest, out.words, query)[0]
-        out.terms[query, START] = -QUERY_ZERO // POINT_LANES * _make_signed(out.words, query)
+        out.terms[query, START] = -QUERY_ZERO // POINT_LANES * make_signed(out.words, query)
         large = np.float32(_LARGE_VALUE * math.sqrt(squared / vector.shape[1]))
         summed, count = _pack_large(vector, large, out.signs, query)
         out.terms[query, LEVEL], out.terms[query, LARGE] = squared / max(summed, 1e-30), count
@@ -271,13 +271,3 @@ def _pack_large(
         summed.value = summed.value + abs(values).where(is_large, 0)
         count.value = count.value + values.like(1).where(is_large, 0)
     return summed.value.total(), count.value.total()
-
-
-@vectorized(F32)
-def _make_signed(code: Code, words: Array, query: Value) -> Value:
-    """Take the unsigned zero off a query's bytes, in place, and return their sum."""
-    total = Variable(code.constant(0, I32, POINT_LANES))
-    with code.loop(0, words.shape[1], POINT_LANES // 4) as word:
-        levels = words.load((query, word), POINT_LANES // 4).view(I8) - QUERY_ZERO
-        words[query, word], total.value = levels, total.value + levels.to(I32)
-    return total.value.total().to(F32)

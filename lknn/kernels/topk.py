@@ -14,7 +14,7 @@ from lknn.kernels.tags import NO_TAGS
 ROWS_COMPARED, CELLS_TRIED, TRUE_DISTANCES, ESTIMATES, ROWS_SCREENED, LEFT_TO_CPU = range(6)
 
 NO_ROW = np.iinfo(np.int64).max
-_SORTED_UP_TO = 48  # beyond this k a reservoir moves fewer entries than a sorted list
+SORTED_UP_TO = 48  # beyond this k a reservoir moves fewer entries than a sorted list
 
 
 def no_work() -> np.ndarray:
@@ -85,16 +85,26 @@ def concatenate(blocks: Sequence[Neighbors]) -> Neighbors:
 
 def in_query_order(blocks: Sequence[Neighbors], order: np.ndarray) -> Neighbors:
     """Join the results of consecutive batches of the queries `order`, and undo that order."""
+    if len(blocks) == 1 and (np.diff(order) > 0).all():
+        return blocks[0]
     counts = np.empty(len(order), np.int64)
     counts[order] = np.concatenate([block.counts for block in blocks])
     starts, first = np.r_[0, np.cumsum(counts)], 0
     joined = Neighbors(starts, *(np.empty(starts[-1], part.dtype) for part in blocks[0][1:]))
     for block in blocks:
         own = order[first : (first := first + len(block.counts))]
-        places = np.repeat(starts[own], block.counts) + block.ranks
-        for whole, part in zip(joined[1:], block[1:], strict=True):
-            whole[places] = part
+        _place_lists(Neighbors(*map(plain, block)), starts[own], joined)
     return joined
+
+
+@kernel
+def _place_lists(found: Neighbors, starts: np.ndarray, out: Neighbors) -> None:
+    """Copy each query's list to its place in `out`, which begins at its entry in `starts`."""
+    for query in range(len(starts)):
+        for pair in range(found.starts[query], found.starts[query + 1]):
+            at, own = np.uint64(starts[query] + pair - found.starts[query]), np.uint64(pair)
+            out.distances[at], out.row_ids[at] = found.distances[own], found.row_ids[own]
+            out.positions[at] = found.positions[own]
 
 
 class TopK(NamedTuple):
@@ -122,7 +132,7 @@ class TopK(NamedTuple):
 
 def make_top_k(queries: int, k: int = 1, radius: float = np.inf, room: int = 0) -> TopK:
     """Make an empty `TopK`. Given `room` for that many pairs, it serves a radius search."""
-    shape = (queries, k if k <= _SORTED_UP_TO else 1 + k + k // 2)
+    shape = (queries, k if k <= SORTED_UP_TO else 1 + k + k // 2)
     return TopK(
         k,
         np.full(shape, radius, np.float64),
@@ -143,7 +153,7 @@ def collected(best: TopK) -> Neighbors:
         found = merge(queries, query_ids, best.listed_distances[:count], row_ids, None)
         return found._replace(positions=positions[found.positions])
     arrays = best.distances, best.row_ids, best.positions
-    if best.k <= _SORTED_UP_TO:
+    if best.k <= SORTED_UP_TO:
         _reverse(best)
         return from_lists(*arrays)
     distances, row_ids = best.distances[:, 1:], best.row_ids[:, 1:]
@@ -235,7 +245,7 @@ def _keep_nearest(best: TopK, query: int) -> None:
 def prefetch_entries(best: TopK, query: int) -> None:
     """Start to load the entries that a push for this query will change."""
     first, last = (
-        (0, best.k) if best.k <= _SORTED_UP_TO else (best.filled[query], best.filled[query])
+        (0, best.k) if best.k <= SORTED_UP_TO else (best.filled[query], best.filled[query])
     )
     for slot in range(first, last + 1, 8):
         prefetch_at(best.distances, query, slot)
@@ -256,7 +266,7 @@ def push(best: TopK, query: int, distance: float, row_id: int, position: int) ->
             best.listed_distances[at] = distance
         return False
     k = best.k
-    if k > _SORTED_UP_TO:
+    if k > SORTED_UP_TO:
         best.filled[query] += 1
         filled = best.filled[query]
         _put(best, query, filled, (distance, row_id, position))
@@ -264,13 +274,19 @@ def push(best: TopK, query: int, distance: float, row_id: int, position: int) ->
         if is_due := filled == k or filled == best.distances.shape[1] - 1:
             _keep_nearest(best, query)
         return is_due
+    insert(best, query, 0, distance, row_id, position)
+    return True
+
+
+@inlined
+def insert(best: TopK, query: int, first: int, distance: float, row_id: int, position: int) -> None:
+    """Put a row in its place in a sorted list, at the cost of the entry in slot `first`."""
     # Unsigned slots spare each access a test for a negative index.
-    slot, last, one = np.uint64(0), np.uint64(k - 1), np.uint64(1)
+    slot, last, one = np.uint64(first), np.uint64(best.k - 1), np.uint64(1)
     while slot < last and _is_farther(best, query, slot + one, distance, row_id):
         _put(best, query, slot, _entry(best, query, slot + one))
         slot += one
     _put(best, query, slot, (distance, row_id, position))
-    return True
 
 
 @kernel

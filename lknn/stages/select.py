@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from lknn.index.ranges import TAGS
 from lknn.index.selection import Selection
 from lknn.io.errors import shown
+from lknn.kernels.keys import group_by_key
 from lknn.runtime.job import Job
 from lknn.search.cluster import JobSearcher
 from lknn.search.filters import Filter
@@ -41,5 +42,7 @@ def _select(folder: str, layout: Layout, wanted: Filter) -> _Selected:
     tags, absent = wanted.row_tags(layout, partition)
     write_group(folder, {TAGS: tags})
     return _Selected(
-        folder, Selection.of(tags, Group(partition.location).read("cell_starts")), absent
+        folder,
+        Selection.of(tags, group_by_key(tags[:, 0]), Group(partition.location).read("cell_starts")),
+        absent,
     )

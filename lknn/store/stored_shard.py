@@ -1,8 +1,9 @@
 """A stored shard reads from an index's partitions only what its searches turn out to need."""
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from lknn.index.cells import Cells
 from lknn.index.codes import BLOCKS, Code
 from lknn.index.ranges import ROW_IDS, slice_ranges
 from lknn.index.shard import Shard
+from lknn.kernels.distances import Rows
 from lknn.kernels.parts import RUN_ROWS, Codes, Part
 from lknn.kernels.tags import NO_TAGS
 from lknn.store.codes import StoredCodes
@@ -74,19 +76,29 @@ class StoredShard(Shard):
         values = read_ranges(self._ranges, ["values"])["values"]
         return Cells(values, np.concatenate(row_ids), self.shapes, {})
 
-    def rows_at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    @contextlib.contextmanager
+    def rows_holding(self, positions: np.ndarray) -> Iterator[tuple[Rows, np.ndarray]]:
+        """Yield the mapped rows if there is one partition, and otherwise a copy of those wanted."""
         if not self.is_mapped:
-            return super().rows_at(positions)
-        parts, row_ids = self.parts(BLOCKS), np.empty(len(positions), np.int64)
-        kind = np.result_type(*(part.rows.values for part in parts))
+            yield self.rows, positions
+            return
+        if len(parts := self.parts(BLOCKS)) == 1:
+            with parts[0].reading() as reads:
+                reads.runs[positions // RUN_ROWS] = True
+                yield parts[0].rows, positions
+            return
+        kind, row_ids = np.result_type(*(p.rows.values for p in parts)), np.empty_like(positions)
         values = np.empty((len(positions), self.projection.row_width), kind)
         for part in parts:
             own = positions - part.rows.first_position
             own = own[places := np.flatnonzero((own >= 0) & (own < len(part.rows.values)))]
             with part.reading() as reads:
-                values[places], row_ids[places] = part.rows.values[own], part.rows.row_ids[own]
+                values[places], row_ids[places] = (
+                    part.rows.values.take(own, 0),
+                    part.rows.row_ids[own],
+                )
                 reads.runs[own // RUN_ROWS] = True
-        return values, row_ids
+        yield self.metric.rows(values, row_ids, np.array([0, len(values)])), np.arange(len(values))
 
     def parts(self, code: Code[Codes]) -> Sequence[Part[Codes]]:
         if not all(stored := self._codes):
