@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from lknn.index.choosing import Chooser
 from lknn.index.planner import Costs, Planner
-from lknn.kernels.simd import LANES
 
-MOST_SLOWDOWN = 1.2
-MOST_SEGMENTS = 8
+MOST_SLOWDOWN, _MERGED_SLOWDOWN = 1.25, 1.18
+_MOST_SEGMENTS = 8
+_CELL_EXTRA = 64  # Beyond its own rows and a visit, a small cell costs as much as so many rows.
 _TREE_SEGMENT = 0.1  # what a segment adds to a kd-tree's search, which descends it apart
 
 
@@ -36,38 +36,40 @@ class Upkeep:
     crowding: float = 1.0
 
     def slowdown(self, segments: Sequence[Segment]) -> float:
+        """Give the worse of the ratios for a routed search and for a small job's exact one."""
         first, (rows, live, cells) = segments[0], map(sum, zip(*segments, strict=True))
-        chooser, growth = self.chooser, live / first.rows
-        if chooser is None and self.costs.engine == "kdtree":
-            return (1 + _TREE_SEGMENT * (len(segments) - 1)) * math.sqrt(rows / live)
+        # A fresh index's cells grow in size, and in number, as the square root of its rows.
+        chooser, growth = self.chooser, math.sqrt(live / first.rows)
+        exact = self._cost(rows + (cells - first.cells) * _CELL_EXTRA, cells) / self._cost(
+            live, first.cells * growth
+        )
+        if self.costs.engine == "kdtree":
+            exact = (1 + _TREE_SEGMENT * (len(segments) - 1)) * math.sqrt(rows / live)
         if chooser is None:
-            return self._cost(rows, cells) / self._cost(live, first.cells * math.sqrt(growth))
+            return exact
         scanned, visited = chooser.calibration.work(chooser.stored_logit, chooser.short)
         further = visited * (cells / first.cells - 1)
-        # A small cell is scanned in whole blocks, and a fresh index's cells grow as a square root.
-        now = scanned * rows / first.rows * self.crowding + further * LANES, visited + further
-        return self._cost(*now) / self._cost(scanned * max(math.sqrt(growth), growth / 2), visited)
+        now = scanned * rows / first.rows * self.crowding + further * _CELL_EXTRA, visited + further
+        return max(
+            exact, self._cost(*now, chooser) / self._cost(scanned * growth, visited, chooser)
+        )
 
     def first_to_merge(self, segments: Sequence[Segment]) -> int | None:
         """Return the first of the last segments that must become one, or None if none must.
 
-        A segment is merged with the later ones only if it is no larger than they are, or if nothing
-        less will do. So a row is rewritten few times. Zero means the whole index.
+        A merge must leave room for some more changes. It takes in each segment that is no larger
+        than the later ones together, so that a row is rewritten few times. Zero means them all.
         """
-        if len(segments) <= MOST_SEGMENTS and self.slowdown(segments) <= MOST_SLOWDOWN:
+        if len(segments) <= _MOST_SEGMENTS and self.slowdown(segments) <= MOST_SLOWDOWN:
             return None
-        for first in range(len(segments) - 1, 0, -1):
+        for first in range(min(len(segments), _MOST_SEGMENTS) - 1, 0, -1):
             _, live, cells = map(sum, zip(*segments[first:], strict=True))
             merged = [*segments[:first], Segment(live, live, min(cells, segments[0].cells))]
             is_settled = first == 1 or segments[first - 1].live > live
-            if (
-                is_settled
-                and len(merged) <= MOST_SEGMENTS
-                and self.slowdown(merged) <= MOST_SLOWDOWN
-            ):
+            if is_settled and self.slowdown(merged) <= _MERGED_SLOWDOWN:
                 return first
         return 0
 
-    def _cost(self, rows: float, cells: float) -> float:
-        routing, short = (self.chooser.routing, self.chooser.short) if self.chooser else (0, None)
+    def _cost(self, rows: float, cells: float, chooser: Chooser | None = None) -> float:
+        routing, short = (chooser.routing, chooser.short) if chooser else (0, None)
         return self.planner.learned_cost(self.costs, routing, (rows, cells), self.k, short)

@@ -79,6 +79,8 @@ class Shard:
         self.metric, self.projection, self.shapes = metric, projection, shapes
         self.partition_cells, self.span = np.array(edges), range(edges[0], edges[-1])
         self.cell_starts = np.r_[0, np.cumsum(shapes.sizes)]
+        # A full scan begins in the nearest of these, which must hold enough rows for a cut-off.
+        self.first_centroids = shapes.centroids
         self._lock, self._prepared = threading.RLock(), dict[Any, Any]()
 
     @property

@@ -26,7 +26,18 @@ from lknn.kernels.query_tile import (
     uses_own_bytes,
 )
 from lknn.kernels.rerank import Candidates, add_candidate, make_candidates, rerank
-from lknn.kernels.simd import DEPTH, LANES, lowest_bit, prefetch, prefetch_row
+from lknn.kernels.simd import (
+    DEPTH,
+    I64,
+    LANES,
+    Array,
+    Code,
+    Value,
+    lowest_bit,
+    prefetch,
+    prefetch_row,
+    vectorized,
+)
 from lknn.kernels.tiles import (
     DOT,
     EQUAL_WORDS,
@@ -46,6 +57,7 @@ from lknn.kernels.tiles import (
 from lknn.kernels.topk import CELLS_TRIED, ROWS_COMPARED, TopK
 
 _STRIDE = 32  # blocks between looks at the candidates
+_RUN_WORDS = 16
 _BATCH = 64  # candidates re-ranked together, so that their cache misses overlap
 
 
@@ -101,6 +113,10 @@ def _scan(
         while word < words:
             waiting = 0
             while word < words and waiting < WAITING:
+                is_run = word % _RUN_WORDS == 0 and word + _RUN_WORDS <= words
+                if is_run and not _any_visitor(route.visits, offset, word):
+                    word += _RUN_WORDS
+                    continue
                 visitors = np.int64(route.visits[offset, word])
                 while visitors:
                     query = route.queries[word * LANES + lowest_bit(visitors)]
@@ -135,6 +151,12 @@ def _scan(
                 _sweep(rows, blocks, queries, cell, filled, best, tile, scratch, work)
                 filled = 0
         rerank(rows, queries.values, best, scratch.candidates, scratch.reads, work)
+
+
+@vectorized(I64)
+def _any_visitor(code: Code, visits: Array, cell: Value, word: Value) -> Value:
+    """Test a run of a cell's words at once. Among many cells, most runs are empty."""
+    return visits.load((cell, word), _RUN_WORDS).compare("!=", 0).mask().to(I64)
 
 
 @inlined

@@ -40,6 +40,8 @@ class StoredShard(Shard):
         encoder, partitions = load_encoder(layout.encoder), layout.partitions[first:last]
         edges = layout.partition_cells[first : last + 1].tolist()
         self._set_up(encoder.metric, encoder.projection, load_cell_shapes(partitions), edges)
+        if cells := sum(part.cells for part in partitions if part.segment == 0):
+            self.first_centroids = self.shapes.centroids[:cells]
         self._layout, self._partitions = layout, {part.location: part for part in partitions}
         self._ranges = layout.ranges[first:last]
         self.tags = read_tags(partitions) if layout.has_tags else NO_TAGS

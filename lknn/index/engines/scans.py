@@ -100,7 +100,7 @@ class Scan(Engine):
         if probes is None:
             route = Route(span.start, np.arange(len(batch)), all_visits(len(span), len(batch)))
             points = shard.projection.points(shard.metric, batch.values)
-            return [Choice(route, nearest_centroid(points, shard.shapes.centroids))]
+            return [Choice(route, nearest_centroid(points, shard.first_centroids))]
         query_ids, ranks = np.nonzero((probes >= span.start) & (probes < span.stop))
         which, firsts, visitors = np.unique(query_ids, return_index=True, return_inverse=True)
         cells = probes[query_ids, ranks] - span.start
@@ -134,7 +134,7 @@ class Learned(Scan):
 
     def visiting_order(self, shard: "Shard", batch: QueryBatch) -> np.ndarray:
         """Sort the queries by the nearest of some centroids, judged on a few leading axes."""
-        projection, centroids = shard.projection, shard.shapes.centroids
+        projection, centroids = shard.projection, shard.first_centroids
         if projection.axes is not None:
             projection = replace(projection, axes=projection.axes[:, :_LANDMARK_AXES])
         landmarks = centroids[:: -(-len(centroids) // _LANDMARKS), : projection.width]
