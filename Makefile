@@ -34,6 +34,8 @@ bench-jobs: .venv/installed
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.jobs
 	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.filters
+	$(BIN)/python -m benchmarks.changes
 
 chaos: .venv/installed
 	LKNN_CHAOS_FAULTS=112 $(BIN)/pytest --capture no tests/processes/test_chaos.py

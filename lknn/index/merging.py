@@ -14,6 +14,8 @@ from lknn.index.planner import Costs, Planner
 MOST_SLOWDOWN, _MERGED_SLOWDOWN = 1.25, 1.18
 _MOST_SEGMENTS = 8
 _CELL_EXTRA = 64  # Beyond its own rows and a visit, a small cell costs as much as so many rows.
+_HANDLING = 3000  # nanoseconds to read a query and write its result, which no upkeep changes
+_START_UP = 100_000  # and a query's share of those that a small job takes to start
 _TREE_SEGMENT = 0.1  # what a segment adds to a kd-tree's search, which descends it apart
 
 
@@ -40,8 +42,10 @@ class Upkeep:
         first, (rows, live, cells) = segments[0], map(sum, zip(*segments, strict=True))
         # A fresh index's cells grow in size, and in number, as the square root of its rows.
         chooser, growth = self.chooser, math.sqrt(live / first.rows)
-        exact = self._cost(rows + (cells - first.cells) * _CELL_EXTRA, cells) / self._cost(
-            live, first.cells * growth
+        fixed = _START_UP if chooser else 0  # With a router, only small jobs are exact.
+        padded = rows + (cells - first.cells) * _CELL_EXTRA
+        exact = (fixed + self._cost(padded, cells)) / (
+            fixed + self._cost(live, first.cells * growth)
         )
         if self.costs.engine == "kdtree":
             exact = (1 + _TREE_SEGMENT * (len(segments) - 1)) * math.sqrt(rows / live)
@@ -72,4 +76,6 @@ class Upkeep:
 
     def _cost(self, rows: float, cells: float, chooser: Chooser | None = None) -> float:
         routing, short = (chooser.routing, chooser.short) if chooser else (0, None)
-        return self.planner.learned_cost(self.costs, routing, (rows, cells), self.k, short)
+        return _HANDLING + self.planner.learned_cost(
+            self.costs, routing, (rows, cells), self.k, short
+        )

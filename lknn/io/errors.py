@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import Any
 
 from lknn import limits, paths
 from lknn.errors import InputError, LknnError
@@ -24,6 +25,10 @@ class BadCellError(Exception):
     def __init__(self, row: int, cause: str) -> None:
         super().__init__(cause)
         self.row = row
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A Dask worker pickles this too, as the context of the error that it becomes.
+        return BadCellError, (self.row, *self.args)
 
 
 class NoRowsError(InputError):

@@ -119,6 +119,8 @@ def _numba_type(kind: Kind) -> Any:
 
 def _read(context: Any, builder: Any, table: Any, offset: int, kind: Kind) -> Any:
     """Emit code that reads the value at an offset in the table of arguments."""
+    if isinstance(kind, int):  # This is a `Fixed` field of a tuple inside another.
+        return I64(kind)
     address = builder.gep(table, [I64(offset)], inbounds=True)
     if isinstance(kind, TupleKind):
         return address

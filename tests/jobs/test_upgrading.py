@@ -138,6 +138,34 @@ def test_a_new_version_shares_the_rows_of_one_in_format_1(jobs, old, monkeypatch
     pd.testing.assert_frame_equal(table, pd.read_csv(old / "results/b.csv"))
 
 
+def test_an_index_in_format_1_is_added_to_and_deleted_from(jobs, old, monkeypatch):
+    """The sample's manifest is pointed at its copy of the training file."""
+    options, (file,) = (
+        {"label": "y", "metric": ("cosine",), "k": 3},
+        (old / "index/versions").iterdir(),
+    )
+    manifest = (document := json.loads(file.read_text()))["manifest"]
+    manifest["sources"][0]["location"] = training = str(old / "train.csv")
+    manifest["keys"] = vars(
+        migrations.released_keys([find_files([training]), [], []], BuildOptions(**options))
+    )
+    file.write_text(json.dumps(document | {"sha256": digest(manifest)}))
+    monkeypatch.setattr(migrations, "last_touched", lambda file: WRITTEN)
+    before, expected = lknn.info(old / "index"), pd.read_csv(old / "results/b.csv")
+    pd.read_csv(old / "incoming/b.csv")[:1].assign(y="new").to_csv(
+        added := old / "new.csv", index=False
+    )
+
+    built = lknn.build([added, training], old / "index", **options)
+    assert (built["format"], built["change"]["added"]) == (2, 1)
+    assert (built["fitted_version"], built["features"]) == (before["version"], before["features"])
+    table = jobs.neighbors(old / "index", old / "incoming/b.csv")
+    assert list(table["neighbor"][:3]) == [0, *(expected["neighbor"][:2] + 1)]
+    assert lknn.build(training, old / "index", **options)["change"]["deleted"] == 1
+    lknn.compact(old / "index")
+    pd.testing.assert_frame_equal(jobs.neighbors(old / "index", old / "incoming/b.csv"), expected)
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [

@@ -56,6 +56,30 @@ def test_a_prefix_is_watched(bucket, index):
         assert predictions(bucket, "day/a.parquet") == list(ROWS[rows, 0])
 
 
+def test_an_index_in_a_bucket_is_changed_and_compacted(bucket):
+    def nearest():
+        report = lknn.neighbors("s3://own/index", ROWS[[0, 95]], "s3://own/found", where="y>=0")
+        return list(report.to_pandas()["neighbor"])
+
+    def build(**options):
+        return lknn.build("s3://own/rows", "s3://own/index", id="key", target="y", k=1, **options)
+
+    table = pd.DataFrame(ROWS).add_prefix("x").assign(key=range(100), y=1.0)
+    bucket.pipe_file("own/rows/b.csv", table[:90].to_csv(index=False).encode())
+    build()
+    bucket.pipe_file("own/rows/a.csv", table[90:].to_csv(index=False).encode())
+    bucket.pipe_file("own/gone.csv", b"key\n1\n")
+    change = build(exclude="s3://own/gone.csv")["change"]
+    assert (change["files_read"], change["added"], change["deleted"], nearest()) == (
+        1,
+        10,
+        1,
+        [10, 5],
+    )
+    assert (lknn.compact("s3://own/index")["deleted"], nearest()) == (0, [10, 5])
+    assert len(bucket.ls("own/index/versions", refresh=True)) == 1
+
+
 def test_an_emptied_prefix_keeps_its_results_and_a_moved_one_is_followed(bucket, index):
     put(bucket, "own/in/a.npy", ROWS[:5])
     watch(index)

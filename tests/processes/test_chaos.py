@@ -28,6 +28,8 @@ from tests.samples import clustered
 FAULTS = int(os.environ.get("LKNN_CHAOS_FAULTS", 3))
 ROWS, QUERIES = clustered(12_000, 12, 0)[0], clustered(3000, 12, 1)[0]
 BUILD = ["ingest", "preprocess", "partition", "trees", "survey", "labels", "train", "calibrate"]
+UPDATE = ["ingest", "delete", "preprocess", "partition", "trees"]
+COMPACT = ["partition", "trees", "survey", "labels", "train", "calibrate"]
 ANSWER = ["ingest", "check", "query", "audit", "write", "report"]
 
 
@@ -49,8 +51,9 @@ class Chaos:
 
     def _attempt(self, arguments, stages, stage, kind):
         options = ["--workers", 2] if kind == "worker" else []
-        place = arguments[arguments.index("--index" if "build" in arguments else "--out") + 1]
-        self.locked_folder = place if "build" in arguments else f"{place}/.lknn"
+        before = {"build": "--index", "compact": "compact"}.get(arguments[0], "--out")
+        place = arguments[arguments.index(before) + 1]
+        self.locked_folder = f"{place}/.lknn" if before == "--out" else place
         job = start(*arguments, *options, environment=self.s3.environment)
         if stage and not wait_for_line(job, f"{stages[stage - 1]}: done"):
             assert job.wait() == 0
@@ -134,7 +137,9 @@ def small_disk(tmp_path):
 
 def test_results_after_faults_are_those_of_an_undisturbed_job(tmp_path, small_disk, monkeypatch):
     rng, truth = random.Random(0), oracle.nearest(ROWS, QUERIES, 5)
-    for name, values in (("rows", ROWS), ("queries", QUERIES)):
+    # The index is built with some wrong rows, which an update then replaces by the first ones.
+    parts = {"first": ROWS[:300], "rows": ROWS[300:], "wrong": QUERIES[:200], "queries": QUERIES}
+    for name, values in parts.items():
         np.save(tmp_path / f"{name}.npy", values)
     with serving_s3("chaos") as s3, using_s3(s3.direct, monkeypatch):
         chaos, fs = Chaos(rng, s3, small_disk), s3.filesystem()
@@ -147,16 +152,16 @@ def test_results_after_faults_are_those_of_an_undisturbed_job(tmp_path, small_di
                 ["s3", "replies", "outage"] if on_s3 else ["driver"] * 5 + ["disk"] * 3 + ["worker"]
             )
             options = ["--engine", "learned", "--recall", 0.95, "--partition-rows", 4000]
-            chaos.run(
-                ["build", tmp_path / "rows.npy", "--index", f"{root}/index", *options],
-                BUILD,
-                kinds,
-                -(-left // 3),
-            )
+            for names, stages in ((("rows", "wrong"), BUILD), (("first", "rows"), UPDATE)):
+                files = [tmp_path / f"{name}.npy" for name in names]
+                arguments = ["build", *files, "--index", f"{root}/index", *options]
+                chaos.run(arguments, stages, kinds, -(-left // 4))
+            if number % 3 == 1:
+                chaos.run(["compact", f"{root}/index"], COMPACT, kinds, -(-left // 4))
             for recall in (1, 0.95):
                 places = [f"{root}/index", tmp_path / "queries.npy", "--out", f"{root}/{recall}"]
                 stages = [stage for stage in ANSWER if recall < 1 or stage != "audit"]
-                chaos.run(["neighbors", *places, "--recall", recall], stages, kinds, -(-left // 3))
+                chaos.run(["neighbors", *places, "--recall", recall], stages, kinds, -(-left // 4))
                 result = f"{root}/{recall}/queries.parquet"
                 table = pd.read_parquet(io.BytesIO(fs.cat_file(result)) if on_s3 else result)
                 found = table["neighbor"].to_numpy().reshape(-1, 5)
