@@ -87,6 +87,8 @@ def check_options(options: Any) -> None:
             raise InputError(f"Give {flag(own.excludes)} or {flag(name)}, not both.")
     if given.get("p", 2) != 2 and "minkowski" not in options.metric:
         raise InputError("-p is the power of the Minkowski distance. Add --metric minkowski.")
+    if given.get("latest") and "id" not in given:
+        raise InputError("--latest goes by the rows' ids. Name them with --id.")
     if "floor" in given and not options.validate:
         raise InputError("--floor is a score on validation files. Name them with --validate.")
     for name in ("label", "target", "id"):

@@ -22,9 +22,6 @@ if TYPE_CHECKING:
 
 _COPYING = 700  # Copying and coding a row costs about as much as scanning it for so many queries.
 _PASSING = 32  # and passing over a row's tags as for so many
-_SMALL_ROWS = (
-    small_sets.MOST_ROWS
-)  # A key with no more rows than this is searched together with others.
 _SMALL_KEYS = 512  # at once, since a route has a bit for each pair of a cell and a query
 _TIGHT_CELL_ROWS, _CELL_ROWS = 256, 1024
 _COPIED_BYTES = 16 << 20
@@ -44,14 +41,14 @@ def search_subsets(shard: "Shard", batch: QueryBatch, params: SearchParams) -> l
     _, places, found = np.intersect1d(held.keys, asked.keys, True, return_indices=True)
     rows, queries = held.counts[places], asked.counts[found]
     pays = 1.5 * rows * (queries + _COPYING) < len(shard.tags) * (queries + _PASSING)
-    pays |= (rows <= _SMALL_ROWS) & (rows < len(shard.tags))
+    pays |= (rows <= small_sets.MOST_ROWS) & (rows < len(shard.tags))
     # A copy has no short codes, and too few rows to repay a screen.
     exact = SearchParams("kdtree" if params.engine == "kdtree" else "scan", params.k, params.radius)
     room = _COPIED_BYTES // (4 * shard.projection.row_width) + 1
 
     def search(some: np.ndarray) -> Answers:
         sets, own = held.take(places[some]), asked.take(found[some])
-        if len(sets.order) > _SMALL_ROWS * len(some):
+        if len(sets.order) > small_sets.MOST_ROWS * len(some):
             return _search_large(shard, sets.order, batch, own.order, exact, room)
         return _search_small(shard, sets, batch, own, exact)
 
@@ -63,7 +60,7 @@ def search_subsets(shard: "Shard", batch: QueryBatch, params: SearchParams) -> l
 
 def _runs(chosen: np.ndarray, rows: np.ndarray, room: int) -> Iterator[np.ndarray]:
     """Yield each large key alone, and then the small ones in runs of about `room` rows."""
-    is_small = rows <= _SMALL_ROWS
+    is_small = rows <= small_sets.MOST_ROWS
     yield from map(np.atleast_1d, chosen[~is_small])
     turns = np.cumsum(np.maximum(rows[is_small], room // _SMALL_KEYS)) // room
     yield from filter(len, np.split(chosen[is_small], np.flatnonzero(np.diff(turns)) + 1))

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from lknn.errors import InputError
 from lknn.io.errors import shown
-from lknn.io.readers.cells import as_carried
+from lknn.io.readers.carried import as_carried
 from lknn.io.readers.parsing import MISSING_NUMBER, null_where
 from lknn.options import split_list
 
@@ -64,7 +64,9 @@ class Condition:
             return listed == (self.operator == "=")
         (limit,), compare = self.values, _ORDERS[self.operator]
         is_number = re.match(_NUMBER, limit)
-        names = null_where(pc.is_in(pc.utf8_lower(names), pa.array(MISSING_NUMBER)), names)
+        names = null_where(
+            pc.is_in(pc.utf8_lower(names), pa.array([*MISSING_NUMBER, "nat"])), names
+        )
         fits = pc.match_substring_regex(names, _NUMBER if is_number else _DATE)
         if (odd := pc.index(fits, False).as_py()) >= 0:
             kind = "a number" if is_number else "a date such as 2020-03-01"

@@ -21,7 +21,12 @@ from lknn.stages.ingest.columns import profile_files, refuse_rows_given_twice
 from lknn.stages.ingest.rows import Ingested, NoReadableFileError, Rules, ingest
 from lknn.stages.ingest.vocabulary import joined_vocabulary
 from lknn.stages.update.delete import mark_deleted, mask_rows
-from lknn.stages.update.fitness import RefitNeededError, measure_drift, with_categories
+from lknn.stages.update.fitness import (
+    RefitNeededError,
+    measure_drift,
+    measure_loss,
+    with_categories,
+)
 from lknn.stages.update.ids import (
     hash_rows,
     hash_stored_rows,
@@ -59,6 +64,8 @@ def update(
     unchanged = [s for s in old.sources if s.stamp and stamps.get(s.location) == s.stamp]
     if not unchanged:
         raise RefitNeededError("no training file is as it was")
+    if old.schema.id and not old.ids and any(source.dropped for source in old.sources):
+        raise RefitNeededError("an index in format 1 does not record the ids of its dropped rows")
     known = {source.location for source in unchanged}
     changed = [file for file in files if file.location not in known]
     new = job.stage("ingest", _ingest, job, old, changed, options) if changed else None
@@ -98,6 +105,9 @@ def update(
     if not layout.rows or fit.changed_rows > _MOST_TURNOVER * fit.rows:
         raise RefitNeededError(f"most of the rows have changed since version {fit.version}")
     manifest = replace(manifest, layout=layout, change=change, fit=fit)
+    if change.deleted:
+        drift = job.stage("delete", measure_loss, job, old.layout, manifest, options.missing)
+        manifest = replace(manifest, fit=replace(fit, drift=drift))
     return _add(job, manifest, vocabulary, added, options)
 
 
@@ -117,8 +127,8 @@ def _ingest(
         if isinstance(error, NoReadableFileError) and len(error.empty) == len(files):
             return None
         # Among all the files a column may be of another kind. If not, that build names the fault.
-        why = str(error).splitlines()[0].rstrip(".")
-        raise RefitNeededError(f"a file does not fit the index's columns ({why})") from None
+        job.note(str(error).splitlines()[0])
+        raise RefitNeededError("a file does not fit the index's columns") from None
 
 
 def _in_order(files: Sequence[InputFile], sources: Sequence[Source]) -> tuple[Source, ...]:
@@ -190,6 +200,7 @@ def _restored(
         "ingest", _ingest, job, manifest, [f for f in files if f.location in locations], options
     )
     assert again is not None
+    job.note(f"{len(row_ids):,} row(s) that --exclude or --latest had left out are back.")
     own, listed = (
         _numbering(again.dataset.sources, sources),
         job.keep(RowSet.of(_count(sources), [row_ids])),

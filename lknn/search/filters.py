@@ -7,6 +7,7 @@ one `different` column. A row that fails a condition, or lacks one of those valu
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +16,11 @@ from lknn.config import QueryOptions
 from lknn.errors import InputError
 from lknn.io.conditions import Condition
 from lknn.io.errors import shown
-from lknn.io.readers.cells import as_carried
-from lknn.io.readers.names import Names
+from lknn.io.readers.carried import as_carried
+from lknn.io.readers.names import Names, likeness_note
 from lknn.io.records import Schema, carried_array
 from lknn.kernels.tags import HIDDEN, UNMATCHED
+from lknn.limits import MAX_CATEGORIES
 from lknn.store.coded_text import encoded, read_coded
 from lknn.store.dataset import Dataset, load_vocabulary
 from lknn.store.groups import Group
@@ -27,6 +29,12 @@ from lknn.store.stored_rows import read_deleted, read_rows
 
 _Coded = tuple[np.ndarray, pa.Array]  # each row's code, and the texts that the codes stand for
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
+
+
+class RowTags(NamedTuple):
+    tags: np.ndarray
+    absent: list[set[str]]  # for each condition, the listed values that none of the rows has
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -67,22 +75,28 @@ class Filter:
         """Name the columns that a query must have."""
         return self.same + self.different
 
-    def row_tags(self, layout: Layout, partition: Partition) -> tuple[np.ndarray, list[set[str]]]:
-        """Return a partition's tags, and the values of each condition that none of its rows has."""
-        columns = {*self.compared, *(condition.column for condition in self.where)}
+    def row_tags(self, layout: Layout, partition: Partition) -> RowTags:
+        """Give each of a partition's rows its tags."""
+        columns = dict.fromkeys([*self.compared, *(own.column for own in self.where)])
         coded = {name: self._read(layout, partition, name) for name in columns}
-        tags, absent = self._tags([coded[name] for name in self.compared], partition.rows), []
-        hidden = (tags[:, 0] == UNMATCHED) | read_deleted(partition)
+        tags, deleted = (
+            self._tags([coded[n] for n in self.compared], partition.rows),
+            read_deleted(partition),
+        )
+        hidden, absent, notes, in_use = (tags[:, 0] == UNMATCHED) | deleted, [], [], {}
+        for column, (codes, names) in coded.items():
+            # A value that only deleted rows have must neither fail the job nor be shown.
+            is_used = np.bincount(codes[~deleted], minlength=len(names)) > 0
+            in_use[column] = is_used & (np.asarray(names) != "")
+            if len(names) <= MAX_CATEGORIES:
+                notes.append(likeness_note(column, names.filter(in_use[column]).to_pylist()))
         for condition in self.where:
-            codes, names = coded[condition.column]
-            # A value that only deleted rows have must not fail the job.
-            is_used = np.bincount(codes[~read_deleted(partition)], minlength=len(names)) > 0
-            passes = is_used & (np.asarray(names) != "")
+            (codes, names), passes = coded[condition.column], in_use[condition.column].copy()
             absent.append(condition.absent(given := names.filter(passes)))
             passes[passes] = condition.passes(given)
             hidden |= ~passes[codes]
         tags[hidden, 0] = HIDDEN
-        return tags, absent
+        return RowTags(tags, absent, list(filter(None, notes)))
 
     def own_tags(self, layout: Layout, partition: Partition) -> np.ndarray:
         """Return the tags that a partition's rows have as queries."""

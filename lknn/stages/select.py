@@ -18,13 +18,16 @@ from lknn.tasks import Task
 class _Selected:
     tags: str
     selection: Selection
-    absent: list[set[str]]  # for each condition, the listed values that no row has
+    absent: list[set[str]]  # see `RowTags`
+    notes: list[str]
 
 
 def select(job: Job, layout: Layout, wanted: Filter) -> JobSearcher:
     """Return a searcher that finds only the eligible rows, and whose router favours their cells."""
     selected = job.run([Task(_select, layout.only(part), wanted) for part in layout.partitions])
     selection, router = Selection.joined([own.selection for own in selected]), layout.router
+    for note in next((own.notes for own in selected if own.notes), []):
+        job.note(note)
     for at, condition in enumerate(wanted.where):
         for value in sorted(set.intersection(*(own.absent[at] for own in selected)))[:3]:
             job.note(f"--where: no row has {shown(value)} in the column {shown(condition.column)}.")
@@ -39,10 +42,7 @@ def select(job: Job, layout: Layout, wanted: Filter) -> JobSearcher:
 
 def _select(folder: str, layout: Layout, wanted: Filter) -> _Selected:
     (partition,) = layout.partitions
-    tags, absent = wanted.row_tags(layout, partition)
+    tags, absent, notes = wanted.row_tags(layout, partition)
     write_group(folder, {TAGS: tags})
-    return _Selected(
-        folder,
-        Selection.of(tags, group_by_key(tags[:, 0]), Group(partition.location).read("cell_starts")),
-        absent,
-    )
+    starts = Group(partition.location).read("cell_starts")
+    return _Selected(folder, Selection.of(tags, group_by_key(tags[:, 0]), starts), absent, notes)

@@ -116,6 +116,32 @@ def test_a_build_starts_afresh_when_the_fit_no_longer_holds(living, later, reaso
     assert built["fitted_version"] == built["version"]
 
 
+@pytest.mark.parametrize(
+    "options", [{"scale": "zscore"}, {"scale": "minmax"}, {"metric": "mahalanobis"}]
+)
+def test_deleting_a_wrong_value_mends_the_scaling_that_it_ruined(living, jobs, options):
+    living.write("1.parquet", TABLE[:300].assign(a=np.r_[1e6, TABLE["a"][1:300]]))
+    options = options | {"label": "y", "id": "key"}
+    living.build(**options)
+    assert living.build(exclude=jobs.file({"key": [1, 2]}), **options)["change"]["kind"] == "update"
+    assert (
+        "deleted rows"
+        in living.build(exclude=jobs.file({"key": [0, 1, 2]}), **options)["change"]["reason"]
+    )
+
+
+def test_a_new_file_whose_rows_are_all_dropped_still_takes_its_row_numbers(living):
+    living.write("2.csv", TABLE[:100])
+    living.build(label="y", id="key", missing="drop")
+    living.write("1.csv", TABLE[100:103].assign(a=None))
+    built = living.build(label="y", id="key", missing="drop")
+    assert (built["change"]["kind"], built["dropped"], built["files"][1]["first_row"]) == (
+        "update",
+        3,
+        3,
+    )
+
+
 def test_values_that_the_stored_type_cannot_hold_are_not_rounded(living, jobs):
     np.save(living.folder / "1.npy", np.random.default_rng(0).integers(0, 256, (50, 128)))
     living.build()
@@ -241,10 +267,19 @@ def test_compact_removes_marked_rows_and_leaves_nothing_for_the_next_build(livin
 
 def test_lists_of_ids_may_be_empty_or_bare_or_among_the_training_files(living, jobs):
     living.write("1.csv", TABLE[:100])
-    for content, rows in (("key\n", 100), ("3\n4\n", 98), ("why;KEY\nasked;5\n", 99)):
+    for content, rows in (
+        ("key\n", 100),
+        ("3\n4\n", 98),
+        ("3.00\n", 99),
+        ("why;KEY\nasked;5\n", 99),
+    ):
         (listing := living.folder / "gone.csv").write_text(content)
         assert living.build(label="y", id="key", exclude=listing)["rows"] == rows
-    for content, message in (("", "is empty"), ("name\nx\n", "no column named 'key'")):
+    for content, message in (
+        ("", "is empty"),
+        ("name\nx\n", "no column named 'key'"),
+        ("k1\n", "no column named 'key'"),
+    ):
         listing.write_text(content)
         with pytest.raises(lknn.InputError, match=message):
             living.build(label="y", id="key", exclude=listing)

@@ -60,6 +60,12 @@ def test_a_query_gets_the_few_eligible_rows_or_keeps_its_place_marked(jobs, engi
     assert "no row has 'z'" in " ".join(report["notes"])
 
 
+def test_values_that_differ_only_in_case_are_kept_apart_with_a_note(jobs):
+    index = jobs.build({"x": [0.5, 1], "shop": ["Oslo", "oslo"]}, carry="shop")
+    report = lknn.neighbors(index, None, jobs.path(), same="shop")
+    assert report["without_neighbors"] == 2 and "both 'Oslo' and 'oslo'" in report["notes"][0]
+
+
 def test_a_radius_with_k_gives_at_most_k_within_it(jobs):
     index = jobs.build([0, 1, 2, 3])
     table = jobs.neighbors(index, [0, 2.9, 50], k=2, radius=1.05)
@@ -75,6 +81,13 @@ def test_values_are_compared_by_meaning_whichever_program_saved_them(jobs, form)
         "x": [0.5, 1.5, 2.5, 3.5],
         "year": [999, 2020, None, 10_000],
         "land": ["NA", "FR", "DE, east", "007"],
+        "price": ["1.50", "1.5", "15", "1.05"],
+        "sent": [
+            "2020-03-01T23:30:00-05:00",
+            "2020-03-02 01:00+02:00",
+            "NaT",
+            "2020-03-02T00:00:00Z",
+        ],
         "open": [True, False, True, False],
         "ns": [2**60, 2**60 + 1, 2**60 + 2, 0],
         "day": days.strftime("%Y-%m-%dT%H:%M:%S") if form == "jsonl" else days,
@@ -88,6 +101,8 @@ def test_values_are_compared_by_meaning_whichever_program_saved_them(jobs, form)
         'land=NA,"DE, east"': [0, 2],
         "LAND='FR'": [1],
         "land=7": [None],
+        "price!=1.5": [2, 3],
+        "sent<=2020-03-02T00:00:00Z": [1, 3],
         "open=TRUE": [0, 2],
         f"ns>{2**60 + 1}": [2],
         "day<=2020-01-01": [0, 1],

@@ -20,12 +20,6 @@ _TEXT_TYPES = {
     *(pa.binary(), pa.large_binary(), pa.binary_view()),
 }
 WHOLE_WITH_POINT = r"^(-?\d+)\.0+$"
-_RESPELLINGS = [
-    (WHOLE_WITH_POINT, r"\1"),
-    (r"^(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(?:(\.\d*[1-9])0*|\.0+)?(?:Z|\+00:?00)?$", r"\1 \2\3"),
-    (r"^(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d)$", r"\1 \2:00"),
-    (r"^(\d{4}-\d\d-\d\d) 00:00:00$", r"\1"),
-]
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -208,28 +202,6 @@ def as_categories(column: pa.Array, missing_words: Collection[str]) -> pa.Array:
         names = encoded.dictionary.to_pylist()
     spelled = [None if name.lower() in missing_words else _category_name(name) for name in names]
     return pa.array(spelled, pa.string()).take(encoded.indices)
-
-
-def as_carried(column: pa.Array, mark: str | None = None) -> pa.Array:
-    """Convert a carried column to text that is the same whichever program saved the file.
-
-    So 7.0 is 7, True is true, and a time loses what is zero at its end: midnight is its date.
-    Unlike a category, only an empty cell is missing, since NA may be a country.
-    """
-    if pa.types.is_integer(column.type):
-        return column.cast(pa.string())
-    if pa.types.is_floating(column.type):
-        return as_categories(column, ())
-    if pa.types.is_timestamp(column.type):
-        column = column.cast(pa.timestamp(column.type.unit))  # A time with a zone is now in UTC.
-    encoded = as_text(column, trim=True).dictionary_encode()
-    names = pc.utf8_normalize(encoded.dictionary, "NFC")
-    for pattern, spelling in [(r"^(-?\d+),(\d+)$", r"\1.\2")] * (mark == ",") + _RESPELLINGS:
-        names = pc.replace_substring_regex(names, pattern, spelling)
-    lower = pc.ascii_lower(names)
-    return pc.if_else(pc.is_in(lower, pa.array(["true", "false"])), lower, names).take(
-        encoded.indices
-    )
 
 
 def _category_name(name: str) -> str:

@@ -4,7 +4,7 @@ import difflib
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from lknn.errors import InputError
 from lknn.io.errors import shown
@@ -23,6 +23,21 @@ _NUMBERING_WORDS = {"no", "nr", "num", "number", "key", "pk", "serial", "idx", "
 def fold(name: str) -> str:
     """Normalise a name's letter case, spaces and Unicode form, so that near matches are equal."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def likeness_note(column: str | None, values: Iterable[str]) -> str | None:
+    """Return a warning if two of a column's values differ only in their spelling, as in case.
+
+    They are never merged, since Aa and AA can be two genotypes.
+    """
+    seen: dict[str, str] = {}
+    for value in sorted(values):
+        if (first := seen.setdefault(fold(value).rstrip("."), value)) != value:
+            return (
+                f"Column {shown(column)} has both {shown(first)} and {shown(value)}, which count "
+                "as different values. If they are one, spell them alike."
+            )
+    return None
 
 
 def is_unnamed(name: str) -> bool:

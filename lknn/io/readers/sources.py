@@ -15,6 +15,7 @@ from lknn.io.errors import BadCellError, reading, shown, wrong_width
 from lknn.io.readers import cells
 from lknn.io.readers.arrays import Arrays, open_arrays
 from lknn.io.readers.binding import bind, carried_purpose
+from lknn.io.readers.carried import as_carried
 from lknn.io.readers.names import Names
 from lknn.io.readers.npy import NpyArray
 from lknn.io.readers.opening import is_table, open_table
@@ -206,7 +207,7 @@ class TableSource(Source):
             columns["ids"] = convert(binding.id, cells.as_text, trim)
             self._note_id_type(chunk.columns[binding.id].type, columns["ids"])
         for order, at in enumerate(binding.carried):
-            columns[carried_array(order)] = convert(at, cells.as_carried, mark)
+            columns[carried_array(order)] = convert(at, as_carried, mark)
         return Piece(numbers, columns)
 
     def _note_id_type(self, kind: pa.DataType, ids: pa.Array) -> None:
@@ -284,6 +285,6 @@ class ArraySource(Source):
         if self._id:
             columns["ids"] = convert(self._id, cells.as_text, False)
         for order, name in enumerate(filter(None, self._carried)):
-            columns[carried_array(order)] = convert(name, cells.as_carried)
+            columns[carried_array(order)] = convert(name, as_carried)
         vectors = arrays.vectors(self._vectors, start, stop)
         return Piece(prepared(vectors, self._schema.offsets, codes), columns)

@@ -48,7 +48,7 @@ class Ingested:
 
 @dataclass(frozen=True)
 class Rules:
-    """These say how to read files. Query files also have the index's vocabulary and encoder."""
+    """These say how to read files. An index lends its encoder, and to queries its vocabulary."""
 
     schema: Schema
     reading: ReadOptions
@@ -113,7 +113,7 @@ def ingest(job: Job, files: Sequence[InputFile], rules: Rules) -> Ingested:
         )
     dropped, seen = sum(source.dropped for source in sources), [record.seen for record in records]
     if rules.vocabulary is None:
-        if dropped == total:
+        if dropped == total and rules.encoder is None:  # Otherwise an index has rows already.
             raise InputError(
                 f"Every row of {files[0].location} has a missing value or label, so none is left. "
                 "Use --missing impute, or --ignore the empty column."

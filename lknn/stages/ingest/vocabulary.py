@@ -13,7 +13,7 @@ import numpy as np
 from lknn.errors import InputError
 from lknn.io import TEXT, Schema
 from lknn.io.errors import shown
-from lknn.io.readers.names import fold
+from lknn.io.readers.names import likeness_note
 from lknn.io.readers.parsing import MISSING_CATEGORY, common_spelling
 from lknn.io.records import CARRIED
 from lknn.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
@@ -75,7 +75,8 @@ def make_vocabulary(job: Job, seen: Sequence[Seen], schema: Schema) -> Vocabular
     classes = one_spelling_each(classes, common_spelling if merges else composed)
     columns = [schema.label, *(column.name for column in schema.categories)]
     for column, values in zip(columns, [classes, *categories], strict=True):
-        _note_likenesses(job, column, values)
+        if note := likeness_note(column, values):
+            job.note(note)
     for name in sorted(name for name in classes if name.lower() in MISSING_CATEGORY):
         job.note(
             f"The label {shown(name)} is a class like any other. If it stands for a missing "
@@ -100,21 +101,6 @@ def note_unknown_categories(job: Job, seen: Sequence[Seen], schema: Schema) -> N
                 f"{sum(rows for _, rows, _ in found):,} rows have a value of {shown(column.name)} "
                 f"that no training row has, such as {shown(found[0][2])}. It matches none."
             )
-
-
-def _note_likenesses(job: Job, column: str | None, values: set[str]) -> None:
-    """Warn of two values that differ only in their spelling, such as in case.
-
-    They are never merged, since Aa and AA can be two genotypes.
-    """
-    seen: dict[str, str] = {}
-    for value in sorted(values):
-        if (first := seen.setdefault(fold(value).rstrip("."), value)) != value:
-            job.note(
-                f"Column {shown(column)} has both {shown(first)} and {shown(value)}, which count "
-                "as different values. If they are one, spell them alike."
-            )
-            return
 
 
 def _check_count(name: str, values: set[str], schema: Schema) -> None:

@@ -1,5 +1,7 @@
-"""This module judges whether an index's encoder still suits the rows that are to be added."""
+"""This module judges whether an index's encoder still suits its rows as they change."""
 
+import functools
+import operator
 from dataclasses import replace
 from typing import get_args
 
@@ -7,19 +9,25 @@ import numpy as np
 
 from lknn.config import Preparation
 from lknn.index.encoder import Encoder
+from lknn.io.readers.parsing import FALSE_WORDS, TRUE_WORDS
 from lknn.metrics import Narrow, make_metric
 from lknn.preprocessing.moments import ColumnMoments
 from lknn.runtime.job import Job
 from lknn.stages.ingest.rows import Ingested
 from lknn.stages.preprocess import choose_narrow, column_name, measure
 from lknn.store.dataset import Vocabulary
+from lknn.store.layout import Layout, Partition, load_encoder
 from lknn.store.manifest import Manifest
+from lknn.store.stored_rows import read_deleted, read_rows
+from lknn.tasks import Task
+from lknn.threads import chunks
 
-# Drift is the share by which the added rows have raised a column's variance about its fitted mean
-# or, under minmax, its range.
+# Drift is the share by which changes have moved a column's variance about its fitted mean or, under
+# minmax, its range.
 _MOST_DRIFT = 0.5
 _FARTHEST = 10  # standard deviations; a value counts as no farther, so that one outlier adds little
 _ROUNDING = 1e-5
+_MEASURED_VALUES = 1 << 18
 
 
 class RefitNeededError(Exception):
@@ -34,6 +42,9 @@ def with_categories(encoder: Encoder, vocabulary: Vocabulary) -> Encoder:
         )
     if encoder.metric.is_packed:
         raise RefitNeededError("the categories have changed, and the rows are kept as bits")
+    for names in vocabulary.lists[1:]:
+        if {name.lower() for name in names} <= {*TRUE_WORDS, *FALSE_WORDS}:
+            raise RefitNeededError("a column of categories now holds only yes and no")
     counts = tuple(map(len, vocabulary.categories))
     return replace(encoder, transform=replace(encoder.transform, category_counts=counts))
 
@@ -45,10 +56,8 @@ def measure_drift(
     transform, metric = encoder.transform, encoder.metric
     width = transform.width(added.dataset.width)
     rows, moments, drawn = measure(job, added.dataset, added.usable, width, options)
-    narrow, kinds = (
-        choose_narrow(transform, moments, rows, options.missing, metric.is_discrete),
-        get_args(Narrow),
-    )
+    narrow = choose_narrow(transform, moments, rows, options.missing, metric.is_discrete)
+    kinds = get_args(Narrow)  # Each holds all that the ones before it do.
     # Rows that could be bits are kept as floats, unless the metric has a kernel for that case.
     is_wide = encoder.narrow == "bits" and make_metric(metric.name, metric.p).code == metric.code
     if kinds.index(narrow) > kinds.index(encoder.narrow) and not is_wide:
@@ -75,6 +84,49 @@ def measure_drift(
             f"column {column} has drifted from the values that its scaling was fitted to"
         )
     return float(drift)
+
+
+def measure_loss(job: Job, before: Layout, manifest: Manifest, missing: str) -> float:
+    """Return the index's drift now that rows of `before` are deleted, or raise `RefitNeededError`.
+
+    A wrong value, such as one in other units, may have decided its column's scaling. Correcting
+    that row must mend the scaling too.
+    """
+    encoder = load_encoder(before.encoder)
+    transform, metric = encoder.transform, encoder.metric
+    is_fitted = transform.shift is not None or transform.matrix is not None or missing == "impute"
+    if not is_fitted or metric.takes_raw_values:
+        return manifest.fit.drift
+    now = {partition.location: partition for partition in manifest.layout.partitions}
+    tasks = [Task(_moments, before.only(old), now.get(old.location)) for old in before.partitions]
+    kept, gone = (functools.reduce(operator.add, own) for own in zip(*job.run(tasks), strict=True))
+    is_range = manifest.scale == "minmax" and transform.matrix is None
+    was, left = (m.high - m.low if is_range else m.squares / m.count for m in (kept + gone, kept))
+    losses = 1 - np.divide(left, was, out=np.ones(len(was)), where=was > 0)
+    if transform.matrix is None:  # Flags and categories are not scaled.
+        is_number = [c.kind == "number" for c in manifest.schema.numbers] or [
+            True
+        ] * manifest.schema.width
+        losses = losses[: len(is_number)] * is_number
+    if (drift := manifest.fit.drift + float(losses.max(initial=0))) > _MOST_DRIFT:
+        raise RefitNeededError("the deleted rows had a large part in the scaling")
+    return drift
+
+
+def _moments(
+    folder: str, layout: Layout, now: Partition | None
+) -> tuple[ColumnMoments, ColumnMoments]:
+    """Measure the rows that a partition has `now`, and those that it has lost since `layout`."""
+    (before,) = layout.partitions
+    values = read_rows(layout, before, ["values"])["values"]
+    is_kept = ~read_deleted(now) if now else np.zeros(before.rows, bool)
+    runs = chunks(before.rows, _MEASURED_VALUES // values.shape[1])
+
+    def measured(wanted: np.ndarray) -> ColumnMoments:
+        parts = (ColumnMoments.of(values[run][wanted[run]]) for run in runs)
+        return functools.reduce(operator.add, parts)
+
+    return measured(is_kept), measured(~is_kept & ~read_deleted(before))
 
 
 def _woken(encoder: Encoder, moments: ColumnMoments) -> np.ndarray:

@@ -53,10 +53,9 @@ def hash_stored_rows(job: Job, layout: Layout) -> list[IdTable]:
 
 
 def require_ids(name: str | None, options: BuildOptions) -> None:
-    if name is None and (options.latest or options.exclude):
-        option = "--latest" if options.latest else "--exclude"
+    if name is None and options.exclude:
         raise InputError(
-            f"{option} goes by the rows' ids, and they have none. Name them with --id."
+            "--exclude goes by the rows' ids, and they have none. Name them with --id."
         )
 
 
