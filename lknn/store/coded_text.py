@@ -23,6 +23,11 @@ def encoded(text: pa.Array) -> tuple[np.ndarray, pa.Array]:
     return codes, coded.dictionary
 
 
+def decoded(codes: np.ndarray, names: np.ndarray) -> np.ndarray:
+    """Return each row's text as a Python string. Rows share those, and so are quick to reorder."""
+    return names.astype(object)[codes]
+
+
 def read_coded(
     group: Group, name: str, start: int = 0, stop: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,7 @@ from lknn.index.ranges import Range, slice_ranges
 from lknn.io.records import CARRIED, TEXT, InputFile
 from lknn.store.classes import as_trained
 from lknn.store.codec import fingerprint, load
-from lknn.store.coded_text import read_coded
+from lknn.store.coded_text import decoded, read_coded
 from lknn.store.groups import Group, read_ranges
 from lknn.store.numbers import read_numbers
 
@@ -191,7 +191,7 @@ class Dataset:
             whole = np.concatenate(blocks).astype(np.int16)
         elif name.startswith(CARRIED):
             codes, names = self.carried(name)
-            return names[codes[self.kept()]]
+            return decoded(codes[self.kept()], names)
         elif name == "targets" and len(vocabulary.classes):
             whole = self.classes()
         else:

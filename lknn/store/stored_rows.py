@@ -11,6 +11,7 @@ import numpy as np
 from lknn.index.ranges import ROW_IDS, TAGS, Range
 from lknn.io.records import CARRIED
 from lknn.kernels.tags import HIDDEN
+from lknn.store.coded_text import decoded
 from lknn.store.dataset import load_vocabulary, recode
 from lknn.store.groups import Group, read_ranges
 from lknn.store.layout import Layout, Partition
@@ -30,7 +31,7 @@ def read_rows(
     if ROW_IDS in arrays:
         arrays[ROW_IDS] = partition.numbering.apply(arrays[ROW_IDS])
     for name in [name for name in arrays if name.startswith(CARRIED)]:
-        arrays[name] = Group(partition.location).read(f"{name}.names")[arrays[name]]
+        arrays[name] = decoded(arrays[name], Group(partition.location).read(f"{name}.names"))
     if partition.vocabulary:
         classes, *categories = _recodings(partition.vocabulary, layout.vocabulary)
         if "targets" in arrays and arrays["targets"].dtype.kind == "i":
