@@ -1,6 +1,7 @@
 """A shard is some consecutive partitions of an index, loaded together to be searched."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -11,10 +12,10 @@ import numpy as np
 from lknn.errors import InputError
 from lknn.index.cells import Cells
 from lknn.index.codes import CODES, SIGNS, Code
+from lknn.index.eligible import search_eligible
 from lknn.index.engines import ENGINES
 from lknn.index.engines.base import ShardSearch
 from lknn.index.queries import QueryBatch, SearchParams
-from lknn.index.subsets import Answers, search_subsets
 from lknn.kernels import topk
 from lknn.kernels.columns import as_floats
 from lknn.kernels.distances import Rows
@@ -213,33 +214,12 @@ class Shard:
     def _search_eligible(
         self, batch: QueryBatch, params: SearchParams, router: Router | None
     ) -> _Found:
-        """Search rows that have tags: the routed queries first, and then those that meet them all.
-
-        The router counts ineligible rows too, so a query's cells may hold under k. If this shard is
-        the whole index, such a query then meets all the rows. Otherwise that takes a second round.
-        """
-        assert batch.logits is not None
-        if batch.probes is not None:
+        if batch.probes is not None or not len(batch):
             return self._search_on_cpus(batch, params, router)
-        answers, is_open = [], np.ones(len(batch), bool)
-        if router and len(routed := np.flatnonzero(batch.logits > -np.inf)):
-            found, work = self._search_on_cpus(
-                batch[routed] if len(routed) < len(batch) else batch, params, router
-            )
-            settled = np.flatnonzero((found.counts == params.k) | (len(self.span) < router.cells))
-            if len(settled) == len(batch):
-                return found, work
-            answers.append(Answers(routed[settled], found.take(settled), work))
-            is_open[routed[settled]] = False
-        batch, full = replace(batch, logits=np.full(len(batch), -np.inf)), np.flatnonzero(is_open)
-        for own in search_subsets(self, batch[full] if answers else batch, params):
-            answers.append(own._replace(queries=full[own.queries]))
-            is_open[answers[-1].queries] = False
-        if len(rest := np.flatnonzero(is_open)):
-            answers.append(Answers(rest, *self._search_on_cpus(batch[rest], params, router)))
-        return _joined(
-            (own[1:] for own in answers), np.concatenate([own.queries for own in answers])
-        )
+        search = functools.partial(self._search_on_cpus, params=params, router=router)
+        is_whole = router is not None and len(self.span) == router.cells
+        answers = search_eligible(self, batch, params, search, is_whole)
+        return _joined((own[1:] for own in answers), np.concatenate([a.queries for a in answers]))
 
     def _search_on_cpus(
         self, batch: QueryBatch, params: SearchParams, router: Router | None
@@ -271,6 +251,7 @@ def _answer(search: ShardSearch) -> _Found:
     radius = np.inf if params.k else shard.metric.kernel_radius(params.radius)
     engine, room = ENGINES[params.engine], 0 if params.k else 32 * len(batch) + 1024
     tags = plain(batch.keys[:, None] if batch.tags is None else batch.tags)
+    assert tags.shape[1] >= shard.tags.shape[1]
     while True:
         best, work = topk.make_top_k(len(batch), params.k or 1, radius, room), topk.no_work()
         if len(batch):

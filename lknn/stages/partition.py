@@ -119,7 +119,13 @@ def _spool_run(
 ) -> Spool:
     """Encode some consecutive rows, and store them sorted by partition."""
     cache.clear()  # An earlier job's index would take this task's memory.
-    encoder, splits = load_encoder(stored_encoder), load(stored_splits, Splits)
-    arrays = stored_arrays(run, encoder, payload)
+    encoder = load_encoder(stored_encoder)
+    return spool_by_partition(folder, stored_arrays(run, encoder, payload), encoder, stored_splits)
+
+
+def spool_by_partition(
+    folder: str, arrays: dict[str, np.ndarray], encoder: Encoder, stored_splits: str
+) -> Spool:
+    splits = load(stored_splits, Splits)
     partition_of = partitioning.assign(encoder, splits, arrays["values"], arrays[ROW_IDS])
     return spool(folder, arrays, partition_of, splits.partitions)

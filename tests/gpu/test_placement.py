@@ -78,6 +78,19 @@ def test_other_distances_stay_on_cpus_and_the_report_says_so(cluster, jobs):
     assert not stages_run(cluster)["gpu"]
 
 
+def test_filters_and_deleted_rows_stay_on_cpus_and_the_report_says_so(cluster, jobs):
+    rows = jobs.file({"x": np.arange(100) / 2, "key": range(100)})
+    lknn.build(rows, index := jobs.path(), id="key", k=1, engine="scan")
+    filtered = lknn.neighbors(
+        index, jobs.file({"x": [0]}), jobs.path(), where="key>5", device="cuda"
+    )
+    lknn.build(rows, index, id="key", k=1, engine="scan", exclude=jobs.file({"key": range(6)}))
+    deleted = lknn.neighbors(index, jobs.file({"x": [0]}), jobs.path(), device="cuda")
+    for report, cause in ((filtered, "a filter"), (deleted, "deleted or added rows")):
+        assert list(report.to_pandas()["neighbor"]) == [6]
+        assert f"no GPU kernel for {cause}" in report["notes"][0]
+
+
 def test_a_gpu_worker_whose_torch_sees_no_card(cluster, jobs, monkeypatch):
     monkeypatch.setattr("lknn.runtime.job.inspect_gpu", blind_card)
     with pytest.raises(lknn.InputError, match="on the GPU worker torch sees no GPU"):

@@ -60,6 +60,14 @@ def test_a_query_gets_the_few_eligible_rows_or_keeps_its_place_marked(jobs, engi
     assert "no row has 'z'" in " ".join(report["notes"])
 
 
+def test_a_file_with_no_usable_query_is_filtered_too(jobs):
+    index = jobs.build({"x": [0.5, 1], "y": [1, 2], "shop": ["a", "b"]}, carry="shop")
+    table = jobs.neighbors(
+        index, {"x": [None], "y": [1], "shop": ["a"]}, same="shop", missing="drop"
+    )
+    assert list(table["status"]) == ["missing value"]
+
+
 def test_values_that_differ_only_in_case_are_kept_apart_with_a_note(jobs):
     index = jobs.build({"x": [0.5, 1], "shop": ["Oslo", "oslo"]}, carry="shop")
     report = lknn.neighbors(index, None, jobs.path(), same="shop")

@@ -136,26 +136,23 @@ def fit_problem(schema: Schema, profile: Profile, roles: Roles) -> str | None:
 
     A value that does not fit its column is found later, as the files are read.
     """
-    if not (columns := profile.columns):
-        features = []
-    else:
-        names = Names(location := "A training file", [column.name for column in columns])
-        features = _candidates(location, profile, names, roles)
-        known = (schema.vectors, schema.id, *schema.left_out, *(c.name for c in schema.columns))
-        if new := {fold(c.name) for c in features} - {fold(name or "") for name in known}:
-            return f"the column {shown(min(new))} is new"
-        label = names.find(schema.label) if schema.label else None
-        if label is not None and schema.label_type not in ("string", *columns[label].types):
-            return "the labels have another type"
-    numbers = [c for c in features if fold(c.name) in {fold(own.name) for own in schema.numbers}]
-    needs_offsets = _column_offsets(numbers) or any(
-        map(_vector_offsets, [*features, profile.arrays])
-    )
-    return (
-        "some integers are too large to compare as they are"
-        if needs_offsets and not schema.offsets
-        else None
-    )
+    columns, features = profile.columns, []
+    names = Names(location := "A training file", [column.name for column in columns])
+    if columns:
+        ignored = tuple(name for name in roles.ignore if names.find(name) is not None)
+        features = _candidates(location, profile, names, replace(roles, ignore=ignored))
+    known = (schema.vectors, schema.id, *schema.left_out, *(c.name for c in schema.columns))
+    if new := {fold(c.name) for c in features} - {fold(name or "") for name in known}:
+        return f"the column {shown(min(new))} is new"
+    label = names.find(schema.label) if schema.label else None
+    if label is not None and schema.label_type not in ("string", *columns[label].types):
+        return "the labels have another type"
+    numbers = {fold(column.name) for column in schema.numbers}
+    offsets = [_vector_offsets(column) for column in (*features, profile.arrays)]
+    offsets.append(_column_offsets([c for c in features if fold(c.name) in numbers]))
+    if any(offsets) and not schema.offsets:
+        return "some integers are too large to compare as they are"
+    return None
 
 
 def _candidates(location: str, profile: Profile, names: Names, roles: Roles) -> list[ColumnProfile]:

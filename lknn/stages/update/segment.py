@@ -14,14 +14,12 @@ from lknn.config import Preparation
 from lknn.index import partitioning
 from lknn.index.ranges import HOSTS, ROW_IDS, Range, count_rows, slice_ranges
 from lknn.preprocessing.projection import fit_projection
-from lknn.preprocessing.splits import Splits
 from lknn.preprocessing.transform import Transform
 from lknn.runtime import cache
 from lknn.runtime.job import Job
 from lknn.search.queries import stored_arrays
-from lknn.stages.partition import plan_partitions
+from lknn.stages.partition import plan_partitions, spool_by_partition
 from lknn.stages.trees import PartitionRows, build_trees
-from lknn.store.codec import load
 from lknn.store.dataset import Dataset
 from lknn.store.groups import read_ranges, write_range
 from lknn.store.layout import Layout, load_encoder, load_router
@@ -144,8 +142,8 @@ def _partition(
     unrouted = replace(gathered, target=replace(gathered.target, router=None))
     runs = unrouted.runs(_SAMPLED_VALUES // width + 1)
     samples = job.run([Task(_sample, run, rate, options.seed) for run in runs])
-    sample, row_ids = map(read_ranges(samples, ("values", ROW_IDS)).get, ("values", ROW_IDS))
-    assert sample is not None and row_ids is not None
+    drawn = read_ranges(samples, ("values", ROW_IDS))
+    sample, row_ids = drawn["values"], drawn[ROW_IDS]
     if not layout.partitions:
         encoder = replace(encoder, projection=fit_projection(encoder.metric, sample, options.seed))
         layout = replace(layout, encoder=job.keep(encoder))
@@ -177,10 +175,7 @@ def _sample(folder: str, run: Gathered, rate: float, seed: int) -> Range:
 
 def _spool(folder: str, run: Gathered, stored_splits: str) -> Spool:
     cache.clear()
-    arrays, splits = run.read(), load(stored_splits, Splits)
-    encoder = load_encoder(run.target.encoder)
-    partition_of = partitioning.assign(encoder, splits, arrays["values"], arrays[ROW_IDS])
-    return spool(folder, arrays, partition_of, splits.partitions)
+    return spool_by_partition(folder, run.read(), load_encoder(run.target.encoder), stored_splits)
 
 
 def _spool_by_host(folder: str, run: Gathered, buckets: int) -> Spool:

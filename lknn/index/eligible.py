@@ -1,10 +1,11 @@
-"""A query that must meet all its eligible rows, and has few, searches just those.
+"""This module searches a shard whose rows have tags, in the way that suits each query's key.
 
-Tags alone would make it pass over the whole shard. Rows are copied for one batch of queries, a few
-megabytes at a time, so that takes little memory however many keys there are.
+A query that must meet all its eligible rows, and has few, searches just those: tags alone would
+make it pass over the whole shard. Rows are copied for one batch of queries, a few megabytes at a
+time, so that takes little memory however many keys there are.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -35,11 +36,43 @@ class Answers(NamedTuple):
     work: np.ndarray
 
 
-def search_subsets(shard: "Shard", batch: QueryBatch, params: SearchParams) -> list[Answers]:
+def search_eligible(
+    shard: "Shard",
+    batch: QueryBatch,
+    params: SearchParams,
+    search: Callable[[QueryBatch], tuple[Neighbors, np.ndarray]],
+    is_whole: bool,
+) -> list[Answers]:
+    """Answer each query once: by its route, among a subset of the rows, or else among them all.
+
+    `search` runs the engine on the whole shard. The router counts ineligible rows too, so a route
+    may hold under k eligible ones. If the shard `is_whole` index, that query then meets them all.
+    Otherwise that takes a second round of the shards.
+    """
+    assert batch.logits is not None
+    answers, is_open = [], np.ones(len(batch), bool)
+    if params.engine == "learned" and len(routed := np.flatnonzero(batch.logits > -np.inf)):
+        found, work = search(_some(batch, routed))
+        settled = np.flatnonzero((found.counts == params.k) | (not is_whole))
+        found = found if len(settled) == len(routed) else found.take(settled)
+        answers.append(Answers(routed[settled], found, work))
+        is_open[routed[settled]] = False
+    batch, full = replace(batch, logits=np.full(len(batch), -np.inf)), np.flatnonzero(is_open)
+    for own in _search_subsets(shard, _some(batch, full), params) if len(full) else ():
+        answers.append(own._replace(queries=full[own.queries]))
+        is_open[answers[-1].queries] = False
+    if len(rest := np.flatnonzero(is_open)):
+        answers.append(Answers(rest, *search(_some(batch, rest))))
+    return answers
+
+
+def _search_subsets(shard: "Shard", batch: QueryBatch, params: SearchParams) -> list[Answers]:
     """Search exactly for those of the queries whose keys are rare enough to repay that."""
+    batch = QueryBatch(batch.values, tags=batch.tags)  # The shard leaves out a query's own row.
     asked, held = group_by_key(batch.keys), shard.keys
     _, places, found = np.intersect1d(held.keys, asked.keys, True, return_indices=True)
     rows, queries = held.counts[places], asked.counts[found]
+    # The factor allows for the cells that a search of the whole shard would skip.
     pays = 1.5 * rows * (queries + _COPYING) < len(shard.tags) * (queries + _PASSING)
     pays |= (rows <= small_sets.MOST_ROWS) & (rows < len(shard.tags))
     # A copy has no short codes, and too few rows to repay a screen.
@@ -72,7 +105,7 @@ def _search_small(
     """Search the rows of several keys, each for its own queries."""
     if not small_sets.suits(shard.metric.code, params.k) or shard.tags.shape[1] > 1:
         cells = np.repeat(np.arange(len(asked.keys)), asked.counts)[:, None]
-        probed = replace(_queries(batch, asked.order), probes=cells), replace(params, engine="scan")
+        probed = replace(_some(batch, asked.order), probes=cells), replace(params, engine="scan")
         return Answers(asked.order, *_search_copy(shard, sets.order, sets.starts, *probed))
     best, work = topk.make_top_k(len(asked.order), params.k or 1), topk.no_work()
     with shard.rows_holding(sets.order) as (rows, places):
@@ -94,7 +127,7 @@ def _search_large(
 
     Where those are tight beside the gaps between them, a query can skip most, so few are joined.
     """
-    (centroids, _, spreads), queries = shard.shapes, _queries(batch, which)
+    (centroids, _, spreads), queries = shard.shapes, _some(batch, which)
     size = _TIGHT_CELL_ROWS if np.median(spreads) < centroids.var(axis=0).sum() else _CELL_ROWS
     found, work = list[Neighbors](), topk.no_work()
     for own in (positions[some] for some in chunks(len(positions), room)):
@@ -106,10 +139,9 @@ def _search_large(
     return Answers(which, found[0], work)
 
 
-def _queries(batch: QueryBatch, which: np.ndarray) -> QueryBatch:
-    """Take one key's queries, or those of several, with no thresholds and no row ids."""
-    own = QueryBatch(batch.values, tags=batch.tags)
-    return own if len(which) == len(batch) and (np.diff(which) > 0).all() else own[which]
+def _some(batch: QueryBatch, which: np.ndarray) -> QueryBatch:
+    """Take some of the queries, and copy none if that is all of them in order."""
+    return batch if len(which) == len(batch) and (np.diff(which) > 0).all() else batch[which]
 
 
 def _search_copy(
