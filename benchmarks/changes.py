@@ -89,6 +89,7 @@ class Month:
     def compare(self, when: str, index: str = "index") -> list[list[str]]:
         """Search the changed index and a fresh one of as many rows, in alternating rounds."""
         self.build("fresh")
+        os.sync()  # No search must share the machine with the writing of a build.
         lines, described = [], lknn.info(self.folder / index)
         state = f"{described['segments']} segments, {described['deleted']:,} deleted"
         for count in QUERIES:

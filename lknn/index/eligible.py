@@ -7,7 +7,7 @@ time, so that takes little memory however many keys there are.
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -68,13 +68,13 @@ def search_eligible(
 
 def _search_subsets(shard: "Shard", batch: QueryBatch, params: SearchParams) -> list[Answers]:
     """Search exactly for those of the queries whose keys are rare enough to repay that."""
+    if batch.tags is None and not _subset_pays(shard, shard.eligible_rows.sum(), len(batch)):
+        return []  # That spares a shard with only a few deleted rows from grouping them all.
     batch = QueryBatch(batch.values, tags=batch.tags)  # The shard leaves out a query's own row.
     asked, held = group_by_key(batch.keys), shard.keys
     _, places, found = np.intersect1d(held.keys, asked.keys, True, return_indices=True)
     rows, queries = held.counts[places], asked.counts[found]
-    # The factor allows for the cells that a search of the whole shard would skip.
-    pays = 1.5 * rows * (queries + _COPYING) < len(shard.tags) * (queries + _PASSING)
-    pays |= (rows <= small_sets.MOST_ROWS) & (rows < len(shard.tags))
+    pays = _subset_pays(shard, rows, queries)
     # A copy has no short codes, and too few rows to repay a screen.
     exact = SearchParams("kdtree" if params.engine == "kdtree" else "scan", params.k, params.radius)
     room = _COPIED_BYTES // (4 * shard.projection.row_width) + 1
@@ -89,6 +89,13 @@ def _search_subsets(shard: "Shard", batch: QueryBatch, params: SearchParams) -> 
     if len(hopeless := asked.take(np.setdiff1d(np.arange(len(asked.keys)), found)).order):
         answers.append(Answers(hopeless, topk.no_neighbors(len(hopeless)), topk.no_work()))
     return answers
+
+
+def _subset_pays(shard: "Shard", rows: Any, queries: Any) -> Any:
+    """Say whether a key's rows are best searched apart. The counts may be arrays, for many keys."""
+    # The factor allows for the cells that a search of the whole shard would skip.
+    is_quicker = 1.5 * rows * (queries + _COPYING) < len(shard.tags) * (queries + _PASSING)
+    return is_quicker | (rows <= min(small_sets.MOST_ROWS, len(shard.tags) - 1))
 
 
 def _runs(chosen: np.ndarray, rows: np.ndarray, room: int) -> Iterator[np.ndarray]:

@@ -16,6 +16,7 @@ from lknn.index.eligible import search_eligible
 from lknn.index.engines import ENGINES
 from lknn.index.engines.base import ShardSearch
 from lknn.index.queries import QueryBatch, SearchParams
+from lknn.index.selection import eligible_rows
 from lknn.kernels import topk
 from lknn.kernels.columns import as_floats
 from lknn.kernels.distances import Rows
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from lknn.gpu.scanner import Scanner
 
 _MOST_PAIRS = 1 << 21  # listed at once by a radius search
+_CENTROID_ROWS = 32
 _Found = tuple[Neighbors, np.ndarray]
 
 
@@ -109,6 +111,11 @@ class Shard:
         """Return the positions of the rows that are not hidden, by their keys."""
         return self.prepared(_group_rows)
 
+    @property
+    def eligible_rows(self) -> np.ndarray:
+        """Count each cell's rows that are not hidden."""
+        return self.prepared(_count_eligible)
+
     @contextlib.contextmanager
     def rows_holding(self, positions: np.ndarray) -> Iterator[tuple[Rows, np.ndarray]]:
         """Yield one array of rows that has those at some positions, and their places in it."""
@@ -117,15 +124,19 @@ class Shard:
     def subset(self, positions: np.ndarray, cell_starts: np.ndarray) -> "Shard":
         """Make a shard of copies of some rows that have one key in each of its cells.
 
-        A cell borrows the centroid of its middle row's, which only decides where a scan begins.
+        A centroid only decides where a scan begins, so it is the mean of a few rows' cells' own.
         """
-        middles = (
-            self.cell_of(positions[(cell_starts[:-1] + cell_starts[1:]) // 2]) - self.span.start
+        sizes = np.diff(cell_starts)
+        sampled = (
+            cell_starts[:-1, None] + sizes[:, None] * np.arange(_CENTROID_ROWS) // _CENTROID_ROWS
         )
-        centroids, _, spreads = (array[middles] for array in self.shapes)
+        parents = self.cell_of(positions[sampled]) - self.span.start
+        centroids, spreads = (
+            a[parents].mean(axis=1) for a in (self.shapes.centroids, self.shapes.spreads)
+        )
         with self.rows_holding(positions) as (rows, places):
             copies = rows.values.take(places, axis=0), rows.row_ids[places]
-        cells = Cells(*copies, CellShapes(centroids, np.diff(cell_starts), spreads), {})
+        cells = Cells(*copies, CellShapes(centroids, sizes, spreads), {})
         tags = self.tags[positions] if self.tags.shape[1] > 1 else NO_TAGS
         return Shard(self.metric, self.projection, cells, tags=tags)
 
@@ -266,6 +277,10 @@ def _answer(search: ShardSearch) -> _Found:
             count = min(len(batch), 2 * room // _MOST_PAIRS)
             parts = np.array_split(np.arange(len(batch)), count)
             return _joined(_answer(search._replace(batch=batch[part])) for part in parts)
+
+
+def _count_eligible(shard: Shard) -> np.ndarray:
+    return eligible_rows(shard.tags, shard.cell_starts)
 
 
 def _group_rows(shard: Shard) -> Keys:

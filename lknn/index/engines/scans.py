@@ -11,7 +11,6 @@ import numpy as np
 from lknn.index.codes import BLOCKS, LEADING, SIGNS, codes_for
 from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, Routing, ShardSearch, query_bytes
 from lknn.index.queries import QueryBatch, SearchParams
-from lknn.index.selection import eligible_rows
 from lknn.kernels.parts import Part, Route
 from lknn.kernels.query_codes import prepare_queries
 from lknn.kernels.routing import all_visits, nearest_centroid, visits_of
@@ -89,7 +88,7 @@ class Scan(Engine):
             r for choice in self._choose(search) for r in _best_cell_first(shard.span, choice)
         ]
         for first, _, visits, _ in routes if shard.has_tags else ():
-            closed = shard.prepared(_closed_cells) - first
+            closed = np.flatnonzero(shard.eligible_rows == 0) - first
             visits[closed[(closed >= 0) & (closed < len(visits))]] = 0
         return sorted(routes, key=lambda route: not route.is_first)
 
@@ -170,11 +169,6 @@ class Learned(Scan):
             masks = index.router.visitors(points, logits, at_least, routing.cell_edges)
             packed.append(np.packbits(masks, axis=1))
         return (np.unpackbits(bits, count=len(batch)) for bits in np.hstack(packed))
-
-
-def _closed_cells(shard: "Shard") -> np.ndarray:
-    """List the shard's cells in which every row is hidden."""
-    return np.flatnonzero(eligible_rows(shard.tags, shard.cell_starts) == 0)
 
 
 def _best_cell_first(span: range, choice: Choice) -> tuple[Route, ...]:
