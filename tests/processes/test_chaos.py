@@ -55,8 +55,9 @@ class Chaos:
         place = arguments[arguments.index(before) + 1]
         self.locked_folder = f"{place}/.lknn" if before == "--out" else place
         job = start(*arguments, *options, environment=self.s3.environment)
-        if stage and not wait_for_line(job, f"{stages[stage - 1]}: done"):
-            assert job.wait() == 0
+        earlier = []
+        if stage and not wait_for_line(job, f"{stages[stage - 1]}: done", earlier):
+            assert job.wait() == 0, "".join(earlier)
             return True
         time.sleep(self.rng.uniform(0, 0.02) if stage else self.rng.uniform(0.35, 0.6))
         if kind == "outage" and not stage:  # the job must have a lock to lose
@@ -120,7 +121,10 @@ class Chaos:
             yield
             late = [path for _, path in self.s3.proxy.writes_since(count) if "readers" not in path]
             assert not late
-            paths.write_json(f"{self.locked_folder}/parts/start/rival.json", None)  # it still may
+            # The rival can still write. Its file must go, because the job may have been cut off
+            # before it marked the folder as an index, and lknn refuses a folder of other files.
+            paths.write_json(written := f"{self.locked_folder}/parts/start/rival.json", None)
+            paths.remove(written)
 
 
 @pytest.fixture

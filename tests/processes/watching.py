@@ -41,9 +41,14 @@ def start(*arguments, environment=None, **options):
     return psutil.Popen(line, env=os.environ | (environment or {}), **pipes, **options)
 
 
-def wait_for_line(process, text):
-    """Read the log up to a line with this text. False if the job ends first."""
-    return any(text in line for line in iter(process.stderr.readline, ""))
+def wait_for_line(process, text, earlier=None):
+    """Read the log up to a line with this text, keeping those before. False if the job ends."""
+    for line in iter(process.stderr.readline, ""):
+        if text in line:
+            return True
+        if earlier is not None:
+            earlier.append(line)
+    return False
 
 
 def wait_until(condition, seconds=60, pause=0.05):
