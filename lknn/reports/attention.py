@@ -23,7 +23,9 @@ def problems(report: Report) -> list[str]:
         found.append(f"{count(failed)} of {counted(len(report['files']), 'file')} failed.")
     found += _stale(report)
     if report["unanswered"]:
-        found.append(f"{counted(report['unanswered'], 'row')} got no answer.")
+        alone = report.get("without_neighbors")
+        cause = f" The filter or radius left {counted(alone, 'row')} no neighbour." if alone else ""
+        found.append(f"{counted(report['unanswered'], 'row')} got no answer.{cause}")
     found += _recall_problems(report)
     if far := sum(bool(file.get("far")) for file in report["files"]):
         found.append(f"The rows of {counted(far, 'file')} lie far from the training data.")

@@ -12,6 +12,7 @@ import pytest
 import lknn
 from lknn import pipeline
 from lknn.config import PredictOptions
+from lknn.reports.attention import problems
 from lknn.runtime.job import Hooks
 from lknn.search import cluster
 from tests import oracle
@@ -55,6 +56,9 @@ def test_a_query_gets_the_few_eligible_rows_or_keeps_its_place_marked(jobs, engi
     table, report = jobs.predict(index, queries, same="shop", engine=engine, proba=True)
     assert table["prediction"][0] == "q" and table.iloc[1, 1:-1].isna().all()
     assert (report["rows"], report["unanswered"], report["accuracy"]) == (1, 1, 1)
+    assert problems(report) == [
+        "1 row got no answer. The filter or radius left 1 row no neighbour."
+    ]
     table, report = jobs.predict(index, queries, where="shop=z", engine=engine)
     assert list(table["status"]) == ["no neighbor"] * 2 and report["filter"]["rows"] == 0
     assert "no row has 'z'" in " ".join(report["notes"])
