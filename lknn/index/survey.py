@@ -1,5 +1,6 @@
 """The survey tries the engines on a sample of the rows, to plan the build and later searches."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,9 @@ class Survey:
     router_pays: bool = False
     label_probes: int | None = None  # the cells to scan for a training label; None for all
     label_recall: float = 1.0
+
+
+UNSURVEYED = Survey(Costs(math.inf, None))  # New cells have this until they are surveyed.
 
 
 def survey(

@@ -1,14 +1,13 @@
 """This module runs `lknn build`, which redoes only the steps whose inputs have changed."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
 from lknn import paths
 from lknn.config import BuildOptions, Preparation, ReadOptions, TuneOptions, Weights
 from lknn.errors import BelowFloorError, DamagedStoreError, InputError
-from lknn.index.planner import Costs, require_k
-from lknn.index.survey import Survey
+from lknn.index.planner import require_k
+from lknn.index.survey import UNSURVEYED
 from lknn.options import narrow
 from lknn.pipeline.info import describe
 from lknn.pipeline.inputs import Inputs, Located, locating, some_locations
@@ -148,7 +147,7 @@ def _store_rows(
         scale=choose_scale(schema, metric, preparation),
         defaults=defaults,
         layout=layout,
-        survey=Survey(Costs(math.inf, None)),
+        survey=UNSURVEYED,
         learned=None,
         validation=None,
         stages={},

@@ -21,9 +21,8 @@ def compact(index: str, options: RunOptions, hooks: Hooks) -> dict[str, Any]:
 
     The description's `still_read` lists the older versions that running jobs keep in being.
     """
-    open_index(
-        root := paths.absolute(index)
-    )  # Locking a folder that is no index would make it one.
+    root = paths.absolute(index)
+    open_index(root)  # Locking a folder that is no index would make it one.
     with writing_index(root) as writer:
         manifest, notes = open_index(root), []
         tables = manifest.ids.tables if manifest.ids else ()

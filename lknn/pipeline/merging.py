@@ -1,6 +1,5 @@
 """These steps merge an index's segments or rewrite it whole, for a build or for `lknn compact`."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,8 +7,7 @@ import numpy as np
 
 from lknn.config import BuildOptions, Preparation
 from lknn.index.merging import MOST_SLOWDOWN, Segment, Upkeep
-from lknn.index.planner import Costs
-from lknn.index.survey import Survey
+from lknn.index.survey import UNSURVEYED
 from lknn.options import narrow
 from lknn.pipeline.info import default_chooser, planner_of
 from lknn.runtime.job import Job
@@ -50,7 +48,7 @@ def rewrite(
     empty = replace(layout, partitions=(), router=None)
     manifest = add_segment(job, manifest, empty, sources, layout.rows + added_rows, options)
     change = replace(manifest.change, kind="rewrite", reason=reason)
-    return replace(manifest, survey=Survey(Costs(math.inf, None)), learned=None, change=change)
+    return replace(manifest, survey=UNSURVEYED, learned=None, change=change)
 
 
 def add_segment(

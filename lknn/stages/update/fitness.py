@@ -104,9 +104,8 @@ def measure_loss(job: Job, before: Layout, manifest: Manifest, missing: str) -> 
     was, left = (m.high - m.low if is_range else m.squares / m.count for m in (kept + gone, kept))
     losses = 1 - np.divide(left, was, out=np.ones(len(was)), where=was > 0)
     if transform.matrix is None:  # Flags and categories are not scaled.
-        is_number = [c.kind == "number" for c in manifest.schema.numbers] or [
-            True
-        ] * manifest.schema.width
+        schema = manifest.schema
+        is_number = [c.kind == "number" for c in schema.numbers] or [True] * schema.width
         losses = losses[: len(is_number)] * is_number
     if (drift := manifest.fit.drift + float(losses.max(initial=0))) > _MOST_DRIFT:
         raise RefitNeededError("the deleted rows had a large part in the scaling")
