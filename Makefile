@@ -3,7 +3,7 @@ BIN := .venv/bin
 FLOORS := $(CURDIR)/.venv-floors
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo test test-installed test-floors lint docs bench bench-jobs chaos
+.PHONY: demo test test-installed test-floors lint docs bench bench-jobs gpu-check chaos
 
 demo: .venv/lknn
 	$(BIN)/lknn demo
@@ -36,6 +36,9 @@ bench-jobs: .venv/installed
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.filters
 	$(BIN)/python -m benchmarks.changes
+
+gpu-check: .venv/installed
+	$(BIN)/python -m benchmarks.gpu $(OPTIONS)
 
 chaos: .venv/installed
 	LKNN_CHAOS_FAULTS=112 $(BIN)/pytest --capture no tests/processes/test_chaos.py

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ import numpy as np
 import psutil
 
 from benchmarks import tables
+from lknn.runtime.machine import cores
 
 _USUAL = ["1000000", "10000000:100000:1000000", "20000000:1000000"]
 _WIDTH, _CLUSTERS, _FILE_ROWS = 64, 2000, 1_000_000
@@ -40,8 +42,13 @@ def clustered(count: int, *seed: int) -> np.ndarray:
 
 def write_rows(folder: Path, count: int, seed: int) -> None:
     folder.mkdir()
-    for number, start in enumerate(range(0, count, _FILE_ROWS)):
-        np.save(folder / f"{number}.npy", clustered(min(_FILE_ROWS, count - start), seed, number))
+
+    def write(number: int) -> None:
+        rows = clustered(min(_FILE_ROWS, count - number * _FILE_ROWS), seed, number)
+        np.save(folder / f"{number}.npy", rows)
+
+    with ThreadPoolExecutor(cores()) as pool:
+        list(pool.map(write, range(-(-count // _FILE_ROWS))))
 
 
 def watched(*arguments: object) -> Usage:

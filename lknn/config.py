@@ -82,7 +82,9 @@ class RunOptions:
     )
     memory: str | int | None = _running("SIZE", "Each worker's memory, such as 4GB.")
     device: Device = _running(
-        None, "auto trains on a GPU; cuda searches there too.", default="auto"
+        None,
+        "auto trains on a GPU, and searches there if that is quicker; cuda always does both.",
+        default="auto",
     )
 
 

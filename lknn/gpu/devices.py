@@ -6,25 +6,35 @@ import os
 import shutil
 import subprocess
 import textwrap
-from collections.abc import Sequence
 from dataclasses import dataclass
+
+SEARCHING, TRAINING = "searching", "training"
+_MODULES = {SEARCHING: "lknn.gpu.scanner", TRAINING: "lknn.learned.training"}
+# These are the half-precision operations of one multiprocessor in a cycle, by compute capability.
+# Cards for graphics and inference have the last figure, and none is taken to beat an H100.
+_TENSOR_RATES, _OTHER_RATE = {(8, 0): 2048, (9, 0): 4096, (10, 0): 4096, (10, 3): 4096}, 1024
+_H100_RATE = 132 * 4096
+
+# The kinds of work that this process's GPU has passed. A failure is not remembered: a worker
+# outlives the job, and its GPU may be free for the next. A forked child cannot use CUDA at all.
+_passed = set[str]()
+os.register_at_fork(after_in_child=_passed.clear)
 
 
 @dataclass(frozen=True)
 class Device:
-    """This says whether a process can train, and whether it can search, on its GPU."""
+    """This is where a process can do one kind of work. Reports show its `name`."""
 
-    trains: bool
-    searches: bool
-    problem: str = ""  # why it cannot do both
-    name: str = "cuda"  # for reports
+    name: str = "cpu"
+    problem: str = ""  # why it cannot use its GPU
+    slowness: float = 1.0  # how many times as long as an H100 it takes to scan
 
     @property
-    def training_device(self) -> str:
-        return "cuda" if self.trains else "cpu"
+    def is_gpu(self) -> bool:
+        return self.name != "cpu"
 
 
-NO_GPU = Device(trains=False, searches=False)
+CPU = Device()
 
 
 def visible_gpus() -> list[str]:
@@ -46,59 +56,36 @@ def _count_gpus() -> int:
     return sum(line.startswith("GPU ") for line in listing.splitlines())
 
 
-def may_search(device: str) -> bool:
-    """Say whether this `--device` setting allows searching on a GPU.
-
-    The search kernels have run only under Triton's interpreter, so `auto` leaves them out.
-    """
-    return device == "cuda"
-
-
 def is_interpreted() -> bool:
     """Say whether Triton's interpreter stands in for a GPU, on tensors in main memory."""
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def inspect_gpu(device: str) -> Device:
-    """Find what this process can do on its GPU, by trying a tiny search and a tiny training.
+def has_passed(work: str) -> bool:
+    """Say whether this process has already started its GPU for a kind of work."""
+    return work in _passed
+
+
+def inspect_gpu(work: str) -> Device:
+    """Find whether this process can do a kind of work on its GPU, by trying a tiny piece of it.
 
     A GPU that torch sees can still be too old or full, or Triton can lack its C compiler.
     """
     import torch
 
+    if is_interpreted() and work == TRAINING:
+        return CPU
     if not torch.cuda.is_available() and not is_interpreted():
-        return Device(False, False, f"torch {torch.__version__} sees no GPU")
-    searching = _rehearse("lknn.gpu.scanner", "searching") if may_search(device) else ""
-    searches = may_search(device) and not searching
+        return Device(problem=f"torch {torch.__version__} sees no GPU")
+    if work not in _passed:
+        try:
+            importlib.import_module(_MODULES[work]).rehearse()
+        except Exception as error:
+            cause = f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}"
+            return Device(problem=f"{work} fails with {cause}")
+        _passed.add(work)
     if is_interpreted():
-        return Device(False, searches, searching, "Triton's interpreter")
-    training = _rehearse("lknn.learned.training", "training")
-    return Device(not training, searches, training or searching)
-
-
-def weakest(devices: Sequence[Device]) -> Device:
-    """Return what all the devices can do, with the first problem that any of them has."""
-    problem = next((device.problem for device in devices if device.problem), "")
-    trains, searches = (
-        all(device.trains for device in devices),
-        all(device.searches for device in devices),
-    )
-    return Device(trains, searches, problem, devices[0].name)
-
-
-def _rehearse(module: str, work: str) -> str:
-    """Run a module's `rehearse`, and describe its failure. An empty string means success."""
-    try:
-        _rehearse_until_passed(module)
-    except Exception as error:
-        return f"{work} fails with {type(error).__name__}: {textwrap.shorten(str(error), 300)}"
-    return ""
-
-
-@functools.cache
-def _rehearse_until_passed(module: str) -> None:
-    """Run a module's `rehearse`, unless it has already passed in this process.
-
-    A failure is not cached: a worker outlives the job, and its GPU may be free for the next.
-    """
-    importlib.import_module(module).rehearse()
+        return Device("Triton's interpreter")
+    card = torch.cuda.get_device_properties()
+    rate = card.multi_processor_count * _TENSOR_RATES.get((card.major, card.minor), _OTHER_RATE)
+    return Device("cuda", slowness=max(_H100_RATE / rate, 1))

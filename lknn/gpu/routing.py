@@ -41,8 +41,7 @@ class GpuRouter:
         """Route the queries to the groups that hold any of `cells`.
 
         Returns the query id and the cell of each visit, sorted by query id, and a mask of the
-        queries that would visit fewer than `at_least` rows. Unlike the CPU's router, this one does
-        not lower their thresholds.
+        queries whose home group has fewer than `at_least` rows. Every other query visits that many.
         """
         codes, gates = self._encode(queries)
         homes, thresholds = gates.argmax(dim=1), thresholds - _ALLOWANCE
@@ -54,13 +53,14 @@ class GpuRouter:
             which = torch.nonzero((homes == group) | (gates[:, group] >= thresholds))[:, 0]
             at_home, logits = homes[which] == group, head(codes[which]).log_softmax(dim=1)
             best = logits.argmax(dim=1, keepdim=True)
-            chosen = (
-                logits.sub_(self._handicaps[own]) >= (thresholds - gates[:, group])[which, None]
-            )
+            limits = (thresholds - gates[:, group])[which, None]
+            chosen = logits.sub_(self._handicaps[own]) >= limits
             chosen.scatter_(1, best, chosen.gather(1, best) | at_home[:, None])
             turns, picks = torch.nonzero(chosen, as_tuple=True)
             covered = torch.zeros_like(which).index_add_(0, turns, self._sizes[own][picks])
-            short[which] |= at_home & (covered < at_least)
+            if len(few := torch.nonzero(at_home & (covered < at_least) & ~short[which])[:, 0]):
+                chosen[few] |= _best_cells(logits[few], self._sizes[own], at_least)
+                turns, picks = torch.nonzero(chosen, as_tuple=True)
             query_ids.append(which[turns])
             visited.append(picks + int(own.start))
         ordered, order = torch.cat(query_ids).sort()
@@ -84,6 +84,17 @@ class GpuRouter:
         if not self._gates:
             return self._code(features), torch.zeros((len(points), 1), device=DEVICE)
         return self._code(features), torch.nn.functional.logsigmoid(self._gates(features))
+
+
+def _best_cells(logits: torch.Tensor, sizes: torch.Tensor, at_least: int) -> torch.Tensor:
+    """Mark each query's best cells, as many as it takes to hold `at_least` rows.
+
+    Those that nearly tie with the last are marked too, since the CPU's router, which sends a query
+    to its shards, may have ranked them higher.
+    """
+    ranked, order = logits.sort(dim=1, descending=True)
+    last = (sizes[order].cumsum(dim=1) < at_least).sum(dim=1, keepdim=True)
+    return logits >= ranked.gather(1, last) - _ALLOWANCE
 
 
 class _Layer:

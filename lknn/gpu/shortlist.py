@@ -13,6 +13,8 @@ from lknn.gpu.section import SLAB, TILE, Section, Vectors, Visits, spread
 from lknn.gpu.streams import DEVICE
 from lknn.kernels.topk import NO_ROW
 
+_RUN = 8
+
 
 class Shortlist(NamedTuple):
     """These are (queries, candidates), unsorted. A missing candidate has an infinite distance."""
@@ -83,5 +85,12 @@ def _keep_lowest(
     count, width = bounds.shape
     if width <= keep:
         return bounds, _counting(width).expand(count, -1), bounds.new_full((count,), math.inf)
+    if width % _RUN == 0 and width > 4 * _RUN * keep:
+        # The lowest lie in the runs of lowest minimum, and two short selections beat a long one.
+        # No other run has a bound under the highest of those that are kept in the end.
+        runs = bounds.view(count, -1, _RUN).amin(dim=2).topk(keep, largest=False, sorted=False)[1]
+        among = (runs[..., None] * _RUN + _counting(_RUN)).flatten(1)
+        kept, picks, floors = _keep_lowest(bounds.gather(1, among), keep)
+        return kept, among.gather(1, picks), floors
     kept, columns = bounds.topk(keep, largest=False, sorted=False)
     return kept, columns, kept.amax(dim=1)

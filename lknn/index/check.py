@@ -58,19 +58,21 @@ def check(
     router, and the search is then exact.
     """
     k, recall = request.k, request.recall
-    exact_engine = costs.engine_for(usable, request.engine)
     radius = math.inf if request.radius is None else request.radius
-    exact = searcher.place(replace(costs.exact_search(k, exact_engine), radius=radius))
-    if k is None or request.engine == exact_engine or not (usable and calibration):
-        return Plan(exact)
-    learned = searcher.place(SearchParams("learned", k, radius))
-    if recall == 1:
-        return Plan(exact if request.engine == "auto" else learned)
-    assert searcher.router is not None
-    known = searcher.planner, costs, searcher.router.multiplications, calibration, request.engine, k
-    # A threshold that a job on the defaults reported must mean here what it did there.
-    wanted = (request.usual_recall, False) if recall is None else (recall, learned.on_gpu)
-    chooser = Chooser(*known, *wanted).under(searcher.selection)
+    exact = replace(costs.exact_search(k, costs.engine_for(usable, request.engine)), radius=radius)
+    learned, chooser = SearchParams("learned", k, radius), None
+    may_route = bool(k and request.engine != exact.engine and usable and calibration)
+    if k and calibration and may_route and recall != 1:
+        assert searcher.router is not None
+        known = searcher.planner, costs, searcher.router.multiplications, calibration
+        # A threshold that a job on the defaults reported must mean here what it did there.
+        wanted = request.usual_recall if recall is None else recall
+        chooser = Chooser(*known, request.engine, k, wanted).under(searcher.selection)
+    if _gpu_scan_wins(searcher, costs, chooser, exact, usable, request):
+        return Plan(searcher.place(replace(costs.exact_search(k, "scan"), radius=radius)))
+    exact = searcher.place(exact)
+    if chooser is None:
+        return Plan(searcher.place(learned) if may_route and request.engine == "learned" else exact)
     if chooser.routed_keys == ():
         return Plan(exact)
     if recall is None:
@@ -79,6 +81,8 @@ def check(
         params = replace(learned, logit=logit, short=short, routed_keys=chooser.routed_keys)
         return Plan(searcher.place(params), audit=audit_sample(searcher, queries))
 
+    if searcher.place(learned).on_gpu:
+        chooser = replace(chooser, on_gpu=True)
     if not chooser.router_pays(usable):
         return Plan(exact)
     plan = checked_plan(searcher, chooser, queries, usable, exact, request.votes)
@@ -87,3 +91,36 @@ def check(
             exact, note="These queries need so wide a search that an exact one was quicker."
         )
     return plan
+
+
+def _gpu_scan_wins(
+    searcher: Searcher,
+    costs: Costs,
+    chooser: Chooser | None,
+    exact: SearchParams,
+    queries: int,
+    request: Request,
+) -> bool:
+    """Weigh a GPU's quickest way against the CPUs', and say if its full scan beats all the rest.
+
+    `chooser` is None for a search that must be exact, as it then is under `exact` on CPUs.
+    """
+    if request.k is None or request.engine == "kdtree" or not searcher.gpus.count:
+        return False
+    scan = SearchParams("scan", request.k)
+    on_cpu, on_gpu = costs.of(exact.engine, queries), {}
+    if chooser and request.engine == "learned":
+        on_cpu = math.inf
+    else:
+        on_gpu[scan] = searcher.planner.gpu.scan(request.k, queries)
+    if chooser:
+        logit = None if request.threshold is None else to_logit(request.threshold)
+        learned = SearchParams(
+            "learned", request.k, short=chooser.short if request.threshold else None
+        )
+        on_cpu = min(on_cpu, chooser.routed_job(queries, logit))
+        if not searcher.gpu_lacks(learned):
+            on_gpu[learned] = replace(chooser, on_gpu=True).routed_job(queries, logit)
+    best = min(on_gpu, key=on_gpu.__getitem__, default=None)
+    wins = best is not None and searcher.weigh_gpu(best, on_cpu, on_gpu[best])
+    return wins and best == scan and request.engine != "learned"

@@ -7,6 +7,7 @@ from statistics import NormalDist
 
 import numpy as np
 
+from lknn.index import gpu_costs
 from lknn.index.planner import Costs, Planner
 from lknn.index.selection import Selection
 from lknn.learned.calibration import (
@@ -32,7 +33,7 @@ class Chooser:
     """It compares the estimated costs of the ways to search, for a recall under 1.
 
     `engine` is the one that was asked for, `auto` or `learned`. The latter always gets the router.
-    A search `on_gpu` has no use for short codes.
+    A search `on_gpu` has that device's costs, and no use for short codes.
     """
 
     planner: Planner
@@ -59,6 +60,8 @@ class Chooser:
 
     @property
     def exact_cost(self) -> float:
+        if self.on_gpu:
+            return self.planner.gpu.query(self.k, self.planner.rows, 0, 0)
         return self.costs.exact * self.share
 
     @functools.cached_property
@@ -84,7 +87,7 @@ class Chooser:
     @functools.cached_property
     def truth(self) -> tuple[ShortScan | None, float]:
         """Say how the check scans all the rows for true neighbours, and what that costs a query."""
-        planner, exact = self.planner, (None, self.costs.exact)
+        planner, exact = self.planner, (None, self.exact_cost if self.on_gpu else self.costs.exact)
         if self.short is None:
             return exact
         wide = ShortScan(self.short.margin)
@@ -107,13 +110,13 @@ class Chooser:
 
     def router_pays(self, queries: int) -> bool:
         """Say whether routing this many queries at the stored threshold beats exact search."""
-        if self.engine == "learned":
-            return True
-        # The check and the audit search their samples exactly.
-        spared = (queries - 2 * check_size(self.recall)) * self.exact_cost
-        if spared <= 0 or (self.on_gpu and self.planner.gpu_scans_outright()):
-            return False
-        return queries * self.cost(self.stored_logit) * self.share**_FILTERED_GROWTH < spared
+        return self.engine == "learned" or self.routed_job(queries) < queries * self.exact_cost
+
+    def routed_job(self, queries: int, logit: float | None = None) -> float:
+        """Estimate a whole routed job, with the exact samples of its check and its audit."""
+        each = self.cost(self.stored_logit if logit is None else logit)
+        samples = 2 * check_size(self.recall) * self.exact_cost + gpu_costs.CHECK * self.on_gpu
+        return queries * each * self.share**_FILTERED_GROWTH + samples
 
     def keeps_router(self, logit: float) -> bool:
         """Say whether the router is still worth using at the threshold that the check found."""
@@ -127,4 +130,6 @@ class Chooser:
         planner = self.planner
         everything = planner.rows * entries_per_row(short), planner.cells
         work = self.calibration.work(logit, short) if logit > -math.inf else everything
+        if self.on_gpu:
+            return planner.gpu.query(self.k, work[0], work[1], self.routing)
         return planner.learned_cost(self.costs, self.routing, work, self.k, short)

@@ -93,6 +93,7 @@ def find_labels(
     probes, exact = survey.label_probes, survey.costs.exact_search
     many = SearchParams("scan", neighbors) if probes else exact(neighbors)
     few = exact(calibration.calibration_neighbors(k, planner.rows))
+    _weigh_gpu(searcher, survey, many, len(training), len(held_out))
     # A real query beside a row has it for a neighbour, so in training a row keeps itself.
     training, values = replace(training, own_rows=False), neighbors + (probes or 0) / 8
     tasks = [
@@ -100,6 +101,19 @@ def find_labels(
         SearchTask(held_out, searcher.place(few), Task(_keep_labels), planner.label_columns),
     ]
     return Labels(*map(tuple, searcher.search_all(tasks)))
+
+
+def _weigh_gpu(
+    searcher: Searcher, survey: Survey, params: SearchParams, training: int, held_out: int
+) -> None:
+    """Move the search for labels to a GPU, if that is quicker. Held-out queries are exact."""
+    planner, probes, k = searcher.planner, survey.label_probes, params.k or 1
+    exact = held_out if probes else held_out + training
+    on_cpu, on_gpu = exact * survey.costs.exact, planner.gpu.scan(k, exact)
+    if probes:
+        on_cpu += training * planner.probing(probes, k)
+        on_gpu += training * planner.gpu.query(k, probes * planner.rows / planner.cells, probes, 0)
+    searcher.weigh_gpu(params, on_cpu, on_gpu)
 
 
 def _keep_labels(block: SearchedBlock) -> Range:

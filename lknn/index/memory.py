@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lknn.config import Training
-from lknn.errors import InputError
-from lknn.gpu.devices import NO_GPU, Device, inspect_gpu, may_search, visible_gpus
+from lknn.gpu.devices import SEARCHING, TRAINING
+from lknn.gpu.pool import OwnGpu
 from lknn.index import learning, partitioning
 from lknn.index.cells import Cells, default_cell_rows, make_cells
 from lknn.index.check import Request, check, require_engine
@@ -31,6 +31,8 @@ from lknn.preprocessing.projection import fit_projection
 from lknn.tasks import T, Task
 from lknn.threads import using_threads
 
+_own_gpu = functools.cache(OwnGpu)  # All of a process's searches help to repay its GPU's start.
+
 
 class LocalSearcher(Searcher):
     """This searcher runs tasks in the calling process, on an index that is one shard.
@@ -43,7 +45,7 @@ class LocalSearcher(Searcher):
     def __init__(self, shard: Shard, router: Router | None, threads: int, device: str) -> None:
         self.encoder = Encoder.of(shard.metric, shard.projection)
         self.router, self.partition_cells, self.threads = router, shard.partition_cells, threads
-        self._shard, self._device = shard, device
+        self._shard, self.gpus = shard, _own_gpu(device)
         self._groups: dict[str, Mapping[str, np.ndarray]] = {}
         self.rows = self.keep(QueryBatch(shard.cells.values, shard.cells.row_ids))
         self.row_count = len(self.rows)
@@ -66,13 +68,9 @@ class LocalSearcher(Searcher):
         self._groups[name := str(len(self._groups))] = arrays
         return Range(name, 0, len(next(iter(arrays.values()))))
 
-    @functools.cached_property
-    def gpu(self) -> Device:
-        return _usable_gpu(self._device)
-
     @property
-    def searches_on_gpu(self) -> bool:
-        return may_search(self._device) and self.gpu.searches
+    def gpu_loading(self) -> float:
+        return 0 if self._shard.is_on_gpu else super().gpu_loading
 
     def run(self, tasks: Sequence[Task[IndexView, T]]) -> list[T]:
         with using_threads(self.threads):
@@ -118,7 +116,7 @@ class Index:
         """
         require_engine(engine, metric)
         if device == "cuda":
-            _usable_gpu(device)  # A GPU that cannot be used is refused before any work is done.
+            _own_gpu(device).inspect(SEARCHING)  # An unusable GPU is refused before any work.
         with using_threads(threads):
             arrays = {"values": metric.encode_rows(rows), ROW_IDS: np.arange(len(rows))}
             shard = _make_shard(
@@ -154,7 +152,8 @@ class Index:
         searcher = self.searcher(threads, device)
         given = None if queries is None else searcher.keep(QueryBatch(queries))
         labels = learning.find_labels(searcher, self.survey, k, seed, given)
-        examples, device = learning.training_set(searcher, labels), searcher.gpu.training_device
+        examples = learning.training_set(searcher, labels)
+        device = searcher.gpus.inspect(TRAINING).name
         schedule = make_schedule(examples, options, may_stop=stopping is not None)
         goes_on = functools.partial(stopping.goes_on, searcher, labels) if stopping else None
         router = train(examples, schedule, seed, device, threads, goes_on=goes_on)
@@ -192,15 +191,6 @@ class Index:
         searcher = self.searcher(threads)
         task = SearchTask(searcher.keep(batch), plan.params, Task(_result), (), plan.thresholds)
         return searcher.search(task)[0]
-
-
-def _usable_gpu(device: str) -> Device:
-    """Inspect the GPU that `device` allows, and raise `InputError` if `cuda` cannot be had."""
-    if device == "cpu" or (device == "auto" and not visible_gpus()):
-        return NO_GPU
-    if (found := inspect_gpu(device)).problem and device == "cuda":
-        raise InputError(f"The device is cuda, but {found.problem}. Use auto or cpu.")
-    return found
 
 
 def _result(block: SearchedBlock) -> SearchResult:

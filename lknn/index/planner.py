@@ -13,6 +13,7 @@ from lknn.errors import InputError
 from lknn.index.cells import TREE_COLUMNS
 from lknn.index.codes import LEADING, SIGNS
 from lknn.index.encoder import Encoder
+from lknn.index.gpu_costs import GpuCosts
 from lknn.index.probing import LABEL_RECALL, MOST_PROBES, probes_for
 from lknn.index.queries import SearchParams
 from lknn.kernels.blocks import padded
@@ -45,8 +46,6 @@ _CACHED_VALUES = 2 << 20
 _NETWORK_GAIN, _NETWORK_GAIN_ON_PRODUCTS = 0.15, 0.7
 _FEWEST_EXPECTED = 250_000  # queries of an index, over its life
 _TORCH_IMPORT, _STEP, _TRAINING = 2e9, 1e6, 0.03  # the last is for each multiplication
-_GPU_VALUE = 5e-6  # for each value scanned: an estimate, at 40% of an H100's nominal rate
-_GPU_CHEAP = 2000  # under this a router saves a GPU less than its check costs
 
 
 @dataclass(frozen=True)
@@ -70,9 +69,13 @@ class Costs:
         """Return the exact engine that was asked for, or else the quicker for so many queries."""
         if asked in ("kdtree", "scan"):
             return asked
+        return "kdtree" if self.of("kdtree", queries) < self.of("scan", queries) else "scan"
+
+    def of(self, engine: str, queries: int) -> float:
+        """Return the whole cost of some queries under an exact engine."""
         # A few queries share no nodes of the tree, so each waits on memory.
         tree = (self.kdtree or math.inf) * (1 if queries >= _MANY_QUERIES else 2.5)
-        return "kdtree" if tree < self.scan else "scan"
+        return max(queries, 1) * (tree if engine == "kdtree" else self.scan)
 
     def exact_search(self, k: int | None, engine: str | None = None) -> SearchParams:
         """Give the parameters of an exact search, by default under the quicker engine."""
@@ -156,7 +159,7 @@ class Planner:
             hopeful = self.cells > 4 * MOST_PROBES or self.metric.is_signed
             probes = self.cells / 4 if hopeful else self.cells
         cheap = _CHEAP if self.rows < _MANY_ROWS else _CHEAP_FOR_MANY
-        return recall < 1 and costs.exact > max(cheap, 1.3 * self._probing(0.8 * probes, k))
+        return recall < 1 and costs.exact > max(cheap, 1.3 * self.probing(0.8 * probes, k))
 
     def network_pays(self, costs: Costs, routed: float) -> bool:
         """Predict whether a network would save its index's jobs more than it costs to train.
@@ -187,19 +190,19 @@ class Planner:
         return max(self.rows, _FEWEST_EXPECTED)
 
     @property
-    def gpu_scan(self) -> float:
-        """Estimate the cost of scanning every row on a GPU."""
-        return self.rows * max(self.width, 48) * _GPU_VALUE
+    def gpu(self) -> GpuCosts:
+        return GpuCosts(self.rows, self.width)
 
-    def gpu_scans_outright(self) -> bool:
-        """Say whether a GPU's full scan is so cheap that routing could not repay its check."""
-        return self.gpu_scan < _GPU_CHEAP
+    def full_scan(self, k: int) -> float:
+        """Estimate the cost of a scan that skips no cell."""
+        return self._scan(self.rows, self.cells, _candidates(k))
 
     def label_probes(self, costs: Costs, ranks: np.ndarray, gpu: bool) -> int | None:
         """Say how many cells to probe for a training query's label, or None to search exactly."""
-        probes = int(min(probes_for(ranks, LABEL_RECALL), MOST_PROBES))
-        wide = self._probing(probes, ranks.shape[1]) + 150 * probes
-        exact = min(costs.exact, self.gpu_scan) if gpu and self.metric.runs_on_gpu else costs.exact
+        probes, k = int(min(probes_for(ranks, LABEL_RECALL), MOST_PROBES)), ranks.shape[1]
+        wide, exact = self.probing(probes, k) + 150 * probes, costs.exact
+        if gpu and self.metric.runs_on_gpu:
+            exact = min(exact, self.gpu.query(k, self.rows, 0, 0))
         return probes if self.cells < self.rows and exact > max(_CHEAP, 1.5 * wide) else None
 
     def learned_cost(
@@ -235,7 +238,7 @@ class Planner:
             + k * costs.true_distances * (45 + self._comparison + k / 4)
         )
 
-    def _probing(self, probes: float, k: int) -> float:
+    def probing(self, probes: float, k: int) -> float:
         """Estimate the cost of scanning the cells of a query's nearest centroids."""
         scanning = self._scan(probes * self.rows / self.cells, probes, _candidates(k))
         return scanning + min(self.cells, 4096) * self.projected_width * _MULTIPLICATION

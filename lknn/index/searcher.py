@@ -4,6 +4,7 @@
 runs the same tasks on workers, on a stored index that may be larger than any of them.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,8 @@ from typing import Any, Generic
 
 import numpy as np
 
+from lknn.gpu.devices import CPU, SEARCHING, Device
+from lknn.gpu.pool import GpuPool
 from lknn.index.encoder import Encoder
 from lknn.index.engines import ENGINES
 from lknn.index.planner import Planner
@@ -137,15 +140,34 @@ class Searcher(IndexView):
     memory: int  # the bytes that a task may use when it runs alone
     threads: int  # how many tasks can run at once
     row_count: int  # of the rows that are not deleted
+    gpus: GpuPool
     selection: Selection | None = None  # what a filter leaves of those, if there is one
 
     @property
     def planner(self) -> Planner:
         return Planner.of(self.encoder, self.row_count, int(self.partition_cells[-1]))
 
+    @functools.cached_property
+    def device(self) -> Device:
+        """Return where searches go. Under `auto` that is to CPUs, until `weigh_gpu` moves them."""
+        return self.gpus.inspect(SEARCHING) if self.gpus.setting == "cuda" else CPU
+
     @property
-    @abstractmethod
-    def searches_on_gpu(self) -> bool: ...
+    def gpu_loading(self) -> float:
+        """Estimate the nanoseconds that it takes to have the rows on a GPU."""
+        return self.planner.gpu.loading
+
+    def weigh_gpu(self, params: SearchParams, on_cpu: float, on_gpu: float) -> bool:
+        """Say whether a GPU is quicker at some work, and if so `place` searches there from now on.
+
+        The work takes `on_cpu` nanoseconds of one thread, or `on_gpu` under `params` on a GPU.
+        """
+        if self.gpu_lacks(params):
+            return False
+        found = self.gpus.quicker(on_cpu / self.threads, on_gpu, self.gpu_loading)
+        if found.is_gpu:
+            self.device = found
+        return found.is_gpu
 
     @abstractmethod
     def run(self, tasks: Sequence[Task[IndexView, T]]) -> list[T]:
@@ -163,11 +185,11 @@ class Searcher(IndexView):
         return self.search_all([task])[0]
 
     def place(self, params: SearchParams) -> SearchParams:
-        """Move a search to the GPU, if there is one and it has a kernel for that search.
+        """Move a search to the GPU, if that is the `device` and it has a kernel for that search.
 
         A GPU scans a cell exactly, and has no use for short codes.
         """
-        on_gpu = self.gpu_lacks(params) is None and self.searches_on_gpu
+        on_gpu = self.gpu_lacks(params) is None and self.device.is_gpu
         return replace(params, on_gpu=on_gpu, short=None if on_gpu else params.short)
 
     def gpu_lacks(self, params: SearchParams) -> str | None:

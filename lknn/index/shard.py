@@ -96,6 +96,10 @@ class Shard:
     def has_tags(self) -> bool:
         return len(self.tags) > 0
 
+    @property
+    def is_on_gpu(self) -> bool:
+        return _make_scanner in self._prepared
+
     def with_tags(self, tags: np.ndarray) -> "Shard":
         """Return a shard with these tags, which shares the rows and the codes made so far."""
         tagged = Shard(

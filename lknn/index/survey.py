@@ -62,7 +62,7 @@ def survey(
     kept, *measured = zip(*blocks, strict=True)
     nearest, ranks = map(np.concatenate, measured)
     ranks = ranks[:, : max(label_neighbors(k, planner.rows, planner.cells), 1)]
-    probes = planner.label_probes(costs, ranks, gpu=searcher.searches_on_gpu)
+    probes = planner.label_probes(costs, ranks, gpu=searcher.device.is_gpu)
     label_recall = float((ranks <= probes).mean()) if probes else 1.0
     far = None if planner.metric.is_signed else float(np.quantile(nearest, 0.99))
     return Survey(

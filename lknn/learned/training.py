@@ -3,10 +3,12 @@
 import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
+from torch.optim.adam import adam
 
 from lknn.errors import LknnError
 from lknn.learned.linear import rank_shares
@@ -42,7 +44,8 @@ def train(
     threads_before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        with stream, torch.enable_grad():
+        # Autograd's own thread for a GPU would start without a CUDA context, and warn of that.
+        with stream, torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             trainer = _Trainer(examples, schedule, seed, device)
             first = trainer.restore(resume) if resume else 0
             edges = {*range(0, schedule.steps, _CHECKPOINT_STEPS), *schedule.stops, schedule.steps}
@@ -94,6 +97,14 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.utils.skip_init(nn.Linear, inputs, outputs)
 
 
+class _Moments(NamedTuple):
+    """This is what Adam keeps for one array of weights."""
+
+    mean: torch.Tensor
+    square: torch.Tensor
+    step: torch.Tensor
+
+
 class _Trainer:
     """A trainer holds the training set, the network and the optimiser on one device.
 
@@ -116,9 +127,12 @@ class _Trainer:
         self._initialise(max(members, key=len))
         self.network.to(device)
         self.rate, on_gpu = torch.zeros((), device=device), device == "cuda"
-        self.optimiser = torch.optim.Adam(
-            self.network.parameters(), self.rate, (0.9, 0.99), fused=True, capturable=on_gpu
-        )
+        self.moments: dict[torch.Tensor, _Moments] = {
+            weights: _Moments(
+                torch.zeros_like(weights), torch.zeros_like(weights), torch.zeros_like(self.rate)
+            )
+            for weights in self.network.parameters()
+        }
         # A small batch leaves a GPU idle, but a short schedule needs all of its updates.
         self.joined = min(max(schedule.steps // _FEWEST_UPDATES, 1), _MOST_JOINED) if on_gpu else 1
         self.batch = self.members.new_zeros((min(len(counts), 2), self.joined * schedule.batch))
@@ -179,7 +193,7 @@ class _Trainer:
         """
         if group not in self.graphs:
             self.graphs[group] = None
-            self._update(group)  # it makes the optimiser's state, which a recording must not
+            self._update(group)  # Libraries set themselves up here, which a recording forbids.
             return
         if (graph := self.graphs[group]) is None:
             others = filter(None, self.graphs.values())
@@ -203,8 +217,32 @@ class _Trainer:
             outputs.append(self.network.gates(features[1]))
             errors.append(self._gate_errors(outputs[1].detach(), self.batch[1]))
         torch.autograd.backward(outputs, errors)
-        self.optimiser.step()
-        self.optimiser.zero_grad()
+        self._descend()
+
+    @torch.no_grad()
+    def _descend(self) -> None:
+        """Take a step of Adam on the weights that have a gradient.
+
+        This is its functional form, since the optimiser's class imports torch's whole compiler,
+        which can take longer than the training.
+        """
+        gradients = {w: w.grad for w in self.moments if w.grad is not None}
+        means, squares, steps = map(
+            list, zip(*map(self.moments.__getitem__, gradients), strict=True)
+        )
+        adam(
+            *(list(gradients), list(gradients.values()), means, squares, [], steps),
+            fused=True,
+            capturable=self.device == "cuda",
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.99,
+            lr=self.rate,
+            weight_decay=0,
+            eps=1e-8,
+            maximize=False,
+        )
+        self.network.zero_grad()
 
     def _cell_errors(self, scores: torch.Tensor, group: int, queries: torch.Tensor) -> torch.Tensor:
         """Return the gradient of binary cross-entropy with respect to the cells' scores.
@@ -231,7 +269,7 @@ class _Trainer:
         saved = {"step": np.array([step])}
         for name, weights in self.network.named_parameters():
             saved[f"{name}.value"] = _array(weights)
-            for key, value in self.optimiser.state.get(weights, {}).items():
+            for key, value in self.moments[weights]._asdict().items():
                 saved[f"{name}.{key}"] = np.atleast_1d(_array(value))
         return saved
 
@@ -240,11 +278,8 @@ class _Trainer:
         """Load a checkpoint, and return the step from which to go on."""
         for name, weights in self.network.named_parameters():
             weights.copy_(self._tensor(saved[f"{name}.value"]))
-            if f"{name}.step" in saved:
-                state = self.optimiser.state[weights]
-                for key in ("exp_avg", "exp_avg_sq", "step"):
-                    state[key] = self._tensor(saved[f"{name}.{key}"])
-                state["step"] = state["step"][0]
+            for key, value in self.moments[weights]._asdict().items():
+                value.copy_(self._tensor(saved[f"{name}.{key}"]).view_as(value))
         return int(saved["step"][0])
 
     def router(self) -> Router:

@@ -75,7 +75,7 @@ def answer_figures(
     if tally.left_to_cpu:
         job.note(
             f"{tally.left_to_cpu:,} searches were finished on CPUs: too many rows were nearly "
-            "tied for the GPU to tell apart, or the route held under k."
+            "tied for the GPU to tell apart, or k was too large for its router."
         )
     figures = summary.row_figures(total, task) | {
         "scanned_per_query": tally.scanned

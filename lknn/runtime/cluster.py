@@ -133,7 +133,7 @@ def embed_cluster(plan: LocalPlan) -> Iterator[DaskWorkers]:
         _embedded_settings,
         tempfile.TemporaryDirectory(prefix="lknn-dask-") as scratch,
         _start_cluster(
-            n_workers=processes,
+            n_workers=0 if gpus else processes,  # With GPUs, all the workers start together below.
             threads_per_worker=threads,
             processes=True,
             memory_limit=memory,
@@ -153,6 +153,7 @@ def embed_cluster(plan: LocalPlan) -> Iterator[DaskWorkers]:
     ):
         if gpus:
             _add_gpu_workers(cluster, gpus, memory)
+            cluster.scale(processes + len(gpus))
             client.wait_for_workers(processes + len(gpus))
         yield DaskWorkers(client)
 
@@ -168,7 +169,7 @@ def _start_cluster(**settings: Any) -> LocalCluster:
 
 
 def _add_gpu_workers(cluster: LocalCluster, gpus: list[str], memory: int) -> None:
-    """Add one worker process for each GPU, which sees only that GPU."""
+    """Specify one worker process for each GPU, which sees only that GPU."""
     for gpu in gpus:
         own = {
             "resources": {"GPU": 1},
@@ -179,4 +180,3 @@ def _add_gpu_workers(cluster: LocalCluster, gpus: list[str], memory: int) -> Non
         }
         spec = {"cls": cluster.new_spec["cls"], "options": cluster.new_spec["options"] | own}
         cluster.worker_spec[f"gpu-{gpu}"] = spec
-    cluster.scale(len(cluster.worker_spec))

@@ -16,9 +16,10 @@ from typing import Any, ParamSpec
 from lknn import paths
 from lknn.config import RunOptions
 from lknn.errors import InputError
-from lknn.gpu.devices import NO_GPU, Device, inspect_gpu, may_search, weakest
+from lknn.gpu.devices import SEARCHING
 from lknn.runtime import machine
 from lknn.runtime.budget import Budget, parse_memory
+from lknn.runtime.gpu_workers import GpuWorkers
 from lknn.runtime.placement import start_workers
 from lknn.runtime.progress import Progress, log
 from lknn.runtime.workers import Call, Workers
@@ -67,19 +68,8 @@ class Job:
         return min(self.workers.threads(gpu=True).values()) if shared else machine.cores()
 
     @functools.cached_property
-    def gpu(self) -> Device:
-        """Return what every GPU worker can do. The workers are asked on first use."""
-        if self.device == "cpu" or not self.workers.with_gpu():
-            return NO_GPU
-        one_each = [Call(inspect_gpu, (self.device,))] * len(self.workers.with_gpu())
-        gpu = weakest(self.workers.run("look", one_each, True, lambda: None))
-        if gpu.problem:
-            self.note(f"Work stayed on CPUs, since on the GPU worker {gpu.problem}.")
-        return gpu
-
-    @property
-    def searches_on_gpu(self) -> bool:
-        return may_search(self.device) and self.gpu.searches
+    def gpus(self) -> GpuWorkers:
+        return GpuWorkers(self.device, self.workers, self.note)
 
     def note(self, text: str) -> None:
         """Log a remark and keep it for the report, unless it has been made already."""
@@ -181,9 +171,6 @@ def start_job(
                 "`dask worker --resources GPU=1`, or use auto or cpu."
             )
         job = Job(workers, workers.budget(memory), workspace, options.device, hooks)
-        if options.device == "cuda" and job.gpu.problem:
-            raise InputError(
-                f"--device cuda was given, but on the GPU worker {job.gpu.problem}. "
-                "Mend that, or use auto or cpu."
-            )
+        if options.device == "cuda":
+            job.gpus.inspect(SEARCHING)  # A GPU that cannot be used is refused before any work.
         yield job

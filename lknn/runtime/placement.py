@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lknn.config import RunOptions
 from lknn.errors import InputError
-from lknn.gpu.devices import may_search, visible_gpus
+from lknn.gpu.devices import visible_gpus
 from lknn.runtime import cache, machine
 from lknn.runtime.budget import Budget, beside_cuda, parse_memory
 from lknn.runtime.local import LocalThreads
@@ -59,11 +59,11 @@ def _callers_client() -> Any:
 def plan_locally(options: RunOptions) -> LocalPlan:
     """Share this machine's cores, memory and GPUs among workers.
 
-    A process drives one GPU, so searching on several GPUs needs processes, as `--workers` does. A
-    job that only trains on a GPU uses just the first.
+    A process drives one GPU, so searching on several GPUs needs processes, as `--workers` does.
+    `auto` cannot tell in advance whether they would repay their start, and uses just the first GPU.
     """
     gpus = [] if options.device == "cpu" else visible_gpus()
-    gpus = gpus if may_search(options.device) else gpus[:1]
+    gpus = gpus if options.device == "cuda" else gpus[:1]
     if options.device == "cuda" and not gpus:
         raise InputError("--device cuda was given, but this machine shows no GPU. Use auto or cpu.")
     processes = options.workers or int(len(gpus) > 1)

@@ -36,15 +36,11 @@ class JobSearcher(StoredView, Searcher):
         super().__init__(layout, job.folder(layout))
         self.job, self.rows = job, RangeQueries(layout.ranges, own_rows=True)
         self.memory, self.threads = job.budget.worker, job.threads()
-        self.row_count, self.selection = layout.rows, selection
-
-    @property
-    def searches_on_gpu(self) -> bool:
-        return self.job.searches_on_gpu
+        self.row_count, self.selection, self.gpus = layout.rows, selection, job.gpus
 
     def place(self, params: SearchParams) -> SearchParams:
         """Move a search to the GPUs, if there are any, or tell the user why it cannot go."""
-        if self.searches_on_gpu and (what := self.gpu_lacks(params)):
+        if self.device.is_gpu and (what := self.gpu_lacks(params)):
             self.job.note(f"Searching ran on CPUs: there is no GPU kernel for {what}.")
         return super().place(params)
 
@@ -53,11 +49,14 @@ class JobSearcher(StoredView, Searcher):
         changed = "deleted or added rows, until `lknn compact` has run"
         return super().gpu_lacks(params) or (changed if is_hosted or self.layout.has_tags else None)
 
-    def exact(self, k: int) -> SearchParams:
-        """Guess the quicker exact search, for an index that has had no survey."""
-        tree = suits_tree(self.encoder.metric, self.planner.width, "auto")
-        scan = SearchParams("scan", k, screen_axes=self.planner.screen_axes)
-        return self.place(SearchParams("kdtree", k) if tree else scan)
+    def exact(self, k: int, queries: int) -> SearchParams:
+        """Guess the quickest exact search of so many queries, in an index with no survey."""
+        planner = self.planner
+        if suits_tree(self.encoder.metric, planner.width, "auto"):
+            return self.place(SearchParams("kdtree", k))
+        scan = SearchParams("scan", k, screen_axes=planner.screen_axes)
+        self.weigh_gpu(scan, queries * planner.full_scan(k), planner.gpu.scan(k, queries))
+        return self.place(scan)
 
     def run(self, tasks: Sequence[Task[IndexView, T]]) -> list[T]:
         return self.job.run([Task(_run_in_view, self.layout, task) for task in tasks])
@@ -69,7 +68,7 @@ class JobSearcher(StoredView, Searcher):
         shards = ((0, len(layout.partitions)),) if streams else plan_shards(job.budget, layout)
         kept = ShardCache(int(_SHARD_SHARE * job.budget.worker), job.id, streams)
         if on_gpu := any(block.params.on_gpu for block in blocks):
-            job.ran_on(job.gpu.name)
+            job.ran_on(self.device.name)
         if len(shards) > 1:
             results = ShardedSearch(job, layout, shards, kept, on_gpu).run(blocks)
         else:

@@ -50,7 +50,8 @@ def draw_regions(
             shift = transform.shift
             stretch = np.where(np.isinf(transform.divisor), 1, transform.divisor)
         grid = RangeQueries(tuple(searcher.run([Task(_store_grid, points)])))
-        task = SearchTask(grid, searcher.exact(ks[-1]), Task(_maps, ks, prediction), ("targets",))
+        params = searcher.exact(ks[-1], len(grid))
+        task = SearchTask(grid, params, Task(_maps, ks, prediction), ("targets",))
         blocks = searcher.search(task)
     x, y = (points * stretch + shift).T.tolist()
     return {

@@ -11,6 +11,7 @@ import numpy as np
 from lknn import paths
 from lknn.config import Training
 from lknn.errors import DamagedStoreError, InputError
+from lknn.gpu.devices import TRAINING
 from lknn.index import learning
 from lknn.index.learning import Labels, Stopping
 from lknn.index.ranges import Range
@@ -51,12 +52,10 @@ def train(
     stopping: Stopping | None,
 ) -> Trained:
     """Train and store the router. An interrupted job goes on from its latest checkpoint."""
-    on_gpu = job.gpu.trains or (job.device != "cpu" and bool(job.workers.with_gpu()))
     checkpoints = job.folder("checkpoints", layout, labels, options, seed, stopping)
-    place = checkpoints, job.gpu.training_device, job.lone_task_threads
-    (trained,) = job.run(
-        [Task(_train, layout, labels, options, seed, stopping, place=place)], on_gpu
-    )
+    place = checkpoints, job.gpus.inspect(TRAINING).name, job.lone_task_threads
+    task = Task(_train, layout, labels, options, seed, stopping, place=place)
+    (trained,) = job.run([task], on_gpu=job.gpus.count > 0)
     job.ran_on(trained.device)
     return trained
 

@@ -44,7 +44,8 @@ def validate(
     searcher: JobSearcher, fold: Dataset, k: int, predictions: Sequence[Prediction]
 ) -> Losses:
     """Score a fold's rows by each of the predictions, at every k from 1 to `k`."""
-    task = SearchTask(FileQueries(fold), searcher.exact(k), Task(_score, predictions), ("targets",))
+    params = searcher.exact(k, len(queries := FileQueries(fold)))
+    task = SearchTask(queries, params, Task(_score, predictions), ("targets",))
     return functools.reduce(operator.add, searcher.search(task))
 
 

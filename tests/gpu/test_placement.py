@@ -9,6 +9,7 @@ from distributed import Client, get_worker
 
 import lknn
 from lknn.gpu.devices import Device, is_interpreted
+from lknn.index.gpu_costs import GpuCosts
 from tests import oracle
 from tests.jobs.harness import Harness, command
 from tests.samples import clustered
@@ -45,12 +46,12 @@ def stages_run(cluster):
     return ran
 
 
-def blind_card(device):
-    return Device(False, False, "torch sees no GPU")
+def blind_card(work):
+    return Device(problem="torch sees no GPU")
 
 
-def card_by_name(device):
-    return blind_card(device) if get_worker().name == "blind" else Device(True, True)
+def card_by_name(work):
+    return blind_card(work) if get_worker().name == "blind" else Device("cuda")
 
 
 def test_searches_go_to_the_gpu_worker_and_file_work_does_not(cluster, jobs):
@@ -67,7 +68,44 @@ def test_searches_go_to_the_gpu_worker_and_file_work_does_not(cluster, jobs):
         assert ran["gpu"] == on_gpu == {s for s, d in report["devices"].items() if d == SEARCHER}
         assert {"ingest", "write"} <= ran[0]
     jobs.neighbors(index, QUERIES)
-    assert not stages_run(cluster)["gpu"]  # `auto` does not search there
+    assert not stages_run(cluster)["gpu"]  # So small a search would not repay the GPU.
+
+
+@pytest.fixture
+def costless_gpu(monkeypatch):
+    """Even the searches that the interpreter has time for are then quicker on the GPU."""
+    monkeypatch.setattr("lknn.gpu.pool.START", 0)
+    for name in ("scan", "query"):
+        monkeypatch.setattr(GpuCosts, name, lambda *_: 0.0)
+    monkeypatch.setattr(GpuCosts, "loading", 0)
+
+
+def test_auto_searches_on_the_gpu_worker_where_that_is_quicker(cluster, jobs, costless_gpu):
+    index = jobs.build(ROWS, recall=1, device="cpu")
+    report = lknn.neighbors(index, jobs.file(QUERIES), jobs.path(), k=3)
+    assert (report["devices"]["query"], stages_run(cluster)["gpu"]) == (SEARCHER, {"query"})
+    assert list(report.to_pandas()["neighbor"]) == list(oracle.nearest(ROWS, QUERIES, 3)[1].ravel())
+    for options in ({"device": "cpu"}, {"engine": "kdtree"}, {"radius": 1.0}):
+        report = lknn.neighbors(index, jobs.file(QUERIES), jobs.path(), **options)
+        assert (report["devices"]["query"], stages_run(cluster)["gpu"]) == ("cpu", set())
+
+
+def test_auto_validates_on_the_gpu_worker_as_on_cpus(jobs, costless_gpu):
+    values, labels = clustered(40, 21, 0)
+    rows = jobs.file({f"x{at}": column for at, column in enumerate(values.T)} | {"y": labels % 2})
+    on_gpu, on_cpus = (
+        lknn.tune(rows, jobs.path(), label="y", max_k=3, folds=2, device=device)
+        for device in ("auto", "cpu")
+    )
+    assert (on_gpu["devices"]["validate"], on_cpus["devices"]["validate"]) == (SEARCHER, "cpu")
+    assert on_gpu["candidates"] == on_cpus["candidates"]
+
+
+def test_auto_stays_on_cpus_if_the_gpu_then_fails(jobs, costless_gpu, monkeypatch):
+    monkeypatch.setattr("lknn.gpu.pool.inspect_gpu", blind_card)
+    report = lknn.neighbors(jobs.build(ROWS, recall=1), jobs.file(QUERIES), jobs.path())
+    assert report["devices"]["query"] == "cpu"
+    assert report["notes"] == ["Work stayed on CPUs, since on the GPU worker torch sees no GPU."]
 
 
 def test_other_distances_stay_on_cpus_and_the_report_says_so(cluster, jobs):
@@ -92,7 +130,7 @@ def test_filters_and_deleted_rows_stay_on_cpus_and_the_report_says_so(cluster, j
 
 
 def test_a_gpu_worker_whose_torch_sees_no_card(cluster, jobs, monkeypatch):
-    monkeypatch.setattr("lknn.runtime.job.inspect_gpu", blind_card)
+    monkeypatch.setattr("lknn.gpu.pool.inspect_gpu", blind_card)
     with pytest.raises(lknn.InputError, match="on the GPU worker torch sees no GPU"):
         jobs.build(ROWS, device="cuda")
     index = jobs.build(ROWS, engine="learned", partition_rows=500)
@@ -107,7 +145,7 @@ def test_a_gpu_worker_whose_torch_sees_no_card(cluster, jobs, monkeypatch):
 
 def test_every_gpu_worker_is_inspected(cluster, jobs, monkeypatch):
     add_gpu_worker(cluster, "blind", 2)
-    monkeypatch.setattr("lknn.runtime.job.inspect_gpu", card_by_name)
+    monkeypatch.setattr("lknn.gpu.pool.inspect_gpu", card_by_name)
     with pytest.raises(lknn.InputError, match="torch sees no GPU"):
         jobs.build(ROWS, device="cuda")
 

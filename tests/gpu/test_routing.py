@@ -38,16 +38,37 @@ def trained(index, groups, steps, device="cpu", **resuming):
 @pytest.mark.parametrize("groups", [1, 3])
 def test_the_card_takes_the_routes_of_the_cpu(index, groups):
     router, queries = trained(index, groups, 100), QUERIES[:12]
-    for k, logit, left in ((5, -3.0, 0), (1, np.inf, 0), (300, 0.0, 12)):
+    for k, logit in ((5, -3.0), (1, np.inf)):
         search = SearchParams("learned", k, logit=logit)
         found, work = search_shard(index.shard, queries, replace(search, on_gpu=True), router)
         np.testing.assert_array_equal(
             found.row_ids, search_shard(index.shard, queries, search, router)[0].row_ids
         )
-        assert work[LEFT_TO_CPU] == left
-        if not left:
-            rows = router.count_work(points(index, queries), logit, k)[0]
-            assert work[ROWS_COMPARED] / 12 == pytest.approx(rows, rel=0.05)
+        assert work[LEFT_TO_CPU] == 0
+        rows = router.count_work(points(index, queries), logit, k)[0]
+        assert work[ROWS_COMPARED] / 12 == pytest.approx(rows, rel=0.05)
+
+
+def test_a_route_of_too_few_rows_is_widened_on_the_card_within_the_cpus(index):
+    router, queries, k = trained(index, 3, 100), QUERIES[:4], 120
+    search = SearchParams("learned", k, logit=0.0)
+    found, work = search_shard(index.shard, queries, replace(search, on_gpu=True), router)
+    assert (list(found.counts), work[LEFT_TO_CPU]) == ([k] * 4, 0)
+    # Queries go only to the shards that the CPU's router names, so the card must keep to those.
+    edges = np.arange(router.cells + 1)
+    allowed = router.visitors(points(index, queries), 0.0, k, edges)
+    assert allowed[index.shard.cell_of(found.positions), found.query_ids].all()
+
+
+def test_a_k_past_the_rows_of_a_group_is_left_to_the_cpu(index):
+    router, k = trained(index, 40, 1), 150
+    assert router.group_rows.min() < k
+    queries = index.shard.cells.values[:: len(ROWS) // 6]
+    search = SearchParams("learned", k, logit=0.0, on_gpu=True)
+    found, work = search_shard(index.shard, queries, search, router)
+    assert set(found.counts) == {k}
+    homes = router.home_groups(points(index, queries))
+    assert work[LEFT_TO_CPU] == (router.group_rows[homes] < k).sum() > 0
 
 
 def test_the_card_rounds_a_linear_routers_inputs_as_the_cpu_does():
@@ -63,12 +84,14 @@ def test_the_card_rounds_a_linear_routers_inputs_as_the_cpu_does():
 
 def test_a_card_that_fails_its_rehearsal_is_not_used_until_it_passes(monkeypatch):
     training.rehearse("cpu" if devices.is_interpreted() else "cuda")
-    devices._rehearse_until_passed.cache_clear()
+    devices._passed.clear()
     with monkeypatch.context() as patch:
         patch.setattr("lknn.gpu.section.launch", lambda *_, **__: 1 / 0)
-        card = devices.inspect_gpu("cuda")
-    assert (card.searches, card.problem[:38]) == (False, "searching fails with ZeroDivisionError")
-    assert devices.inspect_gpu("cuda").searches
+        card = devices.inspect_gpu(devices.SEARCHING)
+    assert (card.is_gpu, card.problem[:38]) == (False, "searching fails with ZeroDivisionError")
+    assert not devices.has_passed(devices.SEARCHING)
+    assert devices.inspect_gpu(devices.SEARCHING).is_gpu
+    assert devices.has_passed(devices.SEARCHING)
 
 
 def test_a_card_that_is_too_full_to_train_on_is_explained(index, monkeypatch):

@@ -12,7 +12,7 @@ from lknn.index.cells import Cells
 from lknn.index.memory import Index
 from lknn.index.probing import nearest_cells
 from lknn.index.queries import SearchParams
-from lknn.index.shard import Shard
+from lknn.index.shard import Shard, _make_scanner
 from lknn.kernels.topk import LEFT_TO_CPU, ROWS_COMPARED
 from lknn.learned.linear import CellShapes
 from lknn.metrics import make_metric, narrowest_for
@@ -77,6 +77,34 @@ def test_ordinary_rows_need_no_cpu(offset, small_slabs):
     assert (work[LEFT_TO_CPU], work[ROWS_COMPARED]) == (0, 8 * 4000)
 
 
+def test_a_product_of_two_tiles_bounds_each(monkeypatch):
+    monkeypatch.setattr("lknn.gpu.section.Section._tiling", two_tiles_at_once)
+    for count in (2 * 256, 2 * 256 + 5, 2 * 256 + 133):
+        rows, queries = clustered(count, 140, 0)[0], clustered(3, 140, 1)[0]
+        _, work = on_both(
+            make_shard(rows), np.vstack([queries, rows[-2:]]), SearchParams("scan", 2)
+        )
+        assert work[LEFT_TO_CPU] == 0
+
+
+def two_tiles_at_once(section, visitors, each_row):
+    return (32, 128, 4, 2) if each_row else (64, 256, 8, 2)
+
+
+@pytest.mark.parametrize("width", [8, 95, 96, 104, 4000])
+def test_the_lowest_bounds_are_kept_over_a_true_floor(width):
+    from lknn.gpu import streams
+    from lknn.gpu.shortlist import _keep_lowest
+
+    bounds = np.random.default_rng(width).integers(200, size=(50, width)).astype(np.float32)
+    bounds[:10, 2:] = np.inf
+    kept, columns, floors = (t.cpu().numpy() for t in _keep_lowest(streams.upload(bounds), 3))
+    np.testing.assert_array_equal(np.sort(kept), np.sort(bounds)[:, :3])
+    np.testing.assert_array_equal(kept, np.take_along_axis(bounds, columns, 1))
+    assert all(len(set(own)) == 3 for own in columns)
+    np.testing.assert_array_equal(floors, kept.max(axis=1))
+
+
 @pytest.mark.parametrize(("unit", "dtype"), [(1, np.uint8), (1 / 64, np.float16)])
 def test_rows_that_are_kept_in_a_narrow_type(unit, dtype):
     rows, queries = np.split(np.random.default_rng(0).integers(256, size=(305, 100)) * unit, [300])
@@ -134,7 +162,9 @@ def test_probes_in_part_of_an_index():
 
 @pytest.mark.card
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("width", "metric"), [(21, "euclidean"), (140, "cosine")])
+@pytest.mark.parametrize(
+    ("width", "metric"), [(21, "euclidean"), (100, "euclidean"), (140, "cosine")]
+)
 def test_many_awkward_rows(kind, width, metric):
     rows, queries = np.split(awkward(kind, 42_000, width, 0, np.float32), [40_000])
     on_both(make_shard(rows, metric), np.vstack([queries, rows[:50]]), SearchParams("scan", 10))
@@ -152,4 +182,4 @@ def test_a_card_that_really_runs_out_of_memory():
         on_both(shard, queries, SearchParams("scan", 10))
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert shard.scanner.section_rows < 600_000
+    assert shard.prepared(_make_scanner).section_rows < 600_000
