@@ -19,6 +19,7 @@ import torch
 from lknn.errors import LknnError
 from lknn.gpu import streams
 from lknn.gpu.routing import GpuRouter
+from lknn.gpu.rows import RowSource
 from lknn.gpu.section import (
     SLAB,
     TILE,
@@ -89,13 +90,14 @@ class Scanner:
     queries, and then the section.
     """
 
-    def __init__(self, rows: Rows, projection: Projection | None, cells: range) -> None:
-        """Prepare to search `rows`, whose cells are the range `cells` of the whole index."""
-        self._rows, self._projection, self._cells = rows, projection, cells
-        self._cell_starts = streams.upload(rows.cell_starts)
+    def __init__(self, source: RowSource, projection: Projection | None, cells: range) -> None:
+        """Prepare to search some rows, whose cells are the range `cells` of the whole index."""
+        self._source, self._projection, self._cells = source, projection, cells
+        self.outline, count = source.outline, len(source.positions)
+        self._cell_starts = streams.upload(self.outline.cell_starts)
         streams.finish()
-        fitting = int(_RESIDENT_SHARE * streams.free_bytes()) // row_bytes(rows)
-        self.section_rows = len(rows.values) if fitting >= len(rows.values) else fitting // 2
+        fitting = int(_RESIDENT_SHARE * streams.free_bytes()) // row_bytes(self.outline)
+        self.section_rows = count if fitting >= count else fitting // 2
         self.block_bytes = _BLOCK_BYTES
         self._resident: Section | None = None
         self._router: GpuRouter | None = None
@@ -119,7 +121,7 @@ class Scanner:
         As in `lknn.kernels.distances.reach`, the small terms cover rounding in the true distance.
         """
         cutoffs = answers.distances[:, -1]
-        reach = np.sqrt(2 * cutoffs + 1e-10) if self._rows.code == COSINE else cutoffs + 1e-158
+        reach = np.sqrt(2 * cutoffs + 1e-10) if self.outline.code == COSINE else cutoffs + 1e-158
         return (answers.floors <= reach * (1 + 1e-6)) & (answers.floors < np.inf)
 
     def _try(self, search: GpuSearch, spare: int) -> tuple[Answers, np.ndarray]:
@@ -140,10 +142,10 @@ class Scanner:
 
     def _sections(self) -> Iterator[Section]:
         """Yield the shard's sections. The next one loads while the caller searches this one."""
-        positions, step = range(len(self._rows.values)), max(self.section_rows, SLAB)
+        positions, step = self._source.positions, max(self.section_rows, SLAB)
 
         def load(span: range) -> Future[Section]:
-            return streams.loading.submit(Section, self._rows, span)
+            return streams.loading.submit(Section, self._source, span)
 
         if step >= len(positions):
             with self._lock:
@@ -201,7 +203,7 @@ class Scanner:
 
         The rows found are merged with those from earlier sections, which `out` holds.
         """
-        queries, work = make_vectors(streams.upload(search.queries), self._rows.code), no_work()
+        queries, work = make_vectors(streams.upload(search.queries), self.outline.code), no_work()
         visits, floors = self._visits(queries, search)
         visits = within_slabs(visits, section)
         if section.span.start:
@@ -239,7 +241,7 @@ class Scanner:
             query_ids = everyone.repeat_interleave(search.probes.shape[1])
             cells = streams.upload(search.probes).flatten().long()
         else:
-            edges = (torch.full_like(everyone, edge) for edge in (0, len(self._rows.values)))
+            edges = (torch.full_like(everyone, edge) for edge in (0, len(self._source.positions)))
             return Visits(everyone, *edges), floors
         # A cell of another shard becomes a visit to no rows.
         cells = cells - self._cells.start
@@ -261,5 +263,5 @@ def rehearse() -> None:
         raise LknnError("the GPU is older than Ampere (compute capability 8.0)")
     values = np.random.default_rng(0).standard_normal((2 * TILE + 1, 16), np.float32)
     rows = Rows(values, np.arange(len(values)), np.array([0, len(values)]), 0, EUCLIDEAN, 0, 2.0)
-    answers = Scanner(rows, None, range(1)).search(GpuSearch(values[::TILE], 1))[0]
+    answers = Scanner(RowSource.of(rows), None, range(1)).search(GpuSearch(values[::TILE], 1))[0]
     np.testing.assert_array_equal(answers.row_ids[:, 0], rows.row_ids[::TILE])

@@ -8,13 +8,16 @@ that share one bound.
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 
 from lknn.gpu import kernels
+from lknn.gpu.rows import RowSource
 from lknn.gpu.streams import DEVICE, finish, launch, shared_bytes, upload
 from lknn.kernels.blocks import padded
 from lknn.kernels.distances import COSINE, Rows
+from lknn.threads import chunks
 
 SLAB = 8192
 TILE = 128
@@ -48,7 +51,8 @@ def padded_width(width: int) -> int:
 
 def row_bytes(rows: Rows) -> int:
     """Estimate the GPU memory that one row of a section takes."""
-    return rows.values[0].nbytes + 2 * padded_width(rows.values.shape[1]) + 32
+    width = rows.values.shape[1]
+    return width * rows.values.itemsize + 2 * padded_width(width) + 32
 
 
 def make_vectors(values: torch.Tensor, code: int) -> Vectors:
@@ -66,10 +70,10 @@ class Section:
     Its bounds are on squared distances between vectors that are multiplied by `scale`.
     """
 
-    def __init__(self, rows: Rows, span: range) -> None:
-        self.span, self.code = span, rows.code
-        self.rows = make_vectors(upload(rows.values[span.start : span.stop]), rows.code)
-        self.row_ids = upload(rows.row_ids[span.start : span.stop])
+    def __init__(self, source: RowSource, span: range) -> None:
+        self.span, self.code = span, source.outline.code
+        values, self.row_ids = _upload_rows(source, span)
+        self.rows = make_vectors(values, self.code)
         self._width = self.rows.values.shape[1]
         self._padded = padded_width(self._width)
         self._columns = self._padded if self._padded <= 128 else 64  # that a kernel loads at once
@@ -198,6 +202,19 @@ class Section:
         return distances
 
 
+def _upload_rows(source: RowSource, span: range) -> tuple[torch.Tensor, torch.Tensor]:
+    """Copy the values and the row ids at a span of positions to the GPU."""
+    none, at = upload(source.outline.values), 0
+    values = none.new_empty((len(span), none.shape[1]))
+    row_ids = torch.empty(len(span), dtype=torch.int64, device=DEVICE)
+    for own_values, own_ids in source.read(span):
+        row_ids[at : at + len(own_ids)] = upload(own_ids)
+        for some in _chunks(own_values):
+            values[at + some.start : at + some.stop] = upload(own_values[some])
+        at += len(own_ids)
+    return values, row_ids
+
+
 def spread(counts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Repeat each index i `counts[i]` times, and return those with each repeat's rank from 0."""
     indices = torch.repeat_interleave(counts)
@@ -205,7 +222,6 @@ def spread(counts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return indices, torch.arange(len(indices), device=DEVICE) - starts[indices]
 
 
-def _chunks(values: torch.Tensor) -> list[slice]:
-    """Split rows into slices whose float64 copies take little memory."""
-    count, step = len(values), max(_CHUNK_VALUES // values.shape[1], 1)
-    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+def _chunks(values: torch.Tensor | np.ndarray) -> list[slice]:
+    """Split rows into slices whose copies take little memory, even in float64."""
+    return chunks(len(values), _CHUNK_VALUES // values.shape[1])

@@ -35,7 +35,8 @@ def launch(kernel: Any, programs: int, *arguments: Any, **settings: Any) -> None
 
 
 def upload(array: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(DEVICE)
+    # Unlike `from_numpy`, this takes a read-only mapping without copying it in main memory first.
+    return torch.tensor(np.require(array, requirements="C"), device=DEVICE)
 
 
 def finish() -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from lknn.errors import InputError
+from lknn.gpu.rows import RowSource
 from lknn.index.cells import Cells
 from lknn.index.codes import CODES, SIGNS, Code
 from lknn.index.eligible import search_eligible
@@ -91,6 +92,9 @@ class Shard:
         return self.metric.rows(
             self.cells.values, self.cells.row_ids, self.cell_starts, 0, self.tags
         )
+
+    def row_source(self) -> RowSource:
+        return RowSource.of(self.rows)
 
     @property
     def has_tags(self) -> bool:
@@ -210,15 +214,15 @@ class Shard:
 
         assert params.k is not None and batch.logits is not None
         routed = batch.probes is None and (batch.logits > -np.inf).any()
-        router_used = router if routed else None
+        router_used, scanner = router if routed else None, self.prepared(_make_scanner)
         search = GpuSearch(
-            as_floats(self.metric.as_compared(batch.values, self.rows)),
+            as_floats(self.metric.as_compared(batch.values, scanner.outline)),
             params.k,
             router_used,
             batch.logits,
             batch.probes,
         )
-        answers, left, work = self.prepared(_make_scanner).search(search)
+        answers, left, work = scanner.search(search)
         if len(left):
             found = self._search_on_cpus(batch[left], params, router)[0]
             answers.row_ids[left], work[LEFT_TO_CPU] = NO_ROW, len(left)
@@ -294,7 +298,7 @@ def _group_rows(shard: Shard) -> Keys:
 def _make_scanner(shard: Shard) -> "Scanner":
     from lknn.gpu.scanner import Scanner  # Importing torch takes seconds.
 
-    return Scanner(shard.rows, shard.projection, shard.span)
+    return Scanner(shard.row_source(), shard.projection, shard.span)
 
 
 def _require_few_enough(neighbors: float, params: SearchParams) -> None:

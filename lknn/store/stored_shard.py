@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lknn.gpu.rows import RowSource
 from lknn.index.cells import Cells
 from lknn.index.codes import BLOCKS, Code
 from lknn.index.ranges import ROW_IDS, slice_ranges
@@ -77,6 +78,21 @@ class StoredShard(Shard):
         ]
         values = read_ranges(self._ranges, ["values"])["values"]
         return Cells(values, np.concatenate(row_ids), self.shapes, {})
+
+    def row_source(self) -> RowSource:
+        """Let a GPU read mapped partitions one at a time. Any others are read once, and kept."""
+        if not self.is_mapped:
+            return super().row_source()
+        # The source must not refer to the shard, or a cycle would keep the GPU's memory in use.
+        layout, ranges, partitions = self._layout, self._ranges, self._partitions
+
+        def read(span: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for location, start, stop in slice_ranges(ranges, span.start, span.stop):
+                arrays = read_rows(layout, partitions[location], ["values", ROW_IDS], start, stop)
+                yield arrays["values"], arrays[ROW_IDS]
+
+        none = np.concatenate([Group(location).empty("values", 0) for location in partitions])
+        return RowSource(self.metric.rows(none, np.empty(0), self.cell_starts), read)
 
     @contextlib.contextmanager
     def rows_holding(self, positions: np.ndarray) -> Iterator[tuple[Rows, np.ndarray]]:

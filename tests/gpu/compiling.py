@@ -15,6 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from lknn.gpu import streams
+from lknn.gpu.rows import RowSource
 from lknn.kernels.distances import Rows
 from lknn.metrics import make_metric
 
@@ -31,7 +32,7 @@ def launch_each_kernel(dtype, width, metric):
 
     values, code = np.arange(TILE * width).reshape(TILE, width), make_metric(metric).code
     rows = Rows(values.astype(dtype), np.arange(TILE), np.array([0, TILE]), 0, code, 0, 2.0)
-    section = Section(rows, range(TILE))
+    section = Section(RowSource.of(rows), range(TILE))
     queries = make_vectors(streams.upload(values.astype(np.promote_types(dtype, "f4"))), code)
     for visitors in (10, 5000):  # few and many are tiled differently
         zeros = torch.zeros(visitors, dtype=torch.int32)

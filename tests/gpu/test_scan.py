@@ -1,13 +1,16 @@
 """The GPU's answers are the oracle's, and the CPU's to the last bit."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from lknn.errors import LknnError
+import lknn
+from lknn.errors import DamagedStoreError, LknnError
+from lknn.gpu.rows import RowSource
 from lknn.index.cells import Cells
 from lknn.index.memory import Index
 from lknn.index.probing import nearest_cells
@@ -16,6 +19,8 @@ from lknn.index.shard import Shard, _make_scanner
 from lknn.kernels.topk import LEFT_TO_CPU, ROWS_COMPARED
 from lknn.learned.linear import CellShapes
 from lknn.metrics import make_metric, narrowest_for
+from lknn.store.stored_shard import StoredShard
+from lknn.store.versions import open_index
 from tests import oracle
 from tests.index.searching import search_shard
 from tests.samples import KINDS, awkward, clustered, problems
@@ -60,7 +65,7 @@ def test_no_bound_exceeds_the_true_distance(kind, small_slabs):
     queries = np.vstack([queries, rows[:4], rows[:4] * 1e4])
     rows[256:] = rows[256:] * 1e-4 + rows.max()  # a slab with a scale of its own
     shard = make_shard(rows)
-    section = Section(shard.rows._replace(values=rows), range(512))
+    section = Section(RowSource.of(shard.rows._replace(values=rows)), range(512))
     query_ids, starts = (part.ravel() for part in np.mgrid[:16, :512:TILE].astype(np.int32))
     visits = Visits(*map(streams.upload, (query_ids, starts, starts + TILE)))
     bounds = section.bound_rows(make_vectors(streams.upload(queries), section.code), visits)
@@ -144,6 +149,22 @@ def test_rows_and_queries_stream_through_a_small_card(small_slabs, monkeypatch):
     room = 0
     with pytest.raises(LknnError, match="too little free memory"):
         on_both(shard, queries, SearchParams("scan", 4))
+
+
+def test_stored_rows_reach_the_card_in_sections_with_no_copy_in_main_memory(small_slabs, tmp_path):
+    rows, queries = clustered(1100, 21, 0)[0], clustered(3, 21, 1)[0]
+    lknn.build(rows, tmp_path / "index", partition_rows=400, engine="scan", device="cpu")
+    layout = open_index(str(tmp_path / "index")).layout
+    shard = StoredShard(layout, 0, len(layout.partitions))
+    shard.prepared(_make_scanner).section_rows = 512
+    found, _ = on_both(shard, queries, SearchParams("scan", 4))
+    oracle.assert_nearest(found.distances.reshape(3, 4), found.row_ids.reshape(3, 4), rows, queries)
+    assert shard.is_mapped
+
+    stored = next(Path(layout.partitions[1].location, "values", "c").rglob("*/*"))
+    stored.write_bytes(stored.read_bytes().replace(stored.read_bytes()[400:404], b"lknn", 1))
+    with pytest.raises(DamagedStoreError):
+        search_shard(shard, queries, SearchParams("scan", 4, on_gpu=True))
 
 
 def test_probes_in_part_of_an_index():
