@@ -6,18 +6,27 @@ used. Otherwise a cluster is started for the call.
 """
 
 import contextlib
-import inspect
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from inspect import signature
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
 
 from lknn import paths, pipeline
-from lknn.config import BuildOptions, NeighborsOptions, PredictOptions, RunOptions, TuneOptions
+from lknn.config import (
+    BuildOptions,
+    InspectOptions,
+    NeighborsOptions,
+    PredictOptions,
+    RunOptions,
+    TuneOptions,
+)
 from lknn.config_file import load_options
 from lknn.errors import ColumnsError, InputError
-from lknn.io import as_spelled, read_result, stamped, with_typed_predictions
+from lknn.io import as_spelled, read_result, stamped, with_typed_labels
+from lknn.io.in_memory import is_frame, is_lazy
 from lknn.runtime.job import Hooks
 
 if TYPE_CHECKING:
@@ -25,22 +34,33 @@ if TYPE_CHECKING:
 
 Location = str | os.PathLike[str]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_COLUMNS = "data", "label", "target", "id"  # the arguments that may be arrays
+_ROLES = "label", "target", "id", "row_weight", "group"
+_COLUMNS = "data", *_ROLES  # the arguments that may be arrays
 _NAMED_ARRAYS = "carry", "same", "different"  # and those that may map names to arrays
 
 
 class Report(Mapping[str, Any]):
     """A report holds the contents of report.json. Its keys can also be read as attributes."""
 
-    def __init__(self, figures: dict[str, Any], names_inputs: bool = False) -> None:
+    def __init__(
+        self, figures: dict[str, Any], names_inputs: bool = False, labels: Any = None
+    ) -> None:
         """Wrap a job's figures, and note the stamps of its result files.
 
         `names_inputs` makes `to_pandas` add a column of input files even if there is only one, as
-        suits a job on a folder or a glob.
+        suits a job on a folder or a glob. `labels` is the pandas index of the job's queries.
         """
-        self._figures, self._names_inputs = figures, names_inputs
+        self._figures, self._names_inputs, self._labels = figures, names_inputs, labels
         outputs = filter(None, (file.get("output") for file in figures["files"]))
         self._stamps = {location: _stamp(location) for location in outputs}
+        self._frame: pandas.DataFrame | None = None
+
+    def _in_memory(self) -> "Report":
+        """Read the results, whose folder is about to be removed."""
+        self._frame, self._stamps = self.to_pandas(), {}
+        for file in (file for file in self["files"] if "output" in file):
+            file["output"] = None
+        return self
 
     def __getitem__(self, key: str) -> Any:
         return self._figures[key]
@@ -64,6 +84,8 @@ class Report(Mapping[str, Any]):
         """Return the rows of every result file in one frame or, for `tune`, the scores."""
         import pandas
 
+        if self._frame is not None:
+            return self._frame.copy()
         if "candidates" in self:
             return pandas.DataFrame(self["candidates"])
         for location, stamp in self._stamps.items():
@@ -73,12 +95,15 @@ class Report(Mapping[str, Any]):
                     "Give each job an `out` of its own."
                 )
         nullable = {pa.int64(): pandas.Int64Dtype(), pa.uint64(): pandas.UInt64Dtype()}
-        schema = pa.schema([(name, pa.string()) for name in {*self["text_columns"], "prediction"}])
+        labels = dict.fromkeys(
+            ["prediction", *self.get("label_columns", ())], self["prediction_type"]
+        )
+        schema = pa.schema([(name, pa.string()) for name in {*self["text_columns"], *labels}])
         tables = []
         for file in (file for file in self["files"] if file["output"]):
             table = read_result(file["output"], schema)
             table = as_spelled(table) if file["output"].endswith(".csv") else table
-            table = with_typed_predictions(table, self["prediction_type"])
+            table = with_typed_labels(table, labels) if self["prediction_type"] else table
             if self._names_inputs or len(self["files"]) > 1:
                 name = "input_file" if "input" in table.column_names else "input"
                 table = table.append_column(name, pa.repeat(file["input"], len(table)))
@@ -89,7 +114,10 @@ class Report(Mapping[str, Any]):
         )
         frames = [t.to_pandas(types_mapper=nullable.get if has_gaps else None) for t in tables]
         # A CSV of no rows has no types, and would cost the others theirs.
-        return pandas.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
+        whole = pandas.concat(
+            [frame for frame in frames if len(frame)] or frames, ignore_index=True
+        )
+        return whole if self._labels is None else whole.set_axis(self._labels.take(whole["row"]))
 
 
 def _stamp(location: str) -> str | None:
@@ -122,10 +150,10 @@ def _with_keywords(kind: Any) -> Callable[[_Function], _Function]:
     """Spell `**options` out in the signature, with types and defaults, for `help` and notebooks."""
 
     def decorate(function: Any) -> Any:
-        signature, fields = inspect.signature(function), inspect.signature(kind).parameters
+        written, fields = signature(function), signature(kind).parameters
         keywords = [field.replace(kind=field.KEYWORD_ONLY) for field in fields.values()]
-        own = list(signature.parameters.values())[:-1]
-        function.__signature__ = signature.replace(parameters=own + keywords)
+        own = list(written.parameters.values())[:-1]
+        function.__signature__ = written.replace(parameters=own + keywords)
         return function
 
     return decorate
@@ -137,8 +165,8 @@ def build(
 ) -> dict[str, Any]:
     """Build an index, and return its description as `info` does, with `changed` added.
 
-    With data in memory, `label`, `target` and `id` may be arrays in place of names, and `carry`
-    may map names to arrays.
+    With data in memory, `label`, `target`, `id`, `row_weight` and `group` may be arrays in place of
+    names, and `carry` may map names to arrays.
     """
     with _correcting("build", data, index, options | {"config": config}):
         inputs = _inputs(data, options)
@@ -148,12 +176,17 @@ def build(
 
 @_with_keywords(PredictOptions)
 def predict(
-    index: Location, data: Any, out: Location, *, config: Location | None = None, **options: Any
+    index: Location,
+    data: Any,
+    out: Location | None = None,
+    *,
+    config: Location | None = None,
+    **options: Any,
 ) -> Report:
     """Classify or regress each row, write the results into `out`, and return the report.
 
-    With data in memory, `label`, `target` and `id` may give arrays, and `same` and `different` may
-    map carried columns' names to arrays.
+    With data in memory, `out` may be left out, `label`, `target` and `id` may give arrays, and
+    `same` and `different` may map carried columns' names to arrays.
     """
     inputs = _query_inputs(index, data, options)
     return _answer(index, inputs, out, load_options(PredictOptions, options, config))
@@ -169,19 +202,30 @@ def neighbors(
     **options: Any,
 ) -> Report:
     """Find each query's nearest rows. With no data, the queries are the index's own rows."""
-    if out is None:
+    if out is None and data is None:
         raise InputError("neighbors() needs `out`, the folder for its results.")
     inputs = None if data is None else _query_inputs(index, data, options)
     return _answer(index, inputs, out, load_options(NeighborsOptions, options, config))
 
 
 @_with_keywords(TuneOptions)
-def tune(data: Any, out: Location, *, config: Location | None = None, **options: Any) -> Report:
+def tune(
+    data: Any, out: Location | None = None, *, config: Location | None = None, **options: Any
+) -> Report:
     """Score k, weights and metrics by cross-validation. The winner is the report's `best`."""
     with _correcting("tune", data, out, options | {"config": config}):
         inputs = _inputs(data, options)
         parsed = load_options(TuneOptions, options, config)
-        return Report(pipeline.tune(inputs, os.fspath(out), parsed, Hooks()))
+        with _folder(out, inputs) as folder:
+            return Report(pipeline.tune(inputs, folder, parsed, Hooks()))
+
+
+@_with_keywords(InspectOptions)
+def inspect(
+    index: Location, out: Location | None = None, *, config: Location | None = None, **options: Any
+) -> Report:
+    """Judge each training row by the others, to find wrong labels, outliers and duplicates."""
+    return _answer(index, None, out, load_options(InspectOptions, options, config))
 
 
 @_with_keywords(RunOptions)
@@ -203,18 +247,36 @@ def verify(index: Location) -> None:
 def _answer(
     index: Location,
     inputs: pipeline.Inputs | None,
-    out: Location,
-    options: PredictOptions | NeighborsOptions,
+    out: Location | None,
+    options: PredictOptions | NeighborsOptions | InspectOptions,
 ) -> Report:
-    figures = pipeline.answer(os.fspath(index), inputs, os.fspath(out), options, Hooks())
-    if failure_message(figures):
-        raise FilesFailedError(Report(figures))
-    return Report(figures, isinstance(inputs, list) and figures["files"][0]["input"] not in inputs)
+    with _folder(out, inputs) as folder:
+        figures = pipeline.answer(os.fspath(index), inputs, folder, options, Hooks())
+        if failure_message(figures):
+            raise FilesFailedError(Report(figures))
+        data: Any = inputs.data if isinstance(inputs, pipeline.InMemory) else None
+        names_inputs = isinstance(inputs, list) and figures["files"][0]["input"] not in inputs
+        report = Report(
+            figures, names_inputs, data.index if is_frame(data) and not is_lazy(data) else None
+        )
+        return report._in_memory() if out is None else report
+
+
+@contextlib.contextmanager
+def _folder(out: Location | None, inputs: pipeline.Inputs | None) -> Iterator[str]:
+    """Yield the output folder, or a temporary one if there is none and no input is a file."""
+    if out is not None:
+        yield os.fspath(out)
+    elif isinstance(inputs, list):
+        raise InputError("A job on files needs `out`, the folder for its results.")
+    else:
+        with tempfile.TemporaryDirectory(prefix="lknn-") as folder:
+            yield folder
 
 
 @contextlib.contextmanager
 def _correcting(
-    function: str, data: Any, place: Location, options: Mapping[str, Any]
+    function: str, data: Any, place: Location | None, options: Mapping[str, Any]
 ) -> Iterator[None]:
     """Make a `ColumnsError` raised in this block end with the whole corrected call."""
 
@@ -232,7 +294,7 @@ def _correcting(
             name: value for name, value in {**options, **error.fixes}.items() if value is not None
         }
         keywords = [f"{name}={written(name, value)}" for name, value in given.items()]
-        arguments = [written("data", data), written("", place), *keywords]
+        arguments = [written("data", data), *([written("", place)] if place else []), *keywords]
         error.corrected = f"lknn.{function}({', '.join(arguments)})"
         raise
 
@@ -250,7 +312,7 @@ def _inputs(
 ) -> pipeline.Inputs:
     """Turn `data` into a job's inputs, and update `options` in place to match.
 
-    An array given as `label`, `target` or `id` becomes a column of the data, and the option becomes
+    An array given for one of the `_ROLES` becomes a column of the data, and the option becomes
     that column's name, which is taken from `names` if it is there.
     """
     for name in ("train_queries", "validate", "exclude"):
@@ -259,7 +321,7 @@ def _inputs(
                 raise InputError(f"{name} must name files. Save the data first.")
             options[name] = given
     columns = {}
-    for role in ("label", "target", "id"):
+    for role in _ROLES:
         if not isinstance(values := options.get(role), str | None):
             options[role] = (names or {}).get(role) or str(getattr(values, "name", None) or role)
             columns[options[role]] = values

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, get_args
 
-from lknn.limits import MAX_K
+from lknn.limits import MAX_EXPLAINED, MAX_K
 from lknn.options import LIST, option
 
 Engine = Literal["auto", "kdtree", "scan", "learned"]
-Weights = Literal["uniform", "distance"]
+Weights = Literal["uniform", "distance", "smooth"]
+ClassWeight = Literal["none", "balanced"]
+Scoring = Literal["accuracy", "balanced_accuracy", "f1_macro", "roc_auc", "log_loss", "rmse", "mae"]
 Scale = Literal["auto", "none", "minmax", "zscore"]
 Missing = Literal["error", "drop", "impute"]
 Device = Literal["auto", "cpu", "cuda"]
@@ -35,6 +37,7 @@ _column, _method = partial(option, "Columns"), partial(option, "Method")
 _search, _index = partial(option, "Search"), partial(option, "Index")
 _reading, _running = partial(option, "Reading files"), partial(option, "Running", rebuilds=None)
 _router = partial(_index, rebuilds="router")
+_result = partial(option, "Results")
 _filter = partial(option, "Filters", default=())
 _serving = partial(option, "Serving", None)
 
@@ -68,8 +71,18 @@ class Roles:
         LIST, "Compare these, though they look like ids.", default=()
     )
     carry: tuple[str, ...] = _column(
-        LIST, "Store these with the rows, for filters, and do not compare them.", default=()
+        LIST,
+        "Store these with the rows, for results and filters. They are no features.",
+        default=(),
     )
+    row_weight: str | None = _column("COL", "Weighs each row's vote.")
+    group: str | None = _column("COL", "Rows of one group share a fold, and are held out together.")
+
+    @property
+    def carried(self) -> dict[str, str]:
+        """Give each column that is stored beside the features, with the option that names it."""
+        named = {self.row_weight: "--row-weight", self.group: "--group"}
+        return dict.fromkeys(self.carry, "--carry") | {n: o for n, o in named.items() if n}
 
 
 @dataclass(frozen=True)
@@ -147,6 +160,13 @@ class Training:
 
 _k = partial(_method, help="The number of neighbours.", rule=_K)
 _weights = partial(_method, None, "How neighbours' votes are weighed.", rebuilds="manifest")
+_class_weight = partial(
+    _method, None, "balanced gives each class the same weight in all.", rebuilds="manifest"
+)
+_scoring = partial(
+    _method, "NAME", if_absent="accuracy or rmse; balanced_accuracy with --class-weight balanced"
+)
+_SCORINGS = ", ".join(get_args(Scoring))
 _engine = partial(_search, None, "How to search.", rebuilds="manifest")
 _recall = partial(_search, "R", "The share of true neighbours to find; 1 is exact.", rule=_RECALL)
 
@@ -154,7 +174,9 @@ _recall = partial(_search, "R", "The share of true neighbours to find; 1 is exac
 @dataclass(frozen=True)
 class BuildOptions(RunOptions, ReadOptions, Training, Preparation, Roles):
     k: int | Literal["auto"] = _k("N|auto", default=5, rebuilds="router")
-    weights: Weights | None = _weights("uniform; -k auto tries both")
+    weights: Weights | None = _weights("uniform; -k auto tries each")
+    class_weight: ClassWeight | None = _class_weight("none; -k auto tries both")
+    scoring: Scoring | None = _scoring(f"What -k auto goes by: {_SCORINGS}.")
     engine: Engine = _engine(default="auto")
     recall: float = _recall(default=0.99, rebuilds="manifest")
     validate: tuple[str, ...] = _index(
@@ -187,8 +209,12 @@ class BuildOptions(RunOptions, ReadOptions, Training, Preparation, Roles):
 
 @dataclass(frozen=True)
 class TuneOptions(RunOptions, ReadOptions, Preparation, Roles):
-    max_k: int = _method("N", "Try every k up to this.", default=30, rule=_K)
-    weights: Weights | None = _weights("both are tried")
+    max_k: int | None = _method(
+        "N", "The largest k to try.", "30, or more while the score is still rising", _K
+    )
+    weights: Weights | None = _weights("each is tried")
+    class_weight: ClassWeight | None = _class_weight("both are tried, if the classes are uneven")
+    scoring: Scoring | None = _scoring(f"What to choose by: {_SCORINGS}.")
     folds: int | None = _method(
         "N",
         "The folds of the cross-validation.",
@@ -204,7 +230,7 @@ class TuneOptions(RunOptions, ReadOptions, Preparation, Roles):
 
 
 @dataclass(frozen=True)
-class QueryOptions(RunOptions, ReadOptions):
+class SearchOptions(RunOptions):
     k: int | None = _k("N", if_absent=_AS_BUILT)
     engine: Engine | None = _engine(_AS_BUILT)
     recall: float | None = _recall(_AS_BUILT)
@@ -214,8 +240,7 @@ class QueryOptions(RunOptions, ReadOptions):
         rule=(lambda threshold: 0 <= threshold <= 1, "from 0 to 1"),
         excludes="recall",
     )
-    missing: Missing | None = _column(None, "What to do about a missing value.", _AS_BUILT)
-    format: Format | None = _search(
+    format: Format | None = _result(
         None, "The results' format.", "CSV for text input, else Parquet"
     )
     same: tuple[str, ...] = _filter(LIST, "Neighbours must share the query's value of these.")
@@ -227,9 +252,39 @@ class QueryOptions(RunOptions, ReadOptions):
 
 
 @dataclass(frozen=True)
-class PredictOptions(QueryOptions):
+class QueryOptions(SearchOptions, ReadOptions):
+    missing: Missing | None = _column(None, "What to do about a missing value.", _AS_BUILT)
+    keep: tuple[str, ...] = _result(
+        LIST, "Copy these input columns, or all, to the result.", default=()
+    )
+
+
+@dataclass(frozen=True)
+class Voting:
     weights: Weights | None = _weights(_AS_BUILT)
-    proba: bool = _method(None, "Add each class's probability.", default=False)
+    class_weight: ClassWeight | None = _class_weight(_AS_BUILT)
+
+
+@dataclass(frozen=True)
+class PredictOptions(Voting, QueryOptions):
+    proba: bool = _result(None, "Add each class's probability.", default=False)
+    explain: int | None = _result(
+        "N",
+        "Add the N nearest training rows, and whether they are far.",
+        rule=(lambda n: 1 <= n <= MAX_EXPLAINED, f"from 1 to {MAX_EXPLAINED}"),
+    )
+    abstain: float | None = _result(
+        "ACCURACY",
+        "Answer only the rows on which held-out training rows show this accuracy.",
+        rule=(lambda share: 0 < share < 1, "between 0 and 1: 0.99 stands for 99%"),
+    )
+
+
+@dataclass(frozen=True)
+class InspectOptions(Voting, SearchOptions):
+    radius: float = _method(
+        "R", "Rows within this distance are duplicates.", default=0.0, rule=_NOT_NEGATIVE
+    )
 
 
 @dataclass(frozen=True)
@@ -239,6 +294,9 @@ class NeighborsOptions(QueryOptions):
         "Find the rows within this distance: all, or at most -k.",
         rule=(math.isfinite, "finite"),
         replaces="k",
+    )
+    show: tuple[str, ...] = _result(
+        LIST, "Add each neighbour's label, target or carried columns.", default=()
     )
 
 
@@ -273,6 +331,7 @@ JOB_OPTIONS: dict[str, Any] = {
     "predict": PredictOptions,
     "neighbors": NeighborsOptions,
     "tune": TuneOptions,
+    "inspect": InspectOptions,
     "compact": RunOptions,
     "experiment": ExperimentOptions,
 }

@@ -31,7 +31,7 @@ def load_options(kind: type[T], given: Mapping[str, Any], path: str | os.PathLik
     """Parse the given options, taking any that are absent or None from the file at `path`."""
     values = {name: value for name, value in given.items() if value is not None}
     if path is not None:
-        values = _overridden(_read(os.fspath(path), kind), values)
+        values = _overridden(kind, _read(os.fspath(path), kind), values)
     return parse_options(kind, values)
 
 
@@ -51,9 +51,9 @@ def load_served(path: str) -> Served:
     return Served(own, load_options(BuildOptions, {}, path), load_options(PredictOptions, {}, path))
 
 
-def _overridden(values: Mapping[str, Any], others: dict[str, Any]) -> dict[str, Any]:
+def _overridden(kind: Any, values: Mapping[str, Any], others: dict[str, Any]) -> dict[str, Any]:
     """Merge `others` over `values`, dropping any value that one of `others` rules out."""
-    pairs = [(name, own.excludes or own.replaces) for name, own in _EVERY.items()]
+    pairs = [(name, own.excludes or own.replaces) for name, own in declared(kind).items()]
     excluded = {b for pair in pairs for a, b in (pair, pair[::-1]) if a in others}
     return {name: values[name] for name in values.keys() - excluded} | others
 
@@ -85,4 +85,4 @@ def _read(path: str, kind: Any) -> dict[str, Any]:
     shared, known = options(document), declared(kind)
     refuse_unknown(shared, _EVERY, f"{path}: ")
     refuse_unknown(own, known, f"{path}: ")
-    return _overridden({name: shared[name] for name in shared.keys() & known}, own)
+    return _overridden(kind, {name: shared[name] for name in shared.keys() & known}, own)

@@ -39,6 +39,7 @@ class Metric:
     keeps_origin: bool = False  # it changes if the origin is moved, as z-scores would do
     is_signed: bool = False  # it can be negative, so that zero says nothing of nearness
     whitens: bool = False  # the transform must whiten the rows for it
+    is_learned: bool = False  # the transform ends in a map that is trained on the answers
     # If it takes columns with fixed meanings, this has the largest magnitude that each may have.
     limits: tuple[float, ...] = ()
     one_hot: bool = True  # a category becomes a column for each value, and not one of codes
@@ -194,6 +195,7 @@ METRICS = {
     "chebyshev": Metric(distances.CHEBYSHEV, tiles.LARGEST, p=math.inf, has_tree=True),
     "minkowski": Metric(distances.MINKOWSKI, tiles.POWER, has_tree=True),
     "mahalanobis": replace(_EUCLIDEAN, whitens=True),
+    "learned": replace(_EUCLIDEAN, is_learned=True),
     "haversine": replace(_Haversine(**vars(_EUCLIDEAN)), keeps_origin=True, limits=(90, 360)),
     "cosine": _Angular(distances.COSINE, tiles.DOT, runs_on_gpu=True, keeps_origin=True),
     "inner_product": _Angular(

@@ -91,7 +91,7 @@ def check_options(options: Any) -> None:
         raise InputError("--latest goes by the rows' ids. Name them with --id.")
     if "floor" in given and not options.validate:
         raise InputError("--floor is a score on validation files. Name them with --validate.")
-    for name in ("label", "target", "id"):
+    for name in ("label", "target", "id", "row_weight", "group"):
         if name in given and not given[name].strip():
             raise InputError(f"{flag(name)} is empty. A first column with no name is 'Unnamed: 0'.")
     if getattr(options, "metric", None) == ():

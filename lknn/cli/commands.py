@@ -10,6 +10,7 @@ from lknn.cli.parsing import StrictCommand
 from lknn.config import (
     BuildOptions,
     ExperimentOptions,
+    InspectOptions,
     NeighborsOptions,
     PredictOptions,
     RunOptions,
@@ -99,6 +100,15 @@ def tune(
 ) -> None:
     """Choose k, the weights and the metric by cross-validation."""
     _run("tune", locals())
+
+
+@app.command(cls=StrictCommand)
+@with_options(InspectOptions)
+def inspect(
+    index: IndexArgument, out: Out, prefect: Prefect = False, config: Config = None, **given: Any
+) -> None:
+    """Find the wrong labels, outliers and duplicates among an index's rows."""
+    _run("inspect", locals())
 
 
 @app.command(cls=StrictCommand)

@@ -8,7 +8,7 @@ import typer
 
 from lknn.options import declared, flag
 
-PANELS = ["Columns", "Method", "Search", "Filters", "Index", "Reading files", "Running"]
+PANELS = ["Columns", "Method", "Search", "Filters", "Results", "Index", "Reading files", "Running"]
 
 
 def with_options(kind: Any) -> Callable[[Any], Any]:

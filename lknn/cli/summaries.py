@@ -5,7 +5,14 @@ from typing import Any
 
 import typer
 
-from lknn.reports.formatting import change_in_words, filter_in_words, percent, up_to_one
+from lknn.reports.formatting import (
+    change_in_words,
+    filter_in_words,
+    percent,
+    up_to_one,
+    vote_in_words,
+)
+from lknn.reports.scores import SCORINGS
 
 
 def show_index(index: Mapping[str, Any]) -> None:
@@ -17,10 +24,17 @@ def show_index(index: Mapping[str, Any]) -> None:
     }
     power = f" (p = {index['p']:g})" if index["p"] else ""
     method = [index["metric"] + power, f"k = {index['k']}"]
-    method += [f"{index['weights']} weights"] if index["task"] != "search" else []
+    method += [vote_in_words(index)] if index["task"] != "search" else []
     method += [f"scale {index['scale']}"]
     if shares := index["pca_variance"]:
         method += [f"PCA to {len(shares)} ({sum(shares):.1%} of the variance)"]
+    learned = {}
+    if distance := index["distance"]:
+        columns = ", ".join(own["column"] for own in distance["influence"][:3])
+        how = {"none": "the plain one, since no map beat it", "linear": "a linear map"}
+        learned["Distance"] = how.get(distance["map"], "a network") + f", led by {columns}" * bool(
+            columns
+        )
     engine = f"{index['engine']} (exact)"
     if (router := index["router"]) and index["engine"] == "learned":
         origin = f"trained on {router['device']}" if router["network"] else "no network needed"
@@ -45,6 +59,7 @@ def show_index(index: Mapping[str, Any]) -> None:
             + _counts(**{n: index[n] for n in ("dropped", "imputed", "excluded", "superseded")}),
             **_upkeep(index),
             "Method": ", ".join(method),
+            **learned,
             "Engine": engine,
             "Layout": f"{index['partitions']:,} partition(s), {index['cells']:,} cells, "
             f"{index['bytes'] / 1e6:,.1f} MB",
@@ -87,10 +102,12 @@ def show_report(report: Mapping[str, Any], out: str) -> None:
 def _tuning(report: Mapping[str, Any]) -> dict[str, str]:
     best = report["best"]
     how = f"{report['folds']} folds" if report["folds"] else f"a holdout of {report['holdout']:.0%}"
-    name, show = ("Accuracy", _share) if report["scoring"] == "accuracy" else ("RMSE", _error)
+    name, _, is_share = SCORINGS[report["scoring"]]
+    show, balanced = _share if is_share else _error, best["class_weight"] == "balanced"
     return {
         "Tried": f"{len(report['candidates'])} candidates on {report['rows']:,} rows, by {how}",
-        "Best": f"-k {best['k']} --weights {best['weights']} --metric {best['metric']}",
+        "Best": f"-k {best['k']} --weights {best['weights']} --metric {best['metric']}"
+        + " --class-weight balanced" * balanced,
         name: f"{show(best['score'])} (spread {show(best['spread'])})",
     }
 
@@ -99,7 +116,12 @@ def _answers(report: Mapping[str, Any], out: str) -> dict[str, str]:
     recall, files = report["recall"], report["files"]
     lines = {
         "Rows": f"{report['rows']:,} from {len(files):,} file(s), in {report['seconds']:.1f} s"
-        + _counts(unanswered=report["unanswered"], imputed=report["imputed"]),
+        + _counts(
+            unanswered=report["unanswered"],
+            imputed=report["imputed"],
+            unsure=report.get("unsure", 0),
+            far=report.get("too_far", 0),
+        ),
         "Engine": f"{report['engine']}, {report['scanned_per_query']:,.0f} of "
         f"{report['index']['rows']:,} rows compared with a query",
         "Recall": "1 (exact)",
@@ -112,15 +134,24 @@ def _answers(report: Mapping[str, Any], out: str) -> dict[str, str]:
         )
     if wanted := report["filter"]:
         lines["Filter"] = f"{filter_in_words(wanted)}; {wanted['rows']:,} row(s) can pass"
-    if report["radius"] is not None:
+    if report["job"] == "neighbors" and report["radius"] is not None:
         lines["Found"] = (
             f"{report['neighbors']:,} neighbour(s); none for {report['without_neighbors']:,} row(s)"
         )
     if "accuracy" in report:
         lines["Accuracy"] = f"{_share(report['accuracy'])} of {report['labelled']:,} labelled rows"
+        if report["roc_auc"] is not None:
+            balanced, area = _share(report["balanced_accuracy"]), up_to_one(report["roc_auc"])
+            lines["Classes"] = f"balanced accuracy {balanced}, ROC AUC {area}"
     if "rmse" in report:
         fit = "" if report["r2"] is None else f", R2 {up_to_one(report['r2'])}"
         lines["RMSE"] = f"{_error(report['rmse'])} (MAE {_error(report['mae'])}{fit})"
+    if "suspects" in report:
+        lines["Doubtful"] = f"{report['suspects']['rows']:,} row(s) disagree with their neighbours"
+    if copies := report.get("duplicates"):
+        lines["Copies"] = (
+            f"{copies['rows']:,} row(s) repeat another, in {copies['groups']:,} group(s)"
+        )
     if earlier := [entry["output"] for entry in report["earlier_results"]]:
         more = f" and {len(earlier) - 3:,} more" if len(earlier) > 3 else ""
         lines["Earlier"] = f"{', '.join(earlier[:3])}{more}: not from this run"

@@ -36,8 +36,11 @@ class NeighborsBase(BaseEstimator):
         for name in given.keys() - {"self"}:
             setattr(self, name, given[name])
 
-    def _fit_rows(self, rows: np.ndarray) -> None:
-        """Check the parameters, and index rows that have been through `validate_data`."""
+    def _fit_rows(self, rows: np.ndarray, answers: np.ndarray | None = None) -> None:
+        """Check the parameters, and index rows that have been through `validate_data`.
+
+        `answers` has the rows' class codes or targets, if there is one for each row.
+        """
         _require_limits(rows)
         self._engine = parameters.choose_engine(self)
         k = 1 if self.n_neighbors is None else parameters.require_count(self.n_neighbors)
@@ -47,6 +50,8 @@ class NeighborsBase(BaseEstimator):
         # None means a fixed seed: exact answers do not depend on it, and learned ones repeat.
         state = self.random_state
         seed = 0 if state is None else int(check_random_state(state).randint(1 << 31))
+        if metric.is_learned:
+            self._transform = parameters.learn_transform(self, rows, answers, seed)
         settings = k, self._engine, self.recall, seed, self.device, parameters.thread_count(self)
         self._index = Index.build(self._transform.apply(rows), metric, *settings)
         self.n_samples_fit_ = len(rows)

@@ -8,6 +8,11 @@ from joblib import effective_n_jobs
 
 from lknn.config import Device, Engine
 from lknn.errors import InputError
+from lknn.gpu.devices import TRAINING
+from lknn.gpu.pool import OwnGpu
+from lknn.index.distance_learning import hold_out, learn_distance, sample_rows
+from lknn.index.sampling import disjoint_samples
+from lknn.kernels.columns import as_floats
 from lknn.limits import MAX_K
 from lknn.metrics import Metric, make_metric, narrowest_for
 from lknn.preprocessing.moments import Scatter, principal_axes, whitening
@@ -83,7 +88,8 @@ def choose_metric(estimator: Any, rows: np.ndarray) -> tuple[Metric, Transform]:
     if name == "haversine":  # scikit-learn takes radians, and lknn degrees.
         return make_metric(name), Transform(shift=np.zeros(1), divisor=np.radians(np.ones(1)))
     if name != "mahalanobis":
-        return make_metric(name, float(p), narrowest_for(rows)), Transform()
+        narrow = "floats" if name == "learned" else narrowest_for(rows)
+        return make_metric(name, float(p), narrow), Transform()
     if "VI" in given:
         # Brought to one scale first, or a column in large units would be lost to rounding.
         inverse = _square(given["VI"], "VI", rows)
@@ -95,6 +101,18 @@ def choose_metric(estimator: Any, rows: np.ndarray) -> tuple[Metric, Transform]:
     else:
         matrix = whitening(Scatter.of(rows).covariance)
     return make_metric(name), Transform(centre=rows.mean(axis=0, dtype=np.float64), matrix=matrix)
+
+
+def learn_transform(
+    estimator: Any, rows: np.ndarray, answers: np.ndarray | None, seed: int
+) -> Transform:
+    """Return a transform that ends in the map of a learned distance, if validation chooses one."""
+    if answers is None:
+        raise InputError('metric="learned" needs a classifier or regressor with one output.')
+    (drawn,) = disjoint_samples(len(rows), [sample_rows(rows.shape[1])], seed)
+    place = OwnGpu(estimator.device).inspect(TRAINING).name, thread_count(estimator)
+    sample = as_floats(rows[drawn]), answers[drawn], hold_out(drawn, seed), rows.shape[1]
+    return Transform(distance_map=learn_distance(*sample, seed, *place)[0])
 
 
 def thread_count(estimator: Any) -> int:

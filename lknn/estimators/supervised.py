@@ -1,7 +1,7 @@
 """The classifier and the regressor predict from their neighbours' targets."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 import scipy.sparse
@@ -9,6 +9,7 @@ from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
 
+from lknn.config import Weights
 from lknn.errors import InputError
 from lknn.estimators.base import NeighborsBase
 from lknn.estimators.parameters import LEAF_SIZE, require_choice
@@ -44,7 +45,7 @@ class _Supervised(MultiOutputMixin, NeighborsBase):
 
     def _check_weights(self) -> None:
         if self.weights is not None and not callable(self.weights):
-            require_choice("weights", self.weights, ("uniform", "distance"))
+            require_choice("weights", self.weights, get_args(Weights))
             if isinstance(self.metric, str) and self.metric in METRICS:
                 make_metric(self.metric).require_weights(self.weights)
 
@@ -74,7 +75,7 @@ class KNeighborsClassifier(ClassifierMixin, _Supervised):
         self._outputs = [np.unique(column, return_inverse=True) for column in labels.T]
         classes = [names for names, _ in self._outputs]
         self.classes_ = classes if self.outputs_2d_ else classes[0]
-        self._fit_rows(rows)
+        self._fit_rows(rows, None if self.outputs_2d_ else self._outputs[0][1])
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -111,7 +112,7 @@ class KNeighborsRegressor(RegressorMixin, _Supervised):
     def fit(self, X: Any, y: Any) -> Self:
         rows, targets = self._validate(X, y, numeric=True)
         self._targets = targets.astype(np.float64)
-        self._fit_rows(rows)
+        self._fit_rows(rows, self._targets.ravel() if targets.size == len(rows) else None)
         return self
 
     def predict(self, X: Any) -> np.ndarray:

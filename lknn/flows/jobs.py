@@ -17,6 +17,7 @@ from lknn.config import (
     SETTLE_SECONDS,
     BuildOptions,
     ExperimentOptions,
+    InspectOptions,
     NeighborsOptions,
     PredictOptions,
     RunOptions,
@@ -113,9 +114,9 @@ def classify_new_files(
     )
     if run.report:
         create_markdown_artifact(summary_markdown(run.report), key="lknn-classify-new-files")
-    types = run.report or {"text_columns": [], "prediction_type": None}
+    types = run.report or {"text_columns": [], "label_columns": [], "prediction_type": None}
     outcome = {"files": run.files, "waiting": run.waiting}
-    outcome |= {key: types[key] for key in ("text_columns", "prediction_type")}
+    outcome |= {key: types[key] for key in ("text_columns", "label_columns", "prediction_type")}
     if failure_message(outcome):
         raise FilesFailedError(Report(outcome))
     return outcome
@@ -135,6 +136,12 @@ def neighbors(
 ) -> dict[str, Any]:
     """Find the neighbours of each file's rows; with no files, of the index's own."""
     return _published(pipeline.answer(index, files or None, out, options, _hooks(options)))
+
+
+@_flow("lknn-inspect")
+def inspect(index: str, out: str, options: InspectOptions = InspectOptions()) -> dict[str, Any]:
+    """Judge each training row by the others, to find wrong labels, outliers and duplicates."""
+    return _published(pipeline.answer(index, None, out, options, _hooks(options)))
 
 
 @_flow("lknn-tune")

@@ -7,8 +7,9 @@ import torch
 
 from lknn.gpu.section import Vectors
 from lknn.gpu.streams import DEVICE, finish, upload
+from lknn.kernels.dense import Layer
 from lknn.kernels.routing import POINT_LEVELS
-from lknn.learned.router import Layer, Router
+from lknn.learned.router import Router
 from lknn.preprocessing.projection import CLAMP, Projection
 
 # Thresholds are calibrated under the CPU's quick exponential, which is good to 0.2%.

@@ -11,6 +11,19 @@ from lknn.preprocessing.transform import Transform
 
 
 @dataclass(frozen=True)
+class MapTraining:
+    """This records how a learned distance was chosen.
+
+    `losses` has the mean squared error, on the held-out rows, of no map and of each kind of map.
+    """
+
+    rows: int
+    held_out: int
+    losses: dict[str, float]
+    influence: list[float] | None = None  # each column's share, numbers before categories
+
+
+@dataclass(frozen=True)
 class Encoder:
     """An encoder applies its `transform` to a row, and then the metric's own encoding.
 
@@ -23,6 +36,7 @@ class Encoder:
     p: float
     narrow: Narrow
     projection: Projection
+    training: MapTraining | None = None
 
     @classmethod
     def of(cls, metric: Metric, projection: Projection) -> "Encoder":

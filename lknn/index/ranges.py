@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 ROW_IDS = "numbers"  # the name under which an array of row ids is stored
 TAGS = "tags"  # and one of tags; see `kernels.tags`
+TRAINED = "trained"  # and a mask of the rows that a learned distance was trained on
 HOSTS = "hosts"  # and one of the cells that host added rows; see `learned.hosting`
 
 

@@ -7,7 +7,7 @@ from lknn.io.readers.sources import open_source
 from lknn.io.records import TEXT, Batch, Coded, Column, InputFile, Schema
 from lknn.io.stamps import content_digest, has_settled, identity, is_unchanged, stamped
 from lknn.io.writers.result_names import result_locations, top_folder
-from lknn.io.writers.results import as_spelled, read_result, with_typed_predictions, write_result
+from lknn.io.writers.results import as_spelled, read_result, with_typed_labels, write_result
 
 __all__ = [
     "TEXT",
@@ -30,6 +30,6 @@ __all__ = [
     "result_locations",
     "stamped",
     "top_folder",
-    "with_typed_predictions",
+    "with_typed_labels",
     "write_result",
 ]

@@ -1,6 +1,6 @@
 """These records are what the readers hand to the rest of lknn, whatever the file's format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -8,7 +8,7 @@ import pyarrow as pa
 
 ValueType = Literal["string", "int64", "uint64", "float64", "bool"]
 TEXT = np.dtypes.StringDType()
-CARRIED = "carried."
+CARRIED, WEIGHTS = "carried.", "weights."
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,9 @@ class Schema:
     left_out: tuple[str, ...] = ()
     # These columns are read as text and kept beside the features. Every file must have them.
     carried: tuple[str, ...] = ()
+    # These are two of the carried columns, in which no training row may lack a value.
+    row_weight: str | None = None
+    group: str | None = None
 
     @property
     def numbers(self) -> tuple[Column, ...]:
@@ -80,7 +83,16 @@ class Schema:
     def payload(self) -> tuple[str, ...]:
         """Name the arrays that an index stores with each row, beside its values."""
         has = {"targets": self.label or self.target, "ids": self.id, "categories": self.categories}
-        return (*filter(has.get, has), *map(carried_array, range(len(self.carried))))
+        carried = map(carried_array, range(len(self.carried)))
+        return (*filter(has.get, has), *carried, *filter(None, [self.weights_array]))
+
+    @property
+    def weights_array(self) -> str | None:
+        """Name the stored array that has the row weights as numbers, if there are any."""
+        return self.row_weight and f"{WEIGHTS}{self.carried.index(self.row_weight)}"
+
+    def array_of(self, carried: str) -> str:
+        return carried_array(self.carried.index(carried))
 
     @property
     def categories(self) -> tuple[Column, ...]:
@@ -115,3 +127,4 @@ class Batch:
     targets: np.ndarray | None = None
     ids: pa.Array | None = None
     carried: tuple[pa.Array, ...] = ()  # as text, with a null for a missing value
+    kept: dict[str, pa.Array] = field(default_factory=dict)  # the columns of `--keep`

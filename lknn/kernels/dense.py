@@ -94,3 +94,15 @@ def shift_and_multiply(
             shift_row(vectors, factors, first + slot, origin, scale, clamp, shifted, slot)
         _product_tile(shifted, 0, axes.values, tile)
         _copy_tile(tile, out, first)
+
+
+class Layer(NamedTuple):
+    """This is a linear layer, whose output for a row does not depend on the rest of the batch."""
+
+    weights: np.ndarray  # (inputs, outputs)
+    biases: np.ndarray
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        outputs = multiply(inputs, self.weights)
+        outputs += self.biases
+        return outputs

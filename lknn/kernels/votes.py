@@ -3,21 +3,29 @@
 Classes and weights are (queries, k). Only `class_shares` takes memory for queries x classes.
 """
 
+import math
+
 import numpy as np
 
 from lknn.kernels.jit import kernel, plain
 
 _TIED = 1 - 1e-12  # sums of weights that differ only by their order of addition
+_SMOOTH_FALL = 2.5  # The farthest neighbour then has a twelfth of the weight of the nearest.
 
 
 def neighbor_weights(distances: np.ndarray, weights: str) -> np.ndarray:
-    """Weigh equally, or inversely to distance, in which case rows at 0 share all the weight.
+    """Weigh neighbours equally, inversely to distance, or smoothly.
 
-    An infinite distance stands for a neighbour that a query lacks, and gets no weight.
+    Under `distance`, rows at 0 share all the weight. Under `smooth`, the weight falls exponentially
+    from the nearest row to the farthest, so that k sets the width and units do not matter. An
+    infinite distance stands for a neighbour that a query lacks, and gets no weight.
     """
     found = np.isfinite(distances)
     if weights == "uniform":
         return found.astype(np.float64)
+    if weights == "smooth":
+        _weigh_smoothly(plain(distances, np.float64), smooth := np.zeros(distances.shape))
+        return smooth
     # Weights are relative to the nearest, so that a tiny distance cannot overflow.
     apart = found & (distances > 0)
     return np.divide(distances[:, :1], distances, out=found.astype(np.float64), where=apart)
@@ -34,12 +42,16 @@ def vote(classes: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return out
 
 
-def running_winners(classes: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return (queries, k) winners, where column j is the vote of the nearest j + 1 neighbours."""
-    classes, count = plain(classes, np.int32), int(classes.max(initial=0)) + 1
-    winners = np.empty_like(classes)
-    _run_votes(classes, plain(weights, np.float64), np.zeros(count), np.full(count, -1), winners)
-    return winners
+def shares_by_rank(classes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return (queries, k) shares of the vote, each at its class's nearest member, and else 0."""
+    classes, shares = plain(classes, np.int32), np.empty(classes.shape)
+    _share(classes, plain(weights, np.float64), np.zeros(classes.max(initial=0) + 1), shares)
+    return shares
+
+
+def share_of(wanted: np.ndarray, classes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return the share of each query's vote that goes to one class, which is `wanted` for it."""
+    return (weights * (classes == wanted[:, None])).sum(axis=1) / weights.sum(axis=1)
 
 
 def class_shares(classes: np.ndarray, weights: np.ndarray, class_count: int) -> np.ndarray:
@@ -83,23 +95,26 @@ def _vote(
 
 
 @kernel
-def _run_votes(
-    classes: np.ndarray,
-    weights: np.ndarray,
-    totals: np.ndarray,
-    first_ranks: np.ndarray,
-    winners: np.ndarray,
+def _share(
+    classes: np.ndarray, weights: np.ndarray, totals: np.ndarray, shares: np.ndarray
 ) -> None:
     for query in range(len(classes)):
-        leader = classes[query, 0]
-        for rank, member in enumerate(classes[query]):
-            totals[member] += weights[query, rank]
-            if first_ranks[member] < 0:
-                first_ranks[member] = rank
-            if first_ranks[member] < first_ranks[leader]:
-                leader = member if totals[member] >= totals[leader] * _TIED else leader
-            elif totals[leader] < totals[member] * _TIED:
-                leader = member
-            winners[query, rank] = leader
-        for member in classes[query]:
-            totals[member], first_ranks[member] = 0, -1
+        whole = 0.0
+        for rank in range(classes.shape[1]):
+            totals[classes[query, rank]] += weights[query, rank]
+            whole += weights[query, rank]
+        for rank in range(classes.shape[1]):
+            shares[query, rank] = totals[classes[query, rank]] / whole
+            totals[classes[query, rank]] = 0
+
+
+@kernel
+def _weigh_smoothly(distances: np.ndarray, weights: np.ndarray) -> None:
+    for query in range(len(distances)):
+        count = distances.shape[1]
+        while count and distances[query, count - 1] == np.inf:
+            count -= 1
+        for rank in range(count):
+            span = distances[query, count - 1] - distances[query, 0]
+            gap = distances[query, rank] - distances[query, 0]
+            weights[query, rank] = math.exp(-_SMOOTH_FALL * gap / span) if span > 0 else 1.0

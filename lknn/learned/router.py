@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lknn.kernels.dense import multiply
+from lknn.kernels.dense import Layer
 from lknn.kernels.parts import Route
 from lknn.kernels.routing import POINT_LEVELS, Head, add_visits, choose, rounded
 from lknn.kernels.simd import LANES
@@ -30,18 +30,6 @@ _CHUNK = 1024  # queries whose hidden layers stay in cache
 _GIVE_UP = 1e3  # a threshold lowered by this much becomes no threshold
 _CLOSED = -1e4  # added to the score of a cell that has no eligible row
 Logits = float | np.ndarray
-
-
-class Layer(NamedTuple):
-    """This is a linear layer, whose output for a row does not depend on the rest of the batch."""
-
-    weights: np.ndarray  # (inputs, outputs)
-    biases: np.ndarray
-
-    def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        outputs = multiply(inputs, self.weights)
-        outputs += self.biases
-        return outputs
 
 
 class Choice(NamedTuple):

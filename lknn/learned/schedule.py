@@ -1,6 +1,7 @@
 """This module decides what a router learns from, how large it is, and how long it trains."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,12 +44,12 @@ class Schedule:
     # that the network can be judged fairly there.
     stops: tuple[int, ...] = ()
 
-    def paces(self, steps: np.ndarray) -> np.ndarray:
-        """Give the share of the full learning rate at each step."""
-        edges = np.array([0, *self.stops, self.steps])
-        rounds = np.searchsorted(edges, steps, "right") - 1
-        done, total = steps - edges[rounds], np.diff(edges)[rounds]
-        return np.minimum((done + 1) / (_WARM_UP * total), 1 - done / total)
+
+def paces(steps: np.ndarray, edges: Sequence[int]) -> np.ndarray:
+    """Give the share of the full learning rate at each step. It falls to zero at every edge."""
+    rounds = np.searchsorted(edges, steps, "right") - 1
+    done, total = steps - np.array(edges)[rounds], np.diff(edges)[rounds]
+    return np.minimum((done + 1) / (_WARM_UP * total), 1 - done / total)
 
 
 def group_partitions(partition_cells: np.ndarray) -> np.ndarray:

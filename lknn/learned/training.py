@@ -1,19 +1,19 @@
 """This module trains the router with torch. See `router.py` for the network."""
 
 import itertools
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
 from torch import nn
-from torch.optim.adam import adam
 
 from lknn.errors import LknnError
+from lknn.kernels.dense import Layer
+from lknn.learned.adam import Adam
 from lknn.learned.linear import rank_shares
-from lknn.learned.router import Layer, Router, network_inputs
-from lknn.learned.schedule import Schedule, TrainingSet
+from lknn.learned.router import Router, network_inputs
+from lknn.learned.schedule import Schedule, TrainingSet, paces
 
 _LEARNING_RATE = 3e-3
 _SPAN = 40.0  # scores further below the best give subnormal gradients, which are slow
@@ -38,24 +38,32 @@ def train(
 
     At each of the schedule's stops, `goes_on` is given the network and the steps that it has had.
     """
-    on_gpu = device == "cuda"
     # A CUDA graph must be recorded from a stream of its own, and no search uses this priority.
-    stream = torch.cuda.stream(torch.cuda.Stream(priority=-1)) if on_gpu else nullcontext()
+    stream = (
+        torch.cuda.stream(torch.cuda.Stream(priority=-1)) if device == "cuda" else nullcontext()
+    )
+    with training_on(threads), stream:
+        trainer = _Trainer(examples, schedule, seed, device)
+        first = trainer.restore(resume) if resume else 0
+        edges = {*range(0, schedule.steps, _CHECKPOINT_STEPS), *schedule.stops, schedule.steps}
+        for start, stop in itertools.pairwise(sorted(edge for edge in edges if edge >= first)):
+            if goes_on and start in schedule.stops and not goes_on(trainer.router(), start):
+                break
+            if save and start > first:
+                save(trainer.checkpoint(start))
+            trainer.run(start, stop)
+        return trainer.router()
+
+
+@contextmanager
+def training_on(threads: int) -> Iterator[None]:
+    """Set torch up for one training, and explain a GPU that runs out of memory."""
     threads_before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
         # Autograd's own thread for a GPU would start without a CUDA context, and warn of that.
-        with stream, torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            trainer = _Trainer(examples, schedule, seed, device)
-            first = trainer.restore(resume) if resume else 0
-            edges = {*range(0, schedule.steps, _CHECKPOINT_STEPS), *schedule.stops, schedule.steps}
-            for start, stop in itertools.pairwise(sorted(edge for edge in edges if edge >= first)):
-                if goes_on and start in schedule.stops and not goes_on(trainer.router(), start):
-                    break
-                if save and start > first:
-                    save(trainer.checkpoint(start))
-                trainer.run(start, stop)
-            return trainer.router()
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            yield
     except torch.OutOfMemoryError:
         raise LknnError(
             "The GPU has too little free memory to train on. Free some, or use --device cpu; "
@@ -97,19 +105,11 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.utils.skip_init(nn.Linear, inputs, outputs)
 
 
-class _Moments(NamedTuple):
-    """This is what Adam keeps for one array of weights."""
-
-    mean: torch.Tensor
-    square: torch.Tensor
-    step: torch.Tensor
-
-
 class _Trainer:
     """A trainer holds the training set, the network and the optimiser on one device.
 
-    Each step reads its queries from `batch` and its learning rate from `rate`. They are overwritten
-    in place, so that a CUDA graph can replay the step.
+    Each step reads its queries from `batch` and its learning rate from the optimiser. They are
+    overwritten in place, so that a CUDA graph can replay the step.
     """
 
     def __init__(self, examples: TrainingSet, schedule: Schedule, seed: int, device: str) -> None:
@@ -126,13 +126,7 @@ class _Trainer:
         self.network = _Network(examples.inputs.shape[1], counts.tolist(), schedule)
         self._initialise(max(members, key=len))
         self.network.to(device)
-        self.rate, on_gpu = torch.zeros((), device=device), device == "cuda"
-        self.moments: dict[torch.Tensor, _Moments] = {
-            weights: _Moments(
-                torch.zeros_like(weights), torch.zeros_like(weights), torch.zeros_like(self.rate)
-            )
-            for weights in self.network.parameters()
-        }
+        self.optimiser, on_gpu = Adam(self.network.parameters(), device), device == "cuda"
         # A small batch leaves a GPU idle, but a short schedule needs all of its updates.
         self.joined = min(max(schedule.steps // _FEWEST_UPDATES, 1), _MOST_JOINED) if on_gpu else 1
         self.batch = self.members.new_zeros((min(len(counts), 2), self.joined * schedule.batch))
@@ -179,11 +173,11 @@ class _Trainer:
         picks = rng.integers(starts[groups - 1, None], starts[groups, None], shape)
         anyone = rng.integers(len(self.inputs), size=shape)
         batches = torch.stack([self.members[self._tensor(picks)], self._tensor(anyone)], dim=1)
-        paces = self.schedule.paces(steps)
-        rates = self._tensor((_LEARNING_RATE * self.joined**0.5 * paces).astype(np.float32))
+        shares = paces(steps, [0, *self.schedule.stops, self.schedule.steps])
+        rates = self._tensor((_LEARNING_RATE * self.joined**0.5 * shares).astype(np.float32))
         for group, batch, rate in zip(groups - 1, batches, rates, strict=True):
             self.batch.copy_(batch[: len(self.batch)])
-            self.rate.copy_(rate)
+            self.optimiser.rate.copy_(rate)
             (self._replay if self.device == "cuda" else self._update)(int(group))
 
     def _replay(self, group: int) -> None:
@@ -217,32 +211,7 @@ class _Trainer:
             outputs.append(self.network.gates(features[1]))
             errors.append(self._gate_errors(outputs[1].detach(), self.batch[1]))
         torch.autograd.backward(outputs, errors)
-        self._descend()
-
-    @torch.no_grad()
-    def _descend(self) -> None:
-        """Take a step of Adam on the weights that have a gradient.
-
-        This is its functional form, since the optimiser's class imports torch's whole compiler,
-        which can take longer than the training.
-        """
-        gradients = {w: w.grad for w in self.moments if w.grad is not None}
-        means, squares, steps = map(
-            list, zip(*map(self.moments.__getitem__, gradients), strict=True)
-        )
-        adam(
-            *(list(gradients), list(gradients.values()), means, squares, [], steps),
-            fused=True,
-            capturable=self.device == "cuda",
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.99,
-            lr=self.rate,
-            weight_decay=0,
-            eps=1e-8,
-            maximize=False,
-        )
-        self.network.zero_grad()
+        self.optimiser.step()
 
     def _cell_errors(self, scores: torch.Tensor, group: int, queries: torch.Tensor) -> torch.Tensor:
         """Return the gradient of binary cross-entropy with respect to the cells' scores.
@@ -268,9 +237,9 @@ class _Trainer:
         """Copy out the weights and the optimiser's state as they are before `step`."""
         saved = {"step": np.array([step])}
         for name, weights in self.network.named_parameters():
-            saved[f"{name}.value"] = _array(weights)
-            for key, value in self.moments[weights]._asdict().items():
-                saved[f"{name}.{key}"] = np.atleast_1d(_array(value))
+            saved[f"{name}.value"] = as_array(weights)
+            for key, value in self.optimiser.moments[weights]._asdict().items():
+                saved[f"{name}.{key}"] = np.atleast_1d(as_array(value))
         return saved
 
     @torch.no_grad()
@@ -278,7 +247,7 @@ class _Trainer:
         """Load a checkpoint, and return the step from which to go on."""
         for name, weights in self.network.named_parameters():
             weights.copy_(self._tensor(saved[f"{name}.value"]))
-            for key, value in self.moments[weights]._asdict().items():
+            for key, value in self.optimiser.moments[weights]._asdict().items():
                 value.copy_(self._tensor(saved[f"{name}.{key}"]).view_as(value))
         return int(saved["step"][0])
 
@@ -287,7 +256,7 @@ class _Trainer:
 
         def layer(linear: nn.Module) -> Layer:
             assert isinstance(linear, nn.Linear)
-            return Layer(_array(linear.weight).T.copy(), _array(linear.bias))
+            return Layer(as_array(linear.weight).T.copy(), as_array(linear.bias))
 
         heads = [layer(head) for head in self.network.heads]
         return Router(
@@ -301,7 +270,7 @@ class _Trainer:
         )
 
 
-def _array(tensor: torch.Tensor) -> np.ndarray:
+def as_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().cpu().numpy().copy()
 
 

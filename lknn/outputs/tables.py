@@ -10,7 +10,7 @@ import pyarrow as pa
 from lknn.io import Schema
 from lknn.store.dataset import Source, as_one_source
 
-STATUSES = "ok", "missing value", "no neighbor"
+STATUSES = "ok", "missing value", "no neighbor", "unsure", "far"
 RESERVED = (
     "row",
     "prediction",
@@ -28,12 +28,13 @@ def spread(
     kept: np.ndarray,
     searched: np.ndarray,
     lines: np.ndarray | int,
-    with_status: bool,
+    verdicts: np.ndarray | None,
 ) -> tuple[pa.Table, np.ndarray]:
     """Make a table of the columns, with one empty line in place of each unanswered query.
 
     `kept` marks the answered queries, and `searched` those and the ones that found no neighbour.
-    `lines` counts the lines of each answered query. Also return the query of every line.
+    `lines` counts the lines of each answered query. With `verdicts`, which has each one's position
+    in `STATUSES`, the table gets a status. Also return the query of every line.
     """
     counts = np.ones(len(kept), np.int64)
     counts[kept] = lines
@@ -41,20 +42,21 @@ def spread(
     answered = kept[query_ids]
     if not answered.all():
         table = table.take(pa.array(np.cumsum(answered) - 1, mask=~answered))
-    if with_status:
-        status = pa.array(STATUSES).take(np.where(kept, 0, 1 + searched)[query_ids])
-        table = table.append_column("status", status)
+    if verdicts is not None:
+        statuses = 1 + searched.astype(np.int8)
+        statuses[kept] = verdicts
+        table = table.append_column("status", pa.array(STATUSES).take(statuses[query_ids]))
     return table, query_ids
 
 
-def with_row_and_id(
-    table: pa.Table, rows: np.ndarray, id_name: str | None, ids: pa.Array | None
-) -> pa.Table:
-    """Put the queries' row numbers, and their ids if they have any, in front of the table."""
-    table = table.add_column(0, "row", pa.array(rows))
-    if ids is None or id_name is None:
-        return table
-    return table.add_column(1, id_column(id_name), ids)
+def with_inputs(table: pa.Table, rows: np.ndarray, own: dict[str, Any]) -> pa.Table:
+    """Put the queries' row numbers, and some columns of their own, in front of the table."""
+    columns = {"row": pa.array(rows)}
+    for name, column in own.items():
+        while name in columns or name in RESERVED or name in table.column_names:
+            name = f"input_{name}"
+        columns[name] = column
+    return pa.table([*columns.values(), *table.columns], [*columns, *table.column_names])
 
 
 def id_column(name: str) -> str:

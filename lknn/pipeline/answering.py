@@ -1,4 +1,4 @@
-"""This module runs `lknn predict` and `lknn neighbors`."""
+"""This module runs `lknn predict`, `lknn neighbors` and `lknn inspect`."""
 
 import contextlib
 import time
@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from lknn import paths
-from lknn.config import Training
+from lknn.config import InspectOptions, Training
 from lknn.errors import InputError
 from lknn.index.queries import Queries
 from lknn.index.thresholds import Plan
@@ -18,6 +18,7 @@ from lknn.pipeline.info import heading, index_figures, timings
 from lknn.pipeline.inputs import InMemory, Inputs, Located, locating, some_locations
 from lknn.pipeline.resolving import Options, ResolvedQuery, query_rules, reading_rules, resolve
 from lknn.pipeline.steps import check_and_query, learn
+from lknn.pipeline.voting import prepare_vote
 from lknn.reports import summary
 from lknn.reports.history import refusal
 from lknn.reports.tally import FileTally
@@ -25,6 +26,7 @@ from lknn.runtime.job import Hooks, Job, start_job
 from lknn.search.cluster import JobSearcher
 from lknn.search.queries import FileQueries
 from lknn.stages.audit import audit
+from lknn.stages.duplicates import join_duplicates
 from lknn.stages.ingest.own_rows import rows_in_order
 from lknn.stages.ingest.rows import NoReadableFileError, ingest, ingest_all
 from lknn.stages.query import SELF_JOIN
@@ -91,7 +93,8 @@ def _result_locations(
 ) -> dict[str, str]:
     """Return the location of each input's result file."""
     if inputs is None or isinstance(inputs, InMemory):
-        source, name = (SELF_JOIN, "neighbors") if inputs is None else (IN_MEMORY, "data")
+        own = "rows" if isinstance(options, InspectOptions) else "neighbors"
+        source, name = (SELF_JOIN, own) if inputs is None else (IN_MEMORY, "data")
         return {source: f"{root}/{name}.{options.format or 'parquet'}"}
     top = top_folder(inputs, given.files)
     located = result_locations(given.files, top, root, options.format, input_format)
@@ -134,17 +137,24 @@ def answer_files(
         for note in given.notes:
             job.note(note)
         queries, usable, failures = _gather(job, asked, given)
-        asked = _with_router(job, asked)
+        asked = prepare_vote(job, _with_router(job, asked))
         manifest = asked.manifest
         searcher, plan, answers = check_and_query(job, asked, queries, usable)
         recall, file_recalls = _recalls(searcher, asked, queries, plan)
+        duplicates = {}
+        if asked.job == "inspect":
+            column = asked.prediction.answers if asked.prediction else None
+            answers, duplicates["duplicates"] = job.stage(
+                "duplicates", join_duplicates, job, answers, column
+            )
         written = {source: result for source, result in results.items() if source not in failures}
         folder.claim(list(written.values()), _origins(asked, folder, written))
         # An interruption must not leave new results beside the report of the old ones.
         for location in report_files(reports):
             paths.remove(location)
-        label_type = figures.prediction_type(manifest)
-        job.stage("write", write, job, answers, written, manifest.version, label_type)
+        types = figures.column_types(asked, _id_type(queries, manifest))
+        labels = dict.fromkeys(types["label_columns"], figures.prediction_type(manifest))
+        job.stage("write", write, job, answers, written, manifest.version, labels)
 
         found = figures.answer_figures(job, answers, results, failures, asked)
         for file in found["files"]:
@@ -154,8 +164,7 @@ def answer_files(
         report |= found | {
             "index": index_figures(asked.index, manifest, asked.request.k, plan.params.short)
         }
-        report["prediction_type"] = label_type if asked.prediction else None
-        report["text_columns"] = figures.text_columns(manifest, _id_type(queries, manifest))
+        report |= duplicates | types
         # A watched folder's runs each have a folder for their report, and share the results'.
         others = folder.other_results(set(written.values())) if reports == folder.root else {}
         report["earlier_results"] = figures.earlier_results(others)
@@ -190,7 +199,7 @@ def _gather(job: Job, asked: ResolvedQuery, given: Located) -> tuple[Queries, in
     if not given.files:
         return job.stage("ingest", rows_in_order, job, manifest, wanted), manifest.layout.rows, {}
     rules = query_rules(manifest, *reading_rules(manifest, asked.options), wanted)
-    rules = replace(rules, is_one_input=given.is_one_input)
+    rules = replace(rules, is_one_input=given.is_one_input, keep=getattr(asked.options, "keep", ()))
     read = ingest_all if given.in_memory else ingest
     ingested = job.stage("ingest", read, job, given.files, rules)
     dataset = ingested.dataset.as_one_input(IN_MEMORY) if given.in_memory else ingested.dataset

@@ -4,11 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from lknn import paths
-from lknn.config import BuildOptions, Preparation, ReadOptions, TuneOptions, Weights
+from lknn.config import BuildOptions, Preparation, ReadOptions, TuneOptions
 from lknn.errors import BelowFloorError, DamagedStoreError, InputError
 from lknn.index.planner import require_k
 from lknn.index.survey import UNSURVEYED
+from lknn.io import Schema
 from lknn.options import narrow
+from lknn.pipeline.candidates import Candidate, cross_validate, leave_one_out
 from lknn.pipeline.info import describe
 from lknn.pipeline.inputs import Inputs, Located, locating, some_locations
 from lknn.pipeline.merging import rewrite
@@ -16,7 +18,6 @@ from lknn.pipeline.routing import add_router
 from lknn.pipeline.scoring import require_truth, score
 from lknn.pipeline.staleness import DAMAGED, BuildFiles, find_build_files, make_keys, starting_point
 from lknn.pipeline.steps import as_new_version, ingest_training, lay_out
-from lknn.pipeline.tuning import cross_validate
 from lknn.pipeline.updating import update
 from lknn.runtime.job import Hooks, Job, start_job
 from lknn.stages.ingest.rows import Ingested
@@ -26,6 +27,7 @@ from lknn.stages.update.delete import mask_rows
 from lknn.stages.update.fitness import RefitNeededError
 from lknn.stages.update.ids import hash_rows, require_ids, resolve_ids
 from lknn.store.disk_format import FORMAT, SHAPING
+from lknn.store.layout import Layout, load_encoder
 from lknn.store.manifest import Change, Defaults, Fit, Ids, Keys, Manifest, Validation
 from lknn.store.row_ids import UNCHANGED
 from lknn.store.versions import writing_index
@@ -99,17 +101,54 @@ def _require_sense(options: BuildOptions) -> None:
         raise InputError("Give --metric one name, or several with -k auto to choose among them.")
     if options.k == "auto" and options.label is None and options.target is None:
         raise InputError("-k auto needs --label or --target to score each k by.")
+    if options.scoring and options.k != "auto":
+        raise InputError("--scoring is what -k auto chooses by. Add -k auto, or leave it out.")
     if options.validate and options.label is None and options.target is None:
         raise InputError("--validate needs --label or --target to score the index by.")
     if options.train_queries and options.engine in ("scan", "kdtree"):
         raise InputError("--train-queries teaches the router. Use --engine auto or learned.")
 
 
-def _defaults(options: BuildOptions, k: int, weights: Weights | None) -> Defaults:
+def _defaults(options: BuildOptions, chosen: Candidate | Defaults | None) -> Defaults:
+    """Return the index's defaults. Under `-k auto`, the way to vote is that which was `chosen`."""
+    if options.k == "auto":
+        assert chosen is not None
+        k, weights, class_weight = chosen.k, chosen.weights, chosen.class_weight
+    else:
+        k, weights, class_weight = (
+            options.k,
+            options.weights or "uniform",
+            options.class_weight or "none",
+        )
     reading = replace(narrow(options, ReadOptions), decimal=None)  # The schema holds that.
     return Defaults(
-        k, weights or "uniform", options.engine, options.recall, options.missing, reading
+        k, weights, options.engine, options.recall, options.missing, reading, class_weight
     )
+
+
+def _choose_and_lay_out(
+    job: Job, ingested: Ingested, schema: Schema, options: BuildOptions
+) -> tuple[Defaults, Layout]:
+    """Store the rows under the metric that is given, or that `-k auto` chooses with the vote."""
+    preparation = narrow(options, Preparation)
+
+    def laid_out(metric: str) -> Layout:
+        return lay_out(
+            job, ingested.dataset, ingested.usable, schema, metric, options.engine, preparation
+        )
+
+    if options.k != "auto":
+        require_k(options.k, ingested.usable)
+        return _defaults(options, None), laid_out(options.metric[0])
+    voting = {name: getattr(options, name) for name in ("weights", "class_weight", "scoring")}
+    tuning = TuneOptions(**vars(preparation), **voting)
+    if "learned" in options.metric:
+        tuned = leave_one_out(
+            job, list(map(laid_out, dict.fromkeys(options.metric))), schema, tuning
+        )
+        return _defaults(options, tuned.best), tuned.layout
+    best = cross_validate(job, ingested, schema, tuning)[0].best
+    return _defaults(options, best), laid_out(best.metric)
 
 
 def _store_rows(
@@ -128,14 +167,7 @@ def _store_rows(
     dataset, usable = ingested.dataset, ingested.usable
     if options.cell_rows and options.engine in ("auto", "learned"):
         require_room(job, usable, schema.width, options.cell_rows)
-    if options.k == "auto":
-        tuning = TuneOptions(**vars(replace(preparation, metric=metrics)), weights=options.weights)
-        best = cross_validate(job, ingested, schema, tuning).best
-        defaults, metric = _defaults(options, best.k, best.weights), best.metric
-    else:
-        defaults, metric = _defaults(options, options.k, options.weights), metrics[0]
-    require_k(defaults.k, usable)
-    layout = lay_out(job, dataset, usable, schema, metric, options.engine, preparation)
+    defaults, layout = _choose_and_lay_out(job, ingested, schema, replace(options, metric=metrics))
     return Manifest(
         version="",
         created="",
@@ -144,7 +176,7 @@ def _store_rows(
         keys=Keys("", "", ""),
         schema=schema,
         sources=dataset.sources,
-        scale=choose_scale(schema, metric, preparation),
+        scale=choose_scale(schema, load_encoder(layout.encoder).metric_name, preparation),
         defaults=defaults,
         layout=layout,
         survey=UNSURVEYED,
@@ -175,10 +207,7 @@ def _reuse_rows(
     job: Job, current: Manifest, given: BuildFiles, keys: Keys, options: BuildOptions
 ) -> Manifest:
     """Keep the current version's rows with any changes, and its router too if that can stay."""
-    if options.k == "auto":
-        defaults = _defaults(options, current.defaults.k, current.defaults.weights)
-    else:
-        defaults = _defaults(options, options.k, options.weights)
+    defaults = _defaults(options, current.defaults)
     manifest = replace(current, defaults=defaults, change=Change("settings"))
     if has_other_router := current.keys.router != keys.router:
         manifest = replace(manifest, layout=replace(current.layout, router=None), learned=None)

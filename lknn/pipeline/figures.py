@@ -18,6 +18,8 @@ from lknn.store.dataset import load_vocabulary
 from lknn.store.ledger import Origin
 from lknn.store.manifest import Manifest
 
+_FOUND_ITSELF, _FEWEST_FOUND = 0.95, 5
+
 
 def prediction_type(manifest: Manifest) -> str:
     """Return the type of the `prediction` column.
@@ -31,22 +33,33 @@ def prediction_type(manifest: Manifest) -> str:
     return spelled_type(load_vocabulary(manifest.layout.vocabulary).classes.tolist())
 
 
-def text_columns(manifest: Manifest, query_id_type: str | None) -> list[str]:
-    """Name the result's columns that must be read back as text, even if they look like numbers."""
-    schema = manifest.schema
-    names = ["prediction"] if schema.label and prediction_type(manifest) == "string" else []
-    if schema.id and schema.id_type == "string":
-        names.append("neighbor_id")
-    return [*names, id_column(schema.id)] if schema.id and query_id_type == "string" else names
+def column_types(asked: ResolvedQuery, query_id_type: str | None) -> dict[str, Any]:
+    """Say what types the results' columns have, where a CSV file cannot show that.
+
+    `text_columns` must be read back as text even if they look like numbers, and `label_columns`
+    have the `prediction_type`.
+    """
+    schema, kind = asked.manifest.schema, prediction_type(asked.manifest)
+    kinds = {name: own for output in asked.result.outputs for name, own in output.kinds.items()}
+    labels = [name for name, own in kinds.items() if own == "label"]
+    texts = [name for name, own in kinds.items() if own == "text"] + labels * (kind == "string")
+    return {
+        "prediction_type": kind if asked.prediction or labels else None,
+        "label_columns": labels,
+        "text_columns": texts
+        + ([id_column(schema.id)] if schema.id and query_id_type == "string" else []),
+    }
 
 
 def settings(asked: ResolvedQuery, plan: Plan, selection: Selection | None) -> dict[str, Any]:
-    engine, request, wanted = plan.params.engine, asked.request, asked.filter
+    engine, wanted = plan.params.engine, asked.filter
     return {
         "engine": engine,
-        "k": request.k,
-        "radius": request.radius,
+        "k": asked.k,
+        "radius": getattr(asked.options, "radius", None),
         "weights": asked.prediction and asked.prediction.weights,
+        "class_weight": asked.class_weight if asked.task == "classification" else None,
+        "row_weight": asked.prediction and asked.manifest.schema.row_weight,
         **metric_figures(asked.manifest),
         "threshold": to_threshold(plan.params.logit) if engine == "learned" else None,
         "short_codes": plan.params.short is not None,
@@ -77,19 +90,31 @@ def answer_figures(
             f"{tally.left_to_cpu:,} searches were finished on CPUs: too many rows were nearly "
             "tied for the GPU to tell apart, or k was too large for its router."
         )
+    sizes = {asked.manifest.layout.rows}
+    sizes |= {rows for s in asked.manifest.sources for rows in (s.rows, s.rows - s.dropped)}
     figures = summary.row_figures(total, task) | {
         "scanned_per_query": tally.scanned
-        / max(total.rows + tally.without_neighbors * asked.result.marks_alone, 1),
+        / max(total.searched + tally.without_neighbors * asked.result.marks_alone, 1),
         "without_neighbors": tally.without_neighbors,
         "files": [
             summary.file_figures(source, result, failures.get(source), by_file[source], task)
             | ({"far_share": None} if asked.result.far_distance is None else {})
+            | {"is_training": asked.job == "predict" and _found_itself(by_file[source], sizes)}
             for source, result in results.items()
         ],
     }
     for output in asked.result.outputs:
         figures |= output.figures(tally, total, job.note)
     return figures
+
+
+def _found_itself(tally: FileTally, sizes: set[int]) -> bool:
+    """Say whether an input is a training file, or a copy of one, given their numbers of rows.
+
+    Then each row lies on a training row, but for any that a search missed or a build left out.
+    """
+    is_as_long = bool({tally.searched, tally.searched + tally.unanswered} & sizes)
+    return is_as_long and tally.at_zero >= max(_FOUND_ITSELF * tally.searched, _FEWEST_FOUND)
 
 
 def earlier_results(origins: Mapping[str, Origin | None]) -> list[dict[str, str | None]]:

@@ -9,6 +9,7 @@ from lknn import paths
 from lknn.errors import DamagedStoreError
 from lknn.index.choosing import Chooser
 from lknn.index.planner import Planner
+from lknn.io import Schema
 from lknn.learned.calibration import ShortScan
 from lknn.learned.router import to_threshold
 from lknn.runtime.job import Job
@@ -68,6 +69,9 @@ def describe(index: str, manifest: Manifest | None = None) -> dict[str, Any]:
         "scale": manifest.scale,
         "k": defaults.k,
         "weights": defaults.weights,
+        "class_weight": defaults.class_weight,
+        "row_weight": schema.row_weight,
+        "group": schema.group,
         "recall": defaults.recall,
         "missing": defaults.missing,
         "engine": automatic if defaults.engine == "auto" else defaults.engine,
@@ -134,6 +138,20 @@ def index_figures(
         "cells": int(layout.partition_cells[-1]),
         "pca_variance": None if shares is None else shares.tolist(),
         "curve": curve,
+        "distance": distance_figures(layout, schema),
+    }
+
+
+def distance_figures(layout: Layout, schema: Schema) -> dict[str, Any] | None:
+    """Say how a learned distance was chosen, and which columns matter, or return None."""
+    encoder = load_encoder(layout.encoder)
+    if not (training := encoder.training):
+        return None
+    names = [column.name for column in (*schema.numbers, *schema.categories)]
+    ranked = sorted(zip(training.influence or (), names, strict=False), key=lambda own: -own[0])
+    return asdict(training) | {
+        "map": own.kind if (own := encoder.transform.distance_map) else "none",
+        "influence": [{"column": name, "share": share} for share, name in ranked],
     }
 
 

@@ -2,22 +2,22 @@
 
 from dataclasses import dataclass, replace
 
-from lknn.config import NeighborsOptions, PredictOptions, ReadOptions
+from lknn.config import InspectOptions, NeighborsOptions, PredictOptions, ReadOptions
 from lknn.errors import InputError
 from lknn.index.check import Request, require_possible
 from lknn.index.planner import require_k
-from lknn.limits import MAX_PROBA_CLASSES
 from lknn.options import narrow
-from lknn.outputs.base import Output
-from lknn.outputs.neighbors import NeighborList
-from lknn.outputs.predictions import Classification, Prediction, Probabilities, make_prediction
+from lknn.outputs.predictions import Prediction
+from lknn.pipeline.results import choose_outputs
 from lknn.search.filters import Filter
+from lknn.stages.held_out import apart_from_group
 from lknn.stages.ingest.rows import Rules
 from lknn.stages.query import ResultSpec
 from lknn.store.layout import load_encoder
 from lknn.store.manifest import Manifest
 
-Options = PredictOptions | NeighborsOptions
+Options = PredictOptions | NeighborsOptions | InspectOptions
+_JOBS = {PredictOptions: "predict", NeighborsOptions: "neighbors", InspectOptions: "inspect"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class ResolvedQuery:
     index: str
     manifest: Manifest
     options: Options
+    k: int | None  # as it was asked for, though the outputs may need more neighbours
     request: Request  # what to search for
     result: ResultSpec  # what to make of the neighbours
     filter: Filter | None = None
@@ -36,12 +37,24 @@ class ResolvedQuery:
         return next((o for o in self.result.outputs if isinstance(o, Prediction)), None)
 
     @property
+    def class_weight(self) -> str:
+        given = None if isinstance(self.options, NeighborsOptions) else self.options.class_weight
+        return given or self.manifest.defaults.class_weight
+
+    @property
     def job(self) -> str:
-        return "predict" if self.prediction else "neighbors"
+        return _JOBS[type(self.options)]
 
     @property
     def task(self) -> str:
         return self.manifest.task if self.prediction else "search"
+
+    def voting_by(self, prediction: Prediction) -> "ResolvedQuery":
+        """Return the same job with a prediction that its stages have completed."""
+        outputs = choose_outputs(
+            self.index, self.manifest, self.options, self.k, self.result.far_distance, prediction
+        )
+        return replace(self, result=replace(self.result, outputs=outputs))
 
 
 def resolve(
@@ -50,22 +63,33 @@ def resolve(
     """Fill in the options from the index's defaults, and refuse what the index cannot do."""
     request, far = _request(manifest, options), manifest.survey.far_distance
     require_possible(request, load_encoder(manifest.layout.encoder).metric)
-    wanted = Filter.of(options, manifest.schema, index)
-    if request.k and request.radius is None and not wanted:
-        require_k(request.k, manifest.layout.rows, self_join)
+    k, wanted = request.k, Filter.of(options, manifest.schema, index)
+    if isinstance(options, InspectOptions):
+        wanted, far = apart_from_group(manifest.schema, wanted), None
+    if self_join and getattr(options, "keep", None):
+        raise InputError("--keep copies columns of query files, and none were given. Use --show.")
+    if k and request.radius is None and not wanted:
+        require_k(k, manifest.layout.rows, self_join)
     if request.radius is not None and far is not None and request.radius < far:
         far = None  # A query with no row in so small a radius may or may not be far.
     far = None if wanted else far  # It was measured among all the rows.
-    marks_alone = bool(wanted) or (request.k is not None and request.radius is not None)
-    with_status = marks_alone or reading_rules(manifest, options)[1] == "drop"
+    outputs = choose_outputs(index, manifest, options, k, far)
+    if k:
+        depth = min(max(output.depth for output in outputs), manifest.layout.rows - self_join)
+        request = replace(request, k=max(k, depth))
+    marks_alone = bool(wanted) or (k is not None and request.radius is not None)
+    may_withhold = bool(getattr(options, "abstain", None))
+    may_drop = reading_rules(manifest, options)[1] == "drop"
     result = ResultSpec(
-        _outputs(index, manifest, options), manifest.schema, far, with_status, marks_alone
+        outputs, manifest.schema, far, marks_alone or may_withhold or may_drop, marks_alone
     )
-    return ResolvedQuery(index, manifest, options, request, result, wanted)
+    return ResolvedQuery(index, manifest, options, k, request, result, wanted)
 
 
 def reading_rules(manifest: Manifest, options: Options) -> tuple[ReadOptions, str]:
     """Say how query files are read, and what a missing value does: as asked, or else as built."""
+    if isinstance(options, InspectOptions):
+        return manifest.defaults.reading, manifest.defaults.missing
     given = {name: v for name, v in vars(narrow(options, ReadOptions)).items() if v is not None}
     return replace(manifest.defaults.reading, **given), options.missing or manifest.defaults.missing
 
@@ -76,9 +100,8 @@ def query_rules(
     """Make the rules by which query files are ingested for this index."""
     layout, schema = manifest.layout, manifest.schema
     # A query needs only those of the carried columns that its filter compares.
-    schema = replace(
-        schema, carried=wanted.compared if wanted else (), left_out=schema.left_out + schema.carried
-    )
+    carried, left_out = wanted.compared if wanted else (), schema.left_out + schema.carried
+    schema = replace(schema, carried=carried, left_out=left_out, row_weight=None, group=None)
     return Rules(schema, reading, missing, layout.vocabulary, layout.encoder)
 
 
@@ -94,28 +117,5 @@ def _request(manifest: Manifest, options: Options) -> Request:
     recall = None if options.threshold is not None else options.recall or defaults.recall
     if options.engine is None and engine == "learned" and recall == 1:
         engine = "auto"
-    votes = isinstance(options, PredictOptions) and manifest.task == "classification"
+    votes = not isinstance(options, NeighborsOptions) and manifest.task == "classification"
     return Request(k, radius, engine, recall, options.threshold, votes, manifest.defaults.recall)
-
-
-def _outputs(index: str, manifest: Manifest, options: Options) -> tuple[Output, ...]:
-    schema = manifest.schema
-    if isinstance(options, NeighborsOptions):
-        return (NeighborList(schema.id and schema.id_type),)
-    if manifest.task == "search":
-        raise InputError(
-            f"{index} was built with no --label or --target, so there is nothing to predict. "
-            "Use `lknn neighbors`, or build it again with one."
-        )
-    weights = options.weights or manifest.defaults.weights
-    load_encoder(manifest.layout.encoder).metric.require_weights(weights)
-    prediction = make_prediction(schema, manifest.layout.vocabulary, weights)
-    if not options.proba:
-        return (prediction,)
-    classes = len(prediction.classes) if isinstance(prediction, Classification) else 0
-    if isinstance(prediction, Classification) and classes <= MAX_PROBA_CLASSES:
-        return prediction, Probabilities(prediction)
-    raise InputError(
-        f"--proba needs a classifier of at most {MAX_PROBA_CLASSES:,} classes; {index} has "
-        f"{classes:,}. Leave it out."
-    )

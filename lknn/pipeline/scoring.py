@@ -9,6 +9,7 @@ from lknn.errors import InputError
 from lknn.io import EmptyPartError, InputFile, Schema, open_source
 from lknn.pipeline.resolving import resolve
 from lknn.pipeline.steps import check_and_query, ingest_whole
+from lknn.pipeline.voting import prepare_vote
 from lknn.reports import summary
 from lknn.reports.tally import FileTally
 from lknn.runtime.job import Job
@@ -27,7 +28,7 @@ def score(job: Job, index: str, manifest: Manifest, files: Sequence[InputFile]) 
     """Predict the files as `lknn predict` would by default, and return the accuracy or R2."""
     asked, ingested = resolve(index, manifest, PredictOptions()), ingest_whole(job, manifest, files)
     queries = FileQueries(ingested.dataset)
-    answers = check_and_query(job, asked, queries, ingested.usable)[2]
+    answers = check_and_query(job, prepare_vote(job, asked), queries, ingested.usable)[2]
     by_file = tallies_by_file(answers)
     for location in (location for location, tally in by_file.items() if not tally.labelled):
         require_truth(location, manifest.schema, manifest.defaults.reading)

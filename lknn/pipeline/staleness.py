@@ -95,7 +95,7 @@ def make_keys(given: BuildFiles, options: BuildOptions) -> Keys:
     """
     # Of the engines, only these two order the rows in a way of their own.
     order = options.engine if options.engine in ("kdtree", "learned") else None
-    tuned = (options.weights,) if options.k == "auto" else None
+    tuned = (options.weights, options.class_weight) if options.k == "auto" else None
     files = [[(f.location, f.stamp, f.touched) for f in some] for some in given]
     rows = fingerprint(changed_values(options, "rows"), order, tuned)
     router = fingerprint(rows, files[1], changed_values(options, "router"))

@@ -80,7 +80,7 @@ def lay_out(
     """Turn a dataset into an index that the exact engines can search."""
     prepared = job.stage("preprocess", preprocess, job, dataset, usable, schema, metric, options)
     ranges = job.stage("partition", partition, job, prepared, engine, options)
-    empty = Layout(dataset.vocabulary, prepared.encoder, schema.payload, ())
+    empty = Layout(dataset.vocabulary, prepared.encoder, prepared.payload, ())
     return job.stage("trees", build_trees, job, ranges, empty, prepared.rows, engine, options)
 
 

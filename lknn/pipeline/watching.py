@@ -252,7 +252,11 @@ def _circumstances(
 ) -> dict[str, str]:
     """Fingerprint, for each input, everything but its content that could get it refused."""
     rules = fingerprint(
-        manifest.schema, reading_rules(manifest, options), options.same, options.different
+        manifest.schema,
+        reading_rules(manifest, options),
+        options.same,
+        options.different,
+        options.keep,
     )
     obstacles = _obstacles(output, history, results)
     return {

@@ -1,5 +1,6 @@
 """This module deals rows to the folds of a stratified cross-validation, round robin."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,3 +36,21 @@ class Folds:
             return turns % self.count
         held = np.floor((turns + 1) * self.holdout) > np.floor(turns * self.holdout)
         return np.where(held, 0, -1)
+
+    def deal_groups(self, sizes: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """Return the fold of each group, given its number of rows and the class of one of them.
+
+        Each class's groups go, largest first, to the fold that is furthest short of its share of
+        that class, or else of all the rows.
+        """
+        shares = [1 / self.count] * self.count
+        shares = shares if self.holdout is None else [self.holdout, 1 - self.holdout]
+        order = np.lexsort((np.random.default_rng(self.seed).random(len(sizes)), -sizes, classes))
+        folds, totals = np.empty(len(sizes), np.int64), [0.0] * len(shares)
+        for _, members in itertools.groupby(order.tolist(), classes.tolist().__getitem__):
+            loads = [0.0] * len(shares)
+            for group in members:
+                fold = folds[group] = min(zip(loads, totals, itertools.count()))[2]
+                loads[fold] += (load := int(sizes[group]) / shares[fold])
+                totals[fold] += load
+        return folds if self.holdout is None else -folds

@@ -8,6 +8,7 @@ import numpy as np
 from lknn.errors import InputError
 from lknn.kernels.dense import multiply
 from lknn.limits import MAX_MAGNITUDE
+from lknn.preprocessing.distance_map import DistanceMap
 from lknn.preprocessing.moments import (
     ColumnMoments,
     Scatter,
@@ -34,9 +35,16 @@ class Transform:
     centre: np.ndarray | None = None
     matrix: np.ndarray | None = None  # PCA, whitening, or both
     variance_shares: np.ndarray | None = None
+    distance_map: DistanceMap | None = None
+
+    @property
+    def mixes_columns(self) -> bool:
+        return self.matrix is not None or self.distance_map is not None
 
     def width(self, numbers: int) -> int:
         """Return the output's width, given the count of number columns."""
+        if self.distance_map is not None:
+            return self.distance_map.linear.shape[1]
         if self.matrix is not None:
             return self.matrix.shape[1]
         return numbers + (sum(self.category_counts) if self.one_hot else len(self.category_counts))
@@ -68,7 +76,7 @@ class Transform:
                 "A value lies so far from the training rows that, once scaled, it is past the "
                 f"limit of {MAX_MAGNITUDE:g}. Correct it, or treat it as missing."
             )
-        return values
+        return self.distance_map.apply(values) if self.distance_map else values
 
     def with_own_gaps(
         self, categories: Sequence[np.ndarray], row_ids: np.ndarray

@@ -29,7 +29,29 @@ def problems(report: Report) -> list[str]:
     found += _recall_problems(report)
     if far := sum(bool(file.get("far")) for file in report["files"]):
         found.append(f"The rows of {counted(far, 'file')} lie far from the training data.")
+    if own := sum(bool(file.get("is_training")) for file in report["files"]):
+        found.append(
+            f"Each row of {counted(own, 'file')} is a training row, and has found itself, so the "
+            "answers are better than new rows will get. `lknn inspect` leaves each row out."
+        )
+    if (rule := report.get("abstain")) and rule["sureness"] is None:
+        found.append(
+            f"No share of {counted(rule['rows'], 'held-out training row')} shows an accuracy of "
+            f"{percent(rule['accuracy'])}, so no row was answered."
+        )
+    elif rule and _falls_short(report["labelled"], report.get("accuracy"), rule):
+        found.append(
+            f"The accuracy on the answered rows is under the {percent(rule['accuracy'])} that "
+            "held-out training rows showed. These rows may be unlike those."
+        )
     return found + report.get("score_problems", score_problems(report))
+
+
+def _falls_short(labelled: int, accuracy: float | None, rule: Report) -> bool:
+    """Say whether an accuracy is under that of `--abstain`, by more than sampling can explain."""
+    wanted, held_out = rule["accuracy"], rule["rows"] * rule["answered"]
+    variance = wanted * (1 - wanted) * (1 / max(labelled, 1) + 1 / held_out)
+    return accuracy is not None and accuracy < wanted - 3 * variance**0.5
 
 
 def latest_answer(report: Report) -> Report | None:
@@ -45,7 +67,8 @@ def score_problems(report: Report) -> list[str]:
         return ["The predictions are no better than guessing the mean (R² is not above 0)."]
     if "classes" not in report:
         return []
-    found = _class_problems(report["accuracy"], report["classes"])
+    is_balanced = report.get("class_weight") == "balanced"
+    found = _class_problems(report["accuracy"], report["classes"], is_balanced)
     judged = (
         file["accuracy"]
         for file in report["files"]
@@ -56,11 +79,15 @@ def score_problems(report: Report) -> list[str]:
     return found
 
 
-def _class_problems(accuracy: float, classes: Iterable[Report]) -> list[str]:
+def _class_problems(accuracy: float, classes: Iterable[Report], is_balanced: bool) -> list[str]:
+    """Judge a classifier. One with balanced classes gives up accuracy on purpose."""
     found, judged = [], [entry for entry in classes if entry["support"]]
     commonest = max(entry["support"] for entry in judged) / sum(e["support"] for e in judged)
     # Files are often split by class, and with one class no classifier can beat guessing it.
-    if len(judged) > 1 and accuracy <= commonest + 1e-9:
+    if len(judged) > 1 and is_balanced:
+        if sum(entry["recall"] for entry in judged) <= 1 + 1e-9:
+            found.append("The balanced accuracy is no better than that of a guess.")
+    elif len(judged) > 1 and accuracy <= commonest + 1e-9:
         found.append(
             f"The accuracy, {percent(accuracy)}, is no better than guessing the commonest class, "
             f"which gives {percent(commonest)}."
@@ -70,15 +97,17 @@ def _class_problems(accuracy: float, classes: Iterable[Report]) -> list[str]:
         which = "One class is" if len(missed) == 1 else f"{count(len(missed))} classes are"
         found.append(
             f"{which} all but missed: as few as {percent(min(missed))} of its rows are found."
+            + " Try --class-weight balanced." * (not is_balanced)
         )
     return found
 
 
 def _tuning_problems(report: Report) -> list[str]:
-    score = report["best"]["score"]
+    score = report["best"]["score"]  # In a report from 0.1.0 this is the accuracy or the RMSE.
     if report.get("classes"):
-        return _class_problems(score, report["classes"])
-    if report.get("baseline") and score >= report["baseline"]:
+        is_balanced = report["best"].get("class_weight") == "balanced"
+        return _class_problems(report.get("accuracy", score), report["classes"], is_balanced)
+    if report.get("baseline") and report.get("rmse", score) >= report["baseline"]:
         return ["The best RMSE is no better than that of guessing the mean."]
     return []
 

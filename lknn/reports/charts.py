@@ -5,25 +5,24 @@ browser has fonts for every script and nothing reads `$x$` as mathematics.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
 import numpy as np
 
 from lknn.reports.axes import Axis, count_ticks, percent_ticks, time_ticks
-from lknn.reports.plot import BLUE, MUTED, ORANGE, Plot
+from lknn.reports.plot import ORANGE, Plot
 
 _MOST_RUNS = 2000
 _BINS = 31
 _TALL = 260
-LINE_COLORS = (BLUE, "#2f8f5b", "#8a55b0", "#b8961a", "#1a9cb0", "#c04c7c", "#7b5a45", MUTED)
 
 Curve = dict[str, list[float]]
 
 
 def recall_curve(curve: Curve, threshold: float | None, measured: float | None) -> str:
-    axis = _share_axis("Recall", [*curve["recall"], *([] if measured is None else [measured])])
+    axis = share_axis("Recall", [*curve["recall"], *([] if measured is None else [measured])])
     return _against_threshold(curve["threshold"], curve["recall"], threshold, measured, axis)
 
 
@@ -32,7 +31,7 @@ def work_curve(curve: Curve, threshold: float | None, rows: float | None) -> str
     return _against_threshold(curve["threshold"], curve["scanned"], threshold, rows, axis)
 
 
-def _share_axis(label: str, shares: Sequence[float]) -> Axis:
+def share_axis(label: str, shares: Sequence[float]) -> Axis:
     """Make an axis of percentages round some shares, with no tick under 0 or over 100."""
 
     def ticks(low: float, high: float) -> tuple[list[float], list[str]]:
@@ -72,7 +71,7 @@ def over_time(runs: Sequence[dict[str, Any]], key: str, ylabel: str) -> str:
     x = Axis.around("Time (UTC)", [times.min() - 60, times.max() + 60], time_ticks)
     # A point's worth of room keeps a steady share from looking like a swinging one.
     roomy = max(min(values) - 0.01, 0), min(max(values) + 0.01, 1)
-    plot = Plot(x, Axis.around(ylabel, values) if key == "rmse" else _share_axis(ylabel, roomy))
+    plot = Plot(x, Axis.around(ylabel, values) if key == "rmse" else share_axis(ylabel, roomy))
     versions = np.array([run["index_version"] for run in runs])
     for time in times[1:][versions[1:] != versions[:-1]][-50:]:
         plot.dashed_upright(time)
@@ -128,44 +127,4 @@ def pca_variance(shares: Sequence[float]) -> str:
     plot.line(components, kept)
     if len(shares) <= 30:
         plot.dots(components, kept, 2.2)
-    return plot.data_uri()
-
-
-def score_lines(ranked: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Group ranked candidates into a line for each metric and weighting, while colours last."""
-    lines: dict[str, list[dict[str, Any]]] = {}
-    for candidate in ranked:
-        lines.setdefault(f"{candidate['metric']}, {candidate['weights']}", []).append(candidate)
-    return [
-        {"name": name, "color": color, "candidates": sorted(members, key=lambda one: one["k"])}
-        for (name, members), color in zip(lines.items(), LINE_COLORS, strict=False)
-    ]
-
-
-def score_against_k(lines: Sequence[dict[str, Any]], best: dict[str, Any], scoring: str) -> str:
-    """Plot each line's scores against k, with a band of spread around the best line."""
-    tried = sorted({candidate["k"] for line in lines for candidate in line["candidates"]})
-    place: Callable[[Any], Any] = np.log if tried[-1] > 20 * tried[0] else np.asarray
-    ticks = [best["k"]]
-    gap = (place(tried[-1]) - place(tried[0])) / 10
-    for candidate_k in tried:
-        if all(abs(place(candidate_k) - place(tick)) > gap for tick in ticks):
-            ticks.append(candidate_k)
-    x = Axis.around("k", place(tried), lambda *_: (place(ticks).tolist(), list(map(str, ticks))))
-
-    curves = [
-        np.array([(c["k"], c["score"], c["spread"] or 0) for c in line["candidates"]], float).T
-        for line in lines
-    ]
-    k, score, spread = curves[0]
-    band = np.r_[score - spread, (score + spread)[::-1]]
-    shown = np.concatenate([band, *(curve[1] for curve in curves)]).tolist()
-    y = _share_axis("Accuracy", shown) if scoring == "accuracy" else Axis.around("RMSE", shown)
-    plot = Plot(x, y, 238)
-    plot.area(place(np.r_[k, k[::-1]]), band, 0.12)
-    for line, (k, score, _) in reversed(list(zip(lines, curves, strict=True))):
-        plot.line(place(k), score, line["color"], 1.4)
-        plot.dots(place(k), score, 2, line["color"])
-    ring = f'stroke="{ORANGE}" stroke-width="1.8"'
-    plot.dots(place([best["k"]]), [best["score"]], 5.5, "none", ring)
     return plot.data_uri()

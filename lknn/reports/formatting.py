@@ -42,6 +42,11 @@ def number(value: float | None, digits: int = 4) -> str:
     return f"{value:,.0f}" if 999.5 <= abs(value) < 1e9 else f"{value:.{digits}g}"
 
 
+def answer(value: str | float) -> str:
+    """Format a label, which is text, or a target."""
+    return value if isinstance(value, str) else number(value)
+
+
 def duration(seconds: float) -> str:
     if seconds < 59.95:
         return f"{seconds:.{2 if seconds < 10 else 1}f} s"
@@ -71,6 +76,12 @@ def change_in_words(change: Mapping[str, Any]) -> str:
         counts = f"added {counted(change['added'], 'row')} and deleted {count(change['deleted'])}"
         parts.insert(0, f"read {counted(change['files_read'], 'file')}, {counts}")
     return "; ".join(filter(None, parts))
+
+
+def vote_in_words(vote: Mapping[str, Any]) -> str:
+    """Describe the weights of a candidate, a report or an index."""
+    classes = ", balanced classes" if vote.get("class_weight") == "balanced" else ""
+    return f"{vote['weights']} weights{classes}"
 
 
 def filter_in_words(wanted: Mapping[str, Any]) -> str:

@@ -68,5 +68,8 @@ def _total(files: Sequence[Figures], task: str) -> Figures:
     for file in files:
         labelled, value = (file["labelled"], file[score]) if score in file else (0, 0)
         loss = labelled * (1 - value if score == "accuracy" else value**2)
-        total += FileTally(file["rows"], file["unanswered"], file["imputed"], 0, labelled, loss)
+        withheld = file.get("unsure", 0), file.get("too_far", 0)
+        total += FileTally(
+            file["rows"], file["unanswered"], file["imputed"], 0, labelled, loss, *withheld
+        )
     return summary.row_figures(total, task)

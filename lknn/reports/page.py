@@ -7,10 +7,11 @@ from jinja2 import BytecodeCache, Environment, PackageLoader, StrictUndefined
 from jinja2.bccache import Bucket
 
 from lknn import user_cache
-from lknn.reports import charts, charts_confusion, charts_regions
+from lknn.reports import charts, charts_confusion, charts_regions, charts_scores
 from lknn.reports.attention import Report, latest_answer, problems
 from lknn.reports.formatting import (
     UNKNOWN,
+    answer,
     clip,
     count,
     counted,
@@ -19,7 +20,9 @@ from lknn.reports.formatting import (
     number,
     percent,
     up_to_one,
+    vote_in_words,
 )
+from lknn.reports.scores import SCORINGS
 from lknn.version import VERSION
 
 MAX_FILES = 200
@@ -53,6 +56,8 @@ def title(report: Report) -> str:
         return "Tuning report"
     if "runs" in report:
         return "Running report"
+    if report["job"] == "inspect":
+        return "Inspection report"
     if report["job"] == "neighbors":
         return "Neighbour search report"
     return f"{report['task'].capitalize()} report"
@@ -76,7 +81,7 @@ def headlines(report: Report) -> list[Headline]:
     time = duration(report["seconds"])
     if report["job"] == "tune":
         best, folds = report["best"], report["folds"]
-        name, show = ("Accuracy", percent) if report["scoring"] == "accuracy" else ("RMSE", number)
+        name, show = SCORINGS[report["scoring"]].title, SCORINGS[report["scoring"]].show
         validation = (
             f"± {show(best['spread'])} over {folds} folds"
             if folds
@@ -84,13 +89,44 @@ def headlines(report: Report) -> list[Headline]:
         )
         return [
             Headline("Rows", count(report["rows"]), f"from {files}"),
-            Headline("Best k", count(best["k"]), f"{best['metric']}, {best['weights']} weights"),
+            Headline("Best k", count(best["k"]), f"{best['metric']}, {vote_in_words(best)}"),
             Headline(name, show(best["score"]), validation),
             Headline("Time", time, counted(len(report["candidates"]), "candidate")),
         ]
+    if report["job"] == "inspect":
+        return _inspection(report)
+    if withheld := report.get("unsure", 0) + report.get("too_far", 0):
+        share = percent(report["rows"] / (report["rows"] + withheld))
+        answered = answered._replace(detail=f"{share} of those in {files}")
     rate = report["rows"] / report["seconds"] if report["seconds"] else None
     speed = f"{number(rate, 3)} rows a second" if rate else ""
     return [answered, _quality(report), _exactness(report), Headline("Time", time, speed)]
+
+
+def _inspection(report: Report) -> list[Headline]:
+    rows, copies = Headline("Rows", count(report["rows"]), "of the index"), report["duplicates"]
+    duplicates = Headline(
+        "Duplicates", count(copies["rows"]), f"in {counted(copies['groups'], 'group')}"
+    )
+    if report["task"] == "search":
+        return [
+            rows,
+            duplicates,
+            _exactness(report),
+            Headline("Time", duration(report["seconds"]), ""),
+        ]
+    quality, suspects = _quality(report), report["suspects"]["rows"]
+    kind = "labels" if report["task"] == "classification" else "targets"
+    return [
+        rows,
+        quality._replace(name=f"{quality.name}, leaving one out"),
+        Headline(
+            f"Doubtful {kind}",
+            count(suspects),
+            f"{percent(suspects / max(report['rows'], 1))} of the rows",
+        ),
+        duplicates,
+    ]
 
 
 def _quality(report: Report) -> Headline:
@@ -154,11 +190,11 @@ def label_length(classes: list[dict[str, Any]], shown: list[int]) -> int:
 
 def ranked_candidates(report: Report) -> list[dict[str, Any]]:
     """Return the chosen candidate, and then the others from best to worst."""
-    sign = -1 if report["scoring"] == "accuracy" else 1
+    sign = -SCORINGS[report["scoring"]].sign
     return sorted(
         report["candidates"],
         key=lambda candidate: (
-            any(candidate[key] != report["best"][key] for key in ("k", "weights", "metric")),
+            any(candidate[key] != report["best"][key] for key in report["best"]),
             sign * candidate["score"],
         ),
     )
@@ -193,6 +229,7 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters.update(
+    answer=answer,
     count=count,
     counted=counted,
     percent=percent,
@@ -201,11 +238,14 @@ _TEMPLATES.filters.update(
     clip=clip,
     filter_in_words=filter_in_words,
     up_to_one=up_to_one,
+    vote_in_words=vote_in_words,
 )
 _TEMPLATES.globals.update(
     charts=charts,
     charts_confusion=charts_confusion,
     charts_regions=charts_regions,
+    charts_scores=charts_scores,
+    SCORINGS=SCORINGS,
     files_to_show=files_to_show,
     classes_to_show=classes_to_show,
     ranked_candidates=ranked_candidates,

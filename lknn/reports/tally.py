@@ -2,10 +2,15 @@
 
 import collections
 from dataclasses import astuple, dataclass, field
+from typing import Any
 
 import numpy as np
 
-_CONFIDENCE_BINS = 20
+from lknn.index.ranges import Range
+from lknn.reports.shares import ShareCounts
+
+EXAMPLES = 20  # of each kind
+_CONFIDENCE_BINS, _RELIABILITY_BINS = 20, 200
 _SAMPLE = 2000
 
 
@@ -19,6 +24,13 @@ class FileTally:
     far: int = 0
     labelled: int = 0
     loss: float = 0.0  # wrong labels, or summed squared error
+    unsure: int = 0  # This and the next count the rows that `--abstain` gave no prediction.
+    too_far: int = 0
+    at_zero: int = 0  # the rows that have a training row at no distance
+
+    @property
+    def searched(self) -> int:
+        return self.rows + self.unsure + self.too_far
 
     def __add__(self, other: "FileTally") -> "FileTally":
         return FileTally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
@@ -53,6 +65,33 @@ class Errors:
 
 
 @dataclass(frozen=True)
+class Reliability:
+    """This sorts labelled rows into bins by how sure their predictions were, from 0 to 1.
+
+    Each bin has its rows, those that were right, and the sum of their sureness.
+    """
+
+    bins: np.ndarray = field(default_factory=lambda: np.zeros((3, _RELIABILITY_BINS)))
+
+    @classmethod
+    def of(cls, sureness: np.ndarray, is_right: np.ndarray) -> "Reliability":
+        bins = _bins(sureness, _RELIABILITY_BINS)
+        sums = (np.bincount(bins, each, _RELIABILITY_BINS) for each in (None, is_right, sureness))
+        return cls(np.array(list(sums), np.float64))
+
+    def __add__(self, other: "Reliability") -> "Reliability":
+        return Reliability(self.bins + other.bins)
+
+
+@dataclass(frozen=True, order=True)
+class Example:
+    """This is a row that a report may list. Those of the lowest `rank` are listed."""
+
+    rank: tuple[float, ...]
+    facts: dict[str, Any] = field(compare=False)
+
+
+@dataclass(frozen=True)
 class Tally:
     """This holds the counts that are reported for a whole job, and not for each file."""
 
@@ -66,6 +105,13 @@ class Tally:
     errors: Errors = Errors()
     # Each entry is (random key, predicted, true or None). The lowest keys are a uniform sample.
     sample: list[tuple[float, float, float | None]] = field(default_factory=list)
+    shares: ShareCounts = field(default_factory=ShareCounts)
+    calibration: Reliability = field(default_factory=Reliability)  # of the answers, by confidence
+    coverage: Reliability = field(default_factory=Reliability)  # of all, by what decides on them
+    examples: dict[str, list[Example]] = field(default_factory=dict)
+    suspects: int = 0  # rows whose label looks wrong
+    outlier_sum: float = 0.0
+    links: list[Range] = field(default_factory=list)  # where pairs of duplicates are stored
 
     def __add__(self, other: "Tally") -> "Tally":
         counts = collections.Counter[tuple[str | None, str]]()
@@ -80,19 +126,40 @@ class Tally:
             tuple(a + b for a, b in zip(self.confidence, other.confidence, strict=True)),
             self.errors + other.errors,
             sorted(self.sample + other.sample, key=lambda entry: entry[0])[:_SAMPLE],
+            self.shares + other.shares,
+            self.calibration + other.calibration,
+            self.coverage + other.coverage,
+            {
+                name: sorted(self.examples.get(name, []) + other.examples.get(name, []))[:EXAMPLES]
+                for name in self.examples | other.examples
+            },
+            self.suspects + other.suspects,
+            self.outlier_sum + other.outlier_sum,
+            self.links + other.links,
         )
 
 
 def count_rows(
-    kept: np.ndarray, filled: np.ndarray, far: np.ndarray, losses: np.ndarray
+    kept: np.ndarray,
+    filled: np.ndarray,
+    far: np.ndarray,
+    nearest: np.ndarray,
+    losses: np.ndarray,
+    withheld: np.ndarray,
 ) -> FileTally:
-    """Tally some rows of a file.
+    """Tally some rows of a file. All but the first two arrays cover only the kept rows.
 
-    `far` and `losses` cover only the kept rows. A loss is NaN where the truth is not given.
+    A loss is NaN where the truth is not given, or the prediction is withheld.
     """
-    counts = kept.sum(), (~kept).sum(), filled.sum(), far.sum(), (~np.isnan(losses)).sum()
-    rows, unanswered, imputed, distant, labelled = map(int, counts)
-    return FileTally(rows, unanswered, imputed, distant, labelled, float(np.nansum(losses)))
+    masks = ~withheld, ~kept, filled, far, ~np.isnan(losses), withheld & ~far, withheld & far
+    rows, unanswered, imputed, distant, labelled, unsure, too_far = (int(m.sum()) for m in masks)
+    loss, at_zero = float(np.nansum(losses)), int((nearest == 0).sum())
+    return FileTally(rows, unanswered, imputed, distant, labelled, loss, unsure, too_far, at_zero)
+
+
+def _bins(shares: np.ndarray, count: int) -> np.ndarray:
+    # The nudge keeps a share such as 3/5 out of the bin below it.
+    return np.minimum((shares * count + 1e-9).astype(int), count - 1)
 
 
 def count_classes(
@@ -106,11 +173,9 @@ def count_classes(
     for key, count in zip(keys.tolist(), counts.tolist(), strict=True):
         true, guess = divmod(key, len(names))
         pairs.append((names[true - 1] if true else None, names[guess], count))
-    # The nudge keeps a share such as 3/5 out of the bin below it.
-    bins = np.minimum((confidence * _CONFIDENCE_BINS + 1e-9).astype(int), _CONFIDENCE_BINS - 1)
-    return Tally(
-        pairs=pairs, confidence=tuple(np.bincount(bins, minlength=_CONFIDENCE_BINS).tolist())
-    )
+    bins = np.bincount(_bins(confidence, _CONFIDENCE_BINS), minlength=_CONFIDENCE_BINS)
+    calibration = Reliability.of(confidence[truth >= 0], (predicted == truth)[truth >= 0])
+    return Tally(pairs=pairs, confidence=tuple(bins.tolist()), calibration=calibration)
 
 
 def count_numbers(predicted: np.ndarray, truth: np.ndarray, seed: int) -> Tally:

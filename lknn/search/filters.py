@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from lknn.config import QueryOptions
+from lknn.config import SearchOptions
 from lknn.errors import InputError
 from lknn.io.conditions import Condition
 from lknn.io.errors import shown
@@ -47,9 +47,9 @@ class Filter:
     where: tuple[Condition, ...]
 
     @classmethod
-    def of(cls, options: QueryOptions, schema: Schema, index: str) -> "Filter | None":
+    def of(cls, options: SearchOptions, schema: Schema, index: str) -> "Filter | None":
         """Check a job's options against an index, and return None if they ask for no filter."""
-        stored = list(_arrays(schema))
+        stored = list(stored_columns(schema))
 
         def known(name: str, option: str) -> str:
             if (at := Names(index, stored).find(name)) is None:
@@ -110,7 +110,7 @@ class Filter:
     def _tags(self, columns: Sequence[_Coded], rows: int) -> np.ndarray:
         tags, lacking = np.zeros((rows, 1 + len(self.different)), np.uint64), np.zeros(rows, bool)
         for at, (codes, names) in enumerate(columns):
-            hashes = _hashes(names)[codes]
+            hashes = hash_texts(names)[codes]
             lacking |= hashes == 0
             place = max(at - len(self.same) + 1, 0)
             tags[:, place] = tags[:, place] * _MIXER + hashes
@@ -121,9 +121,11 @@ class Filter:
     def _read(self, layout: Layout, partition: Partition, column: str) -> _Coded:
         """Read one column of a partition, spelled as carried columns are."""
         if column in self.schema.carried:
-            codes, names = read_coded(Group(partition.location), _arrays(self.schema)[column])
+            codes, names = read_coded(
+                Group(partition.location), stored_columns(self.schema)[column]
+            )
             return codes, pa.array(names, pa.string())
-        name = _arrays(self.schema)[column]
+        name = stored_columns(self.schema)[column]
         values = read_rows(layout, partition, [name])[name]
         if column == self.schema.label:
             classes = pa.array(load_vocabulary(layout.vocabulary).classes, pa.string())
@@ -131,14 +133,14 @@ class Filter:
         return encoded(as_carried(pa.array(values, pa.string() if name == "ids" else None)))
 
 
-def _arrays(schema: Schema) -> dict[str, str]:
-    """Name the stored array of each column that a filter can use."""
+def stored_columns(schema: Schema) -> dict[str, str]:
+    """Name the stored array of each column that a filter or a result can use."""
     roles = {schema.label or schema.target: "targets", schema.id: "ids"}
     carried = {name: carried_array(at) for at, name in enumerate(schema.carried)}
     return {name: array for name, array in roles.items() if name} | carried
 
 
-def _hashes(names: pa.Array) -> np.ndarray:
+def hash_texts(names: pa.Array) -> np.ndarray:
     """Hash each text, and give zero for an empty one.
 
     The hash is a cryptographic one, so that nobody can choose a value that passes for another.

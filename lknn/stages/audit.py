@@ -28,7 +28,7 @@ def audit(
     Return the job's recall, and that of each file of which the sample holds enough, by the file's
     position.
     """
-    sample, columns = plan.audit, ("targets",) if prediction else ()
+    sample, columns = plan.audit, prediction.payload if prediction else ()
     assert sample is not None
     exact = searcher.place(replace(costs.exact_search(plan.params.k), radius=plan.params.radius))
     truth = searcher.search(SearchTask(sample.queries, exact, Task(_keep, prediction), columns))
@@ -57,7 +57,9 @@ def audit(
 
 def _outcome(block: SearchedBlock, prediction: Prediction | None) -> dict[str, np.ndarray]:
     row_ids = block.table("row_ids")
-    predicted = prediction.predict(*prediction.weighed(block)) if prediction else row_ids[:, 0]
+    predicted = row_ids[:, 0]
+    if prediction:
+        predicted = prediction.predict(*prediction.weighed(prediction.ballots(block)))
     return {ROW_IDS: row_ids, "predicted": predicted}
 
 

@@ -82,10 +82,10 @@ def partition(
     If there are few partitions the rows stay where they are, and each is a view of the dataset.
     Reading all the rows once for each partition then costs less than writing them once.
     """
-    dataset, schema = prepared.dataset, prepared.schema
+    dataset = prepared.dataset
     encoder, sample = load_encoder(prepared.encoder), prepared.sample
     count, run_rows = plan_partitions(
-        job, encoder, sample[0].nbytes, prepared.rows, schema.payload, options
+        job, encoder, sample[0].nbytes, prepared.rows, prepared.payload, options
     )
     if count == 1:
         return [dataset]
@@ -97,7 +97,7 @@ def partition(
         )
         held = np.flatnonzero(np.sum(sizes, axis=0)).tolist()
         return [replace(dataset, fold=Fold(dealt, number, inside=True)) for number in held]
-    tasks = [Task(_spool_run, run, prepared.encoder, splits, schema.payload) for run in runs]
+    tasks = [Task(_spool_run, run, prepared.encoder, splits, prepared.payload) for run in runs]
     return bucket_ranges(job.run(tasks))
 
 

@@ -11,7 +11,7 @@ from lknn.errors import InputError
 from lknn.index.check import require_engine
 from lknn.index.encoder import Encoder
 from lknn.index.partitioning import sample_rows
-from lknn.index.ranges import Range
+from lknn.index.ranges import TRAINED, Range
 from lknn.io import Schema
 from lknn.io.errors import shown
 from lknn.io.schema.coordinates import longitude_is_first
@@ -20,7 +20,9 @@ from lknn.preprocessing.moments import ColumnMoments, Scatter
 from lknn.preprocessing.outliers import fences_round, is_outside
 from lknn.preprocessing.projection import fit_projection
 from lknn.preprocessing.transform import Transform
+from lknn.reports.scores import NUMBER_SCORES
 from lknn.runtime.job import Job
+from lknn.stages.distance import add_distance_map
 from lknn.store.codec import load, save
 from lknn.store.dataset import Dataset, load_vocabulary
 from lknn.store.groups import read_ranges, write_range
@@ -41,6 +43,10 @@ class Prepared:
     sample: np.ndarray
     row_ids: np.ndarray  # of the sample
 
+    @property
+    def payload(self) -> tuple[str, ...]:
+        return self.schema.payload + (TRAINED,) * bool(self.dataset.trained)
+
 
 @dataclass(frozen=True)
 class _Measured:
@@ -50,11 +56,20 @@ class _Measured:
 
 
 def require_meaningful(options: BuildOptions | TuneOptions, engine: str = "auto") -> None:
-    """Refuse a scaling, weights or an engine that cannot go with one of the metrics."""
+    """Refuse options that cannot go with the task, or with one of the metrics."""
+    if options.class_weight == "balanced" and not options.label:
+        raise InputError("--class-weight weighs the classes of a --label, and none was given.")
+    if options.row_weight and not (options.label or options.target):
+        raise InputError("--row-weight weighs the votes for a --label or --target. Give one.")
+    if options.scoring and (options.scoring in NUMBER_SCORES) != bool(options.target):
+        role = "--target" if options.scoring in NUMBER_SCORES else "--label"
+        raise InputError(f"--scoring {options.scoring} scores the predictions of a {role}.")
     # Either of the metrics that `auto` can stand for suits whatever options it is chosen with.
     for metric in (make_metric(name, options.p) for name in options.metric if name != "auto"):
         metric.require_weights(options.weights)
         require_engine(engine, metric)
+        if metric.is_learned and not (options.label or options.target):
+            raise InputError("--metric learned needs --label or --target to learn from.")
         if metric.takes_raw_values and options.rescales:
             raise InputError(
                 f"The {metric.name} distance compares values as they are. "
@@ -118,13 +133,19 @@ def preprocess(
         scatter = _fit_scatter(job, runs, transform, width, fences)
         transform = transform.projected(scatter, options.pca, whiten)
 
+    training = None
+    if METRICS[metric_name].is_learned:
+        transform, training, trained = add_distance_map(
+            job, runs, rows, schema, transform, options.seed
+        )
+        dataset = replace(dataset, trained=trained)
     if limits := METRICS[metric_name].limits:
         transform = _latitude_first(transform, schema, moments, limits)
     narrow = choose_narrow(transform, moments, rows, options.missing, symbolic)
     metric = make_metric(metric_name, options.p, narrow)
     values = metric.encode_rows(transform.apply(drawn["numbers"], list(drawn["categories"].T)))
     projection = fit_projection(metric, values, options.seed)
-    encoder = Encoder(transform, metric_name, options.p, narrow, projection)
+    encoder = Encoder(transform, metric_name, options.p, narrow, projection, training)
     return Prepared(dataset, schema, job.keep(encoder), rows, values, drawn["rows"])
 
 
@@ -220,7 +241,7 @@ def choose_narrow(
     """Choose the narrowest storage that holds every transformed value exactly."""
     counts = transform.category_counts
     filled_with_means = (moments.count < rows).any() and not symbolic
-    if transform.shift is not None or transform.matrix is not None or filled_with_means:
+    if transform.shift is not None or transform.mixes_columns or filled_with_means:
         return "floats"
     low, high = moments.low.min(initial=0), moments.high.max(initial=1)
     if counts and not transform.one_hot:

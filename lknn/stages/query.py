@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
 from lknn import paths
 from lknn.index.planner import TRIAL_QUERIES
@@ -17,11 +16,12 @@ from lknn.index.thresholds import Plan
 from lknn.io import Schema
 from lknn.kernels.topk import LEFT_TO_CPU, ROWS_COMPARED
 from lknn.outputs import tables
-from lknn.outputs.base import Output
+from lknn.outputs.base import Output, nearest_distances
 from lknn.reports.tally import FileTally, Tally, count_rows
 from lknn.search.cluster import JobSearcher
 from lknn.search.queries import dataset_of
 from lknn.search.view import StoredView
+from lknn.store.arrow_files import write_table
 from lknn.store.codec import from_json, to_json
 from lknn.store.dataset import Source
 from lknn.tasks import Task
@@ -73,7 +73,7 @@ def total_tally(answers: Sequence[Answered]) -> Tally:
 
 def query(searcher: JobSearcher, queries: Queries, plan: Plan, spec: ResultSpec) -> list[Answered]:
     """Search as the plan says, and return a record for each block of queries, in order."""
-    columns = tuple(dict.fromkeys(output.payload for output in spec.outputs))
+    columns = tuple(dict.fromkeys(name for output in spec.outputs for name in output.payload))
     values = plan.params.k or _estimate_neighbors(searcher, queries, plan.params)
     values += sum(output.values_per_query for output in spec.outputs)
     task = SearchTask(queries, plan.params, Task(_answer, spec), columns, plan.thresholds, values)
@@ -103,14 +103,15 @@ def _answer(block: SearchedBlock, spec: ResultSpec) -> Answered:
     if spec.marks_alone and alone:
         block = block.with_neighbors()
         kept[searched] = block.among
-    schema, found = spec.schema, block.result.neighbors
-    nearest = np.full(len(found.counts), np.inf)
-    nearest[found.counts > 0] = found.distances[found.starts[:-1][found.counts > 0]]
+    schema = spec.schema
+    nearest = nearest_distances(block)
     far = nearest > (np.inf if spec.far_distance is None else spec.far_distance)
     computed = [output.compute(block) for output in spec.outputs]
     columns = {name: column for part in computed for name, column in part.columns.items()}
-    table, query_ids = tables.spread(columns, kept, searched, computed[0].lines, spec.with_status)
-    folder, losses = index.folder, np.broadcast_to(computed[0].losses, len(far))
+    main, folder = computed[0], index.folder
+    losses, withheld = (np.broadcast_to(own, len(far)) for own in (main.losses, main.withheld))
+    verdicts = withheld * (tables.STATUSES.index("unsure") + far) if spec.with_status else None
+    table, query_ids = tables.spread(columns, kept, searched, main.lines, verdicts)
 
     pieces: list[Piece] = []
     # A span counts all of an input's queries. `query_ids` gives the query of each line of the
@@ -119,11 +120,18 @@ def _answer(block: SearchedBlock, spec: ResultSpec) -> Answered:
     for source, span, rows, ids, filled in _sources(block, schema):
         first, last = np.searchsorted(query_ids, [span.start, span.stop])
         own = query_ids[first:last] - span.start
-        typed_ids = tables.typed(ids, source.id_type).take(own) if source.id_type else None
+        given = (
+            {schema.id: tables.typed(ids, source.id_type)} if schema.id and source.id_type else {}
+        )
+        for output in spec.outputs if source.location != SELF_JOIN else ():
+            given = given | output.of_input(dataset_of(block).slice(span.start, span.stop)) | given
+        if not np.array_equal(own, np.arange(len(rows))):
+            given = {name: column.take(own) for name, column in given.items()}
         location = f"{folder}/{len(pieces)}.arrow"
-        _write(location, tables.with_row_and_id(table[first:last], rows[own], schema.id, typed_ids))
+        write_table(location, tables.with_inputs(table[first:last], rows[own], given))
         answered = slice(before[span.start], before[span.stop])
-        tally = count_rows(kept[span], filled, far[answered], losses[answered])
+        each = (array[answered] for array in (far, nearest, losses, withheld))
+        tally = count_rows(kept[span], filled, *each)
         pieces.append(Piece(source.location, location, tally))
     scanned, left = block.result.work[[ROWS_COMPARED, LEFT_TO_CPU]].tolist()
     work = Tally(scanned, left, without_neighbors=alone)
@@ -149,11 +157,3 @@ def _sources(
         stop = min(source.first + source.rows, dataset.stop)
         span = slice(start - dataset.start, stop - dataset.start)
         yield source, span, np.arange(start, stop) - source.first, ids[span], filled[span]
-
-
-def _write(location: str, table: pa.Table) -> None:
-    with (
-        paths.filesystem(location).open(location, "wb") as stream,
-        pa.ipc.new_stream(stream, table.schema) as writer,
-    ):
-        writer.write_table(table)

@@ -5,6 +5,7 @@ Otherwise a stand-in does: a sample of the rows, on their first two principal co
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ def draw_regions(
             stretch = np.where(np.isinf(transform.divisor), 1, transform.divisor)
         grid = RangeQueries(tuple(searcher.run([Task(_store_grid, points)])))
         params = searcher.exact(ks[-1], len(grid))
-        task = SearchTask(grid, params, Task(_maps, ks, prediction), ("targets",))
+        task = SearchTask(grid, params, Task(_maps, ks, prediction), prediction.payload)
         blocks = searcher.search(task)
     x, y = (points * stretch + shift).T.tolist()
     return {
@@ -78,7 +79,7 @@ def _sample(index: IndexView, whole: Range, rows: int) -> tuple[np.ndarray, np.n
 
 def _has_two_features(index: IndexView) -> bool:
     encoder = index.encoder
-    untouched = encoder.transform.matrix is None and not encoder.transform.category_counts
+    untouched = not encoder.transform.mixes_columns and not encoder.transform.category_counts
     return untouched and encoder.projection.row_width == 2 and not encoder.metric.is_packed
 
 
@@ -98,7 +99,7 @@ def _ask_stand_in(
 ) -> np.ndarray:
     """Index the points in memory, and predict on the grid from them."""
     stand_in = Index.build(points, make_metric("euclidean"), payload={"targets": targets})
-    searcher = stand_in.searcher()
+    searcher, prediction = stand_in.searcher(), replace(prediction, row_weights=None)
     grid, finish = searcher.keep(QueryBatch(_grid(points))), Task(_maps, ks, prediction)
     return searcher.search(SearchTask(grid, SearchParams("scan", ks[-1]), finish, ("targets",)))[0]
 
@@ -109,5 +110,5 @@ def _store_grid(index: IndexView, points: np.ndarray) -> Range:
 
 def _maps(block: SearchedBlock, ks: list[int], prediction: Prediction) -> np.ndarray:
     """Return each k's predictions, from the neighbours at the largest. A tied vote gives -1."""
-    targets, weights = prediction.weighed(block)
-    return np.array([prediction.predict(targets[:, :k], weights[:, :k], tie=-1) for k in ks])
+    ballots, each = prediction.ballots(block), (replace(prediction, k=k) for k in ks)
+    return np.array([own.predict(*own.weighed(ballots), tie=-1) for own in each])

@@ -1,63 +1,98 @@
-"""The validate stage scores every k and weighting on one fold, from a search at the largest k."""
+"""The validate stage searches once for rows whose answers are known, and scores many votes."""
 
 import functools
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from lknn.index.searcher import SearchedBlock, SearchTask
-from lknn.outputs.predictions import Prediction
-from lknn.reports.tally import Errors
-from lknn.search.cluster import JobSearcher
-from lknn.search.queries import FileQueries, dataset_of
-from lknn.store.dataset import Dataset, load_vocabulary
+from lknn.index.queries import Queries
+from lknn.index.ranges import Range
+from lknn.index.searcher import SearchedBlock, Searcher, SearchTask
+from lknn.index.thresholds import Plan
+from lknn.outputs.abstention import Abstention
+from lknn.outputs.ballots import Ballots, own_column
+from lknn.outputs.predictions import Classification, Prediction
+from lknn.reports.scores import ClassCounts, NumberCounts
+from lknn.runtime.job import Job
+from lknn.store.groups import read_ranges
 from lknn.tasks import Task
 
-_MOST_COUNTS = 1 << 18  # past this many pairs of a class and a k, the classes are not counted apart
+_FAR_QUANTILE = 0.99
+Poll = tuple[Prediction, Sequence[Range]]  # a way to vote, and the stored ballots of some rows
 
 
-@dataclass(frozen=True)
-class Losses:
-    """These are the wrong labels or squared errors of `rows` queries, summed by (weighting, k)."""
-
-    rows: int
-    sums: np.ndarray
-    support: np.ndarray  # a classifier's rows of each class
-    hits: np.ndarray  # the rows predicted right, by (weighting, k, class)
-    targets: Errors  # for the spread of a regressor's targets
-
-    def __add__(self, other: "Losses") -> "Losses":
-        """Add the losses of two blocks or two folds, up to the largest k that both have."""
-        k = min(self.sums.shape[1], other.sums.shape[1])
-        return Losses(
-            self.rows + other.rows,
-            self.sums[:, :k] + other.sums[:, :k],
-            self.support + other.support,
-            self.hits[:, :k] + other.hits[:, :k],
-            self.targets + other.targets,
-        )
+def collect_ballots(
+    searcher: Searcher, queries: Queries, plan: Plan, prediction: Prediction
+) -> list[Range]:
+    """Store the ballots and the true answer of each query that has any neighbour."""
+    finish = Task(_keep_ballots, prediction.row_weights)
+    task = SearchTask(queries, plan.params, finish, prediction.payload, plan.thresholds)
+    return [rows for rows in searcher.search(task) if rows.stop]
 
 
-def validate(
-    searcher: JobSearcher, fold: Dataset, k: int, predictions: Sequence[Prediction]
-) -> Losses:
-    """Score a fold's rows by each of the predictions, at every k from 1 to `k`."""
-    params = searcher.exact(k, len(queries := FileQueries(fold)))
-    task = SearchTask(queries, params, Task(_score, predictions), ("targets",))
-    return functools.reduce(operator.add, searcher.search(task))
+def _keep_ballots(block: SearchedBlock, row_weights: str | None) -> Range:
+    block = block.with_neighbors()
+    arrays = Ballots.of(block, row_weights)._asdict() | {"truth": own_column(block, "targets")}
+    return block.index.write({name: own for name, own in arrays.items() if own is not None})
 
 
-def _score(block: SearchedBlock, predictions: Sequence[Prediction]) -> Losses:
-    dataset, k = dataset_of(block), block.task.params.k or 1
-    truth, classes = dataset.payload("targets"), len(load_vocabulary(dataset.vocabulary).classes)
-    classes = classes if classes * k <= _MOST_COUNTS else 0
-    sums, hits = [], np.zeros((len(predictions), k, classes), np.int64)
-    for turn, prediction in enumerate(predictions):
-        losses = prediction.losses_by_k(*prediction.weighed(block), truth)
-        sums.append(losses.sum(axis=0))
-        if classes:
-            hits[turn] = [np.bincount(truth[~wrong], minlength=classes) for wrong in losses.T]
-    support = np.bincount(truth, minlength=classes) if classes else np.zeros(0, np.int64)
-    return Losses(len(truth), np.array(sums, np.float64), support, hits, Errors.of(truth))
+def _read(ranges: Sequence[Range]) -> Iterator[tuple[Ballots, np.ndarray]]:
+    for rows in ranges:
+        arrays = read_ranges([rows], (*Ballots._fields, "truth"))
+        truth = arrays.pop("truth")
+        yield Ballots(**arrays), truth
+
+
+def score_polls(job: Job, polls: Sequence[Poll], ks: Sequence[int], scoring: str) -> np.ndarray:
+    """Return the score of each poll at each k."""
+    return np.array(job.run([Task(_score, *poll, ks, scoring) for poll in polls]))
+
+
+def _score(
+    folder: str, prediction: Prediction, ranges: Sequence[Range], ks: Sequence[int], scoring: str
+) -> list[float]:
+    totals = None
+    for ballots, truth in _read(ranges):
+        counts = [replace(prediction, k=k).count(ballots, truth, scoring) for k in ks]
+        totals = list(map(operator.add, totals, counts)) if totals else counts
+    return [total.score(scoring) for total in totals or ()]
+
+
+def count_polls(job: Job, polls: Sequence[Poll]) -> ClassCounts | NumberCounts:
+    """Add up the counts of several polls, each at its own k."""
+    return job.run([Task(_count, polls)])[0]
+
+
+def _count(folder: str, polls: Sequence[Poll]) -> ClassCounts | NumberCounts:
+    counts = (own.count(*block, "") for own, ranges in polls for block in _read(ranges))
+    total: ClassCounts | NumberCounts = functools.reduce(operator.add, counts)
+    return total
+
+
+def fit_abstention(
+    job: Job, voter: Classification, ranges: Sequence[Range], far: float | None, has_far: bool
+) -> Abstention:
+    """Find the rule that gives held-out rows the accuracy that `voter` asks for.
+
+    If `far` is None, and the distance `has_far` rows at all, it is measured on these rows.
+    """
+    return job.run([Task(_fit_abstention, voter, ranges, far, has_far)])[0]
+
+
+def _fit_abstention(
+    folder: str, voter: Classification, ranges: Sequence[Range], far: float | None, has_far: bool
+) -> Abstention:
+    assert voter.abstention is not None
+    parts = []
+    for ballots, truth in _read(ranges):
+        winners, distances = voter.predict(*voter.weighed(ballots)), ballots.distances
+        # A row's exact copy says nothing of how far new rows will lie, so zeros are skipped.
+        apart = distances[np.arange(len(truth)), ((distances > 0) & (distances < np.inf)).argmax(1)]
+        parts.append((voter.sureness(ballots, winners), winners == truth, distances[:, 0], apart))
+    if not parts:
+        return replace(voter.abstention, far_distance=far)
+    sureness, is_right, nearest, apart = map(np.concatenate, zip(*parts, strict=True))
+    far = float(np.quantile(apart, _FAR_QUANTILE)) if far is None and has_far else far
+    return Abstention.fit(voter.abstention.accuracy, sureness, is_right, nearest, far)

@@ -3,25 +3,23 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-import pyarrow as pa
-
-from lknn import paths
-from lknn.errors import DamagedStoreError
-from lknn.io import with_typed_predictions, write_result
+from lknn.io import with_typed_labels, write_result
 from lknn.runtime.job import Job
 from lknn.runtime.workers import Call
 from lknn.stages.query import Answered
+from lknn.store.arrow_files import read_table
 
 _FILES_PER_TASK = 100
+Labels = Mapping[str, str]
 
 
 def write(
-    job: Job, answers: Sequence[Answered], results: Mapping[str, str], version: str, label_type: str
+    job: Job, answers: Sequence[Answered], results: Mapping[str, str], version: str, labels: Labels
 ) -> None:
     """Write every result file. A resumed job writes them all again.
 
-    `results` gives the result file of each input. `label_type` is the type for which labels that
-    were read as text stand.
+    `results` gives the result file of each input. `labels` gives each column of labels the type
+    for which labels that were read as text stand.
     """
     pieces: dict[str, list[str]] = {result: [] for result in results.values()}
     for answer in answers:
@@ -32,7 +30,7 @@ def write(
     files = [(result, own[0] if own else template, own) for result, own in pieces.items()]
     step = min(-(-len(files) // job.threads()), _FILES_PER_TASK)
     batches = [files[at : at + step] for at in range(0, len(files), step)]
-    calls = [Call(_write_files, (batch, version, label_type)) for batch in batches]
+    calls = [Call(_write_files, (batch, version, labels)) for batch in batches]
     if guarded := sum(job.dispatch(calls)):
         job.note(
             f"{guarded:,} cell(s) of the CSV results got a leading ' so that no spreadsheet runs "
@@ -41,7 +39,7 @@ def write(
 
 
 def _write_files(
-    files: Sequence[tuple[str, str, Sequence[str]]], version: str, label_type: str
+    files: Sequence[tuple[str, str, Sequence[str]]], version: str, labels: Labels
 ) -> int:
     """Write some results, and return how many CSV cells were guarded against being formulas.
 
@@ -50,20 +48,10 @@ def _write_files(
     guarded = 0
     for result, template, pieces in files:
         # A CSV result has no types, and keeps each label as the training files spelled it.
-        kind = "string" if result.endswith(".csv") else label_type
+        kind = {} if result.endswith(".csv") else labels
         # The first table is handed over by `pop`, so that it is not held while the others are read.
-        first = [with_typed_predictions(_read(template), kind)]
-        rest = (with_typed_predictions(_read(piece), kind) for piece in pieces[1:])
+        first = [with_typed_labels(read_table(template), kind)]
+        rest = (with_typed_labels(read_table(piece), kind) for piece in pieces[1:])
         schema, tables = first[0].schema, itertools.chain((first.pop() for _ in pieces[:1]), rest)
         guarded += write_result(result, schema.with_metadata({"index_version": version}), tables)
     return guarded
-
-
-def _read(location: str) -> pa.Table:
-    try:
-        with paths.filesystem(location).open(location) as stream:
-            return pa.ipc.open_stream(stream).read_all()
-    except (FileNotFoundError, pa.ArrowInvalid):  # Scratch data need not outlast a power cut.
-        raise DamagedStoreError(
-            f"{location}, which an interrupted job left, is damaged. Run the job again."
-        ) from None

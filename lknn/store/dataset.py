@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
-from lknn.index.ranges import Range, slice_ranges
-from lknn.io.records import CARRIED, TEXT, InputFile
+from lknn.index.ranges import TRAINED, Range, slice_ranges
+from lknn.io.readers.carried import as_weights
+from lknn.io.records import CARRIED, TEXT, WEIGHTS, InputFile
 from lknn.store.classes import as_trained
 from lknn.store.codec import fingerprint, load
 from lknn.store.coded_text import decoded, read_coded
@@ -114,6 +116,7 @@ class Dataset:
     start: int
     stop: int
     fold: Fold | None = None
+    trained: str | None = None  # a group with the `rows` that a learned distance was trained on
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -192,6 +195,13 @@ class Dataset:
         elif name.startswith(CARRIED):
             codes, names = self.carried(name)
             return decoded(codes[self.kept()], names)
+        elif name.startswith(WEIGHTS):
+            codes, names = self.carried(name.replace(WEIGHTS, CARRIED))
+            whole = as_weights(pa.array(names, pa.string()))[codes]
+        elif name == TRAINED:
+            whole = np.zeros(len(self), bool)
+            trained = Group(self.trained).read("rows") if self.trained else np.zeros(0, int)
+            whole[trained[(trained >= self.start) & (trained < self.stop)] - self.start] = True
         elif name == "targets" and len(vocabulary.classes):
             whole = self.classes()
         else:

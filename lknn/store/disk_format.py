@@ -48,6 +48,8 @@ class _Schema(TypedDict):
     literal_words: list[tuple[str, str]]
     left_out: list[str]
     carried: list[str]
+    row_weight: str | None
+    group: str | None
 
 
 class _Reading(TypedDict):
@@ -62,7 +64,8 @@ class _Reading(TypedDict):
 
 class _Defaults(TypedDict):
     k: int
-    weights: Literal["uniform", "distance"]
+    weights: Literal["uniform", "distance", "smooth"]
+    class_weight: Literal["none", "balanced"]
     engine: Literal["auto", "kdtree", "scan", "learned"]
     recall: float
     missing: Literal["error", "drop", "impute"]
@@ -98,9 +101,10 @@ class _Layout(TypedDict):
     vocabulary: str
     encoder: str
     router: str | None
-    learned_distance: None
     storage: Literal["dense"]
-    payload: list[Annotated[str, Field(pattern=r"^(targets|ids|categories|carried\.\d+)$")]]
+    payload: list[
+        Annotated[str, Field(pattern=r"^(targets|ids|categories|trained|(carried|weights)\.\d+)$")]
+    ]
     partitions: list[_Partition]
 
 
@@ -185,6 +189,20 @@ class _Manifest(TypedDict):
     shaping: dict[_Shaping, int]
 
 
+class _DistanceMap(TypedDict):
+    inputs: dict[Literal["centre", "spread", "knots", "scores"], _Array]
+    linear: _Array
+    frequencies: _Array
+    layers: list[_Layer]
+
+
+class _MapTraining(TypedDict):
+    rows: int
+    held_out: int
+    losses: dict[Literal["none", "linear", "network"], float]
+    influence: list[float] | None
+
+
 class _Transform(TypedDict):
     fill: _Array | None
     shift: _Array | None
@@ -194,6 +212,7 @@ class _Transform(TypedDict):
     centre: _Array | None
     matrix: _Array | None
     variance_shares: _Array | None
+    distance_map: NotRequired[_DistanceMap | None]  # A version may share it with one in format 1.
 
 
 class _Encoder(TypedDict):
@@ -201,6 +220,7 @@ class _Encoder(TypedDict):
     metric_name: _Metric
     p: float
     narrow: Literal["bits", "bytes", "halves", "floats"]
+    training: NotRequired[_MapTraining | None]
     projection: dict[
         Literal["row_width", "origin", "scale", "axes", "screen_axes"], _Array | float | None
     ]

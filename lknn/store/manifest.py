@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from lknn.config import Engine, Missing, ReadOptions, Weights
+from lknn.config import ClassWeight, Engine, Missing, ReadOptions, Weights
 from lknn.index.survey import Survey
 from lknn.io.records import Schema
 from lknn.learned.calibration import Calibration
@@ -25,6 +25,7 @@ class Defaults:
     recall: float
     missing: Missing
     reading: ReadOptions
+    class_weight: ClassWeight = "none"
 
 
 @dataclass(frozen=True)
@@ -175,7 +176,7 @@ class Manifest:
         del stored["format"]
         for partition in stored["layout"]["partitions"]:
             del partition["tags"]
-        stored["layout"] |= {"learned_distance": None, "storage": "dense"}
+        stored["layout"] |= {"storage": "dense"}
         return dict(checked_part(Manifest, stored, location))
 
     @classmethod

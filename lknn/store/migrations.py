@@ -26,7 +26,14 @@ _ROW_OPTIONS = (
     ("p", "scale", "pca", "missing", "partition_rows", "cell_rows", "seed"),
 )
 _ROUTER_OPTIONS = ("train_queries", "router_layers", "router_width", "train_steps")
-_LATER_OPTIONS = ("numbers", "input_format", "na_values", "allow_absent_chunks", "carry")
+_LATER_OPTIONS: tuple[str, ...] = (
+    "numbers",
+    "input_format",
+    "na_values",
+    "allow_absent_chunks",
+    "carry",
+)
+_LATER_OPTIONS += ("row_weight", "group", "class_weight", "scoring")
 
 
 def manifest_from_format_1(stored: dict[str, Any]) -> Manifest:

@@ -124,3 +124,12 @@ def test_a_router_trained_on_the_card_is_as_good_and_can_be_resumed(index, group
     for device in ("cuda", "cpu"):
         resumed = trained(index, groups, 4100, device, resume=saved[0])
         assert rows_scanned(resumed) == pytest.approx(on_card, rel=0.1)
+
+
+@pytest.mark.card
+def test_a_distance_is_learned_on_the_card(tmp_path):
+    values = np.random.default_rng(0).normal(size=(5000, 10))
+    labels, index = values[:, 3] * values[:, 7] > 0, tmp_path / "index"
+    built = lknn.build(values[:4000], index, label=labels[:4000], metric="learned")
+    assert (built["devices"]["preprocess"], built["distance"]["map"] != "none") == ("cuda", True)
+    assert lknn.predict(index, values[4000:], label=labels[4000:])["accuracy"] > 0.95

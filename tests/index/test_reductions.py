@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sklearn.decomposition import PCA
 
 from lknn.kernels.dense import multiply
-from lknn.kernels.votes import class_shares, neighbor_weights, running_winners, vote
+from lknn.kernels.votes import class_shares, neighbor_weights, shares_by_rank, vote
 from lknn.preprocessing.folds import Folds
 from lknn.preprocessing.moments import ColumnMoments, Scatter, whitening
 from lknn.preprocessing.splits import fit_splits
@@ -82,7 +82,6 @@ def test_votes_go_to_the_most_weight_and_then_to_the_nearest_member(seed, weight
         np.sort(rng.choice([0.0, 1, 1, 2, 2, 4, 4, 8], (20, 9))),
     )
     weights = neighbor_weights(distances, weighting)
-    running = running_winners(classes, weights)
     for k in range(1, 10):
         winners, confidence, tied = vote(classes[:, :k], weights[:, :k])
         for query in range(20):
@@ -90,8 +89,11 @@ def test_votes_go_to_the_most_weight_and_then_to_the_nearest_member(seed, weight
             for member, weight in zip(classes[query, :k], weights[query], strict=False):
                 totals[member] += weight
             leaders = [member for member in totals if totals[member] == max(totals.values())]
-            assert winners[query] == running[query, k - 1] == leaders[0]
+            assert winners[query] == leaders[0]
             assert tied[query] == (len(leaders) > 1)
+        np.testing.assert_allclose(
+            shares_by_rank(classes[:, :k], weights[:, :k]).max(axis=1), confidence
+        )
         np.testing.assert_allclose(
             class_shares(classes[:, :k], weights[:, :k], 4).max(axis=1), confidence
         )

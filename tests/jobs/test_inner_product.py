@@ -99,7 +99,9 @@ def test_distance_weights_are_refused_and_never_tried(jobs):
         lknn.KNeighborsClassifier(metric=NAME, weights="distance").fit(rows, labels)
     tuned = lknn.tune(rows, jobs.path(), label=labels, metric=[NAME, "cosine"], max_k=3, folds=2)
     tried = {(candidate["metric"], candidate["weights"]) for candidate in tuned["candidates"]}
-    assert tried == {(NAME, "uniform"), ("cosine", "uniform"), ("cosine", "distance")}
+    assert tried == {(m, w) for m in (NAME, "cosine") for w in ("uniform", "smooth")} | {
+        ("cosine", "distance")
+    }
 
 
 def test_other_distances_refuse_a_negative_radius(jobs):

@@ -52,7 +52,7 @@ def test_case_23_ten_times_the_queries_take_the_same_memory(jobs, monkeypatch):
 @pytest.mark.parametrize(("engine", "width"), [("kdtree", 2), ("learned", 16)])
 def test_a_query_is_sent_only_to_the_shards_that_it_needs(jobs, monkeypatch, engine, width):
     rows, queries = clustered(8000, width, 0)[0], clustered(2000, width, 1)[0]
-    index = jobs.build(rows, k=3, partition_rows=1000, engine=engine)
+    lknn.build(rows, index := jobs.path(), id=range(8000), k=3, partition_rows=1000, engine=engine)
     sent, match = [], StoredView.search_shard
 
     def watched(view, span, capacity, batch, params, columns):

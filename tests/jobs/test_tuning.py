@@ -25,7 +25,11 @@ def assert_same_scores(report, out, frame, model, scoring, ks, sign=1):
         Pipeline(steps), grid, scoring=scoring, cv=PredefinedSplit(folds), refit=False
     )
     results = search.fit(frame.drop(columns="target"), frame["target"]).cv_results_
-    ours = {(c["metric"], c["k"], c["weights"]): c for c in report["candidates"]}
+    ours = {
+        (c["metric"], c["k"], c["weights"]): c
+        for c in report["candidates"]
+        if c["class_weight"] == "none"
+    }
     for at, params in enumerate(results["params"]):
         candidate = ours[params["knn__metric"], params["knn__n_neighbors"], params["knn__weights"]]
         assert sign * candidate["score"] == pytest.approx(results["mean_test_score"][at])
@@ -33,11 +37,17 @@ def assert_same_scores(report, out, frame, model, scoring, ks, sign=1):
 
 
 def test_accuracy_is_a_grid_searchs_with_preprocessing_inside_each_fold(jobs):
-    options = {"metric": "euclidean,manhattan", "pca": 4, "folds": 3, "partition_rows": 200}
+    options = {
+        "metric": "euclidean,manhattan",
+        "pca": 4,
+        "folds": 3,
+        "partition_rows": 200,
+        "max_k": 30,
+    }
     report = lknn.tune(jobs.file(CANCER), out := jobs.path(), label="target", **options)
     # Odd k, since scikit-learn breaks tied votes another way.
     assert_same_scores(report, out, CANCER, KNeighborsClassifier(), "accuracy", [1, 3, 11, 29])
-    assert len(report["candidates"]) == 120
+    assert len(report["candidates"]) == 2 * 30 * 3 * 2
     assert report["best"]["score"] == max(c["score"] for c in report["candidates"])
 
 

@@ -5,7 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from lknn.reports import axes, charts, charts_confusion, charts_regions, formatting, page
+from lknn.reports import (
+    axes,
+    charts,
+    charts_confusion,
+    charts_regions,
+    charts_scores,
+    formatting,
+    page,
+)
 from tests.reports import samples
 from tests.reports.browser import open_in_chromium
 
@@ -96,7 +104,7 @@ def test_charts_of_degenerate_data():
     charts.histogram([1e18, 1e18], "Predicted")
     charts.confidence_histogram([0] * 20)
     only = {"k": 1, "weights": "uniform", "metric": "cosine", "score": 1.0, "spread": None}
-    charts.score_against_k(charts.score_lines([only]), only, "accuracy")
+    charts_scores.score_against_k(charts_scores.score_lines([only]), only, "accuracy")
     regions = {"classes": None, "extent": [0, 1, 0, 1], "maps": [{"k": 1, "values": [[3.0]]}]}
     regions["points"] = {"x": [0.5], "y": [0.5], "value": [3.0]}
     charts_regions.decision_regions(regions, regions["maps"][0])

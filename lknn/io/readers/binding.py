@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from lknn.errors import InputError
 from lknn.io.errors import no_rows, shown, wrong_width
 from lknn.io.readers.jsonl import JsonLinesTable
+from lknn.io.readers.kept import ALL, find_kept
 from lknn.io.readers.names import Names, is_unnamed
 from lknn.io.readers.positions import names_by_position
 from lknn.io.readers.tables import Table
@@ -25,12 +26,13 @@ class Binding:
     flags: frozenset[int] = frozenset()  # those of `numbers` that are flags
     categories: list[int] = field(default_factory=list)
     carried: list[int] = field(default_factory=list)
+    kept: dict[str, int] = field(default_factory=dict)
 
     @property
     def positions(self) -> list[int]:
         """Return the positions of all the columns that must be read, in ascending order."""
         used = {self.label, self.target, self.id, self.vectors, *self.numbers, *self.categories}
-        return sorted(at for at in used.union(self.carried) if at is not None)
+        return sorted(at for at in used.union(self.carried, self.kept.values()) if at is not None)
 
     @property
     def parsed(self) -> frozenset[int]:
@@ -39,13 +41,13 @@ class Binding:
         return frozenset(wanted - self.flags - {self.label, self.id, *self.carried})
 
 
-def bind(table: Table, schema: Schema, training: bool) -> Binding:
+def bind(table: Table, schema: Schema, training: bool, keep: tuple[str, ...]) -> Binding:
     """Find the schema's columns in a table, by name or, if it has no header, by position.
 
     The label, target and id are required only if `training` is set.
     """
     if isinstance(table, JsonLinesTable):
-        _expect_keys(table, schema, training)
+        _expect_keys(table, schema, training, () if keep == ALL else keep)
     listed = list(table.names)
     if not table.has_header:
         own = names_by_position(table, schema)
@@ -56,6 +58,7 @@ def bind(table: Table, schema: Schema, training: bool) -> Binding:
         target=names.find_role(schema.target, "--target", training),
         id=names.find_role(schema.id, "--id", training),
         carried=[names.require(name, carried_purpose(training)) for name in schema.carried],
+        kept=find_kept(table, listed, keep),
     )
     if not schema.columns:
         return _bind_vectors(table, schema, names, listed, binding)
@@ -81,7 +84,9 @@ def carried_purpose(training: bool) -> str:
     return "--carry" if training else "--same or --different"
 
 
-def _expect_keys(table: JsonLinesTable, schema: Schema, training: bool) -> None:
+def _expect_keys(
+    table: JsonLinesTable, schema: Schema, training: bool, keep: tuple[str, ...]
+) -> None:
     """Tell a JSON Lines table of the keys that it may have beyond those in its first block.
 
     A key may first appear on any line. Among training files, it may be in other files only.
@@ -91,7 +96,7 @@ def _expect_keys(table: JsonLinesTable, schema: Schema, training: bool) -> None:
         wanted += filter(None, (schema.label, schema.target, schema.id))
     if schema.vectors and training:
         wanted.append(schema.vectors)
-    table.expect([*wanted, *schema.carried] if training or table.is_long else wanted)
+    table.expect([*wanted, *schema.carried, *keep] if training or table.is_long else wanted)
 
 
 def _bind_vectors(
@@ -120,6 +125,8 @@ def _bind_vectors(
         return replace(binding, vectors=lists[0])
     if lists:
         names.require(schema.vectors or "", "the vectors")
+    if len(others := [at for at in rest if at not in binding.kept.values()]) == schema.width:
+        rest = others
     if len(rest) != schema.width:
         raise wrong_width(table.location, len(rest), schema.width)
     return replace(binding, numbers=rest)

@@ -6,11 +6,13 @@ at its end: midnight is its date. Only an empty cell is missing, since NA may be
 
 import contextlib
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lknn.io.readers.cells import WHOLE_WITH_POINT, as_categories, as_text
 
+_NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _DAY = r"^(\d{4}-\d\d-\d\d)"
 _ZONED = _DAY + r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d(:?\d\d)?)$"
 _DECIMAL_COMMA = r"^(-?\d+),(\d+)$", r"\1.\2"
@@ -41,6 +43,12 @@ def as_carried(column: pa.Array, mark: str | None = None) -> pa.Array:
         names = pc.replace_substring_regex(names, pattern, spelling)
     is_flag = pc.is_in(lower := pc.ascii_lower(names), pa.array(["true", "false"]))
     return pc.if_else(is_flag, lower, names).take(encoded.indices)
+
+
+def as_weights(text: pa.Array) -> np.ndarray:
+    """Read the values of a carried column as numbers, with NaN for any that is not one."""
+    is_number = pc.match_substring_regex(text, _NUMBER)
+    return pc.if_else(is_number, text, None).cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
 def _in_utc(times: pa.Array) -> pa.Array:

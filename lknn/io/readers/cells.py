@@ -22,6 +22,11 @@ _TEXT_TYPES = {
 WHOLE_WITH_POINT = r"^(-?\d+)\.0+$"
 
 
+def is_bytes(kind: pa.DataType) -> bool:
+    tests = pa.types.is_binary, pa.types.is_large_binary, pa.types.is_binary_view
+    return any(test(kind) for test in tests) or pa.types.is_fixed_size_binary(kind)
+
+
 def is_text(kind: pa.DataType) -> bool:
     return kind in _TEXT_TYPES or pa.types.is_fixed_size_binary(kind)
 

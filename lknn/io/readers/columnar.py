@@ -71,13 +71,18 @@ class _ColumnarTable(Table):
 
     def _chunks(self, row: int, positions: list[int], numbers: Collection[int]) -> Iterator[Chunk]:
         for batch in self._small_batches(row, [self.names[at] for at in positions]):
-            columns = {at: self._decoded(batch, self.names[at]) for at in positions}
+            columns = {at: self._decoded(batch, at) for at in positions}
             yield Chunk(batch.num_rows, columns, partial(_place, row))
             row += batch.num_rows
 
-    def _decoded(self, batch: pa.RecordBatch, name: str) -> pa.Array:
+    def _decoded(self, batch: pa.RecordBatch, at: int) -> pa.Array:
+        column = batch[name := self.names[at]]
         try:
-            return cells.decoded(batch[name])
+            return (
+                column
+                if at in self.only_kept and cells.is_bytes(column.type)
+                else cells.decoded(column)
+            )
         except pa.ArrowInvalid:
             raise InputError(
                 f"{self.location}: column {shown(name)} holds bytes that are not UTF-8 text. "

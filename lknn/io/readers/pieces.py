@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from lknn.io.readers import cells
+from lknn.io.readers.kept import KEPT
 from lknn.io.records import CARRIED, Batch
 
 
@@ -15,7 +16,8 @@ class Piece:
     """A piece holds any number of converted rows.
 
     `numbers` is (rows, width). The keys of `columns` are any of "labels", "targets" and "ids", the
-    name of each carried column's array, and each category's position among the schema's.
+    name of each carried column's array, each category's position among the schema's, and KEPT
+    with the name of each kept column.
     """
 
     numbers: np.ndarray
@@ -58,4 +60,5 @@ def as_batch(pieces: list[Piece]) -> Batch:
         targets=None if targets is None else targets.to_numpy(zero_copy_only=False, writable=True),
         ids=columns.get("ids"),
         carried=tuple(c for key, c in columns.items() if str(key).startswith(CARRIED)),
+        kept={str(key)[len(KEPT) :]: c for key, c in columns.items() if str(key).startswith(KEPT)},
     )

@@ -16,6 +16,7 @@ from lknn.io.readers import cells
 from lknn.io.readers.arrays import Arrays, open_arrays
 from lknn.io.readers.binding import bind, carried_purpose
 from lknn.io.readers.carried import as_carried
+from lknn.io.readers.kept import ALL, KEPT, as_kept
 from lknn.io.readers.names import Names
 from lknn.io.readers.npy import NpyArray
 from lknn.io.readers.opening import is_table, open_table
@@ -81,16 +82,17 @@ def open_source(
     *,
     training: bool,
     section: Section | None = None,
+    keep: tuple[str, ...] = (),
 ) -> Source:
     """Open a file, and check that it can be read in the training schema.
 
     Training files must hold the label, target and id columns; query files may. A table is read only
-    within `section`, if one is given.
+    within `section`, if one is given. The columns in `keep` come with each batch as they are.
     """
     with reading(location):
         if is_table(location, options):
-            return TableSource(location, schema, options, training, section)
-        return ArraySource(location, schema, options, training)
+            return TableSource(location, schema, options, training, section, keep)
+        return ArraySource(location, schema, options, training, keep)
 
 
 def _as_targets(column: pa.Array, mark: str | None) -> pa.Array:
@@ -107,12 +109,14 @@ class TableSource(Source):
         options: ReadOptions,
         training: bool,
         section: Section | None,
+        keep: tuple[str, ...],
     ) -> None:
         known = [name for name in (*schema.layout, schema.label, schema.target, schema.id) if name]
         table = open_table(location, options, known, [c.name for c in schema.columns])
         if options.decimal is None and table.delimiter == schema.delimiter:
             table.decimal.mark = schema.decimal or table.decimal.mark
-        self._binding = binding = bind(table, schema, training)
+        self._binding = binding = bind(table, schema, training, keep)
+        table.only_kept = {*binding.positions} - {*replace(binding, kept={}).positions}
         self._table, self._training = table, training
         # In a file whose format has a null of its own, a word such as NA is always a label.
         self._schema = replace(schema, numbered_labels=False) if table.typed else schema
@@ -142,7 +146,7 @@ class TableSource(Source):
 
     def _pieces(self, rows: int, start: int, stop: int | None) -> Iterator[Piece]:
         binding = self._binding
-        as_floats = binding.parsed - self._offsets.keys()
+        as_floats = binding.parsed - self._offsets.keys() - {*binding.kept.values()}
         for row, chunk in self._table.read(binding.positions, as_floats, start):
             if row + chunk.rows > start:
                 yield self._piece(chunk)[max(start - row, 0) : None if stop is None else stop - row]
@@ -161,6 +165,8 @@ class TableSource(Source):
                 names.require(column.name, "a feature of the training files")
             for name in self._schema.carried:
                 names.require(name, carried_purpose(training=False))
+            for name in self._binding.kept:
+                names.require(name, "--keep")
 
     def _piece(self, chunk: Chunk) -> Piece:
         """Convert a chunk's columns, naming the row and column of any value that does not fit."""
@@ -184,6 +190,7 @@ class TableSource(Source):
         # A wide table's reader has parsed these already, if the features need nothing more.
         wide = chunk.columns if isinstance(chunk.columns, WideColumns) else None
         as_matrix = bool(wide) and binding.parsed.issuperset(binding.numbers) and not self._offsets
+        as_matrix &= {*binding.kept.values()}.isdisjoint(binding.numbers)
         own = [] if as_matrix else sorted(binding.parsed - table.folder_keys.keys())
         spelled = [at for at in own if isinstance(chunk.columns[at], pa.StringArray)]
         table.decimal.settle({table.names[at]: chunk.columns[at] for at in spelled})
@@ -208,6 +215,8 @@ class TableSource(Source):
             self._note_id_type(chunk.columns[binding.id].type, columns["ids"])
         for order, at in enumerate(binding.carried):
             columns[carried_array(order)] = convert(at, as_carried, mark)
+        for name, at in binding.kept.items():
+            columns[KEPT + name] = as_kept(chunk.columns[at], table.typed and not table.ragged)
         return Piece(numbers, columns)
 
     def _note_id_type(self, kind: pa.DataType, ids: pa.Array) -> None:
@@ -222,7 +231,14 @@ class ArraySource(Source):
 
     rows: int
 
-    def __init__(self, location: str, schema: Schema, options: ReadOptions, training: bool) -> None:
+    def __init__(
+        self,
+        location: str,
+        schema: Schema,
+        options: ReadOptions,
+        training: bool,
+        keep: tuple[str, ...],
+    ) -> None:
         if schema.categories:
             raise InputError(
                 f"{location} holds an array, but the training files have category columns, such "
@@ -240,6 +256,9 @@ class ArraySource(Source):
             self._id = arrays.role(schema.id, "--id", training, self.rows)
             purpose = carried_purpose(training)
             self._carried = [arrays.role(n, purpose, True, self.rows) for n in schema.carried]
+            if keep == ALL:
+                keep = tuple(n for n, a in arrays.members.items() if tuple(a.shape) == (self.rows,))
+            self._kept = [arrays.role(name, "--keep", True, self.rows) or "" for name in keep]
             self.id_types = {arrays.value_type(self._id)} if self._id else set()
             chunk_rows = arrays.chunk_rows(self._vectors)
             chunk_bytes = chunk_rows * width * arrays.members[self._vectors].dtype.itemsize
@@ -286,5 +305,6 @@ class ArraySource(Source):
             columns["ids"] = convert(self._id, cells.as_text, False)
         for order, name in enumerate(filter(None, self._carried)):
             columns[carried_array(order)] = convert(name, as_carried)
+        columns |= {KEPT + name: arrays.column(name, start, stop) for name in self._kept}
         vectors = arrays.vectors(self._vectors, start, stop)
         return Piece(prepared(vectors, self._schema.offsets, codes), columns)

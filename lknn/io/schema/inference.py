@@ -90,7 +90,9 @@ def infer_schema(
         numbered_labels=numbered,
         layout=_layout(outlined, profile),
         left_out=(*copies, *(column.name for column in found_ids)),
-        carried=_carried(names, [column.name for column in columns], roles),
+    )
+    schema = _with_carried(
+        schema, _carried(names, [column.name for column in columns], roles), roles
     )
     if kinds[features[0].name] == "vectors":
         return _with_vectors(location, schema, features[0], profile)
@@ -108,7 +110,7 @@ def _array_schema(location: str, roles: Roles, options: ReadOptions) -> Schema:
         vectors = arrays.features(wanted, training=True, required=True)
         rows, width = arrays.shape(vectors)
         label = arrays.role(roles.label, "--label", True, rows)
-        return Schema(
+        schema = Schema(
             width,
             vectors=vectors,
             label=label,
@@ -116,8 +118,9 @@ def _array_schema(location: str, roles: Roles, options: ReadOptions) -> Schema:
             id=arrays.role(roles.id, "--id", True, rows),
             label_type=arrays.value_type(label),
             decimal=options.decimal,
-            carried=tuple(arrays.role(name, "--carry", True, rows) or "" for name in roles.carry),
         )
+        found = {n: arrays.role(n, option, True, rows) or "" for n, option in roles.carried.items()}
+        return _with_carried(schema, found, roles)
 
 
 def _find_roles(names: Names, roles: Roles) -> list[int | None]:
@@ -126,9 +129,17 @@ def _find_roles(names: Names, roles: Roles) -> list[int | None]:
     return [names.find_role(name, option, True) for option, name in given.items()]
 
 
-def _carried(names: Names, listed: Sequence[str], roles: Roles) -> tuple[str, ...]:
-    """Return the names of the carried columns, as the file spells them."""
-    return tuple(dict.fromkeys(listed[names.require(name, "--carry")] for name in roles.carry))
+def _carried(names: Names, listed: Sequence[str], roles: Roles) -> dict[str, str]:
+    """Map the name of each carried column, as the user gave it, to the file's spelling."""
+    return {name: listed[names.require(name, option)] for name, option in roles.carried.items()}
+
+
+def _with_carried(schema: Schema, spelled: dict[str, str], roles: Roles) -> Schema:
+    row_weight, group = (
+        spelled[name] if name else None for name in (roles.row_weight, roles.group)
+    )
+    carried = tuple(dict.fromkeys(spelled.values()))
+    return replace(schema, carried=carried, row_weight=row_weight, group=group)
 
 
 def fit_problem(schema: Schema, profile: Profile, roles: Roles) -> str | None:
@@ -159,7 +170,7 @@ def _candidates(location: str, profile: Profile, names: Names, roles: Roles) -> 
     """Return the columns that are features unless their values say otherwise."""
     columns, taken = profile.columns, set(_find_roles(names, roles))
     ignored = {names.require(name, "--ignore") for name in roles.ignore}
-    ignored |= {names.require(name, "--carry") for name in roles.carry}
+    ignored |= {names.require(name, option) for name, option in roles.carried.items()}
     if roles.features:
         chosen = list(dict.fromkeys(names.require(name, "--features") for name in roles.features))
         for at in taken.intersection(chosen):

@@ -54,7 +54,7 @@ def open_training_table(
 
     A file with no header takes the names in `layout`, if it has as many columns.
     """
-    named = (roles.label, roles.target, roles.id, *roles.features, *roles.ignore, *roles.carry)
+    named = (roles.label, roles.target, roles.id, *roles.features, *roles.ignore, *roles.carried)
     known = [name for name in (*named, *roles.categories, *roles.numbers, *layout) if name]
     table = open_table(location, options, known)
     for names in ([name for name in layout if not is_unnamed(name)], layout):
@@ -147,7 +147,9 @@ class _Profiler:
         if self._has_role(at, "label", "target", "features"):
             return True
         aside = is_unnamed(self._table.names[at]) or at in self._table.indexes
-        if self._roles.features or self._has_role(at, "id", "ignore", "carry"):
+        if self._roles.features or self._has_role(
+            at, "id", "ignore", "carry", "row_weight", "group"
+        ):
             return False
         return not aside or self._has_role(at, "numbers", "categories")
 

@@ -1,6 +1,6 @@
 """This module writes a job's result as CSV, Parquet or Zarr, and reads one back."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO
 
 import pyarrow as pa
@@ -12,6 +12,7 @@ from lknn import paths
 from lknn.config import RESULT_FORMATS
 from lknn.errors import InputError
 from lknn.io.readers import cells
+from lknn.io.readers.kept import as_plain_text
 from lknn.io.writers.zarr_results import read_zarr, write_zarr
 
 # Text that already has apostrophes before a formula gets one more, so that it can be told apart.
@@ -28,6 +29,8 @@ def write_result(location: str, schema: pa.Schema, tables: Iterable[pa.Table]) -
     """
     suffix = _suffix(location)
     gathered = _gathered(schema, tables)
+    if suffix != "parquet":
+        schema, gathered = _flat(schema.empty_table()).schema, map(_flat, gathered)
     if suffix == "zarr":
         write_zarr(location, schema, gathered)
         return 0
@@ -66,13 +69,14 @@ def read_result(location: str, schema: pa.Schema | None = None) -> pa.Table:
     )
 
 
-def with_typed_predictions(table: pa.Table, kind: str | None) -> pa.Table:
-    """Cast a `prediction` column of text to `kind`, the value type of the training labels."""
-    at = table.schema.get_field_index("prediction")
-    if kind in (None, "string") or at < 0 or table.field(at).type != pa.string():
-        return table
-    labels = pc.utf8_ltrim(table.column(at), "+").cast(pa.type_for_alias(kind))
-    return table.set_column(at, "prediction", labels)
+def with_typed_labels(table: pa.Table, kinds: Mapping[str, str]) -> pa.Table:
+    """Cast the named columns of text to their kinds: the value type of the training labels."""
+    for name, kind in kinds.items():
+        at = table.schema.get_field_index(name)
+        if kind != "string" and at >= 0 and table.field(at).type == pa.string():
+            labels = pc.utf8_ltrim(table.column(at), "+").cast(pa.type_for_alias(kind))
+            table = table.set_column(at, name, labels)
+    return table
 
 
 def _suffix(location: str) -> str:
@@ -94,6 +98,14 @@ def _gathered(schema: pa.Schema, tables: Iterable[pa.Table]) -> Iterator[pa.Tabl
             held, rows, size = [], 0, 0
     if held:
         yield pa.concat_tables(held)
+
+
+def _flat(table: pa.Table) -> pa.Table:
+    """Turn into text each column that is no number or flag, since CSV and Zarr have little else."""
+    for at, (name, kind) in enumerate(zip(table.column_names, table.schema.types, strict=True)):
+        if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()):
+            table = table.set_column(at, name, as_plain_text(table.column(at)))
+    return table
 
 
 def _as_written(schema: pa.Schema) -> pa.Schema:

@@ -1,6 +1,6 @@
 """A file's batches are checked here, and written as a dataset's blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,8 +9,9 @@ import pyarrow as pa
 from lknn.errors import InputError
 from lknn.io import TEXT, Batch, Coded, Schema
 from lknn.io.ids import hash_ids
+from lknn.io.readers.carried import as_weights
 from lknn.io.records import carried_array
-from lknn.limits import MAX_MAGNITUDE
+from lknn.limits import MAX_MAGNITUDE, MAX_WEIGHT
 from lknn.metrics import METRICS
 from lknn.store.coded_text import coded_arrays
 from lknn.store.numbers import InFile, write_block_group
@@ -92,6 +93,9 @@ def check_batch(
         unlabelled = np.isnan(targets)
         problem = f"is empty, NaN, infinite or past {MAX_MAGNITUDE:g}"
         gaps.append((f"the target {schema.target!r}", unlabelled, problem))
+    for name, lacking, problem in _carried_gaps(batch, schema) if training else ():
+        unlabelled = unlabelled | lacking
+        gaps.append((name, lacking, problem))
 
     if missing == "error" and (found := [gap for gap in gaps if gap[1].any()]):
         name, mask, problem = min(found, key=lambda gap: gap[1].argmax())
@@ -103,6 +107,18 @@ def check_batch(
     kept = ~unlabelled & ~(incomplete & (missing == "drop"))
     cleaned = replace(batch, numbers=numbers, targets=targets)
     return Checked(location, cleaned, kept, incomplete & kept)
+
+
+def _carried_gaps(batch: Batch, schema: Schema) -> Iterator[tuple[str, np.ndarray, str]]:
+    """Mark the training rows that lack a group or a weight, and describe that."""
+    columns = dict(zip(schema.carried, batch.carried, strict=True))
+    if schema.group:
+        lacking = columns[schema.group].is_null().to_numpy(zero_copy_only=False)
+        yield f"the group {schema.group!r}", lacking, "is empty"
+    if schema.row_weight:
+        weights = as_weights(columns[schema.row_weight])
+        lacking = ~((weights >= 0) & (weights <= MAX_WEIGHT))
+        yield f"the weight {schema.row_weight!r}", lacking, f"is no number from 0 to {MAX_WEIGHT:g}"
 
 
 def write_block(location: str, checked: Sequence[Checked], training: bool) -> dict[str, np.ndarray]:

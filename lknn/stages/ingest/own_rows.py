@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lknn.index.queries import RangeQueries
-from lknn.index.ranges import ROW_IDS, TAGS, Range
+from lknn.index.ranges import ROW_IDS, TAGS, TRAINED, Range
 from lknn.runtime import cache
 from lknn.runtime.job import Job
 from lknn.search.filters import Filter
@@ -18,7 +18,7 @@ from lknn.store.stored_rows import read_deleted, read_live_rows
 from lknn.tasks import Task
 from lknn.threads import chunks, map_in_threads
 
-_ARRAYS = ("values", ROW_IDS, "ids", TAGS)
+_ARRAYS = ("values", ROW_IDS, "ids", TAGS, "targets", TRAINED)
 _RUN_BYTES = 16 << 20
 
 

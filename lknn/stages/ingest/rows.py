@@ -1,11 +1,13 @@
 """The second pass of ingest streams users' files into a dataset of Zarr blocks."""
 
 import collections
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 
 from lknn.config import ReadOptions
 from lknn.errors import InputError
@@ -18,6 +20,7 @@ from lknn.stages.ingest.blocks import Checked, block_rows, check_batch, write_bl
 from lknn.stages.ingest.file_parts import FileSpan, PartRecord, in_sections, read_in_parts
 from lknn.stages.ingest.vocabulary import Seen, make_vocabulary, note_unknown_categories
 from lknn.store.dataset import Block, Dataset, Source, stamp_of
+from lknn.store.kept_columns import write_kept
 from lknn.store.layout import load_encoder
 from lknn.store.numbers import InFile
 
@@ -57,6 +60,7 @@ class Rules:
     encoder: str | None = None
     # Query files are usually copied, so that a change to one of them can fail no other.
     is_one_input: bool = False
+    keep: tuple[str, ...] = ()
 
     @property
     def training(self) -> bool:
@@ -140,7 +144,9 @@ def ingest_all(job: Job, files: Sequence[InputFile], rules: Rules) -> Ingested:
 
 
 def _cut(rules: Rules, file: InputFile) -> list[FileSpan]:
-    source = open_source(file.location, rules.schema, rules.reading, training=rules.training)
+    source = open_source(
+        file.location, rules.schema, rules.reading, training=rules.training, keep=rules.keep
+    )
     if not source.splittable:
         return in_sections(file, source.sections(file_parts.PART_BYTES))
     return [FileSpan(file, *span) for span in source.split(_PART_BLOCKS * block_rows(rules.schema))]
@@ -194,7 +200,12 @@ def _read(span: FileSpan, rules: Rules, limits: np.ndarray, record: _Record) -> 
     """Yield a span's checked batches, and then add what the reader learned to the record."""
     location, row = span.file.location, span.start
     source = open_source(
-        location, rules.schema, rules.reading, training=rules.training, section=span.section
+        location,
+        rules.schema,
+        rules.reading,
+        training=rules.training,
+        section=span.section,
+        keep=rules.keep,
     )
     for batch in source.batches(block_rows(rules.schema), span.start, span.stop):
         checked = check_batch(
@@ -217,6 +228,10 @@ def _read(span: FileSpan, rules: Rules, limits: np.ndarray, record: _Record) -> 
 
 def _write(location: str, checked: Sequence[Checked], record: _Record, rules: Rules) -> None:
     arrays = write_block(location, checked, rules.training)
+    if rules.keep:
+        firsts = itertools.accumulate((len(c.kept) for c in checked), initial=0)
+        for own, first in zip(checked, firsts, strict=False):
+            write_kept(location, first, pa.table(own.batch.kept))
     file_rows = [
         (c.location, len(c.kept), int((~c.kept).sum()), int(c.filled.sum())) for c in checked
     ]

@@ -36,9 +36,9 @@ class RefitNeededError(Exception):
 
 def with_categories(encoder: Encoder, vocabulary: Vocabulary) -> Encoder:
     """Return the encoder with a column for each of another vocabulary's categories."""
-    if encoder.transform.matrix is not None:
+    if encoder.transform.mixes_columns:
         raise RefitNeededError(
-            "the categories have changed, and PCA or whitening was fitted to them"
+            "the categories have changed, and PCA, whitening or the distance was fitted to them"
         )
     if encoder.metric.is_packed:
         raise RefitNeededError("the categories have changed, and the rows are kept as bits")
@@ -94,16 +94,16 @@ def measure_loss(job: Job, before: Layout, manifest: Manifest, missing: str) -> 
     """
     encoder = load_encoder(before.encoder)
     transform, metric = encoder.transform, encoder.metric
-    is_fitted = transform.shift is not None or transform.matrix is not None or missing == "impute"
+    is_fitted = transform.shift is not None or transform.mixes_columns or missing == "impute"
     if not is_fitted or metric.takes_raw_values:
         return manifest.fit.drift
     now = {partition.location: partition for partition in manifest.layout.partitions}
     tasks = [Task(_moments, before.only(old), now.get(old.location)) for old in before.partitions]
     kept, gone = (functools.reduce(operator.add, own) for own in zip(*job.run(tasks), strict=True))
-    is_range = manifest.scale == "minmax" and transform.matrix is None
+    is_range = manifest.scale == "minmax" and not transform.mixes_columns
     was, left = (m.high - m.low if is_range else m.squares / m.count for m in (kept + gone, kept))
     losses = 1 - np.divide(left, was, out=np.ones(len(was)), where=was > 0)
-    if transform.matrix is None:  # Flags and categories are not scaled.
+    if not transform.mixes_columns:  # Flags and categories are not scaled.
         schema = manifest.schema
         is_number = [c.kind == "number" for c in schema.numbers] or [True] * schema.width
         losses = losses[: len(is_number)] * is_number
@@ -135,6 +135,8 @@ def _woken(encoder: Encoder, moments: ColumnMoments) -> np.ndarray:
         ignored |= np.isinf(transform.divisor)
     if transform.matrix is not None:
         ignored |= ~transform.matrix[: len(ignored)].any(axis=1)
+    elif transform.distance_map is not None:
+        ignored |= np.isinf(transform.distance_map.inputs.spread[: len(ignored)])
     assert transform.fill is not None  # That is each column's mean.
     gaps = np.maximum(moments.high - transform.fill, transform.fill - moments.low)
     return ignored & (moments.count > 0) & (gaps > _ROUNDING * np.abs(transform.fill))

@@ -102,7 +102,7 @@ class Gathered:
         """Encode the categories afresh, since the vocabulary may have changed."""
         encoder = load_encoder(self.target.encoder)
         transform, metric = encoder.transform, encoder.metric
-        if "categories" not in arrays or transform.matrix is not None or metric.is_packed:
+        if "categories" not in arrays or transform.mixes_columns or metric.is_packed:
             return arrays
         assert transform.fill is not None
         # Row ids change, so only with the update's number do they make a code that is unique.

@@ -1,0 +1,129 @@
+"""This module trains a `DistanceMap` with torch, by neighbourhood components analysis.
+
+Each row of a batch predicts its answer from the other rows, weighed by a softmax of minus their
+distances. The map is trained to make those predictions right.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lknn.kernels.dense import Layer
+from lknn.learned.adam import Adam
+from lknn.learned.schedule import paces
+from lknn.learned.training import as_array, training_on
+from lknn.preprocessing.distance_map import DistanceMap, Inputs
+
+_BATCH, _OUTPUTS = 1024, 32
+_MOST_WAVES, _ALL_WAVES = 16, 256  # of one column, and of them all
+_DROPOUT, _DECAY = 0.3, 0.01
+_SPAN = 40.0  # Weights further below the nearest row's are subnormal, which is slow.
+_CHECKS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)  # shares of the steps
+
+
+class Recipe(NamedTuple):
+    hidden: tuple[int, ...]
+    steps: int
+    rate: float
+
+
+LINEAR, NETWORK = Recipe((), 300, 3e-2), Recipe((256, 128), 1200, 6e-3)
+
+
+def train_map(
+    values: np.ndarray,
+    answers: np.ndarray,
+    inputs: Inputs,
+    recipe: Recipe,
+    seed: int,
+    device: str,
+    threads: int,
+    goes_on: Callable[[DistanceMap], bool],
+) -> None:
+    """Train a map, and show it to `goes_on` at a few points, the last of which is the end.
+
+    `answers` has integers for classes, or floats for targets of unit variance.
+    """
+    with training_on(threads):
+        rows, truth = (torch.tensor(a, device=device) for a in (inputs.apply(values), answers))
+        network, rng = _Network(inputs, recipe, seed, device), np.random.default_rng(seed)
+        optimiser = Adam(network.parameters, device, _DECAY)
+        checks = {round(share * recipe.steps) for share in _CHECKS}
+        for step, pace in enumerate(paces(np.arange(recipe.steps), [0, recipe.steps]), 1):
+            batch = torch.tensor(
+                rng.choice(len(rows), min(_BATCH, len(rows)), False), device=device
+            )
+            vectors = network(rows[batch])
+            vectors.backward(_gradient(vectors.detach(), truth[batch]))
+            optimiser.rate.fill_(recipe.rate * pace)
+            optimiser.step()
+            if step in checks and not goes_on(network.as_map()):
+                return
+
+
+class _Network:
+    """This is the trainable form of a `DistanceMap`. It starts out close to the plain distance."""
+
+    def __init__(self, inputs: Inputs, recipe: Recipe, seed: int, device: str) -> None:
+        rng, width, ranked = np.random.default_rng([seed, 1]), len(inputs.centre), len(inputs.knots)
+        self._inputs, self._generator = inputs, torch.Generator(device).manual_seed(seed)
+
+        def parameter(array: np.ndarray) -> torch.Tensor:
+            return torch.tensor(array, dtype=torch.float32, device=device, requires_grad=True)
+
+        outputs = _OUTPUTS if recipe.hidden else min(width, _OUTPUTS)
+        turn = np.linalg.qr(rng.standard_normal((max(width, outputs), min(width, outputs))))[0]
+        self._linear = parameter(turn if width >= outputs else turn.T)
+        waves = min(_ALL_WAVES // max(ranked, 1), _MOST_WAVES)
+        self._frequencies = parameter(rng.standard_normal((ranked, waves)))
+        sizes = [width + 2 * ranked * waves, *recipe.hidden, outputs] if recipe.hidden else []
+        self._layers = [
+            (parameter(rng.uniform(-1, 1, shape) / shape[0] ** 0.5), parameter(np.zeros(shape[1])))
+            for shape in itertools.pairwise(sizes)
+        ]
+        self.parameters = [self._linear, self._frequencies, *itertools.chain(*self._layers)]
+
+    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        vectors = inputs @ self._linear
+        if not self._layers:
+            return vectors
+        phases = (inputs[:, : len(self._frequencies), None] * self._frequencies).flatten(1)
+        hidden = torch.cat([inputs, phases.sin(), phases.cos()], dim=1)
+        for depth, (weights, biases) in enumerate(self._layers):
+            hidden = torch.addmm(biases, hidden.relu() if depth else hidden, weights)
+            if not depth:  # torch's own dropout would draw from the whole process's generator.
+                draws = torch.rand(hidden.shape, generator=self._generator, device=hidden.device)
+                hidden = hidden * draws.ge_(_DROPOUT).div_(1 - _DROPOUT)
+        return vectors + hidden
+
+    def as_map(self) -> DistanceMap:
+        layers = tuple(Layer(*map(as_array, layer)) for layer in self._layers)
+        return DistanceMap(
+            self._inputs, as_array(self._linear), as_array(self._frequencies), layers
+        )
+
+
+def _gradient(vectors: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    """Return the gradient, by the vectors, of the log loss or the squared error of a batch.
+
+    It is written out, since autograd takes three times as many passes over the pairs.
+    """
+    squares = vectors.square().sum(dim=1)
+    distances = torch.addmm(squares, vectors, vectors.T, alpha=-2).add_(squares[:, None])
+    distances.clamp_(min=1e-4).sqrt_().fill_diagonal_(1e9)
+    shares = (distances.amin(dim=1, keepdim=True) - distances).clamp_(min=-_SPAN).exp_()
+    shares /= shares.sum(dim=1, keepdim=True)
+    if truth.is_floating_point():
+        predicted = (shares @ truth)[:, None]
+        pushes = (truth - predicted).mul_(2 * (predicted - truth[:, None])).mul_(shares)
+    else:
+        right = shares * (truth[:, None] == truth)
+        total = right.sum(dim=1, keepdim=True)
+        # The small term spares a row that has no other of its class in the batch.
+        pushes = shares.mul_(total).sub_(right).div_(total + 1e-4)
+    pushes /= distances
+    own = (pushes.sum(dim=1) + pushes.sum(dim=0))[:, None] * vectors
+    return (pushes @ vectors + pushes.T @ vectors - own) / len(vectors)
