@@ -122,7 +122,7 @@ def doubt(folder: Path, scratch: Path) -> Iterator[str]:
     ):
         table, rng = load(str(name), folder), np.random.default_rng(0)
         index, columns = build(table, scratch, *options)[0], table.test.drop(columns=table.answer)
-        noise = rng.integers(columns.min(), columns.max() + 1, (1000, columns.shape[1]))
+        noise = rng.uniform(columns.min(), columns.max(), (1000, columns.shape[1])).round()
         report, refused = (
             lknn.predict(index, rows, abstain=accuracy)
             for rows in (table.test, pd.DataFrame(noise, columns=columns.columns))

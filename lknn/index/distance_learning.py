@@ -4,7 +4,7 @@ Each is judged on held-out rows that it never trained on, by searching for them 
 Jobs and estimators both call this, on a bounded sample of their rows.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,6 @@ _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 60_000, 2000, 1 << 24  # of the sample
 _HELD_OUT, _MOST_HELD_OUT, _FEWEST_HELD_OUT = 0.15, 5000, 15
 _MOST_RANKED = 128  # Wider rows are embeddings or pixels, whose columns mean little one by one.
 _KS = (5, 15, 50)
-_PATIENCE = 3  # checks with no gain, after which a training stops
 _SURE = 2.0  # standard errors, by which a map must beat the plain distance
 
 
@@ -60,10 +59,10 @@ def learn_distance(
     if answers.dtype.kind == "f":
         answers = ((answers - answers.mean()) / answers.std()).astype(np.float32)
     judge, own = _Judge(values, answers, is_held, threads), values[~is_held]
-    for recipe in (map_training.LINEAR, map_training.NETWORK):
+    for recipe in map_training.RECIPES:
         inputs = Inputs.fit(own, numbers, bool(recipe.hidden) and numbers <= _MOST_RANKED)
         settings = inputs, recipe, seed, device, threads
-        map_training.train_map(own, answers[~is_held], *settings, judge.goes_on)
+        map_training.train_map(own, answers[~is_held], *settings, judge)
     plain, best = judge.losses(values), min(judge.best.values(), key=lambda one: one.losses.mean())
     gains = plain - best.losses
     is_better = gains.mean() > _SURE * gains.std() / len(gains) ** 0.5
@@ -72,11 +71,9 @@ def learn_distance(
     return best.distance_map if is_better else None, training
 
 
-@dataclass
-class _Judged:
+class _Judged(NamedTuple):
     distance_map: DistanceMap
     losses: np.ndarray
-    checks_since: int = 0
 
 
 class _Judge:
@@ -89,14 +86,11 @@ class _Judge:
         self._known, self._truth = answers[~is_held], answers[is_held]
         self.best: dict[str, _Judged] = {}
 
-    def goes_on(self, distance_map: DistanceMap) -> bool:
+    def __call__(self, distance_map: DistanceMap) -> None:
         shown = _Judged(distance_map, self.losses(distance_map.apply(self._values)))
-        best = self.best.setdefault(distance_map.kind, shown)
-        if shown.losses.mean() <= best.losses.mean():
+        best = self.best.get(distance_map.kind)
+        if best is None or shown.losses.mean() <= best.losses.mean():
             self.best[distance_map.kind] = shown
-            return True
-        best.checks_since += 1
-        return best.checks_since < _PATIENCE
 
     def losses(self, vectors: np.ndarray) -> np.ndarray:
         """Return each held-out row's squared error, in its target or its classes' shares.

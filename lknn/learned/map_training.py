@@ -18,19 +18,26 @@ from lknn.learned.training import as_array, training_on
 from lknn.preprocessing.distance_map import DistanceMap, Inputs
 
 _BATCH, _OUTPUTS = 1024, 32
-_MOST_WAVES, _ALL_WAVES = 16, 256  # of one column, and of them all
-_DROPOUT, _DECAY = 0.3, 0.01
+_ALL_WAVES = 320  # of all the columns together
+_DECAY = 0.3
 _SPAN = 40.0  # Weights further below the nearest row's are subnormal, which is slow.
 _CHECKS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)  # shares of the steps
 
 
 class Recipe(NamedTuple):
-    hidden: tuple[int, ...]
     steps: int
     rate: float
+    hidden: tuple[int, ...] = ()
+    waves: int = 0  # of one column, at most
+    dropout: float = 0.0
 
 
-LINEAR, NETWORK = Recipe((), 300, 3e-2), Recipe((256, 128), 1200, 6e-3)
+# The first network suits answers that change smoothly, and the second those that turn on details.
+RECIPES = (
+    Recipe(300, 3e-2),
+    Recipe(800, 3e-3, (256, 128), 8, 0.1),
+    Recipe(1200, 6e-3, (256, 128), 48, 0.4),
+)
 
 
 def train_map(
@@ -41,9 +48,9 @@ def train_map(
     seed: int,
     device: str,
     threads: int,
-    goes_on: Callable[[DistanceMap], bool],
+    judge: Callable[[DistanceMap], None],
 ) -> None:
-    """Train a map, and show it to `goes_on` at a few points, the last of which is the end.
+    """Train a map, and show it to `judge` at a few points, since a small table is soon overfitted.
 
     `answers` has integers for classes, or floats for targets of unit variance.
     """
@@ -60,8 +67,8 @@ def train_map(
             vectors.backward(_gradient(vectors.detach(), truth[batch]))
             optimiser.rate.fill_(recipe.rate * pace)
             optimiser.step()
-            if step in checks and not goes_on(network.as_map()):
-                return
+            if step in checks:
+                judge(network.as_map())
 
 
 class _Network:
@@ -70,6 +77,7 @@ class _Network:
     def __init__(self, inputs: Inputs, recipe: Recipe, seed: int, device: str) -> None:
         rng, width, ranked = np.random.default_rng([seed, 1]), len(inputs.centre), len(inputs.knots)
         self._inputs, self._generator = inputs, torch.Generator(device).manual_seed(seed)
+        self._dropout = recipe.dropout
 
         def parameter(array: np.ndarray) -> torch.Tensor:
             return torch.tensor(array, dtype=torch.float32, device=device, requires_grad=True)
@@ -77,7 +85,7 @@ class _Network:
         outputs = _OUTPUTS if recipe.hidden else min(width, _OUTPUTS)
         turn = np.linalg.qr(rng.standard_normal((max(width, outputs), min(width, outputs))))[0]
         self._linear = parameter(turn if width >= outputs else turn.T)
-        waves = min(_ALL_WAVES // max(ranked, 1), _MOST_WAVES)
+        waves = min(_ALL_WAVES // max(ranked, 1), recipe.waves)
         self._frequencies = parameter(rng.standard_normal((ranked, waves)))
         sizes = [width + 2 * ranked * waves, *recipe.hidden, outputs] if recipe.hidden else []
         self._layers = [
@@ -96,7 +104,7 @@ class _Network:
             hidden = torch.addmm(biases, hidden.relu() if depth else hidden, weights)
             if not depth:  # torch's own dropout would draw from the whole process's generator.
                 draws = torch.rand(hidden.shape, generator=self._generator, device=hidden.device)
-                hidden = hidden * draws.ge_(_DROPOUT).div_(1 - _DROPOUT)
+                hidden = hidden * draws.ge_(self._dropout).div_(1 - self._dropout)
         return vectors + hidden
 
     def as_map(self) -> DistanceMap:

@@ -210,8 +210,9 @@ def _class_weights(
     balances = [job.stage("weights", balance_classes, job, layout) for layout in layouts]
     if options.class_weight or balances[0].unevenness >= _UNEVEN:
         tried["balanced"] = [balance.weights for balance in balances]
-    only = {options.class_weight: tried[options.class_weight]} if options.class_weight else tried
-    return only, balances[0].unevenness
+    if options.class_weight:
+        del tried["none"]
+    return tried, balances[0].unevenness
 
 
 def _ks(done: int, depth: int) -> list[int]:

@@ -21,8 +21,8 @@ from tests import oracle
 @pytest.fixture(autouse=True)
 def short_training(monkeypatch):
     monkeypatch.setattr(map_training, "_BATCH", 256)
-    monkeypatch.setattr(map_training, "LINEAR", Recipe((), 100, 5e-2))
-    monkeypatch.setattr(map_training, "NETWORK", Recipe((64, 32), 160, 1e-2))
+    recipes = Recipe(100, 5e-2), Recipe(160, 1e-2, (64, 32), 8, 0.1)
+    monkeypatch.setattr(map_training, "RECIPES", recipes)
 
 
 def hidden_among_noise(count, seed):
@@ -143,11 +143,10 @@ def test_the_written_gradient_is_autograds(truth):
     np.testing.assert_allclose(map_training._gradient(vectors.detach(), truth), vectors.grad, 1e-6)
 
 
-def test_the_stored_map_is_the_trained_network(monkeypatch):
-    monkeypatch.setattr(map_training, "_DROPOUT", 0)
+def test_the_stored_map_is_the_trained_network():
     values = np.random.default_rng(0).exponential(size=(50, 5))
     network = map_training._Network(
-        inputs := Inputs.fit(values, 3, True), map_training.NETWORK, 0, "cpu"
+        inputs := Inputs.fit(values, 3, True), Recipe(1, 0.1, (16, 8), 4), 0, "cpu"
     )
     expected = network(torch.tensor(inputs.apply(values))).detach()
     np.testing.assert_allclose(network.as_map().apply(values), expected, atol=1e-4)
