@@ -19,7 +19,7 @@ from lknn.preprocessing.distance_map import DistanceMap, Inputs
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 60_000, 2000, 1 << 24  # of the sample
 _HELD_OUT, _MOST_HELD_OUT, _FEWEST_HELD_OUT = 0.15, 5000, 15
 _MOST_RANKED = 128  # Wider rows are embeddings or pixels, whose columns mean little one by one.
-_KS = (5, 15, 50)
+_KS = (5, 15, 50, 150)
 _SURE = 2.0  # standard errors, by which a map must beat the plain distance
 
 

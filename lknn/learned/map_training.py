@@ -19,7 +19,8 @@ from lknn.preprocessing.distance_map import DistanceMap, Inputs
 
 _BATCH, _OUTPUTS = 1024, 32
 _ALL_WAVES = 320  # of all the columns together
-_DECAY = 0.3
+_DECAY = 0.05
+_AVERAGED = 0.005  # A step's share in the running mean of the weights, which is what is kept.
 _SPAN = 40.0  # Weights further below the nearest row's are subnormal, which is slow.
 _CHECKS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)  # shares of the steps
 
@@ -36,7 +37,7 @@ class Recipe(NamedTuple):
 RECIPES = (
     Recipe(300, 3e-2),
     Recipe(800, 3e-3, (256, 128), 8, 0.1),
-    Recipe(1200, 6e-3, (256, 128), 48, 0.4),
+    Recipe(1400, 4e-3, (256, 128), 48, 0.3),
 )
 
 
@@ -67,6 +68,7 @@ def train_map(
             vectors.backward(_gradient(vectors.detach(), truth[batch]))
             optimiser.rate.fill_(recipe.rate * pace)
             optimiser.step()
+            network.average(max(_AVERAGED, 4 / (step + 3)))
             if step in checks:
                 judge(network.as_map())
 
@@ -93,6 +95,7 @@ class _Network:
             for shape in itertools.pairwise(sizes)
         ]
         self.parameters = [self._linear, self._frequencies, *itertools.chain(*self._layers)]
+        self._means = [weights.detach().clone() for weights in self.parameters]
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         vectors = inputs @ self._linear
@@ -107,11 +110,14 @@ class _Network:
                 hidden = hidden * draws.ge_(self._dropout).div_(1 - self._dropout)
         return vectors + hidden
 
+    def average(self, share: float) -> None:
+        for mean, weights in zip(self._means, self.parameters, strict=True):
+            mean.lerp_(weights.detach(), share)
+
     def as_map(self) -> DistanceMap:
-        layers = tuple(Layer(*map(as_array, layer)) for layer in self._layers)
-        return DistanceMap(
-            self._inputs, as_array(self._linear), as_array(self._frequencies), layers
-        )
+        linear, frequencies, *others = map(as_array, self._means)
+        layers = tuple(map(Layer, others[::2], others[1::2]))
+        return DistanceMap(self._inputs, linear, frequencies, layers)
 
 
 def _gradient(vectors: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:

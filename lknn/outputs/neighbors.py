@@ -71,14 +71,11 @@ class Explanation(_ShowsNeighbors):
         (found, fetched, _), nearest = block.result, nearest_distances(block)
         is_unknown = np.full(len(nearest), self.far_distance is None)
         columns = {"far": pa.array(nearest > (self.far_distance or 0), mask=is_unknown)}
+        shown = {column: column.values(fetched[column.array]) for column in self.shown}
         for rank in range(self.count):
-            has, prefix = found.counts > rank, f"neighbor_{rank + 1}"
-            pairs = found.starts[:-1][has] + rank
-            own = {prefix: pa.array(found.row_ids[pairs])}
-            own[f"{prefix}_distance"] = pa.array(found.distances[pairs])
-            own |= {n: c.values(fetched[c.array][pairs]) for n, c in self._named(prefix).items()}
-            if not has.all():
-                places = pa.array(np.cumsum(has) - 1, mask=~has)
-                own = {name: column.take(places) for name, column in own.items()}
-            columns |= own
+            prefix = f"neighbor_{rank + 1}"
+            own = {prefix: pa.array(found.row_ids), f"{prefix}_distance": pa.array(found.distances)}
+            own |= {name: shown[column] for name, column in self._named(prefix).items()}
+            pairs = pa.array(found.starts[:-1] + rank, mask=found.counts <= rank)
+            columns |= {name: values.take(pairs) for name, values in own.items()}
         return Computed(columns)

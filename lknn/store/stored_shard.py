@@ -144,7 +144,7 @@ class StoredShard(Shard):
             > 0
         )
         runs |= not self.is_mapped  # Where the rows are read whole, a few large reads are best.
-        return {name: self._column(name, runs)[positions] for name in wanted}
+        return {name: _gathered(self._column(name, runs), positions) for name in wanted}
 
     def _column(self, name: str, runs: np.ndarray) -> np.ndarray:
         """Return a payload column in which at least the runs of rows in a mask have been read."""
@@ -163,3 +163,9 @@ class StoredShard(Shard):
                     column[at : (at := at + last - first)] = part[name]
             done |= runs
             return column
+
+
+def _gathered(column: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Take a column's values. NumPy gathers Python strings six times as quickly as its own."""
+    is_worth_converting = column.dtype.kind == "T" and len(column) < len(positions)
+    return (column.astype(object) if is_worth_converting else column).take(positions, axis=0)

@@ -1,5 +1,6 @@
 """This module writes a job's result as CSV, Parquet or Zarr, and reads one back."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import IO
 
@@ -18,6 +19,8 @@ from lknn.io.writers.zarr_results import read_zarr, write_zarr
 # Text that already has apostrophes before a formula gets one more, so that it can be told apart.
 FORMULA = r"^'*(\s*[=+\-@]|[\t\r])"
 HARMLESS = r"^'*([+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?%?|[+\-/]+|[=@])$"
+_DISTANCE = re.compile(r"(neighbor_\d+_)?distance")
+_VARIED = re.compile(rf"row|neighbor(_\d+)?(_id)?|{_DISTANCE.pattern}")
 GATHERED_ROWS = 1 << 16  # small tables would make small row groups and rewrite Zarr chunks
 GATHERED_BYTES = 32 << 20
 
@@ -38,9 +41,9 @@ def write_result(location: str, schema: pa.Schema, tables: Iterable[pa.Table]) -
         if suffix == "csv":
             return _write_csv(stream, schema, gathered)
         # Row numbers and distances hardly repeat, and trying a dictionary on them doubles the time.
-        repeating = [name for name in schema.names if name not in ("row", "neighbor", "distance")]
+        repeating = [name for name in schema.names if not _VARIED.fullmatch(name)]
         # Nor can distances be compressed.
-        packed = {name: "none" if name == "distance" else "snappy" for name in schema.names}
+        packed = {n: "none" if _DISTANCE.fullmatch(n) else "snappy" for n in schema.names}
         with pq.ParquetWriter(
             stream, schema, use_dictionary=repeating, compression=packed, write_page_checksum=True
         ) as writer:
