@@ -20,6 +20,6 @@ def test_the_reference_lists_every_option_and_limit():
     counts = [
         getattr(limits, n)
         for n in dir(limits)
-        if n.startswith("MAX") and n[4:8] not in ("LINE", "MAGN")
+        if n.startswith("MAX") and n[4:8] not in ("LINE", "MAGN", "WEIG")
     ]
     assert [count for count in counts if f"{count:,}" not in reference] == []

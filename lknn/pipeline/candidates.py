@@ -38,6 +38,7 @@ _DEPTHS = (30, 120, 480)  # the largest k of each round, while the score is stil
 _EVERY_K = 100  # up to which a `--max-k` tries each one
 _STEP = 1.12  # from one k to the next, beyond that
 _LAST = 0.7  # of the largest k, past which the scores show whether to go on
+_NEARBY = 1.5  # On the few rows that a learned distance leaves, the best single k is mostly luck.
 _RARE_VOTES = 2
 _UNEVEN = 1.5  # Classes that differ by less have little to gain from weights.
 
@@ -127,7 +128,7 @@ def leave_one_out(
             if wanted
             else JobSearcher(job, layout)
         )
-        own = _try(job, [Trial(searcher, queries, len(queries))], schema, options)
+        own = _try(job, [Trial(searcher, queries, len(queries))], schema, options, _NEARBY)
         tuned.append(replace(own, layout=layout))
     return _best_of(tuned, options, schema)
 
@@ -139,8 +140,13 @@ def _best_of(tuned: Sequence[Tuned], options: TuneOptions, schema: Schema) -> Tu
     return replace(best, candidates=[candidate for own in tuned for candidate in own.candidates])
 
 
-def _try(job: Job, trials: Sequence[Trial], schema: Schema, options: TuneOptions) -> Tuned:
-    """Score one metric's candidates, with larger k for as long as the largest do best."""
+def _try(
+    job: Job, trials: Sequence[Trial], schema: Schema, options: TuneOptions, nearby: float = 1
+) -> Tuned:
+    """Score one metric's candidates, with larger k for as long as the largest do best.
+
+    A candidate is judged together with those whose k is within the factor `nearby` of its own.
+    """
     layouts, scoring = [trial.searcher.layout for trial in trials], scoring_of(options, schema)
     metric, vocabulary = trials[0].searcher.encoder.metric_name, layouts[0].vocabulary
     # A distance that can be negative has no inverse to weigh by.
@@ -172,13 +178,22 @@ def _try(job: Job, trials: Sequence[Trial], schema: Schema, options: TuneOptions
             for k, by_way in zip(ks, by_k, strict=True)
             for way, each in zip(voters, by_way, strict=True)
         ]
-        # The first of equals wins: the smaller k, no class weights, uniform weights.
-        best = max(candidates, key=lambda candidate: SCORINGS[scoring].sign * candidate.score)
         goes_on = depth < least or _is_rising(candidates, SCORINGS[scoring].sign)
         if not goes_on or (done := depth) == most:
             break
+    # The first of equals wins: the smaller k, no class weights, uniform weights.
+    best = candidates[
+        np.argmax(SCORINGS[scoring].sign * _steadied(candidates, len(voters), nearby))
+    ]
     chosen = (replace(voter, k=best.k) for voter in voters[best.weights, best.class_weight])
     return Tuned(candidates, best, list(zip(chosen, ballots, strict=True)), layouts[-1])
+
+
+def _steadied(candidates: Sequence[Candidate], ways: int, nearby: float) -> np.ndarray:
+    """Average each candidate's score with those of the same way to vote at nearby k."""
+    ks = np.array([candidate.k for candidate in candidates[::ways]])
+    scores = np.reshape([candidate.score for candidate in candidates], (len(ks), ways))
+    return np.ravel([scores[(ks * nearby >= k) & (ks <= k * nearby)].mean(axis=0) for k in ks])
 
 
 def _is_rising(candidates: Sequence[Candidate], sign: int) -> bool:
