@@ -28,7 +28,7 @@ from lknn.stages.held_out import apart_from_group, draw_held_out
 from lknn.stages.ingest.rows import Ingested
 from lknn.stages.select import select
 from lknn.stages.validate import Poll, collect_ballots, score_polls
-from lknn.store.dataset import Fold
+from lknn.store.dataset import Fold, load_vocabulary
 from lknn.store.layout import Layout
 
 _FOLDS = 5
@@ -225,7 +225,11 @@ def _class_weights(
     balances = [job.stage("weights", balance_classes, job, layout) for layout in layouts]
     if options.class_weight or balances[0].unevenness >= _UNEVEN:
         tried["balanced"] = [balance.weights for balance in balances]
-    if options.class_weight:
+    # Weights cannot change how two classes rank, and only balanced votes would find the rarer.
+    is_moot = (
+        options.scoring == "roc_auc" and len(load_vocabulary(layouts[0].vocabulary).classes) == 2
+    )
+    if options.class_weight or (is_moot and "balanced" in tried):
         del tried["none"]
     return tried, balances[0].unevenness
 

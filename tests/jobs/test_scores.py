@@ -132,6 +132,8 @@ def test_one_build_finds_a_rare_class(jobs):
     assert built["k"] > 30
     assert report["balanced_accuracy"] > 0.78 > 0.7 > plain["balanced_accuracy"]
     assert report["attention"] == []
+    by_area = lknn.tune(table[:1000], label="y", scoring="roc_auc", max_k=9)
+    assert by_area["best"]["class_weight"] == "balanced"
     assert jobs.predict(index, table[3000:], class_weight="none")[1]["balanced_accuracy"] < 0.7
 
 
