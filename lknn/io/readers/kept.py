@@ -1,10 +1,9 @@
-"""`--keep` copies columns as they are: with their types, or from a text file as its very text."""
+"""`--keep` copies columns as they are: with their types, or from a text file as text."""
 
 import json
 from collections.abc import Sequence
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from lknn.errors import InputError
 from lknn.io.readers import cells
@@ -19,8 +18,7 @@ KEPT = "kept."  # begins the key of such a column in a `Piece`
 def find_kept(table: Table, listed: Sequence[str], keep: tuple[str, ...]) -> dict[str, int]:
     """Give the name and the position of each column to keep. `listed` has the table's names."""
     if keep != ALL:
-        found = (Names(table.location, listed).require(name, "--keep") for name in keep)
-        return {listed[at]: at for at in found}
+        return {name: Names(table.location, listed).require(name, "--keep") for name in keep}
     if isinstance(table, JsonLinesTable) and table.is_long:
         raise InputError(
             f"{table.location}: any line of JSON may bring a new key, so --keep all could miss "
@@ -33,12 +31,11 @@ def find_kept(table: Table, listed: Sequence[str], keep: tuple[str, ...]) -> dic
     return kept
 
 
-def as_kept(column: pa.Array, has_one_type: bool) -> pa.Array:
+def as_kept(column: pa.Array, table: Table) -> pa.Array:
     """Give a column as it is if all of its file has that one type, and otherwise as text."""
-    if has_one_type:
+    if table.typed and not table.ragged:
         return column
-    text = as_plain_text(column)
-    return cells.null_where(pc.equal(text, ""), text)
+    return cells.as_text(as_plain_text(column), table.trimmed)
 
 
 def as_plain_text(column: pa.Array) -> pa.Array:

@@ -216,7 +216,7 @@ class TableSource(Source):
         for order, at in enumerate(binding.carried):
             columns[carried_array(order)] = convert(at, as_carried, mark)
         for name, at in binding.kept.items():
-            columns[KEPT + name] = as_kept(chunk.columns[at], table.typed and not table.ragged)
+            columns[KEPT + name] = as_kept(chunk.columns[at], table)
         return Piece(numbers, columns)
 
     def _note_id_type(self, kind: pa.DataType, ids: pa.Array) -> None:
