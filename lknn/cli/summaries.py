@@ -31,7 +31,8 @@ def show_index(index: Mapping[str, Any]) -> None:
     learned = {}
     if distance := index["distance"]:
         columns = ", ".join(own["column"] for own in distance["influence"][:3])
-        how = {"none": "the plain one, since no map beat it", "linear": "a linear map"}
+        why = "no map beat it" if distance["losses"] else "there is too little to learn from"
+        how = {"none": f"the plain one, since {why}", "linear": "a linear map"}
         learned["Distance"] = how.get(distance["map"], "a network") + f", led by {columns}" * bool(
             columns
         )
@@ -114,8 +115,11 @@ def _tuning(report: Mapping[str, Any]) -> dict[str, str]:
 
 def _answers(report: Mapping[str, Any], out: str) -> dict[str, str]:
     recall, files = report["recall"], report["files"]
+    origin = "of the index" if report["job"] == "inspect" else f"from {len(files):,} file(s)"
+    if withheld := report.get("unsure", 0) + report.get("too_far", 0):
+        origin = f"answered of {report['rows'] + withheld:,} {origin}"
     lines = {
-        "Rows": f"{report['rows']:,} from {len(files):,} file(s), in {report['seconds']:.1f} s"
+        "Rows": f"{report['rows']:,} {origin}, in {report['seconds']:.1f} s"
         + _counts(
             unanswered=report["unanswered"],
             imputed=report["imputed"],

@@ -25,6 +25,21 @@ class Ballots(NamedTuple):
         weights = None if self.row_weights is None else self.row_weights[:, :k]
         return Ballots(self.distances[:, :k], self.targets[:, :k], weights)
 
+    def without_copies(self, k: int) -> tuple["Ballots", np.ndarray]:
+        """Give the k nearest rows that are at some distance, and mark the queries that have them.
+
+        The others have so many copies that these ballots do not reach far enough.
+        """
+        copies, depth = (self.distances == 0).sum(axis=1), self.distances.shape[1]
+        has_them = copies <= max(depth - k, 0)
+        has_them[has_them] = np.isfinite(self.distances[has_them, copies[has_them]])
+        places = (
+            np.flatnonzero(has_them)[:, None],
+            copies[has_them, None] + np.arange(min(k, depth)),
+        )
+        weights = None if self.row_weights is None else self.row_weights[places]
+        return Ballots(self.distances[places], self.targets[places], weights), has_them
+
 
 def own_column(block: SearchedBlock, name: str) -> np.ndarray | None:
     """Return the queries' own values of a payload column, or None if they have no such column."""

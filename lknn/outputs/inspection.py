@@ -20,6 +20,7 @@ from lknn.reports.tally import FileTally, Tally
 
 _LABEL_DEPTH = 24  # neighbours that judge a label, however few vote on a prediction
 _COLUMNS = "label_score", "trained", "outlier_score", "duplicate_of"
+_ROUNDING = 1e-9  # A smaller share of a mean is no gap from it.
 _SUSPECT = 0.1  # A lower `label_score` is counted as a likely wrong label.
 
 
@@ -67,6 +68,7 @@ class LabelScores(Output):
             # The neighbours' own spread says how large an error is usual there.
             mean = weighted_mean(targets, weights)
             spread = weighted_mean((targets - mean[:, None]) ** 2, weights)
+            spread += (_ROUNDING * mean) ** 2
             total = spread + (truth - mean) ** 2
             scores = np.divide(spread, total, out=np.ones(len(total)), where=total > 0)
         # Of rows that no neighbour agrees with, one among close neighbours is the surest mistake.

@@ -29,11 +29,10 @@ from lknn.stages.audit import audit
 from lknn.stages.duplicates import join_duplicates
 from lknn.stages.ingest.own_rows import rows_in_order
 from lknn.stages.ingest.rows import NoReadableFileError, ingest, ingest_all
-from lknn.stages.query import SELF_JOIN
+from lknn.stages.query import SELF_JOIN, total_tally
 from lknn.stages.report import write_report
 from lknn.stages.write import write
 from lknn.store.ledger import Origin
-from lknn.store.manifest import Manifest
 from lknn.store.outputs import OutputFolder, report_files, writing_output
 from lknn.store.versions import reading_index
 
@@ -152,11 +151,11 @@ def answer_files(
         # An interruption must not leave new results beside the report of the old ones.
         for location in report_files(reports):
             paths.remove(location)
-        types = figures.column_types(asked, _id_type(queries, manifest))
+        types = figures.column_types(asked, (tally := total_tally(answers)).texts)
         labels = dict.fromkeys(types["label_columns"], figures.prediction_type(manifest))
         job.stage("write", write, job, answers, written, manifest.version, labels)
 
-        found = figures.answer_figures(job, answers, results, failures, asked)
+        found = figures.answer_figures(job, answers, tally, results, failures, asked)
         for file in found["files"]:
             file["recall"] = asdict(own) if (own := file_recalls.get(file["input"])) else None
         report = heading(asked.job, asked.task) | timings(job, started)
@@ -185,12 +184,6 @@ def _recalls(
     job, costs = searcher.job, asked.manifest.survey.costs
     recall, by_file = job.stage("audit", audit, searcher, plan, costs, target, prediction)
     return recall, {names[file]: own for file, own in by_file.items()}
-
-
-def _id_type(queries: Queries, manifest: Manifest) -> str | None:
-    if isinstance(queries, FileQueries):
-        return queries.dataset.as_one_input("").sources[0].id_type
-    return manifest.schema.id_type
 
 
 def _gather(job: Job, asked: ResolvedQuery, given: Located) -> tuple[Queries, int, dict[str, str]]:

@@ -6,13 +6,12 @@ from typing import Any
 from lknn.index.selection import Selection
 from lknn.index.thresholds import Plan
 from lknn.learned.router import to_threshold
-from lknn.outputs.tables import id_column
 from lknn.pipeline.info import metric_figures
 from lknn.pipeline.resolving import ResolvedQuery
 from lknn.reports import summary
-from lknn.reports.tally import FileTally
+from lknn.reports.tally import FileTally, Tally
 from lknn.runtime.job import Job
-from lknn.stages.query import Answered, tallies_by_file, total_tally
+from lknn.stages.query import Answered, tallies_by_file
 from lknn.store.classes import spelled_type
 from lknn.store.dataset import load_vocabulary
 from lknn.store.ledger import Origin
@@ -33,21 +32,20 @@ def prediction_type(manifest: Manifest) -> str:
     return spelled_type(load_vocabulary(manifest.layout.vocabulary).classes.tolist())
 
 
-def column_types(asked: ResolvedQuery, query_id_type: str | None) -> dict[str, Any]:
+def column_types(asked: ResolvedQuery, input_texts: set[str]) -> dict[str, Any]:
     """Say what types the results' columns have, where a CSV file cannot show that.
 
     `text_columns` must be read back as text even if they look like numbers, and `label_columns`
-    have the `prediction_type`.
+    have the `prediction_type`. `input_texts` names the text that came from the queries' own files.
     """
-    schema, kind = asked.manifest.schema, prediction_type(asked.manifest)
+    kind = prediction_type(asked.manifest)
     kinds = {name: own for output in asked.result.outputs for name, own in output.kinds.items()}
     labels = [name for name, own in kinds.items() if own == "label"]
     texts = [name for name, own in kinds.items() if own == "text"] + labels * (kind == "string")
     return {
         "prediction_type": kind if asked.prediction or labels else None,
         "label_columns": labels,
-        "text_columns": texts
-        + ([id_column(schema.id)] if schema.id and query_id_type == "string" else []),
+        "text_columns": texts + sorted(input_texts),
     }
 
 
@@ -78,13 +76,14 @@ def settings(asked: ResolvedQuery, plan: Plan, selection: Selection | None) -> d
 def answer_figures(
     job: Job,
     answers: Sequence[Answered],
+    tally: Tally,
     results: Mapping[str, str],
     failures: Mapping[str, str],
     asked: ResolvedQuery,
 ) -> dict[str, Any]:
     """Turn the blocks' counts into the figures of the whole job and of each file."""
     by_file, task = tallies_by_file(answers), asked.task
-    total, tally = sum(by_file.values(), FileTally()), total_tally(answers)
+    total = sum(by_file.values(), FileTally())
     if tally.left_to_cpu:
         job.note(
             f"{tally.left_to_cpu:,} searches were finished on CPUs: too many rows were nearly "

@@ -40,6 +40,11 @@ def choose_outputs(
     if manifest.task != "search":
         prediction = prediction or _prediction(index, manifest, options, k)
     if isinstance(options, InspectOptions):
+        if load_encoder(manifest.layout.encoder).metric.is_signed:
+            raise InputError(
+                f"{index} compares inner products, under which a row is not nearest to its own "
+                "copies. To inspect these rows, build an index with --metric cosine."
+            )
         return _inspection(prediction, k, options.radius)
     if prediction is None:
         raise InputError(

@@ -15,6 +15,7 @@ from lknn.stages.validate import collect_ballots, fit_abstention
 
 # The rule is fitted on enough rows that about this many of them may be wrong, within these limits.
 _WRONG_ROWS, _FEWEST_ROWS, _MOST_ROWS = 500, 10_000, 200_000
+_MOST_COPIES = 32  # of a held-out row, beyond which its neighbours are still found
 
 
 def prepare_vote(job: Job, asked: ResolvedQuery) -> ResolvedQuery:
@@ -39,7 +40,8 @@ def _fit_rule(job: Job, asked: ResolvedQuery, voter: Classification, accuracy: f
     queries, ballots = draw_held_out(job, layout, wanted, count), []
     searcher = select(job, layout, wanted) if wanted else JobSearcher(job, layout)
     if len(queries) and layout.rows > 1:
-        request = replace(asked.request, k=min(asked.request.k or 1, layout.rows - 1))
+        depth = min((asked.request.k or 1) + _MOST_COPIES, layout.rows - 1)
+        request = replace(asked.request, k=depth)
         known = manifest.survey.costs, manifest.load_calibration()
         plan = check(searcher, *known, queries, len(queries), request)
         ballots = collect_ballots(searcher, queries, plan, voter)

@@ -24,7 +24,11 @@ def problems(report: Report) -> list[str]:
     found += _stale(report)
     if report["unanswered"]:
         alone = report.get("without_neighbors")
-        cause = f" The filter or radius left {counted(alone, 'row')} no neighbour." if alone else ""
+        cause = (
+            f" The filter, radius or group left {counted(alone, 'row')} no neighbour."
+            if alone
+            else ""
+        )
         found.append(f"{counted(report['unanswered'], 'row')} got no answer.{cause}")
     found += _recall_problems(report)
     if far := sum(bool(file.get("far")) for file in report["files"]):
@@ -34,7 +38,7 @@ def problems(report: Report) -> list[str]:
             f"Each row of {counted(own, 'file')} is a training row, and has found itself, so the "
             "answers are better than new rows will get. `lknn inspect` leaves each row out."
         )
-    if (rule := report.get("abstain")) and rule["sureness"] is None:
+    if (rule := report.get("abstain")) and not rule["answered"]:
         found.append(
             f"No share of {counted(rule['rows'], 'held-out training row')} shows an accuracy of "
             f"{percent(rule['accuracy'])}, so no row was answered."

@@ -69,7 +69,8 @@ class ClassCounts:
             return self.shares.log_loss
         if not len(areas := self.shares.rankings().roc_auc):
             raise InputError(
-                "A fold has rows of one class only, and so no ROC AUC. Use fewer folds."
+                "A fold has rows of one class only, and so no ROC AUC. Use another --scoring, "
+                "or no more folds than the second commonest class has rows."
             )
         return float(areas.mean())
 

@@ -112,6 +112,7 @@ class Tally:
     suspects: int = 0  # rows whose label looks wrong
     outlier_sum: float = 0.0
     links: list[Range] = field(default_factory=list)  # where pairs of duplicates are stored
+    texts: set[str] = field(default_factory=set)  # the result's columns that have an input's text
 
     def __add__(self, other: "Tally") -> "Tally":
         counts = collections.Counter[tuple[str | None, str]]()
@@ -136,6 +137,7 @@ class Tally:
             self.suspects + other.suspects,
             self.outlier_sum + other.outlier_sum,
             self.links + other.links,
+            self.texts | other.texts,
         )
 
 

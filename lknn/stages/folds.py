@@ -43,7 +43,10 @@ def _deal_groups(folder: str, dataset: Dataset, folds: Folds, array: str) -> tup
         sizes += np.bincount(buckets, minlength=_BUCKETS)
         classes[buckets] = run.classes()[kept]
     if len(used := np.flatnonzero(sizes)) < (needed := max(folds.count, 2)):
-        raise InputError(f"--group: {needed} folds need as many groups, and there are {len(used)}.")
+        raise InputError(
+            f"--group: {needed} folds need as many groups, and there are {len(used)}. "
+            "Run `lknn tune` with fewer --folds, or give -k a number."
+        )
     fold_of, ranges = np.zeros(_BUCKETS, np.int8), []
     fold_of[used] = folds.deal_groups(sizes[used], classes[used])
     for run in dataset.runs(_RUN_ROWS):

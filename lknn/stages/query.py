@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from lknn import paths
 from lknn.index.planner import TRIAL_QUERIES
@@ -113,7 +114,7 @@ def _answer(block: SearchedBlock, spec: ResultSpec) -> Answered:
     verdicts = withheld * (tables.STATUSES.index("unsure") + far) if spec.with_status else None
     table, query_ids = tables.spread(columns, kept, searched, main.lines, verdicts)
 
-    pieces: list[Piece] = []
+    pieces, texts = list[Piece](), set[str]()
     # A span counts all of an input's queries. `query_ids` gives the query of each line of the
     # table, and `before` turns a span into one among the answered queries, as `far` has them.
     before = np.r_[0, np.cumsum(kept)]
@@ -128,13 +129,14 @@ def _answer(block: SearchedBlock, spec: ResultSpec) -> Answered:
         if not np.array_equal(own, np.arange(len(rows))):
             given = {name: column.take(own) for name, column in given.items()}
         location = f"{folder}/{len(pieces)}.arrow"
-        write_table(location, tables.with_inputs(table[first:last], rows[own], given))
+        write_table(location, lines := tables.with_inputs(table[first:last], rows[own], given))
+        texts |= {f.name for f in list(lines.schema)[1 : 1 + len(given)] if f.type == pa.string()}
         answered = slice(before[span.start], before[span.stop])
         each = (array[answered] for array in (far, nearest, losses, withheld))
         tally = count_rows(kept[span], filled, *each)
         pieces.append(Piece(source.location, location, tally))
     scanned, left = block.result.work[[ROWS_COMPARED, LEFT_TO_CPU]].tolist()
-    work = Tally(scanned, left, without_neighbors=alone)
+    work = Tally(scanned, left, without_neighbors=alone, texts=texts)
     total = sum((part.tally for part in computed), work)
     paths.write_json(location := f"{folder}/tally.json", to_json(total))
     return Answered(pieces, location)

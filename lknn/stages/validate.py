@@ -11,7 +11,7 @@ from lknn.index.queries import Queries
 from lknn.index.ranges import Range
 from lknn.index.searcher import SearchedBlock, Searcher, SearchTask
 from lknn.index.thresholds import Plan
-from lknn.outputs.abstention import Abstention
+from lknn.outputs.abstention import Abstention, Outcomes
 from lknn.outputs.ballots import Ballots, own_column
 from lknn.outputs.predictions import Classification, Prediction
 from lknn.reports.scores import ClassCounts, NumberCounts
@@ -85,14 +85,23 @@ def _fit_abstention(
     folder: str, voter: Classification, ranges: Sequence[Range], far: float | None, has_far: bool
 ) -> Abstention:
     assert voter.abstention is not None
-    parts = []
+    new, copies = [], []
     for ballots, truth in _read(ranges):
-        winners, distances = voter.predict(*voter.weighed(ballots)), ballots.distances
-        # A row's exact copy says nothing of how far new rows will lie, so zeros are skipped.
-        apart = distances[np.arange(len(truth)), ((distances > 0) & (distances < np.inf)).argmax(1)]
-        parts.append((voter.sureness(ballots, winners), winners == truth, distances[:, 0], apart))
-    if not parts:
+        apart, has_them = ballots.without_copies(max(voter.k, voter.depth))
+        new.append(_outcomes(voter, apart, truth[has_them]))
+        copies.append(
+            [own[ballots.distances[:, 0] == 0] for own in _outcomes(voter, ballots, truth)]
+        )
+    if not new:
         return replace(voter.abstention, far_distance=far)
-    sureness, is_right, nearest, apart = map(np.concatenate, zip(*parts, strict=True))
-    far = float(np.quantile(apart, _FAR_QUANTILE)) if far is None and has_far else far
-    return Abstention.fit(voter.abstention.accuracy, sureness, is_right, nearest, far)
+    of_new, of_copies = (
+        Outcomes(*map(np.concatenate, zip(*o, strict=True))) for o in (new, copies)
+    )
+    if far is None and has_far and len(of_new.nearest):
+        far = float(np.quantile(of_new.nearest, _FAR_QUANTILE))
+    return replace(voter.abstention, far_distance=far).fitted(of_new, of_copies)
+
+
+def _outcomes(voter: Classification, ballots: Ballots, truth: np.ndarray) -> Outcomes:
+    winners = voter.predict(*voter.weighed(ballots))
+    return Outcomes(voter.sureness(ballots, winners), winners == truth, ballots.distances[:, 0])

@@ -57,7 +57,7 @@ def test_a_query_gets_the_few_eligible_rows_or_keeps_its_place_marked(jobs, engi
     assert table["prediction"][0] == "q" and table.iloc[1, 1:-1].isna().all()
     assert (report["rows"], report["unanswered"], report["accuracy"]) == (1, 1, 1)
     assert problems(report) == [
-        "1 row got no answer. The filter or radius left 1 row no neighbour."
+        "1 row got no answer. The filter, radius or group left 1 row no neighbour."
     ]
     table, report = jobs.predict(index, queries, where="shop=z", engine=engine)
     assert list(table["status"]) == ["no neighbor"] * 2 and report["filter"]["rows"] == 0

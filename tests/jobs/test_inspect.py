@@ -73,3 +73,10 @@ def test_a_wrong_target_and_deleted_rows_through_the_command(jobs):
     assert list(rows["row"]) == list(range(1, 200))
     assert rows.loc[rows["label_score"].idxmin(), ["key", "input_row"]].tolist() == ["k50", 9]
     assert "Doubtful targets" in (out / "report.html").read_text()
+
+
+def test_equal_targets_agree_and_inner_products_are_refused(jobs):
+    rows = pd.DataFrame(np.random.default_rng(0).normal(size=(100, 3))).assign(y=0.1)
+    assert lknn.inspect(jobs.build(rows, target="y")).to_pandas()["label_score"].min() > 0.999
+    with pytest.raises(lknn.InputError, match="not nearest to its own copies"):
+        lknn.inspect(jobs.build(rows, target="y", metric="inner_product"))

@@ -86,7 +86,7 @@ def test_small_files_keep_their_own_columns_and_text(jobs):
     (folder / "1.csv").write_text("a;b;code;key\n1,50;2;007;q\n")
     (folder / "2.csv").write_text("b,a,other\n1,2,x\n3,4,y\n")
     index, out = jobs.build(ROWS, **ROLES), jobs.path()
-    lknn.predict(index, folder, out, keep="all")
+    assert lknn.predict(index, folder, out, keep="all").to_pandas()["code"][0] == "007"
     first, second = (pd.read_csv(out / f"{n}.csv", dtype=str).iloc[:, 1:-2] for n in (1, 2))
     assert first.to_dict("records") == [{"key": "q", "a": "1,50", "b": "2", "code": "007"}]
     assert second.to_dict("list") == {"b": ["1", "3"], "a": ["2", "4"], "other": ["x", "y"]}
@@ -136,6 +136,21 @@ def test_abstaining_gives_the_accuracy_on_new_rows(jobs, accuracy, k, partition_
     everyone = jobs.predict(index, queries)[0]["prediction"]
     assert list(everyone[answered]) == list(result["prediction"][answered])
     assert report["attention"] == []
+
+
+def test_repeated_training_rows_do_not_make_the_rule_lax(jobs):
+    rows, queries = overlapping(4000, 0), overlapping(6000, 1)
+    index = jobs.build(pd.concat([rows] * 3), label="y", k=3)
+    assert jobs.predict(index, queries, abstain=0.97)[1]["accuracy"] == pytest.approx(
+        0.97, abs=0.01
+    )
+    assert set(jobs.predict(index, rows[:200], abstain=0.97)[0]["status"]) == {"ok"}
+
+
+def test_rows_that_all_have_many_copies_can_be_answered(jobs):
+    rows = pd.DataFrame({"x": np.arange(1000) % 5 / 2}).eval("y = x > 1")
+    result, report = jobs.predict(jobs.build(rows, label="y", k=3), rows[:10], abstain=0.95)
+    assert (set(result["status"]), report["attention"]) == ({"ok"}, [])
 
 
 def test_noise_is_refused_as_far_and_a_shift_is_pointed_out(jobs):

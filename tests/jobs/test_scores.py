@@ -170,10 +170,12 @@ def test_row_weights_weigh_a_regressors_mean(jobs, form):
 @pytest.mark.parametrize("weight", ["-1", "", "heavy", "inf"])
 def test_a_bad_row_weight_is_named_or_dropped(jobs, weight):
     text, options = (
-        f"x,y,w\n0.5,a,1\n2.5,b,{weight}\n1.5,b,2e0\n",
+        f"x,y,w\n0.5,a,+1\n2.5,b,{weight}\n1.5,b,2e0\n",
         {"label": "y", "row_weight": "w"},
     )
-    with pytest.raises(lknn.InputError, match=r"data row 1 .* the weight 'w' is no number from 0"):
+    with pytest.raises(
+        lknn.InputError, match=r"data row 1 .* the weight 'w' is not a number from 0"
+    ):
         jobs.build(text, **options)
     assert lknn.info(jobs.build(text, missing="drop", **options))["dropped"] == 1
 

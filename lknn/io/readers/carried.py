@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 
 from lknn.io.readers.cells import WHOLE_WITH_POINT, as_categories, as_text
 
-_NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _DAY = r"^(\d{4}-\d\d-\d\d)"
 _ZONED = _DAY + r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d(:?\d\d)?)$"
-_DECIMAL_COMMA = r"^(-?\d+),(\d+)$", r"\1.\2"
+_DECIMAL_COMMA = r"^([+-]?\d+),(\d+(?:[eE][+-]?\d+)?)$", r"\1.\2"
 _RESPELLINGS = [
     (WHOLE_WITH_POINT, r"\1"),
     (r"^(-?\d+\.\d*[1-9])0+$", r"\1"),
@@ -48,7 +48,11 @@ def as_carried(column: pa.Array, mark: str | None = None) -> pa.Array:
 def as_weights(text: pa.Array) -> np.ndarray:
     """Read the values of a carried column as numbers, with NaN for any that is not one."""
     is_number = pc.match_substring_regex(text, _NUMBER)
-    return pc.if_else(is_number, text, None).cast(pa.float64()).to_numpy(zero_copy_only=False)
+    return (
+        pc.if_else(is_number, pc.utf8_ltrim(text, "+"), None)
+        .cast(pa.float64())
+        .to_numpy(zero_copy_only=False)
+    )
 
 
 def _in_utc(times: pa.Array) -> pa.Array:

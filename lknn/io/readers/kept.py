@@ -42,6 +42,8 @@ def as_plain_text(column: pa.Array) -> pa.Array:
     """Write a column of any type as text. Lists and records become JSON, and bytes hexadecimal."""
     if cells.is_bytes(column.type):
         return pa.array((own and own.hex() for own in column.to_pylist()), pa.string())
+    if pa.types.is_duration(column.type):  # Arrow would write a count with no unit.
+        return pa.array((None if v is None else str(v) for v in column.to_pylist()), pa.string())
     if pa.types.is_nested((column := cells.decoded(column)).type):
         values = (None if v is None else json.dumps(v, default=str) for v in column.to_pylist())
         return pa.array(values, pa.string())

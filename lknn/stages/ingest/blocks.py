@@ -118,7 +118,11 @@ def _carried_gaps(batch: Batch, schema: Schema) -> Iterator[tuple[str, np.ndarra
     if schema.row_weight:
         weights = as_weights(columns[schema.row_weight])
         lacking = ~((weights >= 0) & (weights <= MAX_WEIGHT))
-        yield f"the weight {schema.row_weight!r}", lacking, f"is no number from 0 to {MAX_WEIGHT:g}"
+        yield (
+            f"the weight {schema.row_weight!r}",
+            lacking,
+            f"is not a number from 0 to {MAX_WEIGHT:g}",
+        )
 
 
 def write_block(location: str, checked: Sequence[Checked], training: bool) -> dict[str, np.ndarray]:
