@@ -164,7 +164,7 @@ def reasons(folder: Path, scratch: Path) -> Iterator[str]:
     extras.append(extras[1] + extras[2])
     for name in ("many.parquet", "many.csv"):
         line = "predict", index, scratch / name, "--out", scratch / f"out-{name}"
-        runs = [[seconds_of(*line, *extra) for extra in extras] for _ in range(5)]
+        runs = [[seconds_of(*line, *extra) for extra in extras] for _ in range(9)]
         plain, *others = np.median(runs, axis=0)
         results.append([name, f"{plain:.2f} s", *(f"{own / plain - 1:+.0%}" for own in others)])
     yield tables.table(["Input", "Plain", "--keep", "--explain 3", "Both"], results)

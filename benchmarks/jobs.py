@@ -87,6 +87,8 @@ def small(folder: Path, table: Path, label: str) -> list[tuple[str, str]]:
     candidates = pd.DataFrame(
         json.loads((folder / "tuned" / "report.json").read_text())["candidates"]
     )
+    tried = len(candidates)
+    candidates = candidates.query("k <= 30 and weights != 'smooth' and class_weight == 'none'")
     gaps = (candidates["score"] - search.cv_results_["mean_test_score"]).abs()
     weighted = gaps[candidates["weights"] == "distance"]
     return [
@@ -95,7 +97,7 @@ def small(folder: Path, table: Path, label: str) -> list[tuple[str, str]]:
             "; ".join(f"{s:.2f} s" for s in startup),
         ),
         (
-            "`GridSearchCV` against `lknn tune`, 60 candidates, the same 5 folds",
+            f"`GridSearchCV` on 60 candidates against `lknn tune` on {tried}, the same 5 folds",
             f"{theirs:.0f} s / {ours:.1f} s = **{theirs / ours:.1f}x**",
         ),
         (

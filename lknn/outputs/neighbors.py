@@ -71,7 +71,8 @@ class Explanation(_ShowsNeighbors):
         (found, fetched, _), nearest = block.result, nearest_distances(block)
         is_unknown = np.full(len(nearest), self.far_distance is None)
         columns = {"far": pa.array(nearest > (self.far_distance or 0), mask=is_unknown)}
-        shown = {column: column.values(fetched[column.array]) for column in self.shown}
+        distinct, places = _distinct(found.row_ids)
+        shown = {c: c.values(fetched[c.array][distinct]).take(places) for c in self.shown}
         for rank in range(self.count):
             prefix = f"neighbor_{rank + 1}"
             own = {prefix: pa.array(found.row_ids), f"{prefix}_distance": pa.array(found.distances)}
@@ -79,3 +80,15 @@ class Explanation(_ShowsNeighbors):
             pairs = pa.array(found.starts[:-1] + rank, mask=found.counts <= rank)
             columns |= {name: values.take(pairs) for name, values in own.items()}
         return Computed(columns)
+
+
+def _distinct(row_ids: np.ndarray) -> tuple[np.ndarray | slice, np.ndarray]:
+    """Pick one pair for each row, and give every pair's place among those picked.
+
+    The rows of a small index are found many times over, and their text is converted only once.
+    """
+    if (rows := row_ids.max(initial=0) + 1) >= len(row_ids):
+        return slice(None), np.arange(len(row_ids))
+    picked = np.zeros(rows, np.int64)
+    picked[row_ids] = np.arange(len(row_ids))
+    return picked, row_ids

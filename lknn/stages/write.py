@@ -8,6 +8,7 @@ from lknn.runtime.job import Job
 from lknn.runtime.workers import Call
 from lknn.stages.query import Answered
 from lknn.store.arrow_files import read_table
+from lknn.threads import using_threads
 
 _FILES_PER_TASK = 100
 Labels = Mapping[str, str]
@@ -30,7 +31,8 @@ def write(
     files = [(result, own[0] if own else template, own) for result, own in pieces.items()]
     step = min(-(-len(files) // job.threads()), _FILES_PER_TASK)
     batches = [files[at : at + step] for at in range(0, len(files), step)]
-    calls = [Call(_write_files, (batch, version, labels)) for batch in batches]
+    threads = min(job.workers.threads().values())
+    calls = [Call(_write_files, (batch, version, labels, threads)) for batch in batches]
     if guarded := sum(job.dispatch(calls)):
         job.note(
             f"{guarded:,} cell(s) of the CSV results got a leading ' so that no spreadsheet runs "
@@ -39,7 +41,7 @@ def write(
 
 
 def _write_files(
-    files: Sequence[tuple[str, str, Sequence[str]]], version: str, labels: Labels
+    files: Sequence[tuple[str, str, Sequence[str]]], version: str, labels: Labels, threads: int
 ) -> int:
     """Write some results, and return how many CSV cells were guarded against being formulas.
 
@@ -53,5 +55,8 @@ def _write_files(
         first = [with_typed_labels(read_table(template), kind)]
         rest = (with_typed_labels(read_table(piece), kind) for piece in pieces[1:])
         schema, tables = first[0].schema, itertools.chain((first.pop() for _ in pieces[:1]), rest)
-        guarded += write_result(result, schema.with_metadata({"index_version": version}), tables)
+        with using_threads(threads):
+            guarded += write_result(
+                result, schema.with_metadata({"index_version": version}), tables
+            )
     return guarded

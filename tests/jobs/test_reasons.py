@@ -24,7 +24,8 @@ ROLES = {"label": "kind", "id": "key", "carry": "zip", "scale": "none"}
 def test_an_explanation_has_the_nearest_rows_and_leaves_the_vote_alone(jobs, format, monkeypatch):
     if format != "csv":
         monkeypatch.setattr("lknn.search.cluster.plan_shards", lambda *_: [(0, 1), (1, 3)])
-    index, queries = jobs.build(ROWS, k=3, partition_rows=100, **ROLES), QUERIES.copy()
+    index = jobs.build(ROWS, k=3, partition_rows=100, **ROLES)
+    queries = pd.concat([QUERIES] * (5 if format == "csv" else 1), ignore_index=True)
     queries.loc[0] = 50.0
     result, report = jobs.predict(index, queries, explain=4, format=format)
     distances, near = oracle.nearest(ROWS[["a", "b"]].to_numpy(), queries.to_numpy(), 4)

@@ -15,12 +15,14 @@ from lknn.errors import InputError
 from lknn.io.readers import cells
 from lknn.io.readers.kept import as_plain_text
 from lknn.io.writers.zarr_results import read_zarr, write_zarr
+from lknn.threads import chunks, map_in_threads
 
 # Text that already has apostrophes before a formula gets one more, so that it can be told apart.
 FORMULA = r"^'*(\s*[=+\-@]|[\t\r])"
 HARMLESS = r"^'*([+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?%?|[+\-/]+|[=@])$"
 _DISTANCE = re.compile(r"(neighbor_\d+_)?distance")
 _VARIED = re.compile(rf"row|neighbor(_\d+)?(_id)?|{_DISTANCE.pattern}")
+_CSV_ROWS = 1 << 14  # that one thread writes out at a time
 GATHERED_ROWS = 1 << 16  # small tables would make small row groups and rewrite Zarr chunks
 GATHERED_BYTES = 32 << 20
 
@@ -124,9 +126,10 @@ def _as_written(schema: pa.Schema) -> pa.Schema:
 
 def _inert(text: pa.Array) -> pa.Array:
     """Put an apostrophe before each value that a spreadsheet would run as a formula."""
-    formula = pc.match_substring_regex(text, FORMULA)
-    if not pc.any(formula).as_py():
+    # Labels repeat, and finding the distinct ones is several times as quick as the pattern.
+    if not pc.any(pc.match_substring_regex(text.unique(), FORMULA)).as_py():
         return text
+    formula = pc.match_substring_regex(text, FORMULA)
     formula = pc.and_not(formula, pc.match_substring_regex(text, HARMLESS))
     return pc.if_else(formula, pc.binary_join_element_wise("'", text, ""), text)
 
@@ -146,13 +149,20 @@ def as_spelled(table: pa.Table) -> pa.Table:
 def _write_csv(stream: IO[bytes], schema: pa.Schema, tables: Iterable[pa.Table]) -> int:
     """Write the tables as CSV, and return the number of cells that got an apostrophe."""
     written, guarded = _as_written(schema), 0
-    with pyarrow.csv.CSVWriter(stream, written) as writer:
-        for table in tables:
-            columns = list(map(cells.decoded, table.columns))
-            inert = [_inert(c) if c.type == pa.string() else c for c in columns]
-            writer.write_table(pa.Table.from_arrays(inert, schema=written))
-            changed = (
-                pc.not_equal(a, b) for a, b in zip(columns, inert, strict=True) if a is not b
-            )
-            guarded += sum(mask.true_count for mask in changed)
+    pyarrow.csv.write_csv(written.empty_table(), stream)
+
+    def as_lines(table: pa.Table) -> tuple[pa.Buffer, int]:
+        columns, lines = list(map(cells.decoded, table.columns)), pa.BufferOutputStream()
+        inert = [_inert(c) if c.type == pa.string() else c for c in columns]
+        options = pyarrow.csv.WriteOptions(include_header=False)
+        pyarrow.csv.write_csv(pa.Table.from_arrays(inert, schema=written), lines, options)
+        changed = (pc.not_equal(a, b) for a, b in zip(columns, inert, strict=True) if a is not b)
+        return lines.getvalue(), sum(mask.true_count for mask in changed)
+
+    for table in tables:
+        for lines, count in map_in_threads(
+            as_lines, (table[r] for r in chunks(len(table), _CSV_ROWS))
+        ):
+            stream.write(lines)
+            guarded += count
     return guarded
