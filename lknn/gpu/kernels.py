@@ -78,7 +78,6 @@ def bound_distances(
     SLAB: tl.constexpr,
     SLOTS: tl.constexpr,
     TILE: tl.constexpr,
-    STEP: tl.constexpr,
     COLUMNS: tl.constexpr,
     EACH_ROW: tl.constexpr,
 ) -> None:
@@ -87,14 +86,13 @@ def bound_distances(
     A slot holds the query of one visit. Program i takes slots `firsts[i]:firsts[i + 1]`, which all
     visit the same rows. It writes each visit's `lowest` bound, and each tile's as `details[tile,
     slot]`. With `EACH_ROW` a visit is to one tile, and it writes `details[visit, row]` instead.
-    One product covers STEP rows, which are whole tiles. `slots` and `rows` end in spare vectors, so
-    no load of them needs a mask.
+    `slots` and `rows` end in spare vectors, so no load of them needs a mask.
     """
     first, last = tl.load(firsts + tl.program_id(0)), tl.load(firsts + tl.program_id(0) + 1)
     leader = tl.load(visit_of + first)
     start = tl.load(starts + leader)
     length = tl.load(stops + leader) - start
-    slot, lane, column = tl.arange(0, SLOTS), tl.arange(0, STEP), tl.arange(0, COLUMNS)
+    slot, lane, column = tl.arange(0, SLOTS), tl.arange(0, TILE), tl.arange(0, COLUMNS)
     taken = slot < last - first
     visit = tl.load(visit_of + first + slot, taken, 0)
     own_size = tl.load(slot_sizes + first + slot, taken, 0)
@@ -110,32 +108,24 @@ def bound_distances(
         bounds = (scores + own_size[:, None]) * rescale
         tl.store(details + visit[:, None] * TILE + lane[None, :], bounds, taken[:, None])
     else:
-        tile = tl.arange(0, STEP // TILE)[None, :]
-        least = tl.full((SLOTS, STEP // TILE), _INFINITY, tl.float32)
+        least = tl.full((SLOTS,), _INFINITY, tl.float32)
         details += first
-        spots = slot[:, None] + tile * count
-        whole = length // STEP * STEP
-        for row in range(0, whole, STEP):
+        whole = length // TILE * TILE
+        for row in range(0, whole, TILE):
             # Unmasked, and before the product, these loads cost next to nothing.
             sizes = tl.load(row_sizes + row + lane)
             products = _products(held, slots, rows + (row * PADDED + offsets), PADDED, COLUMNS)
-            bound = (_tile_minima(sizes[None, :] - products, TILE) + own_size[:, None]) * rescale
+            bound = (tl.min(sizes[None, :] - products, 1) + own_size) * rescale
             least = tl.minimum(least, bound)
-            tl.store(details + spots, bound, taken[:, None])
-            details += STEP // TILE * count
+            tl.store(details + slot, bound, taken)
+            details += count
         if whole < length:
             sizes = tl.load(row_sizes + whole + lane, whole + lane < length, _INFINITY)
             products = _products(held, slots, rows + (whole * PADDED + offsets), PADDED, COLUMNS)
-            bound = (_tile_minima(sizes[None, :] - products, TILE) + own_size[:, None]) * rescale
+            bound = (tl.min(sizes[None, :] - products, 1) + own_size) * rescale
             least = tl.minimum(least, bound)
-            is_real = taken[:, None] & (whole + tile * TILE < length)
-            tl.store(details + spots, bound, is_real)
-        tl.store(lowest + visit, tl.min(least, 1), taken)
-
-
-@triton.jit
-def _tile_minima(scores: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    return tl.min(tl.reshape(scores, (scores.shape[0], scores.shape[1] // TILE, TILE)), 2)
+            tl.store(details + slot, bound, taken)
+        tl.store(lowest + visit, least, taken)
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 Beside the rows lies a half-precision copy, in slabs of SLAB rows. Each slab has a centre and a
 scale of its own, so an offset or a distant cluster costs it no precision. A tile is the TILE rows
-that share one bound.
+that one matrix product covers.
 """
 
 import math
@@ -156,7 +156,7 @@ class Section:
         slabs = starts.clamp_max(len(self.span) - 1) // SLAB
         rounded = self._round(queries, visits.query_ids[visit_of], slabs)
         sharing = torch.unique_consecutive(starts, return_counts=True)[1]
-        slots, step, warps, stages = self._tiling(count / len(sharing), each_row)
+        slots, warps, stages = self._tiling(count / len(sharing), each_row)
         programs = (sharing + slots - 1) // slots
         groups, turns = spread(programs)
         firsts = (sharing.cumsum(0) - sharing)[groups] + turns * slots
@@ -166,27 +166,25 @@ class Section:
             len(groups),
             *(*rounded, self._halves, self._sizes, self._rescales, firsts, visit_of),
             *(visits.starts, visits.stops, lowest, details, count),
-            *(self._padded, SLAB, slots, TILE, step, self._columns, each_row),
+            *(self._padded, SLAB, slots, TILE, self._columns, each_row),
             num_warps=warps,
             num_stages=stages,
         )
         return visit_of
 
-    def _tiling(self, visitors: float, each_row: bool) -> tuple[int, int, int, int]:
-        """Choose a program's slots, rows to a product, warps and stages.
+    def _tiling(self, visitors: float, each_row: bool) -> tuple[int, int, int]:
+        """Choose a program's slots, warps and stages, from the mean visitors to a run of rows.
 
-        `visitors` is the mean number of visits to a run of rows. These shapes were the quickest
-        of a dozen on Hopper, but for the one that fits other cards' shared memory.
+        The shapes for many visitors were the quickest on Hopper, but for the one that fits other
+        cards' shared memory.
         """
         if each_row:
-            return 32, TILE, 4, 2
+            return 32, 4, 2
         if visitors < 1024:
-            return 64, TILE, 4, 2
+            return 64, 4, 2
         if self._padded <= 64:
-            return 128, TILE, 4, 3
-        if shared_bytes() < 200_000:
-            return 128, TILE, 8, 2
-        return (256, TILE, 8, 4) if self._padded == 128 else (128, 2 * TILE, 8, 3)
+            return 128, 4, 3
+        return (256, 8, 3) if shared_bytes() >= 200_000 else (128, 8, 2)
 
     def distances(self, queries: Vectors, positions: torch.Tensor) -> torch.Tensor:
         """Compute the true distance from query i to each row of `positions[i]`."""

@@ -1,6 +1,7 @@
 """These are the planner's costs on a GPU, in nanoseconds of one H100 and the threads that feed it.
 
-`python -m benchmarks.gpu costs` sets each beside what it measures.
+They were fitted at k = 10, on 64 and 128 columns. `make gpu-check` sets each beside what it
+measures.
 """
 
 from dataclasses import dataclass
@@ -26,8 +27,7 @@ class GpuCosts:
         return _BATCH + queries * self.query(k, self.rows, 0, 0)
 
     def query(self, k: int, rows: float, cells: float, routing: int) -> float:
-        """Estimate one query's `routing` multiplications, its scan of some rows and cells, and the
-        choice of its k neighbours."""
+        """Estimate a query's `routing` multiplications, its scan, and its choice of k rows."""
         scanning = rows * (2e-4 + 3e-6 * self.width) + cells * (1 + 0.01 * self.width)
         choosing = (k + 8) * (8 + 0.03 * self.width) + self.width * 0.5
         return routing * 4e-4 + scanning + choosing

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from lknn.errors import InputError
 
 BASELINE = 460 << 20  # Python, Dask, Numba and Arrow, and torch on the worker that trains
-CUDA_BASELINE = 2 << 30  # extra main memory that a worker needs once it uses a GPU
+CUDA_BASELINE = 3 << 29  # extra main memory for a worker that uses a GPU; 1.15 GiB was measured
 _LEAST_PER_THREAD = 128 << 20
 
 

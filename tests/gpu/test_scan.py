@@ -82,20 +82,6 @@ def test_ordinary_rows_need_no_cpu(offset, small_slabs):
     assert (work[LEFT_TO_CPU], work[ROWS_COMPARED]) == (0, 8 * 4000)
 
 
-def test_a_product_of_two_tiles_bounds_each(monkeypatch):
-    monkeypatch.setattr("lknn.gpu.section.Section._tiling", two_tiles_at_once)
-    for count in (2 * 256, 2 * 256 + 5, 2 * 256 + 133):
-        rows, queries = clustered(count, 140, 0)[0], clustered(3, 140, 1)[0]
-        _, work = on_both(
-            make_shard(rows), np.vstack([queries, rows[-2:]]), SearchParams("scan", 2)
-        )
-        assert work[LEFT_TO_CPU] == 0
-
-
-def two_tiles_at_once(section, visitors, each_row):
-    return (32, 128, 4, 2) if each_row else (64, 256, 8, 2)
-
-
 @pytest.mark.parametrize("width", [8, 95, 96, 104, 4000])
 def test_the_lowest_bounds_are_kept_over_a_true_floor(width):
     from lknn.gpu import streams
