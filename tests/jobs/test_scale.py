@@ -16,7 +16,7 @@ from benchmarks import sizing
 from lknn.estimators import NearestNeighbors
 from lknn.index.planner import Planner
 from lknn.index.shard import Shard
-from lknn.pipeline import figures
+from lknn.pipeline import answering
 from lknn.preprocessing.splits import fit_splits
 from lknn.runtime.budget import Budget
 from lknn.runtime.dispatch import Dispatch
@@ -164,7 +164,7 @@ def test_the_sizing_guide_is_the_planners_and_matches_a_real_job(jobs, monkeypat
         assert partition.bytes == pytest.approx(projected.partition_bytes, rel=0.2)
     assert projected.cells == pytest.approx(layout.partition_cells[-1], rel=0.05)
     assert 0.5 < projected.shards / len(cluster.plan_shards(budget, layout)) < 2
-    monkeypatch.setattr(figures, "total_tally", lambda a: blocks.extend(a) or finish(a))
+    monkeypatch.setattr(answering, "total_tally", lambda a: blocks.extend(a) or finish(a))
     lknn.neighbors(index, rows[:2500], jobs.path(), k=sizing.K, memory=memory)
     assert len(blocks) == -(-2500 // projected.block) > 1
     monkeypatch.undo()
