@@ -51,7 +51,9 @@ def test_the_demo_runs_as_prefect_flows_and_touches_only_loopback(
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert re.search(r"Accuracy +9[6-9]\.\d\d%.*\n.*\nReport .*report\.html\n$", done.stdout)
+    assert re.search(
+        r"Accuracy +9[6-9]\.\d\d%.*\nClasses .*\n.*\nReport .*report\.html\n$", done.stdout
+    )
     assert {line.split()[-1] for line in (tmp_path / "log").read_text().splitlines()} <= {
         "127.0.0.1",
         "::1",
