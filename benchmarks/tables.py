@@ -27,8 +27,11 @@ def peak_memory(pid: int) -> int:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+    return "".join(map(row, [header, ["---"] * len(header), *rows]))
+
+
+def row(cells: Sequence[object]) -> str:
+    return f"| {' | '.join(map(str, cells))} |\n"
 
 
 def search_tables(results: dict[str, Any]) -> str:

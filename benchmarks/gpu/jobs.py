@@ -37,7 +37,7 @@ def on_dask(setting: Setting) -> None:
 
 def by_device(setting: Setting) -> None:
     """Run some searches under each `--device`, to see whether `auto` chooses the quicker."""
-    folder, results = setting.folder, []
+    folder = setting.folder
     np.save(folder / "normal.npy", normal(setting.rows(10**6), 128, 0))
     _lknn("build", folder / "normal.npy", "--index", folder / "normal", "-k", K, "--recall", 1)
     for count in (20_000, 500_000):
@@ -47,13 +47,13 @@ def by_device(setting: Setting) -> None:
         "Exact, 1,000,000 x 128, 500,000 queries": ("normal", "500000.npy"),
         f"Recall {RECALL}, 10,000,000 x 64, 1,000,000 queries": ("clustered", "queries"),
     }
+    print("The whole command, and in brackets its query stage:")
+    print(tables.table(["lknn neighbors", "cpu", "cuda", "auto", "which chose"], []), end="")
     for name, (index, queries) in list(jobs.items())[: 1 if setting.is_tiny else None]:
         runs = [_neighbors(folder, index, queries, "--device", d) for d in ("cpu", "cuda", "auto")]
         chosen = runs[-1][1]["devices"]["query"]
         times = (f"{whole:.1f} s ({report['stages']['query']:.1f})" for whole, report in runs)
-        results.append([name, *times, chosen])
-    print("The whole command, and in brackets its query stage:")
-    print(tables.table(["lknn neighbors", "cpu", "cuda", "auto", "which chose"], results), end="")
+        print(tables.row([name, *times, chosen]), end="")
 
 
 def _neighbors(folder: Path, index: str, queries: str, *options: object) -> tuple[float, Any]:

@@ -20,7 +20,8 @@ _CASES = [
 
 
 def costs(setting: Setting) -> None:
-    results = []
+    header = ["Rows", "k", "Queries", "Card", "Planned", "CPUs", "Planned", "Left to CPUs"]
+    print(f"Exact search, in microseconds a query:\n{tables.table(header, [])}", end="")
     for count, width, kind, searches in _CASES[: 1 if setting.is_tiny else None]:
         values = normal(setting.rows(count) + max(searches.values()), width, 0)
         if kind == "bits":  # Such rows have many copies, and many ties.
@@ -40,6 +41,4 @@ def costs(setting: Setting) -> None:
             )
             left = search(index, some, plans[0]).work[LEFT_TO_CPU] / len(some)
             case = f"{len(rows):,} x {width} {kind}", k, f"{len(queries):,}"
-            results.append([*case, *(f"{t * 1e6:,.2f}" for t in times), f"{left:.1%}"])
-    header = ["Rows", "k", "Queries", "Card", "Planned", "CPUs", "Planned", "Left to CPUs"]
-    print(f"Exact search, in microseconds a query:\n{tables.table(header, results)}", end="")
+            print(tables.row([*case, *(f"{t * 1e6:,.2f}" for t in times), f"{left:.1%}"]), end="")
