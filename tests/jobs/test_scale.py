@@ -38,15 +38,19 @@ def test_case_23_ten_times_the_queries_take_the_same_memory(jobs, monkeypatch):
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp://"}
     with LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **local) as dask:
         options = {"scheduler": dask.scheduler_address, "memory": "600MiB"}
-        for count in (100, 9000, 90_000):  # the first loads the libraries
+        # The first job loads the libraries. The others have two blocks and twenty, of one size.
+        size = cluster.fitting_queries(Budget(600 << 20, 1), open_index(index).layout, 50)
+        for count in (100, 2 * size, 20 * size):
             file = jobs.file(clustered(count, 8, 1)[0])
             tracemalloc.start()
             report = lknn.neighbors(index, file, jobs.path(), **options)
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
             assert report["rows"] == count
-    assert peaks[2] < 1.25 * peaks[1]
-    assert peaks[2] < 90_000 * 50 * 24 / 2  # the neighbours alone, had they been held at once
+    # Dask's records and uncollected garbage add a few megabytes, which vary from run to run. To
+    # keep anything of each further neighbour, even a row id of four bytes, would add far more.
+    assert peaks[2] - peaks[1] < 18 * size * 50 * 2
+    assert peaks[2] < 20 * size * 50 * 24 / 2  # the neighbours alone, had they been held at once
 
 
 @pytest.mark.parametrize(("engine", "width"), [("kdtree", 2), ("learned", 16)])
