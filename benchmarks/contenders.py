@@ -140,6 +140,13 @@ class Peer(Contender):
     __hash__ = object.__hash__
 
 
+def fit_in_full(model: Any, rows: np.ndarray) -> Any:
+    """Fit one of lknn's estimators, and build the whole index that it would put off till needed."""
+    if (index := model.fit(rows)._index).index is None:
+        index.build(model.recall, model._threads, model.device)
+    return model
+
+
 class Lknn(Contender):
     """lknn's estimator on its defaults, with nothing but the recall target. Its check is timed."""
 
@@ -150,20 +157,21 @@ class Lknn(Contender):
             n_neighbors=K, metric=self.data.metric, recall=recall, n_jobs=threads
         )
         # This compiles the kernels, which an installed lknn does once.
-        self.model.fit(self.data.rows[:20_000]).kneighbors(self.data.queries)
-        self.build_seconds = timed(self.model.fit, self.data.rows)[1]
-        self.model.n_jobs, self.index = 1, self.model._index
+        fit_in_full(self.model, self.data.rows[:20_000]).kneighbors(self.data.queries)
+        fitted, self.build_seconds = timed(fit_in_full, self.model, self.data.rows)
+        self.model.n_jobs, self.index = 1, fitted._index.index
 
     def run(self, queries: np.ndarray, *arguments: Any) -> np.ndarray:
-        self.model.recall, self.model._engine = arguments
+        self.model.recall, self.model.engine = arguments
         return self.model.kneighbors(queries, self.workload.k)[1]
 
     def plan(self, engine: str = "auto") -> tuple[str, float]:
         """Say how a call would search, and give the seconds that its check takes."""
         from lknn.index.check import Request
+        from lknn.index.queries import QueryBatch
 
         request = Request(self.workload.k, None, engine, self.workload.target)
-        batch = self.model._encode(self.queries)
+        batch = QueryBatch(self.index.shard.metric.encode_queries(self.queries))
         plan, seconds = min(
             (timed(self.index.plan, batch, request) for _ in range(2)), key=lambda run: run[1]
         )

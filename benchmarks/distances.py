@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 import lknn
 from benchmarks import datasets
-from benchmarks.contenders import timed
+from benchmarks.contenders import fit_in_full, timed
 from benchmarks.tables import table
 
 _K, _RUNS = 10, 3
@@ -35,7 +35,9 @@ def haversine() -> list[list[str]]:
     # Few towns lie at the poles or on the date line, so some queries are put there.
     queries[:200, 0] = np.pi / 2 * np.linspace(0.98, 1, 200) * np.resize([1, -1], 200)
     queries[200:400, 1] = np.pi * np.linspace(0.999, 1, 200) * np.resize([1, -1], 200)
-    model, fit = quickest(lknn.NearestNeighbors(n_neighbors=_K, metric="haversine").fit, rows)
+    model, fit = quickest(
+        fit_in_full, lknn.NearestNeighbors(n_neighbors=_K, metric="haversine", n_jobs=1), rows
+    )
     (distances, _), ours = quickest(model.kneighbors, queries)
     trees = [timed(BallTree, rows, leaf_size, "haversine") for leaf_size in (5, 10, 20, 40)]
     runs = [(*quickest(tree.query, queries, _K), seconds) for tree, seconds in trees]
@@ -56,8 +58,12 @@ def inner_product() -> list[list[str]]:
     true = largest_products(rows.astype(np.float64), queries.astype(np.float64))
     theirs, lines = timed(largest_products, rows, queries)[1], []
     for recall in (1, 0.99, 0.95):
-        model = lknn.NearestNeighbors(n_neighbors=_K, metric="inner_product", recall=recall)
-        (_, found), ours = quickest((fitted := timed(model.fit, rows))[0].kneighbors, queries)
+        model = lknn.NearestNeighbors(
+            n_neighbors=_K, metric="inner_product", recall=recall, n_jobs=1
+        )
+        (_, found), ours = quickest(
+            (fitted := timed(fit_in_full, model, rows))[0].kneighbors, queries
+        )
         share = (found[:, :, None] == true[:, None]).any(axis=1).mean()
         rates = f"{len(queries) / ours:,.0f} / {len(queries) / theirs:,.0f}"
         name = f"Inner product, glove100, recall {recall:g}, against NumPy in float32"

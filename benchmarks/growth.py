@@ -16,7 +16,7 @@ import pandas as pd
 
 import lknn
 from benchmarks import tables
-from benchmarks.contenders import timed
+from benchmarks.contenders import fit_in_full, timed
 
 _WIDTH, _CLASSES, _INDEX_ROWS = 16, 20, 100_000
 
@@ -57,7 +57,7 @@ def answering(
 
 def wide_fit(folder: Path, rows: int) -> Callable[[], Any]:
     values = np.random.default_rng(0).standard_normal((rows, 4096), np.float32)
-    return partial(lknn.NearestNeighbors(n_jobs=-1).fit, values)
+    return partial(fit_in_full, lknn.NearestNeighbors(n_jobs=-1), values)
 
 
 JOBS: dict[str, tuple[str, int, Callable[[Path, int], Callable[[], Any]]]] = {

@@ -23,7 +23,13 @@ if TYPE_CHECKING:
         KNeighborsClassifier,
         KNeighborsRegressor,
         KNeighborsTransformer,
+        LocalOutlierFactor,
         NearestNeighbors,
+        RadiusNeighborsClassifier,
+        RadiusNeighborsRegressor,
+        RadiusNeighborsTransformer,
+        kneighbors_graph,
+        radius_neighbors_graph,
     )
 
 __all__ = [
@@ -35,15 +41,21 @@ __all__ = [
     "KNeighborsRegressor",
     "KNeighborsTransformer",
     "LknnError",
+    "LocalOutlierFactor",
     "NearestNeighbors",
+    "RadiusNeighborsClassifier",
+    "RadiusNeighborsRegressor",
+    "RadiusNeighborsTransformer",
     "Report",
     "__version__",
     "build",
     "compact",
     "info",
     "inspect",
+    "kneighbors_graph",
     "neighbors",
     "predict",
+    "radius_neighbors_graph",
     "tune",
     "verify",
 ]
@@ -55,5 +67,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("lknn.flows")
     if name not in __all__:
         raise AttributeError(f"module 'lknn' has no attribute {name!r}")
-    module = "estimators" if "Neighbors" in name else "api"
+    is_estimator = any(word in name for word in ("Neighbors", "Outlier", "_graph"))
+    module = "estimators" if is_estimator else "api"
     return getattr(importlib.import_module(f"lknn.{module}"), name)

@@ -21,7 +21,7 @@ Device = Literal["auto", "cpu", "cuda"]
 Format = Literal["csv", "parquet", "zarr"]
 RESULT_FORMATS = get_args(Format)
 InputFormat = Literal[
-    "csv", "tsv", "jsonl", "arff", "xlsx", "parquet", "arrow", "feather",
+    "csv", "tsv", "jsonl", "arff", "libsvm", "xlsx", "parquet", "arrow", "feather",
     "npy", "npz", "hdf5", "fvecs", "bvecs", "ivecs",
 ]  # fmt: skip
 

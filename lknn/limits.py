@@ -5,6 +5,7 @@ import sys
 from lknn.errors import InputError
 
 MAX_COLUMNS = 65_536  # keeps the scan's 8-bit dot products inside 32-bit sums
+MAX_SPARSE_COLUMNS = (1 << 31) - 1
 MAX_K = 10_000
 MAX_EXPLAINED = 100
 MAX_CLASSES = 1_000_000

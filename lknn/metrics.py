@@ -6,7 +6,7 @@ hooks. One with arithmetic of its own also needs a kernel in `kernels/distances.
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,9 +14,11 @@ from lknn.errors import InputError
 from lknn.kernels import distances, tiles
 from lknn.kernels.columns import NARROW_COLUMNS, are_halves, as_floats, column_ranges
 from lknn.kernels.jit import plain
+from lknn.kernels.sparse_distances import SPARSE_CODES
+from lknn.kernels.sparse_rows import SparseRows
 from lknn.kernels.tags import NO_TAGS
 
-Narrow = Literal["bits", "bytes", "halves", "floats"]
+Narrow = Literal["bits", "bytes", "halves", "floats", "sparse"]
 _NARROW_TYPES = {"bytes": np.uint8, "halves": np.float16}
 
 EARTH_RADIUS = 6371.0088  # the mean one, in kilometres
@@ -52,12 +54,24 @@ class Metric:
         return self.tile_kind == tiles.SHARED_BITS
 
     @property
+    def is_sparse(self) -> bool:
+        """Say whether rows and queries are kept as `SparseRows`."""
+        return self.narrow == "sparse"
+
+    @property
+    def suits_sparse(self) -> bool:
+        """Say whether it can compare sparse rows, which any transform would fill in."""
+        return self.code in SPARSE_CODES and not (self.whitens or self.is_learned or self.limits)
+
+    @property
     def takes_raw_values(self) -> bool:
         """Say whether scaling or PCA would destroy the meaning of the distance."""
         return self.is_discrete or bool(self.limits)
 
     def prepare(self, values: np.ndarray) -> np.ndarray:
         """Turn transformed rows into what the kernel compares, in a type that loses nothing."""
+        if self.is_sparse:
+            return SparseRows.of(values)
         if self.is_packed:
             return _pack(values != 0)
         return as_floats(values)
@@ -66,8 +80,8 @@ class Metric:
         """Turn the kernel's distances into those that users see, keeping their order."""
         return kernel_distances
 
-    def kernel_radius(self, radius: float) -> float:
-        """Undo `finish` for a radius. Erring wide is safe, since the results are filtered."""
+    def kernel_radius(self, radius: Any) -> Any:
+        """Undo `finish` for one radius or many. Erring wide is safe: the results are filtered."""
         return radius
 
     def require_weights(self, weights: str | None) -> None:
@@ -184,8 +198,8 @@ class _Haversine(Metric):
     def finish(self, kernel_distances: np.ndarray) -> np.ndarray:
         return 2 * EARTH_RADIUS * np.arcsin(np.minimum(kernel_distances / 2, 1))
 
-    def kernel_radius(self, radius: float) -> float:
-        return 2 * math.sin(min(radius / EARTH_RADIUS, math.pi) / 2) * (1 + 1e-12)
+    def kernel_radius(self, radius: Any) -> Any:
+        return 2 * np.sin(np.minimum(radius / EARTH_RADIUS, math.pi) / 2) * (1 + 1e-12)
 
 
 _EUCLIDEAN = Metric(distances.EUCLIDEAN, tiles.DOT, has_tree=True, runs_on_gpu=True)
@@ -220,6 +234,13 @@ def make_metric(name: str, p: float = 2.0, narrow: Narrow = "floats") -> Metric:
         if not p >= 1:
             raise InputError(f"Minkowski's p must be at least 1, not {p}.")
         metric = replace(METRICS[MINKOWSKI_POWERS.get(p, name)], p=float(p))
+    if narrow == "sparse":
+        if not metric.suits_sparse:
+            suited = ", ".join(other for other, own in METRICS.items() if own.suits_sparse)
+            raise InputError(
+                f"The {name} distance cannot compare wide sparse rows. Use one of: {suited}."
+            )
+        metric = replace(metric, tile_kind=tiles.DOT, has_tree=False, runs_on_gpu=False)
     return replace(metric, name=name, narrow=narrow)
 
 

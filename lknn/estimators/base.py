@@ -1,138 +1,255 @@
-"""The four estimators share a base class, which fits an index and finds the k nearest rows."""
+"""Each estimator is scikit-learn's class of its name, with lknn's fitting and searching mixed in.
 
+All of those classes fit through `_fit`, and read their rows and targets from `_fit_X` and `_y`.
+These are private names, on which scikit-learn's own tests keep watch in `tests/estimators`.
+"""
+
+import inspect
+import numbers
+import warnings
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self, TypeVar, get_args
 
 import numpy as np
 import scipy.sparse
-from sklearn import get_config
-from sklearn.base import BaseEstimator
-from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
+from joblib import effective_n_jobs
+from sklearn.base import is_classifier
+from sklearn.neighbors import BallTree, KDTree
+from sklearn.utils import assert_all_finite, check_random_state, get_tags
+from sklearn.utils._openmp_helpers import _openmp_effective_n_threads
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
+from lknn.config import Device, Engine
 from lknn.errors import InputError
-from lknn.estimators import parameters
-from lknn.index.check import Request
-from lknn.index.memory import Index
-from lknn.index.queries import QueryBatch
+from lknn.estimators.distances import Distance, choose_distance, has_kernel
+from lknn.gpu.devices import TRAINING
+from lknn.index.check import Request, require_engine
+from lknn.index.distance_learning import hold_out, learn_distance, sample_rows
+from lknn.index.lazy import LazyIndex, Recipe
+from lknn.index.memory import own_gpu
+from lknn.index.sampling import disjoint_samples
+from lknn.kernels.columns import as_floats, checked_copy
 from lknn.kernels.topk import Neighbors
-from lknn.limits import MAX_COLUMNS, MAX_MAGNITUDE
-from lknn.metrics import EARTH_RADIUS, MINKOWSKI_POWERS
-from lknn.preprocessing.offsets import take_off
+from lknn.limits import MAX_MAGNITUDE
+from lknn.metrics import METRICS, MINKOWSKI_POWERS
+from lknn.preprocessing.transform import Transform
+from lknn.threads import using_threads
+
+Estimator = TypeVar("Estimator", bound=type)
+
+PICKLE_FORMAT = 1
+_PICKLE = "The pickled estimator"
+_ADDED = {
+    "recall": (1.0, [Interval(numbers.Real, 0, 1, closed="right")]),
+    "engine": ("auto", [StrOptions(set(get_args(Engine)))]),
+    "device": ("auto", [StrOptions(set(get_args(Device)))]),
+    "random_state": (None, ["random_state"]),
+}
+# These parameters take further values. Only the inner product's radius may be negative.
+_WIDENED = {
+    "metric": StrOptions(set(METRICS)),
+    "radius": Interval(numbers.Real, None, None, closed="both"),
+}
 
 
-class NeighborsBase(BaseEstimator):
-    """This base class holds an in-memory index, and translates scikit-learn's calls for it."""
+def public_estimator(cls: Estimator) -> Estimator:
+    """Give a class lknn's parameters after scikit-learn's, and the name by which it is pickled."""
+    own: Any = cls
+    inherited, allowed = own.__init__, own._parameter_constraints
 
-    n_neighbors: int
-    metric: str
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        vars(self).update({name: kwargs.pop(name, usual) for name, (usual, _) in _ADDED.items()})
+        inherited(self, *args, **kwargs)
+
+    signature, keyword = inspect.signature(inherited), inspect.Parameter.KEYWORD_ONLY
+    added = (inspect.Parameter(name, keyword, default=usual) for name, (usual, _) in _ADDED.items())
+    own.__init__, own.__module__ = __init__, "lknn"
+    own.__init__.__signature__ = signature.replace(
+        parameters=[*signature.parameters.values(), *added]
+    )
+    own._parameter_constraints = (
+        allowed
+        | {name: [*allowed[name], more] for name, more in _WIDENED.items() if name in allowed}
+        | {name: constraints for name, (_, constraints) in _ADDED.items()}
+    )
+    return cls
+
+
+class Indexed:
+    """This mixin indexes the rows. Without a kernel it stands aside, and `_index` is None."""
+
+    _index: LazyIndex | None = None
+    _distance: Distance
+    _fit_X: Any
+    metric: Any
     metric_params: dict[str, Any] | None
+    p: Any
+    n_neighbors: Any
+    n_jobs: int | None
     recall: float
+    engine: str
     device: str
     random_state: Any
 
-    def _keep_parameters(self, given: dict[str, Any]) -> None:
-        """Store the parameters as scikit-learn requires: by name, unchanged and unchecked."""
-        for name in given.keys() - {"self"}:
-            setattr(self, name, given[name])
+    @property
+    def _inherited(self) -> Any:
+        """Return this estimator as one of scikit-learn's class."""
+        return super()
 
-    def _fit_rows(self, rows: np.ndarray, answers: np.ndarray | None = None) -> None:
-        """Check the parameters, and index rows that have been through `validate_data`.
+    @property
+    def _threads(self) -> int:
+        """Count the threads to use. By default that is as many as scikit-learn's own scan has."""
+        return int(
+            _openmp_effective_n_threads() if self.n_jobs is None else effective_n_jobs(self.n_jobs)
+        )
 
-        `answers` has the rows' class codes or targets, if there is one for each row.
-        """
-        _require_limits(rows)
-        self._engine = parameters.choose_engine(self)
-        k = 1 if self.n_neighbors is None else parameters.require_count(self.n_neighbors)
-        self._offsets = parameters.integer_offsets(self, rows)
-        rows = take_off(rows, self._offsets)
-        metric, self._transform = parameters.choose_metric(self, rows)
+    def _fit(self, X: Any, y: Any = None) -> Self:
+        given = self.metric_params or {}
+        self._index = None
+        if not has_kernel(self.metric, self.p, given):
+            if self.engine in ("kdtree", "learned"):
+                raise InputError(
+                    f"The engine {self.engine} has no kernel for this metric. Use auto."
+                )
+            self._inherited._fit(X, y)
+            return self
+        if "p" in given and self.p is not None:
+            message = "Parameter p is found in metric_params, so that of __init__ is ignored."
+            warnings.warn(message, SyntaxWarning, stacklevel=3)
+        X = self._validate_fitting(X, y)
+        distance = choose_distance(self.metric, self.p, given, X)
+        require_engine(self.engine, metric := distance.metric)
+        metric.require_radius(getattr(self, "radius", None) or 0)
         # None means a fixed seed: exact answers do not depend on it, and learned ones repeat.
         state = self.random_state
         seed = 0 if state is None else int(check_random_state(state).randint(1 << 31))
         if metric.is_learned:
-            self._transform = parameters.learn_transform(self, rows, answers, seed)
-        settings = k, self._engine, self.recall, seed, self.device, parameters.thread_count(self)
-        self._index = Index.build(self._transform.apply(rows), metric, *settings)
-        self.n_samples_fit_ = len(rows)
-        self.effective_metric_ = metric.name
-        if metric.name == "minkowski":
-            self.effective_metric_ = MINKOWSKI_POWERS.get(metric.p, metric.name)
-        self.effective_metric_params_ = dict(self.metric_params or {})
-        if self.effective_metric_ == "minkowski":
-            self.effective_metric_params_["p"] = metric.p
+            distance = replace(distance, transform=self._learn_transform(distance, X, seed))
+        self._fit_X, self.n_samples_fit_ = X, X.shape[0]
+        self._tree, self._fit_method = None, "brute"  # as scikit-learn has them when it scans
+        self._name_metric(distance.p)
+        self._hold(distance, Recipe(self.n_neighbors or 1, self.engine, seed))
+        if self._index and (self.recall < 1 or self.engine != "auto" or self.device == "cuda"):
+            self._index.build(self.recall, self._threads, self.device)
+        return self
 
-    def kneighbors(
-        self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
-    ) -> Any:
-        """Return the neighbours' distances and row ids, each shaped (queries, k), nearest first.
+    def _hold(self, distance: Distance, recipe: Recipe) -> None:
+        self._distance = distance
+        self._index = LazyIndex(distance.apply(self._fit_X), distance.metric, recipe)
 
-        Ties go to the lower row id. With no `X`, the queries are the fitted rows, each left out of
-        its own answer.
-        """
-        k = parameters.require_count(self.n_neighbors if n_neighbors is None else n_neighbors)
-        queries = self._encode(X)
-        if k + (X is None) > self.n_samples_fit_:
-            raise InputError(
-                f"Expected n_neighbors {'<' if X is None else '<='} n_samples_fit, but "
-                f"n_neighbors = {k}, n_samples_fit = {self.n_samples_fit_}."
-            )
-        found = self._search(queries, Request(k, None, self._engine, self.recall))
-        row_ids = found.row_ids.reshape(-1, k)
-        return (found.distances.reshape(-1, k), row_ids) if return_distance else row_ids
+    def _validate_fitting(self, X: Any, y: Any) -> Any:
+        """Check the rows and return a copy of them, and keep any targets as scikit-learn does."""
+        X = np.asarray(X.data) if isinstance(X, KDTree | BallTree) else getattr(X, "_fit_X", X)
+        rules = {"accept_sparse": "csr", "order": "C", "ensure_all_finite": False}
+        if not get_tags(self).target_tags.required:
+            return self._checked_copy(validate_data(self, X, **rules))
+        if scipy.sparse.issparse(y):
+            raise InputError("lknn does not support a sparse y. Use y.toarray().")
+        X, y = validate_data(self, X, y, multi_output=True, **rules)
+        if not is_classifier(self):
+            self._y = y.copy() if y.dtype.kind == "f" else y.astype(np.float64)
+            return self._checked_copy(X)
+        self.outputs_2d_ = y.ndim == 2 and y.shape[1] > 1
+        y = y if self.outputs_2d_ else column_or_1d(y, warn=True)
+        check_classification_targets(y)
+        columns = (np.unique(own, return_inverse=True) for own in y.reshape(len(y), -1).T)
+        classes, codes = zip(*columns, strict=True)
+        self.classes_ = list(classes) if self.outputs_2d_ else classes[0]
+        self._y = np.column_stack(codes) if self.outputs_2d_ else codes[0]
+        return self._checked_copy(X)
 
-    def kneighbors_graph(
-        self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity"
-    ) -> scipy.sparse.csr_matrix:
-        """Return the neighbours as a sparse (queries, fitted rows) matrix of ones or distances."""
-        distances, row_ids = self.kneighbors(X, n_neighbors)
-        starts = np.arange(len(row_ids) + 1) * row_ids.shape[1]
-        return self._graph(starts, distances.ravel(), row_ids.ravel(), mode)
+    def _checked_copy(self, X: Any) -> Any:
+        """Copy rows that the caller may go on to change, and refuse any value that is too large."""
+        if scipy.sparse.issparse(X):
+            parts = self._checked_copy(X.data), X.indices.copy(), X.indptr.copy()
+            return type(X)(parts, X.shape)
+        if X.dtype.kind != "f":
+            return X.copy()
+        with using_threads(self._threads):
+            copy, is_usable = checked_copy(as_floats(X), MAX_MAGNITUDE)
+        if not is_usable:
+            assert_all_finite(X, estimator_name=type(self).__name__, input_name="X")
+            raise InputError(f"X has a value past lknn's limit of {MAX_MAGNITUDE:g}. Rescale it.")
+        return copy
 
-    def _graph(
-        self, starts: np.ndarray, distances: np.ndarray, row_ids: np.ndarray, mode: str
-    ) -> scipy.sparse.csr_matrix:
-        parameters.require_choice("mode", mode, ("connectivity", "distance"))
-        values = distances if mode == "distance" else np.ones(len(row_ids))
-        shape = len(starts) - 1, self.n_samples_fit_
-        as_array = get_config().get("sparse_interface") == "sparray"
-        kind = scipy.sparse.csr_array if as_array else scipy.sparse.csr_matrix
-        return kind((values, row_ids, starts), shape)
+    def _name_metric(self, p: float) -> None:
+        """Set `effective_metric_` and its parameters as scikit-learn does."""
+        given = dict(self.metric_params or {})
+        self.effective_metric_, self.effective_metric_params_ = self.metric, given
+        if self.metric == "minkowski" and p in MINKOWSKI_POWERS and given.get("w") is None:
+            self.effective_metric_, self.effective_metric_params_ = MINKOWSKI_POWERS[p], {}
+        elif self.metric == "minkowski":
+            self.effective_metric_params_ = {"p": self.p, "w": None} | given
 
-    def _encode(self, X: Any) -> QueryBatch:
-        """Validate and encode the queries, which with no `X` are the fitted rows.
+    def _learn_transform(self, distance: Distance, X: Any, seed: int) -> Transform:
+        """Return a transform that ends in a learned distance's map, if validation chooses one."""
+        count, width = X.shape
+        if not get_tags(self).target_tags.required or self._y.size != count:
+            raise InputError('metric="learned" needs a classifier or regressor with one output.')
+        (drawn,) = disjoint_samples(count, [sample_rows(width)], seed)
+        answers = self._y.ravel()[drawn].astype(np.int64 if is_classifier(self) else np.float64)
+        sample = as_floats(distance.apply(X[drawn])), answers, hold_out(drawn, seed), width
+        place = own_gpu(self.device).inspect(TRAINING).name, self._threads
+        return Transform(distance_map=learn_distance(*sample, seed, *place)[0])
 
-        Those stay in cell order, in which consecutive queries visit the same cells.
-        """
-        check_is_fitted(self)
-        shard = self._index.shard
+    def _validate_queries(self, X: Any) -> Any:
         if X is None:
-            return QueryBatch(shard.cells.values, shard.cells.row_ids)
-        queries = validate_data(self, X, reset=False)
-        _require_limits(queries)
-        values = self._transform.apply(take_off(queries, self._offsets))
-        return QueryBatch(shard.metric.encode_queries(values))
+            return None
+        rules = {"accept_sparse": "csr", "order": "C", "ensure_all_finite": False}
+        return self._checked_copy(validate_data(self, X, reset=False, **rules))
 
-    def _search(self, queries: QueryBatch, request: Request) -> Neighbors:
-        """Plan and run a search, with the radius and the distances in scikit-learn's units."""
-        # Where lknn counts columns or kilometres, scikit-learn gives a share of them or radians.
-        units = {"hamming": self.n_features_in_, "haversine": EARTH_RADIUS}
-        unit = units.get(self.effective_metric_, 1)
-        radius, threads = request.radius, parameters.thread_count(self)
-        if unit > 1 and radius is not None:
-            request = replace(request, radius=radius * unit * (1 + 1e-12))
-        plan = self._index.plan(queries, request, threads, self.device)
-        found = self._index.search(queries, plan, threads).neighbors
-        if queries.row_ids is not None:
-            found = found.take(np.argsort(queries.row_ids))
-        if unit == 1:
+    def _is_handed_over(self) -> bool:
+        check_is_fitted(self, "_fit_method")
+        return self._index is None
+
+    def _search(self, X: Any, k: int | None, radii: np.ndarray | None = None) -> Neighbors:
+        """Find the k nearest rows of validated queries, or those within each one's radius."""
+        assert self._index is not None
+        distance, request, reach = self._distance, Request(k, None, self.engine, self.recall), None
+        if radii is not None:
+            request = Request(None, float((reach := distance.reach(radii)).max()), self.engine)
+        queries = None if X is None else distance.apply(X)
+        found = self._index.search(queries, request, self._threads, self.device, reach)
+        found = found._replace(distances=distance.finish(found.distances))
+        if radii is None or (within := found.distances <= np.repeat(radii, found.counts)).all():
             return found
-        found = found._replace(distances=found.distances / unit)
-        return found if radius is None else found.keep(found.distances <= radius)
+        return found.keep(within)
 
+    def _typed(self, distances: np.ndarray, X: Any) -> np.ndarray:
+        """Give float32 distances where scikit-learn does, which is where it multiplies matrices."""
+        both = self._fit_X, self._fit_X if X is None else X
+        is_product = self.effective_metric_ == "cosine" or (
+            self.effective_metric_ == "euclidean" and all(map(scipy.sparse.issparse, both))
+        )
+        is_single = is_product and all(part.dtype == np.float32 for part in both)
+        return distances.astype(np.float32) if is_single else distances
 
-def _require_limits(rows: np.ndarray) -> None:
-    if rows.shape[1] > MAX_COLUMNS:
-        raise InputError(f"X has {rows.shape[1]:,} columns; lknn's limit is {MAX_COLUMNS:,}.")
-    if rows.itemsize > 4 and max(-float(rows.min()), float(rows.max())) > MAX_MAGNITUDE:
-        raise InputError(f"X has a value past lknn's limit of {MAX_MAGNITUDE:g}. Rescale it.")
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out lknn's own objects, and put arrays and JSON data in their place."""
+        state: dict[str, Any] = self._inherited.__getstate__() | {"lknn_format": PICKLE_FORMAT}
+        distance, index = state.pop("_distance", None), state.pop("_index", None)
+        if index:
+            from lknn.store.codec import take_apart  # Searching needs none of what this imports.
+
+            state["lknn_parts"] = [take_apart(own, _PICKLE) for own in (distance, index.recipe)]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if (number := state.pop("lknn_format", None)) != PICKLE_FORMAT:
+            raise InputError(
+                f"{_PICKLE} has format {number}, and this lknn reads format {PICKLE_FORMAT}. "
+                "Load it with the lknn that saved it, or fit it again."
+            )
+        parts = state.pop("lknn_parts", None)
+        self._inherited.__setstate__(state)
+        if parts:
+            from lknn.store.codec import put_together
+
+            (own_arrays, distance), (arrays, recipe) = parts
+            self._hold(
+                put_together(own_arrays.get, distance, Distance, _PICKLE),
+                put_together(arrays.get, recipe, Recipe, _PICKLE),
+            )

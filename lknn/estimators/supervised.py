@@ -1,92 +1,77 @@
-"""The classifier and the regressor predict from their neighbours' targets."""
+"""The classifiers and the regressors predict from their neighbours' targets."""
 
-from collections.abc import Callable
-from typing import Any, Self, get_args
+import warnings
+from typing import Any
 
 import numpy as np
-import scipy.sparse
-from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import column_or_1d, validate_data
+from sklearn import neighbors
+from sklearn.utils._param_validation import StrOptions
 
-from lknn.config import Weights
 from lknn.errors import InputError
-from lknn.estimators.base import NeighborsBase
-from lknn.estimators.parameters import LEAF_SIZE, require_choice
-from lknn.kernels.votes import class_shares, neighbor_weights, vote, weighted_mean
+from lknn.estimators.base import public_estimator
+from lknn.estimators.searching import KSearch, RadiusSearch
+from lknn.kernels.topk import Neighbors
+from lknn.kernels.votes import inverse_weights, lowest_winners, neighbor_weights
 from lknn.metrics import METRICS, make_metric
 
 
-class _Supervised(MultiOutputMixin, NeighborsBase):
-    def __init__(
-        self,
-        n_neighbors: int = 5,
-        *,
-        weights: str | Callable[[np.ndarray], np.ndarray] | None = "uniform",
-        algorithm: str = "auto",
-        leaf_size: int = LEAF_SIZE,
-        p: float = 2,
-        metric: str = "minkowski",
-        metric_params: dict[str, Any] | None = None,
-        n_jobs: int | None = None,
-        recall: float = 1.0,
-        engine: str = "auto",
-        device: str = "auto",
-        random_state: Any = None,
-    ) -> None:
-        self._keep_parameters(locals())
-
-    def _validate(self, X: Any, y: Any, numeric: bool) -> tuple[np.ndarray, np.ndarray]:
-        self._check_weights()
-        if scipy.sparse.issparse(y):
-            raise InputError("lknn does not support a sparse y. Use y.toarray().")
-        rows, targets = validate_data(self, X, y, multi_output=True, y_numeric=numeric)
-        return rows, targets
-
-    def _check_weights(self) -> None:
-        if self.weights is not None and not callable(self.weights):
-            require_choice("weights", self.weights, get_args(Weights))
-            if isinstance(self.metric, str) and self.metric in METRICS:
-                make_metric(self.metric).require_weights(self.weights)
-
-    def _weighted_neighbors(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Return the neighbours' row ids and weights, each shaped (queries, k)."""
-        self._check_weights()  # They may have been set since the fit.
-        distances, row_ids = self.kneighbors(X)
-        if not callable(self.weights):
-            return row_ids, neighbor_weights(distances, self.weights or "uniform")
-        weights = np.asarray(self.weights(distances), np.float64)
-        if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any(axis=1).all()):
-            raise InputError(
-                "The weights function must give finite weights that are not negative, and not "
-                "all zero for any query."
-            )
-        return row_ids, weights
+def _also_smooth(inherited: Any) -> dict[str, Any]:
+    allowed = inherited._parameter_constraints
+    return allowed | {"weights": [*allowed["weights"], StrOptions({"smooth"})]}
 
 
-class KNeighborsClassifier(ClassifierMixin, _Supervised):
-    """This replaces scikit-learn's class of that name. A tied vote goes to the lowest label."""
+def _weighed(model: Any, X: Any) -> tuple[Neighbors, np.ndarray]:
+    """Find the queries' neighbours, and return them with a weight for each."""
+    found, weights = model._voters(X), model.weights
+    if weights in (None, "uniform"):
+        return found, np.ones(len(found.row_ids))
+    if callable(weights):
+        return found, _users_weights(model, found)
+    if isinstance(model.metric, str) and model.metric in METRICS:
+        make_metric(model.metric).require_weights(weights)
+    distances = found.distances.astype(np.float64, copy=False)
+    if weights == "distance":
+        return found, inverse_weights(distances, distances[found.starts[found.query_ids]])
+    if weights == "smooth" and isinstance(model, KSearch):
+        return found, neighbor_weights(model._as_returned(distances, found), weights).ravel()
+    raise InputError(f"lknn does not support weights={weights!r} here.")
 
-    def fit(self, X: Any, y: Any) -> Self:
-        rows, labels = self._validate(X, y, numeric=False)
-        self.outputs_2d_ = labels.ndim == 2 and labels.shape[1] > 1
-        labels = labels if self.outputs_2d_ else column_or_1d(labels, warn=True)[:, None]
-        check_classification_targets(labels)
-        self._outputs = [np.unique(column, return_inverse=True) for column in labels.T]
-        classes = [names for names, _ in self._outputs]
-        self.classes_ = classes if self.outputs_2d_ else classes[0]
-        self._fit_rows(rows, None if self.outputs_2d_ else self._outputs[0][1])
-        return self
+
+def _users_weights(model: Any, found: Neighbors) -> np.ndarray:
+    """Call a weights function. Where it gives infinity, as 1 / d does, only those rows count."""
+    with np.errstate(divide="ignore"):
+        given = model.weights(model._as_returned(found.distances, found))
+    is_ragged = isinstance(model, RadiusSearch)
+    weights = np.asarray(np.concatenate(list(given)) if is_ragged else given, np.float64).ravel()
+    if len(weights) != len(found.row_ids) or not (weights > -np.inf).all():
+        raise InputError("The weights function must give a number for each distance.")
+    is_infinite = np.isinf(weights)
+    weights = np.where(_sums(found, is_infinite)[found.query_ids] > 0, is_infinite, weights)
+    if not is_ragged and not _sums(found, weights != 0).all():
+        raise InputError(
+            "All neighbors of some sample is getting zero weights. Change the weights function."
+        )
+    return weights
+
+
+def _sums(found: Neighbors, values: np.ndarray) -> np.ndarray:
+    return np.bincount(found.query_ids, values, len(found.counts))
+
+
+class _Classifier:
+    """This votes for each output in turn. A tied vote goes to the lowest label."""
+
+    _y: np.ndarray
+    classes_: Any
+    outputs_2d_: bool
 
     def predict(self, X: Any) -> np.ndarray:
-        row_ids, weights = self._weighted_neighbors(X)
-        predictions = []
-        for names, codes in self._outputs:
-            # `vote` gives a tie to the class that comes first, so put the lowest label there.
-            near = codes[row_ids]
-            order = np.argsort(near, axis=1, kind="stable")
-            by_label = (np.take_along_axis(part, order, axis=1) for part in (near, weights))
-            predictions.append(names[vote(*by_label)[0]])
+        (found, weights), predictions = _weighed(self, X), []
+        for output, (classes, codes) in enumerate(self._outputs()):
+            winners = lowest_winners(found.starts, codes[found.row_ids], weights)
+            predictions.append(classes[winners])
+            if (alone := winners < 0).any():
+                predictions[-1][alone] = self._label_of(alone, output, classes)
         return np.column_stack(predictions) if self.outputs_2d_ else predictions[0]
 
     def predict_proba(self, X: Any) -> Any:
@@ -94,27 +79,80 @@ class KNeighborsClassifier(ClassifierMixin, _Supervised):
 
         With several outputs, return a list of such arrays.
         """
-        row_ids, weights = self._weighted_neighbors(X)
-        shares = [
-            class_shares(codes[row_ids], weights, len(names)) for names, codes in self._outputs
-        ]
+        (found, weights), shares = _weighed(self, X), []
+        query_ids, count = found.query_ids, len(found.counts)
+        for output, (classes, codes) in enumerate(self._outputs()):
+            slots = query_ids * len(classes) + codes[found.row_ids]
+            totals = np.bincount(slots, weights, count * len(classes)).reshape(count, -1)
+            if (alone := np.count_nonzero(totals, axis=1) == 0).any():
+                totals[alone] = classes == self._label_of(alone, output, classes)
+            sums = totals.sum(axis=1, keepdims=True)
+            shares.append(totals / np.where(sums == 0, 1, sums))
         return shares if self.outputs_2d_ else shares[0]
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label = True
-        return tags
+    def _outputs(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """List each output's classes, with every row's code among them."""
+        if not self.outputs_2d_:
+            return [(self.classes_, self._y)]
+        return list(zip(self.classes_, self._y.T, strict=True))
+
+    def _label_of(self, alone: np.ndarray, output: int, classes: np.ndarray) -> Any:
+        """Give one output's label for the queries in a mask, which have no vote."""
+        if (labels := getattr(self, "outlier_label_", None)) is None:
+            raise InputError(
+                f"No neighbors found for test samples {np.flatnonzero(alone)!r}. "
+                "Use a larger radius, or give an outlier_label."
+            )
+        if labels[output] not in classes:
+            warnings.warn(
+                f"Outlier label {labels[output]} is not in training classes. All class "
+                "probabilities of outliers will be assigned with 0.",
+                stacklevel=3,
+            )
+        return labels[output]
 
 
-class KNeighborsRegressor(RegressorMixin, _Supervised):
-    """This replaces scikit-learn's class of that name, and predicts a weighted mean."""
-
-    def fit(self, X: Any, y: Any) -> Self:
-        rows, targets = self._validate(X, y, numeric=True)
-        self._targets = targets.astype(np.float64)
-        self._fit_rows(rows, self._targets.ravel() if targets.size == len(rows) else None)
-        return self
+class _Regressor:
+    _y: np.ndarray
+    weights: Any
 
     def predict(self, X: Any) -> np.ndarray:
-        row_ids, weights = self._weighted_neighbors(X)
-        return weighted_mean(self._targets[row_ids], weights)
+        """Return the weighted mean of the neighbours' targets, or NaN for a query that has none."""
+        found, weights = _weighed(self, X)
+        if not found.counts.all():
+            warnings.warn(
+                "One or more samples have no neighbors within specified radius; predicting NaN.",
+                stacklevel=2,
+            )
+        columns = self._y.reshape(len(self._y), -1)[found.row_ids].T
+        with np.errstate(invalid="ignore"):
+            sums = np.column_stack([_sums(found, weights * column) for column in columns])
+            means = sums / _sums(found, weights)[:, None]
+        # scikit-learn keeps float32 targets' type only where it need not weigh them.
+        is_single = self._y.dtype == np.float32 and self.weights in (None, "uniform")
+        means = means.astype(np.float32) if is_single else means
+        return means.ravel() if self._y.ndim == 1 else means
+
+
+@public_estimator
+class KNeighborsClassifier(_Classifier, KSearch, neighbors.KNeighborsClassifier):
+    """This takes a vote of the nearest rows, as scikit-learn's class does."""
+
+    _parameter_constraints = _also_smooth(neighbors.KNeighborsClassifier)
+
+
+@public_estimator
+class KNeighborsRegressor(_Regressor, KSearch, neighbors.KNeighborsRegressor):
+    """This averages the nearest rows' targets, as scikit-learn's class does."""
+
+    _parameter_constraints = _also_smooth(neighbors.KNeighborsRegressor)
+
+
+@public_estimator
+class RadiusNeighborsClassifier(_Classifier, RadiusSearch, neighbors.RadiusNeighborsClassifier):
+    """This takes a vote of the rows within a radius, as scikit-learn's class does."""
+
+
+@public_estimator
+class RadiusNeighborsRegressor(_Regressor, RadiusSearch, neighbors.RadiusNeighborsRegressor):
+    """This averages the targets of the rows within a radius, as scikit-learn's class does."""

@@ -106,6 +106,8 @@ def make_cells(
     With `in_place`, the values are reordered where they are, which saves a copy of them.
     """
     values, metric = arrays["values"], encoder.metric
+    if metric.is_sparse:
+        return as_given(arrays, encoder.projection.width)
     points, width, refines = encoder.project(values), values.shape[1], cell_rows >= _REFINED_ROWS
     # Where the kd-tree will be used, the cells stay its own subtrees and are not refined.
     for_tree = suits_tree(metric, width, engine) and (width <= _PLAIN_COLUMNS or engine == "kdtree")
@@ -126,6 +128,14 @@ def make_cells(
     ordered = {name: array[order] for name, array in arrays.items() if name != "values"}
     ordered["values"] = permute_rows(values, order) if in_place else _taken(values, order)
     return Cells.of(ordered, CellShapes(centroids, np.diff(starts), spreads))
+
+
+def as_given(arrays: Mapping[str, np.ndarray], width: int, cell_rows: int | None = None) -> Cells:
+    """Leave rows in their order, as one cell or in runs. The cells' shapes then say nothing."""
+    count = len(arrays["values"])
+    sizes = np.diff(np.r_[0 : count : cell_rows or count, count])
+    centroids = np.zeros((len(sizes), width), np.float32)
+    return Cells.of(arrays, CellShapes(centroids, sizes, np.ones(len(sizes))))
 
 
 def _taken(array: np.ndarray, order: np.ndarray) -> np.ndarray:

@@ -30,6 +30,11 @@ class Request:
 
 def require_engine(engine: str, metric: Metric) -> None:
     """Raise `InputError` if the engine cannot search by this metric."""
+    if metric.is_sparse and engine in ("kdtree", "learned"):
+        raise InputError(
+            f"The engine {engine} cannot search wide sparse rows, which have an exact engine of "
+            "their own. Use the engine auto."
+        )
     if engine != "auto":
         ENGINES[engine].require_suits(metric)
 

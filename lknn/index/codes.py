@@ -87,7 +87,7 @@ def _make_leading(shard: "Shard") -> LeadingCodes:
 
 
 def _signs_suit(metric: Metric, projection: Projection) -> bool:
-    is_wide = projection.row_width >= _SIGN_COLUMNS
+    is_wide = projection.row_width >= _SIGN_COLUMNS and not metric.is_sparse
     return is_wide and metric.code in (EUCLIDEAN, COSINE, INNER_PRODUCT)
 
 
@@ -99,7 +99,7 @@ BLOCKS = Code(
     "codes",
     BLOCK_LAYOUT,
     QuantizedBlocks,
-    lambda metric, projection: True,
+    lambda metric, projection: not metric.is_sparse,
     _make_blocks,
     lambda metric, projection: 12 + projection.row_width * (4.4 if metric.is_discrete else 1.2),
     by_block=("words", "terms"),

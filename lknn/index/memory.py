@@ -31,7 +31,7 @@ from lknn.preprocessing.projection import fit_projection
 from lknn.tasks import T, Task
 from lknn.threads import using_threads
 
-_own_gpu = functools.cache(OwnGpu)  # All of a process's searches help to repay its GPU's start.
+own_gpu = functools.cache(OwnGpu)  # All of a process's searches help to repay its GPU's start.
 
 
 class LocalSearcher(Searcher):
@@ -45,7 +45,7 @@ class LocalSearcher(Searcher):
     def __init__(self, shard: Shard, router: Router | None, threads: int, device: str) -> None:
         self.encoder = Encoder.of(shard.metric, shard.projection)
         self.router, self.partition_cells, self.threads = router, shard.partition_cells, threads
-        self._shard, self.gpus = shard, _own_gpu(device)
+        self._shard, self.gpus = shard, own_gpu(device)
         self._groups: dict[str, Mapping[str, np.ndarray]] = {}
         self.rows = self.keep(QueryBatch(shard.cells.values, shard.cells.row_ids))
         self.row_count = len(self.rows)
@@ -116,7 +116,7 @@ class Index:
         """
         require_engine(engine, metric)
         if device == "cuda":
-            _own_gpu(device).inspect(SEARCHING)  # An unusable GPU is refused before any work.
+            own_gpu(device).inspect(SEARCHING)  # An unusable GPU is refused before any work.
         with using_threads(threads):
             arrays = {"values": metric.encode_rows(rows), ROW_IDS: np.arange(len(rows))}
             shard = _make_shard(
@@ -221,6 +221,8 @@ def _partitions(
 ) -> Sequence[np.ndarray | slice]:
     """Cut the rows into partitions, and return the positions of each one's rows."""
     rows, width = values.shape
+    if encoder.metric.is_sparse:
+        return [slice(None)]
     if (count := -(-rows // (partition_rows or partitioning.default_partition_rows(rows)))) == 1:
         return [slice(None)]
     (drawn,) = disjoint_samples(rows, [partitioning.sample_rows(rows, width, partition_rows)], seed)

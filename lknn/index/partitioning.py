@@ -8,14 +8,14 @@ from lknn.preprocessing.splits import Splits, fit_splits
 
 # Cells are more compact in few partitions, but trees are built in parallel in many.
 USUAL_ROWS = 1 << 20
-_USUAL_PARTITIONS = 256
+USUAL_PARTITIONS = 256
 _SAMPLE_VALUES = 1 << 23
 _SAMPLE_PER_MILLION = 16_384  # enough to anchor, and cut evenly, partitions of 32,000 rows
 _ASSIGNED_AT_ONCE = 1 << 15
 
 
 def default_partition_rows(rows: int) -> int:
-    return max(USUAL_ROWS, rows // _USUAL_PARTITIONS)
+    return max(USUAL_ROWS, rows // USUAL_PARTITIONS)
 
 
 def sample_rows(rows: int, width: int, partition_rows: int | None) -> int:

@@ -38,6 +38,7 @@ _TILE_COST = {
     EQUAL_WORDS: 0.025,
 }
 _SCREEN_COST, _SIGN_COST = 0.0042, 0.00105
+_INVERTED_COST = 0.5  # for each row, among short texts
 _MANY_QUERIES = 5000
 _MULTIPLICATION = 0.018
 _CACHED_VALUES = 2 << 20
@@ -59,6 +60,7 @@ class Costs:
     # 1 and the margin is the trial's. They are None if it was not tried.
     estimates: float | None = None
     true_distances: float | None = None
+    is_inverted: bool = False  # The rows are sparse, and the inverted index is their only engine.
 
     @property
     def engine(self) -> str:
@@ -67,6 +69,8 @@ class Costs:
 
     def engine_for(self, queries: int, asked: str = "auto") -> str:
         """Return the exact engine that was asked for, or else the quicker for so many queries."""
+        if self.is_inverted:
+            return "inverted"
         if asked in ("kdtree", "scan"):
             return asked
         return "kdtree" if self.of("kdtree", queries) < self.of("scan", queries) else "scan"
@@ -120,6 +124,8 @@ class Planner:
 
     def trials(self, k: int, only_exact: bool) -> list[SearchParams]:
         """List the searches whose work the survey must count."""
+        if self.metric.is_sparse:
+            return []
         axes = {padded(self.screen_axes * quarters // 4, AXES_STEP) for quarters in range(1, 5)}
         trials = [SearchParams("scan", k, screen_axes=count) for count in sorted(axes)]
         trials += [SearchParams("kdtree", k)] * ("kdtree" in self.trial_engines)
@@ -128,6 +134,8 @@ class Planner:
 
     def costs(self, work: dict[SearchParams, np.ndarray], k: int) -> Costs:
         """Turn each trial's mean counts of work for a query into its cost."""
+        if self.metric.is_sparse:
+            return Costs(self.rows * _INVERTED_COST, None, is_inverted=True)
         tree, scans, short = None, {}, (None, None)
         for params, counts in work.items():
             rows, cells, true_distances, estimates, screened = counts[:LEFT_TO_CPU].tolist()

@@ -39,6 +39,7 @@ class QueryBatch:
     logits: np.ndarray | None = None  # thresholds, in place of that of the search
     query_ids: np.ndarray | None = None  # where one shard's queries stood in their block
     tags: np.ndarray | None = None  # see `kernels.tags`
+    radii: np.ndarray | None = None  # each at most the radius of the search, and in place of it
 
     def __len__(self) -> int:
         return len(self.values)
@@ -66,7 +67,7 @@ class QueryBatch:
         return {n: a for n, a in zip(_STORED, vars(self).values(), strict=True) if a is not None}
 
 
-_STORED = "values", ROW_IDS, "probes", "logits", "query_ids", TAGS
+_STORED = "values", ROW_IDS, "probes", "logits", "query_ids", TAGS, "radii"
 
 
 class Queries(Protocol):

@@ -25,7 +25,8 @@ def disjoint_samples(population: int, sizes: Sequence[int], *seed: int) -> list[
 
 def slice_size(index: IndexView) -> int:
     """Say how many queries a task takes if it only reads them."""
-    return max(_SLICE_VALUES // len(index.encoder.projection.origin), 1)
+    projection = index.encoder.projection
+    return max(_SLICE_VALUES // max(len(projection.origin), projection.row_width), 1)
 
 
 def draw(

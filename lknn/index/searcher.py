@@ -196,6 +196,7 @@ class Searcher(IndexView):
         """Name the part of a search for which there is no GPU kernel, if there is one."""
         metric, guests = self.encoder.metric, params.short and params.short.guests
         lacking = {
+            "sparse rows": metric.is_sparse,
             f"the {metric.name} distance": not metric.runs_on_gpu,
             "the second cells that this threshold counts on": guests,
             "the kd-tree": not ENGINES[params.engine].runs_on_gpu,

@@ -189,7 +189,8 @@ class Shard:
         if batch.row_ids is not None and k:
             params = replace(params, k=k + 1)
         logits = np.full(len(batch), params.logit) if logits is None else logits
-        on_cpus = self._search_eligible if self.has_tags else self._search_on_cpus
+        has_subsets = self.has_tags and not self.metric.is_sparse
+        on_cpus = self._search_eligible if has_subsets else self._search_on_cpus
         search = self._search_on_gpu if params.on_gpu else on_cpus
         found, work = search(replace(batch, logits=logits), params, router)
         if batch.row_ids is not None:
@@ -267,7 +268,8 @@ def _answer(search: ShardSearch) -> _Found:
     shard, _, batch, params, _ = search
     # With a k, the radius is left to `SearchTask.complete`, so that a short list always means that
     # the query has met too few rows.
-    radius = np.inf if params.k else shard.metric.kernel_radius(params.radius)
+    radius = params.radius if batch.radii is None else batch.radii[:, None]
+    radius = np.inf if params.k else shard.metric.kernel_radius(radius)
     engine, room = ENGINES[params.engine], 0 if params.k else 32 * len(batch) + 1024
     tags = plain(batch.keys[:, None] if batch.tags is None else batch.tags)
     assert tags.shape[1] >= shard.tags.shape[1]

@@ -12,6 +12,7 @@ from lknn.index.sampling import disjoint_samples, draw
 from lknn.index.searcher import SearchedBlock, Searcher, SearchTask
 from lknn.learned.calibration import calibration_neighbors, check_size
 from lknn.learned.schedule import label_neighbors
+from lknn.metrics import Metric
 from lknn.tasks import Task
 
 _SURVEY_VALUES = 3 * 10**10  # compared in all: about a sixth of a second
@@ -55,6 +56,9 @@ def survey(
         return Survey(costs), ()
 
     params = costs.exact_search(calibration_neighbors(k, planner.rows))
+    if planner.metric.is_sparse:  # Such rows have no cells for a router to choose among.
+        nearest = np.concatenate(searcher.search(SearchTask(surveyed, params, Task(_nearest))))
+        return Survey(costs, _far_distance(planner.metric, nearest)), ()
     stride = max(size // _SURVEY_QUERIES[0], 1)  # The fewest are enough to rank centroids on.
     blocks = searcher.search(
         SearchTask(surveyed, params, Task(_look, stride), planner.label_columns)
@@ -64,10 +68,12 @@ def survey(
     ranks = ranks[:, : max(label_neighbors(k, planner.rows, planner.cells), 1)]
     probes = planner.label_probes(costs, ranks, gpu=searcher.device.is_gpu)
     label_recall = float((ranks <= probes).mean()) if probes else 1.0
-    far = None if planner.metric.is_signed else float(np.quantile(nearest, 0.99))
-    return Survey(
-        costs, far, planner.router_pays(costs, ranks, recall, k), probes, label_recall
-    ), kept
+    far, pays = _far_distance(planner.metric, nearest), planner.router_pays(costs, ranks, recall, k)
+    return Survey(costs, far, pays, probes, label_recall), kept
+
+
+def _far_distance(metric: Metric, nearest: np.ndarray) -> float | None:
+    return None if metric.is_signed else float(np.quantile(nearest, 0.99))
 
 
 def _count_work(block: SearchedBlock) -> np.ndarray:
@@ -80,7 +86,10 @@ def _look(block: SearchedBlock, stride: int) -> tuple[Range, np.ndarray, np.ndar
     centroids = block.index.cell_shapes().centroids
     ranked = (block.task.first + np.arange(len(points))) % stride == 0
     ranks = probe_ranks(centroids, points[ranked], known["cells"][ranked])
-    # A row's exact copy says nothing of how far new rows will lie, so zeros are skipped.
+    return block.index.write({"points": points} | known), _nearest(block), ranks.astype(np.float32)
+
+
+def _nearest(block: SearchedBlock) -> np.ndarray:
+    """Give each query's nearest distance above zero: a copy says nothing of where new rows lie."""
     distances = block.table("distances")
-    nearest = distances[np.arange(len(distances)), (distances > 0).argmax(axis=1)]
-    return block.index.write({"points": points} | known), nearest, ranks.astype(np.float32)
+    return distances[np.arange(len(distances)), (distances > 0).argmax(axis=1)]

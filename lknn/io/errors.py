@@ -87,15 +87,15 @@ def no_rows(location: str, kind: type[InputError] = NoRowsError) -> InputError:
     return kind(f"{location} is empty: it has no data rows. Save it again or leave it out.")
 
 
-def check_width(location: str, width: int) -> None:
+def check_width(location: str, width: int, is_sparse: bool = False) -> None:
     """Refuse a file that has no feature columns or too many."""
     if width == 0:
         raise InputError(
             f"{location} has no feature columns. Check --features, --ignore and --delimiter."
         )
-    if width > limits.MAX_COLUMNS:
+    if width > (most := limits.MAX_SPARSE_COLUMNS if is_sparse else limits.MAX_COLUMNS):
         raise InputError(
-            f"{location} has {width:,} columns, and lknn takes at most {limits.MAX_COLUMNS:,}. "
+            f"{location} has {width:,} columns, and lknn takes at most {most:,}. "
             "Use fewer features."
         )
 

@@ -221,8 +221,8 @@ def _write_array(data: Any, location: str, extra: Mapping[str, Any]) -> str:
         raise InputError(f"The data is not a rectangular array of numbers: {error}") from error
     if vectors.dtype.kind not in "biuf" or vectors.ndim == 0:
         raise InputError(
-            "The data must be a dense array of real numbers, or a table that has the Arrow stream "
-            f"interface, not a {type(data).__name__} of {vectors.dtype}."
+            "The data must be an array of real numbers, a SciPy sparse one, or a table that has "
+            f"the Arrow stream interface, not a {type(data).__name__} of {vectors.dtype}."
         )
     rows = vectors.shape[0]
     _check_rows(vectors.size)

@@ -6,9 +6,12 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from lknn.kernels.sparse_rows import SparseRows
+
 ValueType = Literal["string", "int64", "uint64", "float64", "bool"]
 TEXT = np.dtypes.StringDType()
 CARRIED, WEIGHTS = "carried.", "weights."
+BATCH_VALUES = 1 << 21  # A batch, and so a block of a dataset, has about this many at most.
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,8 @@ class Schema:
     # These are two of the carried columns, in which no training row may lack a value.
     row_weight: str | None = None
     group: str | None = None
+    is_sparse: bool = False  # The vectors are wide and mostly zeros, and are kept as `SparseRows`.
+    is_libsvm: bool = False  # They came from LIBSVM text, whose highest index gave the width.
 
     @property
     def numbers(self) -> tuple[Column, ...]:
@@ -118,7 +123,8 @@ class Batch:
 
     `numbers` is C-ordered (rows, width), at the file's own precision, with NaN for a missing value
     and 0 or 1 for a flag. `targets` is float64 with NaN for a missing value. `ids` is a string
-    array. `labels`, `targets` and `ids` are None where the file lacks that column.
+    array. `labels`, `targets` and `ids` are None where the file lacks that column. Under a sparse
+    schema `numbers` is `SparseRows`.
     """
 
     numbers: np.ndarray
@@ -128,3 +134,12 @@ class Batch:
     ids: pa.Array | None = None
     carried: tuple[pa.Array, ...] = ()  # as text, with a null for a missing value
     kept: dict[str, pa.Array] = field(default_factory=dict)  # the columns of `--keep`
+
+    @property
+    def stored(self) -> int:
+        return count_stored(self.numbers)
+
+
+def count_stored(numbers: np.ndarray) -> int:
+    """Count the values of sparse rows. Dense ones give 0, since their shape tells their size."""
+    return len(numbers.values) if isinstance(numbers, SparseRows) else 0

@@ -14,6 +14,9 @@ FORMATS = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
     ".arff": "arff",
+    ".libsvm": "libsvm",
+    ".svm": "libsvm",
+    ".svmlight": "libsvm",
     ".xlsx": "xlsx",
     ".xlsm": "xlsx",
     ".parquet": "parquet",
@@ -46,7 +49,7 @@ COMPANIONS = {
     *(".crc", ".md5", ".sha256", ".tmp", ".part", ".lock"),
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-TEXT_FORMATS = ("delimited", "jsonl", "arff")
+TEXT_FORMATS = ("delimited", "jsonl", "arff", "libsvm")
 TABLE_FORMATS = (*TEXT_FORMATS, "xlsx", "parquet", "arrow")
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 # Each kind of table keeps a log folder that records which of its files are live.
@@ -56,7 +59,9 @@ TABLE_LOGS = {
     "metadata": "an Iceberg",
     "snapshot": "a Paimon",
 }
-SUPPORTED = "CSV, TSV, JSON Lines, ARFF, xlsx, Parquet, Arrow, npy, npz, Zarr, HDF5 and fvecs"
+SUPPORTED = (
+    "CSV, TSV, JSON Lines, ARFF, LIBSVM, xlsx, Parquet, Arrow, npy, npz, Zarr, HDF5 and fvecs"
+)
 
 
 def split_name(location: str) -> tuple[str, str, str | None]:

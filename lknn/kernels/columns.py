@@ -44,6 +44,19 @@ def are_halves(values: np.ndarray) -> bool:
     return not inexact[0]
 
 
+def checked_copy(values: np.ndarray, limit: float) -> tuple[np.ndarray, bool]:
+    """Copy float32 or float64 values, and say whether they are all within `limit` of zero."""
+    source, copy = plain(values).reshape(-1), np.empty(values.shape, values.dtype)
+
+    def copy_some(some: slice) -> int:
+        _copy_and_count(
+            source[some], limit, copy.reshape(-1)[some], beyond := np.zeros(1, np.int64)
+        )
+        return int(beyond[0])
+
+    return copy, not any(map_in_threads(copy_some, chunks(len(source), _VALUES_AT_ONCE // 4)))
+
+
 def as_floats(values: np.ndarray) -> np.ndarray:
     """Use one of two types that lose nothing, since each further one would be compiled too."""
     return plain(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64)
@@ -60,6 +73,15 @@ def _ranges(
             high[column] = value if value > high[column] else high[column]
             fractions[column] += 1.0 if value > np.floor(value) else 0.0
             count[column] += 0.0 if math.isnan(value) else 1.0
+
+
+@kernel
+def _copy_and_count(values: np.ndarray, limit: float, copy: np.ndarray, out: np.ndarray) -> None:
+    count = 0
+    for at in range(len(values)):
+        copy[at] = values[at]
+        count += not abs(values[at]) <= limit  # NaN fails the comparison too.
+    out[0] = count
 
 
 @kernel

@@ -57,10 +57,7 @@ def distance(
         return summed_gap(*pair)
     if rows.code == COSINE:
         xy, xx, yy = products(*pair)
-        if xx == 0 or yy == 0:
-            return 1.0
-        # In this order nothing overflows, and equal vectors give exactly 0.
-        return min(max(1 - xy / xx * (math.sqrt(xx) / math.sqrt(yy)), 0.0), 2.0)
+        return cosine(xy, xx, yy)
     if rows.code == INNER_PRODUCT:
         return 0.0 - products(*pair)[0]
     if rows.code == TANIMOTO:
@@ -86,6 +83,15 @@ def distance(
     for column in range(width):
         total += (abs(np.float64(values[row, column]) - queries[query, column]) / unit) ** p
     return unit * total ** (1 / p)
+
+
+@inlined
+def cosine(xy: float, xx: float, yy: float) -> float:
+    """Give the cosine distance from a row's and a query's products. A zero vector's is 1."""
+    if xx == 0 or yy == 0:
+        return 1.0
+    # In this order nothing overflows, and equal vectors give exactly 0.
+    return min(max(1 - xy / xx * (math.sqrt(xx) / math.sqrt(yy)), 0.0), 2.0)
 
 
 @inlined

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lknn.kernels.jit import inlined, kernel, plain
+from lknn.kernels.jit import inlined, kernel
 from lknn.kernels.kdtree import MAX_DEPTH
 from lknn.kernels.pairwise import squared_gap
 from lknn.kernels.routing import nearest_centroid, roundable_columns
@@ -12,7 +12,7 @@ from lknn.threads import chunks, map_in_threads
 _AXIS_SAMPLE = 48
 _LLOYD_SAMPLES = (24, 24, 32, 48, 64, 128)  # the rows for each cell that each step looks at
 _LEAST_SAMPLE = 8192
-_SUMMED_ROWS = 1 << 15
+_SUMMED_ROWS = _SPLIT_ROWS = 1 << 15
 
 
 def split_into_cells(points: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
@@ -23,7 +23,9 @@ def split_into_cells(points: np.ndarray, cells: int) -> tuple[np.ndarray, np.nda
 def _subtrees(points: np.ndarray, order: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
     """Put the points that `order` lists in a kd-tree's order, in place, and add its starts."""
     starts = np.arange(cells + 1) * len(order) // cells
-    _split(points, order, starts, np.array([[0, cells]]), 1, *_scratch(points, order))
+    _split(
+        points, order, starts, np.array([[0, cells]]), 1, np.empty(len(order)), *_scratch(points)
+    )
     return order, starts
 
 
@@ -31,8 +33,23 @@ def order_within_cells(
     points: np.ndarray, order: np.ndarray, cell_starts: np.ndarray, leaf: int
 ) -> None:
     """Continue the kd-tree inside each cell down to `leaf` rows, changing `order` in place."""
-    spans = plain(np.column_stack([cell_starts[:-1], cell_starts[1:]]))
-    _split(points, order, np.arange(len(points) + 1), spans, leaf, *_scratch(points, order))
+    places, keys = np.arange(len(points) + 1), np.empty(len(order))
+
+    def halve(starts: np.ndarray, smallest: int) -> None:
+        spans = np.column_stack([starts[:-1], starts[1:]])
+        map_in_threads(
+            lambda some: _split(
+                points, order, places, spans[some], smallest, keys, *_scratch(points)
+            ),
+            chunks(len(spans), _SPLIT_ROWS * len(spans) // len(order)),
+        )
+
+    # One large cell is first halved a level at a time, until the threads have enough to share.
+    is_whole = len(cell_starts) == 2
+    while is_whole and (largest := int(np.diff(cell_starts).max())) > _SPLIT_ROWS:
+        halve(cell_starts, (largest + 1) // 2)
+        cell_starts = np.union1d(cell_starts, (cell_starts[:-1] + cell_starts[1:]) // 2)
+    halve(cell_starts, leaf)
 
 
 def cluster(
@@ -100,10 +117,9 @@ def _group(cell_of: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
     return order, np.r_[0, np.cumsum(np.bincount(cell_of, minlength=cells))]
 
 
-def _scratch(points: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Allocate the `keys`, `moments` and `stack` of `_split`."""
-    moments = np.empty((2, points.shape[1]))
-    return np.empty(len(order)), moments, np.empty((MAX_DEPTH, 2), np.int64)
+def _scratch(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Allocate the `moments` and the `stack` of `_split`."""
+    return np.empty((2, points.shape[1])), np.empty((MAX_DEPTH, 2), np.int64)
 
 
 @kernel
@@ -209,26 +225,23 @@ def _widest_axis(
 def _select(keys: np.ndarray, order: np.ndarray, start: int, stop: int, wanted: int) -> None:
     """Partition `keys[start:stop]`, and `order` with it, round position `wanted`.
 
-    This is Hoare's quickselect. Both scans stop at equal keys, so a run of copies is halved too.
+    This is quickselect. Equal keys go by their entries in `order`, so copies are halved too.
     """
     low, high, state = start, stop - 1, np.uint64(stop)
     while low < high:
         # The pivot is pseudo-random, so that sorted input cannot make this quadratic.
         state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
-        pivot = keys[low + np.int64(state >> np.uint64(33)) % (high - low + 1)]
-        left, right = low, high
-        while left <= right:
-            while keys[left] < pivot:
-                left += 1
-            while keys[right] > pivot:
-                right -= 1
-            if left <= right:
-                keys[left], keys[right] = keys[right], keys[left]
-                order[left], order[right] = order[right], order[left]
-                left, right = left + 1, right - 1
-        if wanted <= right:
-            high = right
-        elif wanted >= left:
-            low = left
-        else:
-            return
+        chosen = low + np.int64(state >> np.uint64(33)) % (high - low + 1)
+        pivot, pivot_row, front = keys[chosen], order[chosen], np.uint64(low)
+        keys[chosen], order[chosen] = keys[high], order[high]
+        for at in range(low, high):
+            # Every key is swapped, since a branch on whether it is lower would be mispredicted.
+            key, row = keys[np.uint64(at)], order[np.uint64(at)]
+            keys[np.uint64(at)], order[np.uint64(at)] = keys[front], order[front]
+            keys[front], order[front] = key, row
+            front += np.uint64((key < pivot) | ((key == pivot) & (row < pivot_row)))
+        keys[high], order[high] = keys[front], order[front]
+        keys[front], order[front] = pivot, pivot_row
+        middle = int(np.int64(front))
+        low = middle + 1 if middle <= wanted else low
+        high = middle - 1 if middle >= wanted else high

@@ -1,7 +1,7 @@
 """This module keeps each query's nearest rows, in order of distance and then of row id."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -130,8 +130,11 @@ class TopK(NamedTuple):
         return bool(self.listed_count[0] > len(self.listed))
 
 
-def make_top_k(queries: int, k: int = 1, radius: float = np.inf, room: int = 0) -> TopK:
-    """Make an empty `TopK`. Given `room` for that many pairs, it serves a radius search."""
+def make_top_k(queries: int, k: int = 1, radius: Any = np.inf, room: int = 0) -> TopK:
+    """Make an empty `TopK`. Given `room` for that many pairs, it serves a radius search.
+
+    `radius` is one number, or a column with one for each query.
+    """
     shape = (queries, k if k <= SORTED_UP_TO else 1 + k + k // 2)
     return TopK(
         k,
@@ -181,9 +184,11 @@ def merge(
     The result's `positions` are indices into the given pairs.
     """
     if k is None:
-        order = np.lexsort((row_ids, distances, query_ids))
         starts = np.r_[0, np.cumsum(np.bincount(query_ids, minlength=queries))]
-        return Neighbors(starts, distances[order], row_ids[order], order)
+        found = Neighbors(starts, np.empty(starts[-1]), *np.empty((2, starts[-1]), np.int64))
+        pairs = plain(query_ids, np.int64), plain(distances), plain(row_ids, np.int64)
+        _sort_lists(*pairs, starts[:-1].copy(), found)
+        return found
     best = make_top_k(queries, k)
     _push_all(best, plain(query_ids, np.int64), plain(distances), plain(row_ids))
     return collected(best)
@@ -254,9 +259,15 @@ def prefetch_entries(best: TopK, query: int) -> None:
 
 
 @inlined
+def is_wanted(best: TopK, query: int, distance: float, row_id: int) -> bool:
+    """Say whether a row is within a query's cut-off."""
+    return _is_farther(best, query, 0, distance, row_id)
+
+
+@inlined
 def push(best: TopK, query: int, distance: float, row_id: int, position: int) -> bool:
     """Keep the row if it is among the nearest so far. Say whether the cut-off may have moved."""
-    if not _is_farther(best, query, 0, distance, row_id):
+    if not is_wanted(best, query, distance, row_id):
         return False
     if len(best.listed):
         at = best.listed_count[0]
@@ -295,6 +306,48 @@ def _push_all(
 ) -> None:
     for pair in range(len(query_ids)):
         push(best, query_ids[pair], distances[pair], row_ids[pair], pair)
+
+
+@kernel
+def _sort_lists(
+    query_ids: np.ndarray,
+    distances: np.ndarray,
+    row_ids: np.ndarray,
+    ends: np.ndarray,
+    out: Neighbors,
+) -> None:
+    """Deal pairs to their queries' lists in `out`, which so far stop at `ends`, and sort each."""
+    for pair in range(len(query_ids)):
+        _set(out, ends[query_ids[pair]], distances[pair], row_ids[pair], pair)
+        ends[query_ids[pair]] += 1
+    for query in range(len(ends)):
+        start = out.starts[query]
+        gap = (ends[query] - start) // 4  # This is Shell's sort, which needs no further memory.
+        while gap > 1:
+            _insertion_pass(out, start, ends[query], gap | 1)
+            gap = gap * 2 // 5
+        _insertion_pass(out, start, ends[query], 1)
+
+
+@inlined
+def _set(found: Neighbors, at: int, distance: float, row_id: int, position: int) -> None:
+    slot = np.uint64(at)
+    found.distances[slot], found.row_ids[slot], found.positions[slot] = distance, row_id, position
+
+
+@inlined
+def _insertion_pass(found: Neighbors, start: int, stop: int, gap: int) -> None:
+    for later in range(start + gap, stop):
+        own, at = np.uint64(later), later
+        distance, row_id, position = found.distances[own], found.row_ids[own], found.positions[own]
+        while at - gap >= start:
+            own = np.uint64(at - gap)
+            held, held_id = found.distances[own], found.row_ids[own]
+            if held < distance or (held == distance and held_id < row_id):
+                break
+            _set(found, at, held, held_id, found.positions[own])
+            at -= gap
+        _set(found, at, distance, row_id, position)
 
 
 @kernel

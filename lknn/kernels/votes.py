@@ -20,15 +20,19 @@ def neighbor_weights(distances: np.ndarray, weights: str) -> np.ndarray:
     from the nearest row to the farthest, so that k sets the width and units do not matter. An
     infinite distance stands for a neighbour that a query lacks, and gets no weight.
     """
-    found = np.isfinite(distances)
     if weights == "uniform":
-        return found.astype(np.float64)
+        return np.isfinite(distances).astype(np.float64)
     if weights == "smooth":
         _weigh_smoothly(plain(distances, np.float64), smooth := np.zeros(distances.shape))
         return smooth
-    # Weights are relative to the nearest, so that a tiny distance cannot overflow.
+    return inverse_weights(distances, distances[:, :1])
+
+
+def inverse_weights(distances: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+    """Weigh inversely to distance, relative to the `nearest` so that a tiny one cannot overflow."""
+    found = np.isfinite(distances)
     apart = found & (distances > 0)
-    return np.divide(distances[:, :1], distances, out=found.astype(np.float64), where=apart)
+    return np.divide(nearest, distances, out=found.astype(np.float64), where=apart)
 
 
 def vote(classes: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -40,6 +44,17 @@ def vote(classes: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarr
     out = np.empty(count, np.int32), np.empty(count), np.empty(count, np.bool_)
     _vote(classes, plain(weights, np.float64), np.zeros(classes.max(initial=0) + 1), *out)
     return out
+
+
+def lowest_winners(starts: np.ndarray, classes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return the winner of each ragged list of votes. A tie goes to the lowest class.
+
+    A list with no weight gives -1.
+    """
+    classes, winners = plain(classes, np.int64), np.empty(len(starts) - 1, np.int64)
+    totals = np.zeros(classes.max(initial=0) + 1)
+    _vote_for_lowest(plain(starts, np.int64), classes, plain(weights, np.float64), totals, winners)
+    return winners
 
 
 def shares_by_rank(classes: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -92,6 +107,30 @@ def _vote(
                 else:
                     tied[query] = True
             totals[member] = 0
+
+
+@kernel
+def _vote_for_lowest(
+    starts: np.ndarray,
+    classes: np.ndarray,
+    weights: np.ndarray,
+    totals: np.ndarray,
+    winners: np.ndarray,
+) -> None:
+    for query in range(len(winners)):
+        pairs, most, has_weight = range(starts[query], starts[query + 1]), -math.inf, False
+        for pair in pairs:
+            totals[classes[pair]] += weights[pair]
+            has_weight |= weights[pair] != 0
+        for pair in pairs:
+            most = max(most, totals[classes[pair]])
+        winner = len(totals)
+        for pair in pairs:
+            if totals[classes[pair]] >= min(most * _TIED, most / _TIED):
+                winner = min(winner, classes[pair])
+        for pair in pairs:
+            totals[classes[pair]] = 0
+        winners[query] = winner if has_weight else -1
 
 
 @kernel

@@ -21,7 +21,7 @@ from lknn.pipeline.steps import as_new_version, ingest_training, lay_out
 from lknn.pipeline.updating import update
 from lknn.runtime.job import Hooks, Job, start_job
 from lknn.stages.ingest.rows import Ingested
-from lknn.stages.preprocess import choose_scale, require_meaningful
+from lknn.stages.preprocess import choose_scale, keeps_sparse, require_meaningful
 from lknn.stages.train import require_room
 from lknn.stages.update.delete import mask_rows
 from lknn.stages.update.fitness import RefitNeededError
@@ -165,7 +165,7 @@ def _store_rows(
     if schema.id:
         ingested, ids = job.stage("ids", _leave_out, job, ingested, schema.id, given, options)
     dataset, usable = ingested.dataset, ingested.usable
-    if options.cell_rows and options.engine in ("auto", "learned"):
+    if options.cell_rows and options.engine in ("auto", "learned") and not schema.is_sparse:
         require_room(job, usable, schema.width, options.cell_rows)
     defaults, layout = _choose_and_lay_out(job, ingested, schema, replace(options, metric=metrics))
     return Manifest(
@@ -207,6 +207,9 @@ def _reuse_rows(
     job: Job, current: Manifest, given: BuildFiles, keys: Keys, options: BuildOptions
 ) -> Manifest:
     """Keep the current version's rows with any changes, and its router too if that can stay."""
+    metric = load_encoder(current.layout.encoder).metric_name
+    if current.schema.is_sparse and not keeps_sparse(current.schema, [metric], options):
+        raise RefitNeededError("the options call for dense rows")
     defaults = _defaults(options, current.defaults)
     manifest = replace(current, defaults=defaults, change=Change("settings"))
     if has_other_router := current.keys.router != keys.router:

@@ -22,15 +22,17 @@ from lknn.search.queries import FileQueries
 from lknn.stages.ingest.columns import find_schema
 from lknn.stages.ingest.rows import Ingested, Rules, ingest, ingest_all
 from lknn.stages.partition import partition
-from lknn.stages.preprocess import allows_offsets, preprocess
+from lknn.stages.preprocess import allows_offsets, keeps_sparse, preprocess, sparse_encoder
 from lknn.stages.query import Answered, query
 from lknn.stages.select import select
 from lknn.stages.train import calibrate, train
 from lknn.stages.trees import build_trees
+from lknn.stages.update.segment import NewRows, write_segment
 from lknn.store.dataset import Dataset
 from lknn.store.disk_format import FORMAT
 from lknn.store.layout import Layout
 from lknn.store.manifest import Learned, Manifest
+from lknn.store.row_ids import UNCHANGED
 from lknn.store.versions import new_version
 from lknn.version import VERSION
 
@@ -52,6 +54,8 @@ def ingest_training(
     if "auto" in options.metric and not preparation.rescales:
         automatic = default_metric(schema, profile, job.note)
     metrics = tuple(automatic if name == "auto" else name for name in options.metric)
+    if schema.is_sparse:
+        schema = replace(schema, is_sparse=keeps_sparse(schema, metrics, options))
     if not all(allows_offsets(schema, metric, preparation) for metric in metrics):
         schema = replace(schema, offsets=())
     ingested = ingest(job, given.files, Rules(schema, reading, options.missing))
@@ -78,6 +82,10 @@ def lay_out(
     options: Preparation,
 ) -> Layout:
     """Turn a dataset into an index that the exact engines can search."""
+    if schema.is_sparse:
+        encoder = job.keep(sparse_encoder(dataset, metric, options))
+        empty = Layout(dataset.vocabulary, encoder, schema.payload, ())
+        return write_segment(job, empty, [NewRows(dataset, UNCHANGED)], usable, 0, engine, options)
     prepared = job.stage("preprocess", preprocess, job, dataset, usable, schema, metric, options)
     ranges = job.stage("partition", partition, job, prepared, engine, options)
     empty = Layout(dataset.vocabulary, prepared.encoder, prepared.payload, ())

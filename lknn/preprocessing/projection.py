@@ -13,6 +13,7 @@ from lknn.kernels.dense import Panels, shift_and_multiply
 from lknn.kernels.jit import plain
 from lknn.kernels.screen import AXES_STEP
 from lknn.kernels.simd import DEPTH
+from lknn.kernels.sparse_rows import SparseRows
 from lknn.metrics import Metric
 from lknn.threads import chunks, map_in_threads
 
@@ -23,7 +24,7 @@ _VARIANCE_KEPT = 0.87
 # The screen gets axes for this much of the variance, within the two limits, and needs the least.
 _SCREEN_VARIANCE, _LEAST_SCREEN_VARIANCE = 0.9, 0.7
 _WIDEST_SCREEN, _SCREEN_SHARE = 256, 0.42  # the second is of the columns
-_MEDIAN_ROWS = 1024
+_MEDIAN_ROWS, _ROUGH_ROWS = 1024, 64
 CLAMP = 1e6
 _CHUNK_VALUES = 1 << 20
 
@@ -67,13 +68,23 @@ class Projection:
         return points
 
 
-def fit_projection(metric: Metric, rows: np.ndarray, seed: int) -> Projection:
-    """Fit a projection to a sample of the encoded rows.
+def no_projection(stored: float) -> Projection:
+    """Stand in for a projection of rows that have no cells, and `stored` values each.
+
+    Its `row_width` is that of dense rows as large as such sparse ones, by which blocks are cut.
+    """
+    return Projection(2 + int(2 * stored), np.zeros(1), 1.0, None)
+
+
+def fit_projection(metric: Metric, rows: np.ndarray, seed: int, rough: bool = False) -> Projection:
+    """Fit a projection to a sample of the encoded rows. A `rough` one takes few, and has no axes.
 
     It centres and scales by medians, so that outliers cannot squeeze the other rows together.
     """
+    if isinstance(rows, SparseRows):
+        return no_projection(len(rows.values) / len(rows))
     rng, columns = np.random.default_rng(seed), rows.shape[1] * (32 if metric.is_packed else 1)
-    size = min(int(np.clip((1 << 22) // columns, 512, 8192)), len(rows))
+    size = min(_ROUGH_ROWS if rough else int(np.clip((1 << 22) // columns, 512, 8192)), len(rows))
     sample = rows[rng.choice(len(rows), size, replace=False)]
     vectors, factors = metric.vectors(sample, sample.shape[1])
     spread = vectors * factors[:, None]
@@ -82,7 +93,8 @@ def fit_projection(metric: Metric, rows: np.ndarray, seed: int) -> Projection:
     unit = np.median(unit[unit > 0]) if unit.any() else 1.0
     spread = np.clip(spread / max(unit, 1e-300), -CLAMP, CLAMP)
     typical = max(float(np.median(np.linalg.norm(spread, axis=1))), 1.0)
-    axes, screen = _leading_axes(spread, typical, rng) if len(origin) > _UNROTATED else (None, None)
+    has_axes = len(origin) > _UNROTATED and not rough
+    axes, screen = _leading_axes(spread, typical, rng) if has_axes else (None, None)
     width = len(origin) if axes is None else axes.shape[1]
     scale = width**0.5 / typical / max(unit, 1e-300)
     return Projection(sample.shape[1], origin, scale, axes, screen)

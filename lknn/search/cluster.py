@@ -14,6 +14,7 @@ from lknn.index.searcher import IndexView, Searcher, SearchTask
 from lknn.index.selection import Selection
 from lknn.runtime.budget import Budget, format_bytes
 from lknn.runtime.job import Job
+from lknn.search.queries import FileQueries
 from lknn.search.sharded import ShardedSearch, grouped
 from lknn.search.view import ShardCache, Span, StoredView, loaded_bytes, streamed_bytes
 from lknn.store.layout import Layout, load_encoder
@@ -21,6 +22,7 @@ from lknn.tasks import T, Task
 
 _SHARD_SHARE = 0.6  # of a worker's memory for data; its queries have the rest
 _PAIR_BYTES = 160  # a neighbour, in all the copies between the scan and a result table
+_STORED_BYTES = 64  # and a value of a sparse query, as it is read and searched
 # Larger blocks than these gain less in the scan than their fresh memory costs.
 _MOST_QUERIES, _MOST_VALUES = 1 << 18, 1 << 24
 _MOST_ROWS = 1 << 31  # of a shard
@@ -52,6 +54,8 @@ class JobSearcher(StoredView, Searcher):
     def exact(self, k: int, queries: int) -> SearchParams:
         """Guess the quickest exact search of so many queries, in an index with no survey."""
         planner = self.planner
+        if self.encoder.metric.is_sparse:
+            return self.place(SearchParams("inverted", k))
         if suits_tree(self.encoder.metric, planner.width, "auto"):
             return self.place(SearchParams("kdtree", k))
         scan = SearchParams("scan", k, screen_axes=planner.screen_axes)
@@ -98,6 +102,8 @@ class JobSearcher(StoredView, Searcher):
         """Cut a task into blocks that fit memory and occupy every thread."""
         job, count = self.job, len(task.queries)
         values = max(task.params.k or 1, task.values_per_query)
+        if isinstance(task.queries, FileQueries):  # Sparse ones may be far longer than the rows.
+            values += task.queries.dataset.stored_per_row * _STORED_BYTES / _PAIR_BYTES
         blocks = -(-count // fitting_queries(job.budget, self.layout, values))
         if _fits_whole(job.budget, self.layout) or self._streams(task):
             threads = job.threads(task.params.on_gpu)

@@ -57,6 +57,8 @@ def _encode(
 ) -> np.ndarray:
     """Encode the rows in the mask `wanted` as queries, or as an index's own rows."""
     transform, metric = encoder.transform, encoder.metric
+    if metric.is_sparse:  # Such rows are compared as they were read.
+        return np.concatenate([records.numbers for records in dataset.records(wanted=wanted)])
     width, before = dataset.width + sum(transform.category_counts), np.r_[0, np.cumsum(wanted)]
 
     def encoded(records: Records) -> np.ndarray:

@@ -32,7 +32,6 @@ from lknn.index.queries import (
 from lknn.index.ranges import ROW_IDS, Range
 from lknn.index.searcher import SearchTask
 from lknn.index.shard import SearchResult
-from lknn.io import TEXT
 from lknn.kernels.topk import merge, no_work
 from lknn.runtime.job import Job
 from lknn.search.view import ShardCache, Span, StoredView
@@ -84,7 +83,7 @@ class ShardedSearch:
     def _scratch_bytes(self, block: SearchTask[Any]) -> float:
         """Estimate what a block's batches and partial results take in the store."""
         pairs, count = 32 * (block.params.k or 1), len(block.queries)
-        if block.params.engine == "scan":
+        if block.params.engine in ("scan", "inverted"):
             return count * pairs * len(self.shards)
         width = load_encoder(self.layout.encoder).projection.row_width
         return count * (pairs + 4 * width) * math.sqrt(len(self.shards))
@@ -232,7 +231,6 @@ def _search_shard(
     if (query_ids := batch.query_ids) is None:  # Each batch is a whole block.
         query_ids = np.arange(firsts[-1]) - np.repeat(firsts[:-1], np.diff(firsts))
     pairs = query_ids.astype(np.int32)[found.query_ids], found.distances, found.row_ids
-    fetched = {n: c.astype(TEXT) if c.dtype == object else c for n, c in fetched.items()}
     location = index.write(dict(zip(_PAIRS, pairs, strict=True)) | fetched).location
     edges = itertools.pairwise(found.starts[firsts].tolist())
     return _Partial([Range(location, start, stop) for start, stop in edges], work)

@@ -9,6 +9,7 @@ import numpy as np
 
 from lknn.index.codes import codes_for
 from lknn.index.engines import ENGINES
+from lknn.index.engines.inverted import PEAK_COPIES
 from lknn.index.queries import QueryBatch, SearchParams
 from lknn.index.ranges import ROW_IDS, Range
 from lknn.index.searcher import IndexView
@@ -123,4 +124,5 @@ def loaded_bytes(layout: Layout, first: int, last: int) -> int:
     encoder = load_encoder(layout.encoder)
     extra = sum(e.row_bytes(encoder.metric, encoder.projection) for e in ENGINES.values())
     extra += _tag_bytes(layout)
-    return sum(p.bytes + int((24 + extra) * p.rows) for p in layout.partitions[first:last])
+    copies = PEAK_COPIES if encoder.metric.is_sparse else 1
+    return sum(copies * p.bytes + int((24 + extra) * p.rows) for p in layout.partitions[first:last])

@@ -64,14 +64,18 @@ def plan_partitions(
             f"A partition of {rows:,} rows does not fit a worker. Use --partition-rows {fitting} "
             "or fewer, or raise --memory."
         )
-    if count > MAX_PARTITIONS:
-        raise InputError(
-            f"{count:,} partitions of {rows:,} rows are more than the limit of "
-            f"{MAX_PARTITIONS:,}. Raise --partition-rows or --memory."
-        )
+    require_few_partitions(count)
     # Small runs reuse their memory, but each must give every partition a few chunks' worth.
     wanted = min(max(_RUN_BYTES, count * _SHARE_BYTES) // row_bytes, partitioning.USUAL_ROWS)
     return count, min(fitting * 2 // 3 + 1, wanted)
+
+
+def require_few_partitions(count: int) -> None:
+    if count > MAX_PARTITIONS:
+        raise InputError(
+            f"{count:,} partitions are more than the limit of {MAX_PARTITIONS:,}. "
+            "Raise --partition-rows or --memory."
+        )
 
 
 def partition(

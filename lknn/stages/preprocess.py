@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,7 +19,7 @@ from lknn.io.schema.coordinates import longitude_is_first
 from lknn.metrics import METRICS, Narrow, make_metric, narrowest
 from lknn.preprocessing.moments import ColumnMoments, Scatter
 from lknn.preprocessing.outliers import fences_round, is_outside
-from lknn.preprocessing.projection import fit_projection
+from lknn.preprocessing.projection import fit_projection, no_projection
 from lknn.preprocessing.transform import Transform
 from lknn.reports.scores import NUMBER_SCORES
 from lknn.runtime.job import Job
@@ -30,6 +31,7 @@ from lknn.tasks import Task
 
 _RUN_VALUES = 1 << 24  # fixed, so that the order of merging never depends on the cluster
 _SCATTER_COPIES = 6
+_WIDEST_DENSIFIED = 4096  # of sparse rows that would be searched more quickly as they are
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,31 @@ def allows_offsets(schema: Schema, metric: str, options: Preparation) -> bool:
     """Say whether taking a constant off a column leaves the distances as they are."""
     moved_anyway = options.pca or choose_scale(schema, metric, options) != "none"
     return bool(moved_anyway) or not METRICS[metric].keeps_origin
+
+
+def keeps_sparse(
+    schema: Schema, metrics: Sequence[str], options: BuildOptions | TuneOptions
+) -> bool:
+    """Say whether the options let sparse rows stay so. If not, refuse rows that are too wide."""
+    asked = [f"--metric {name}" for name in metrics if not METRICS[name].suits_sparse]
+    asked += ["--scale or --pca"] * options.rescales
+    if isinstance(options, BuildOptions):
+        asked += [f"--engine {options.engine}"] * (options.engine in ("kdtree", "learned"))
+        asked += ["--train-queries"] * bool(options.train_queries)
+    if asked and schema.width > _WIDEST_DENSIFIED:
+        suited = ", ".join(name for name, metric in METRICS.items() if metric.suits_sparse)
+        raise InputError(
+            f"{asked[0]} needs dense rows, and these are sparse and {schema.width:,} columns wide, "
+            f"past the {_WIDEST_DENSIFIED:,} that lknn makes dense. Leave it out. Sparse rows are "
+            f"searched exactly and as they are, under one of: {suited}."
+        )
+    return not asked
+
+
+def sparse_encoder(dataset: Dataset, metric_name: str, options: Preparation) -> Encoder:
+    """Make the encoder of sparse rows, to which nothing is fitted."""
+    stored = sum(block.stored for block in dataset.blocks) / len(dataset)
+    return Encoder.of(make_metric(metric_name, options.p, "sparse"), no_projection(stored))
 
 
 def preprocess(

@@ -26,20 +26,30 @@ def save(location: str, value: Any) -> str:
     Each array is named by its dotted path of fields. Everything else goes in the group's
     attributes.
     """
+    write_group(location, *take_apart(value, location))
+    return location
+
+
+def take_apart(value: Any, where: str) -> tuple[dict[str, np.ndarray], Any]:
+    """Return a value's arrays by name, and the rest as JSON data. `where` is for error messages."""
     arrays: dict[str, np.ndarray] = {}
 
     def refer(path: str, array: np.ndarray) -> str:
         arrays[path] = array
         return path
 
-    write_group(location, arrays, checked_part(type(value), _flatten(value, "", refer), location))
-    return location
+    return arrays, checked_part(type(value), _flatten(value, "", refer), where)
+
+
+def put_together(read: Callable[[str], np.ndarray], plain: Any, kind: type[T], where: str) -> T:
+    """Undo `take_apart`, fetching each array with `read`."""
+    return _validated(_restore(checked_part(kind, plain, where), read), kind)
 
 
 def load(location: str, kind: type[T]) -> T:
     """Read a value of type `kind` from a group that `save` wrote."""
     group = Group(location)
-    return _validated(_restore(checked_part(kind, group.value, location), group.read), kind)
+    return put_together(group.read, group.value, kind, location)
 
 
 def to_json(value: Any) -> Any:

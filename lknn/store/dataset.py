@@ -57,6 +57,7 @@ class Block:
     location: str
     first: int
     rows: int
+    stored: int = 0  # the values of sparse rows
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,11 @@ class Dataset:
         blocks = tuple(b for b in self.blocks if b.first < stop and b.first + b.rows > start)
         sources = tuple(s for s in self.sources if s.first < stop and s.first + s.rows > start)
         return replace(self, blocks=blocks, sources=sources, start=start, stop=stop)
+
+    @property
+    def stored_per_row(self) -> float:
+        """Give the mean count of a sparse row's values, in the block where that is highest."""
+        return max((block.stored / block.rows for block in self.blocks), default=0)
 
     def as_one_input(self, name: str) -> "Dataset":
         """Return the same rows with all their files merged into one source called `name`."""

@@ -50,6 +50,8 @@ class _Schema(TypedDict):
     carried: list[str]
     row_weight: str | None
     group: str | None
+    is_sparse: bool
+    is_libsvm: bool
 
 
 class _Reading(TypedDict):
@@ -101,7 +103,6 @@ class _Layout(TypedDict):
     vocabulary: str
     encoder: str
     router: str | None
-    storage: Literal["dense"]
     payload: list[
         Annotated[str, Field(pattern=r"^(targets|ids|categories|trained|(carried|weights)\.\d+)$")]
     ]
@@ -144,10 +145,17 @@ _Shaping = Literal[
 SHAPING = get_args(_Shaping)
 
 
+class _Costs(TypedDict):
+    scan: float
+    kdtree: float | None
+    screen_axes: int
+    estimates: float | None
+    true_distances: float | None
+    is_inverted: bool
+
+
 class _Survey(TypedDict):
-    costs: dict[
-        Literal["scan", "kdtree", "screen_axes", "estimates", "true_distances"], float | None
-    ]
+    costs: _Costs
     far_distance: float | None
     router_pays: bool
     label_probes: int | None
@@ -219,7 +227,7 @@ class _Encoder(TypedDict):
     transform: _Transform
     metric_name: _Metric
     p: float
-    narrow: Literal["bits", "bytes", "halves", "floats"]
+    narrow: Literal["bits", "bytes", "halves", "floats", "sparse"]
     training: NotRequired[_MapTraining | None]
     projection: dict[
         Literal["row_width", "origin", "scale", "axes", "screen_axes"], _Array | float | None
@@ -237,13 +245,46 @@ class _Router(TypedDict):
     rounded_columns: NotRequired[int]  # A version may share its router with one in format 1.
 
 
+_Calibration = dict[
+    Literal["needed", "logits", "rows", "cells", "needed_second", "estimates"], _Array | None
+]
+
+
+class _Distance(TypedDict):
+    name: _Metric
+    p: float
+    offsets: list[tuple[int, int]]
+    transform: _Transform
+    centres_rows: bool
+    unit: float
+    is_squared: bool
+    is_sparse: bool
+
+
+class _Routed(TypedDict):
+    encoder: _Encoder
+    row_ids: _Array
+    shapes: dict[Literal["centroids", "sizes", "spreads"], _Array]
+    partition_cells: _Array
+    survey: _Survey
+    router: _Router
+    calibration: _Calibration
+
+
+class _Recipe(TypedDict):
+    k: int
+    engine: Literal["auto", "kdtree", "scan", "learned"]
+    seed: int
+    routed: _Routed | None
+
+
 _MODELS: dict[str, Any] = {
+    "Distance": _Distance,  # This and the next are in a pickled estimator.
+    "Recipe": _Recipe,
     "Manifest": _Manifest,
     "Encoder": _Encoder,
     "Router": _Router,
-    "Calibration": dict[
-        Literal["needed", "logits", "rows", "cells", "needed_second", "estimates"], _Array | None
-    ],
+    "Calibration": _Calibration,
     "RowSet": dict[Literal["bits"], _Array],
     "Vocabulary": dict[Literal["classes", "categories"], _Array | list[_Array]],
 }

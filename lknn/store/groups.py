@@ -3,13 +3,17 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from lknn import paths
 from lknn.index.ranges import Range
+from lknn.io.records import TEXT
+from lknn.kernels.sparse_rows import SparseRows
 from lknn.store.arrays import StoredArray, damaged, describe, write_array
+
+_CSR = "starts", "columns", "values"
 
 
 def digest(value: Any) -> str:
@@ -23,14 +27,21 @@ def write_group(
     """Write the arrays, and then the metadata that makes the group valid.
 
     `value` is any JSON data to keep with them. An empty array is only listed in the metadata.
-    For `spend`, see `write_array`.
+    `SparseRows` become three arrays, as in CSR. For `spend`, see `write_array`.
     """
+    sparse = {name: rows for name, rows in arrays.items() if isinstance(rows, SparseRows)}
+    arrays = {
+        name: array.astype(TEXT) if array.dtype == object else array
+        for name, array in arrays.items()
+        if name not in sparse
+    } | {f"{n}.{part}": getattr(rows, part) for n, rows in sparse.items() for part in _CSR}
     content = {
         "arrays": {name: describe(array) for name, array in arrays.items()},
         "checksums": {
             n: write_array(f"{location}/{n}", a, spend) for n, a in arrays.items() if a.size
         },
         "value": value,
+        "sparse": {name: rows.shape[1] for name, rows in sparse.items()},
     }
     attributes = {"lknn": content, "sha256": digest(content)}
     metadata = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
@@ -40,7 +51,8 @@ def write_group(
 class Group:
     """A group reads what `write_group` wrote, and raises `DamagedStoreError` at any damage.
 
-    `arrays` maps each array's name to a list of its type and then its dimensions.
+    `arrays` maps each array's name to a list of its type and then its dimensions. `sparse` maps
+    the name of any sparse rows to their width.
     """
 
     def __init__(self, location: str) -> None:
@@ -54,6 +66,7 @@ class Group:
         self.value: Any = attributes["lknn"]["value"]
         self.arrays: dict[str, list[Any]] = attributes["lknn"]["arrays"]
         self._checksums = attributes["lknn"].get("checksums", {})  # Format 1 has none here.
+        self.sparse: dict[str, int] = attributes["lknn"].get("sparse", {})
 
     def array(self, name: str) -> StoredArray:
         return StoredArray(f"{self.location}/{name}", self.arrays[name], self._checksums.get(name))
@@ -64,7 +77,15 @@ class Group:
         return np.empty((rows, *array.shape[1:]), array.dtype)
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """Read rows `start:stop` of the named array."""
+        """Read rows `start:stop` of the named array, or of the sparse rows of that name."""
+        if name in self.sparse:
+            starts = self.read(f"{name}.starts", start, None if stop is None else stop + 1)
+            columns, values = (
+                self.read(f"{name}.{part}", *starts[[0, -1]].tolist()) for part in _CSR[1:]
+            )
+            return cast(
+                np.ndarray, SparseRows(starts - starts[0], columns, values, self.sparse[name])
+            )
         out = self.empty(name, (self.arrays[name][1] if stop is None else stop) - start)
         self.array(name).read_into(out, start)
         return out
@@ -91,8 +112,11 @@ def read_ranges(
     """
     total, at = sum(stop - start for _, start, stop in ranges), 0
     arrays: dict[str, np.ndarray] = {}
+    sparse: dict[str, list[np.ndarray]] = {}
     for location, start, stop in ranges:
         group = Group(location)
+        for name in group.sparse.keys() & set(names):
+            sparse.setdefault(name, []).append(group.read(name, start, stop))
         for name in group.arrays.keys() & set(names):
             array = group.array(name)
             if name in mapped and len(ranges) == 1 and array.can_be_mapped:
@@ -106,4 +130,4 @@ def read_ranges(
                 arrays[name] = arrays[name].astype(np.promote_types(dtype, arrays[name].dtype))
             array.read_into(arrays[name][at : at + stop - start], start)
         at += stop - start
-    return arrays
+    return arrays | {name: np.concatenate(parts) for name, parts in sparse.items()}

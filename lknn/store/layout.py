@@ -130,19 +130,15 @@ def write_partition(location: str, cells: Cells, encoder: Encoder) -> Partition:
     texts = (column for column in arrays.values() if column.dtype.kind == "T")
     size = sum(array.nbytes for array in arrays.values())
     size += sum(int(np.strings.str_len(column).sum()) for column in texts)
-    box = np.array(column_ranges(cells.values)[:2], cells.values.dtype)
     centroids, _, spreads = cells.shapes
-    summaries = {
-        "cell_starts": cells.starts,
-        "centroids": centroids,
-        "spreads": spreads,
-        "box": box,
-    }
+    summaries = {"cell_starts": cells.starts, "centroids": centroids, "spreads": spreads}
+    if not encoder.metric.is_sparse:
+        summaries["box"] = np.array(column_ranges(cells.values)[:2], cells.values.dtype)
     codes, value = dict[str, np.ndarray](), None
     # Rows on S3 cannot be mapped, and those that a kd-tree may search are read whole anyway. The
     # blocks of a discrete distance are no smaller than its rows, and are quickly made.
     is_read_whole = paths.is_remote(location) or may_use_tree(encoder.metric, cells.values.shape[1])
-    if not (is_read_whole or encoder.metric.is_discrete):
+    if not (is_read_whole or encoder.metric.is_discrete or encoder.metric.is_sparse):
         codes, value = as_stored(Shard(encoder.metric, encoder.projection, cells))
     write_group(location, codes | arrays | summaries, value, spend=True)
     return Partition(location, len(cells.values), len(centroids), size)

@@ -176,7 +176,6 @@ class Manifest:
         del stored["format"]
         for partition in stored["layout"]["partitions"]:
             del partition["tags"]
-        stored["layout"] |= {"storage": "dense"}
         return dict(checked_part(Manifest, stored, location))
 
     @classmethod

@@ -32,8 +32,11 @@ _LATER_OPTIONS: tuple[str, ...] = (
     "na_values",
     "allow_absent_chunks",
     "carry",
+    "row_weight",
+    "group",
+    "class_weight",
+    "scoring",
 )
-_LATER_OPTIONS += ("row_weight", "group", "class_weight", "scoring")
 
 
 def manifest_from_format_1(stored: dict[str, Any]) -> Manifest:

@@ -11,6 +11,7 @@ import numpy as np
 from lknn.io import InputFile
 from lknn.io.errors import reading
 from lknn.io.stamps import require_unchanged
+from lknn.kernels.sparse_rows import SparseRows
 from lknn.store.codec import from_json, to_json
 from lknn.store.groups import Group, write_group
 
@@ -25,7 +26,9 @@ class InFile:
 
 def write_block_group(location: str, arrays: dict[str, np.ndarray], place: InFile | None) -> None:
     """Write a block's arrays. `place` is where its `numbers` lie already, if they do."""
-    numbers = arrays["numbers"]
+    if isinstance(numbers := arrays["numbers"], SparseRows):
+        write_group(location, arrays)
+        return
     stored = numbers[:0] if place else _narrowed(numbers)
     value = {"dtype": numbers.dtype.name, "place": to_json(place)}
     write_group(location, arrays | {"numbers": stored}, value)
@@ -33,6 +36,8 @@ def write_block_group(location: str, arrays: dict[str, np.ndarray], place: InFil
 
 def read_numbers(group: Group, start: int, stop: int, rows: np.ndarray | slice) -> np.ndarray:
     """Read these `rows` among `start:stop` of a block's numbers, in the type they were given in."""
+    if "numbers" in group.sparse:
+        return group.read("numbers", start, stop)[rows]
     if group.value["place"] is None:
         return group.read("numbers", start, stop)[rows].astype(group.value["dtype"], copy=False)
     place, numbers = from_json(group.value["place"], InFile), group.empty("numbers", stop - start)

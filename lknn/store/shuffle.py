@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from lknn.index.ranges import Range
-from lknn.io.records import TEXT
 from lknn.store.groups import write_group
 
 
@@ -26,10 +25,7 @@ def spool(
 ) -> Spool:
     """Write the arrays with their rows sorted by `bucket_of`, keeping their order in a bucket."""
     order = np.argsort(bucket_of.astype(np.min_scalar_type(buckets)), kind="stable")
-    ordered = {name: array[order] for name, array in arrays.items()}
-    write_group(
-        location, {n: a.astype(TEXT) if a.dtype == object else a for n, a in ordered.items()}
-    )
+    write_group(location, {name: array[order] for name, array in arrays.items()})
     return Spool(location, np.r_[0, np.cumsum(np.bincount(bucket_of, minlength=buckets))])
 
 

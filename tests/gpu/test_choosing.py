@@ -124,9 +124,9 @@ def test_an_estimator_takes_the_card_by_itself_and_its_forked_copy_does_not(monk
     rows, queries = np.split(np.random.default_rng(0).random((105_000, 64), np.float32), [100_000])
     model = lknn.NearestNeighbors().fit(rows)
     model.kneighbors(queries[:1])
-    assert not model._index.shard.is_on_gpu
+    assert not model._index.index.shard.is_on_gpu
     found = model.kneighbors(queries)[1]
-    assert model._index.shard.is_on_gpu
+    assert model._index.index.shard.is_on_gpu
 
     forking = multiprocessing.get_context("fork")
     receiver, sender = forking.Pipe(duplex=False)

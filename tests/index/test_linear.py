@@ -69,7 +69,7 @@ def test_a_build_that_needs_no_network_never_imports_torch():
 import sys, lknn
 from tests.samples import clustered
 model = lknn.NearestNeighbors(recall=0.95).fit(clustered(100_000, 24, 0)[0])
-assert model._index.router and "torch" not in sys.modules
+assert model._index.index.router and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -171,7 +171,7 @@ def test_an_index_in_format_1_is_added_to_and_deleted_from(jobs, old, monkeypatc
     [
         (lambda manifest: manifest.update(tenants=["a"]), "tenants"),
         (lambda manifest: manifest["schema"].update(weight="w"), "schema.weight"),
-        (lambda manifest: manifest["layout"].update(storage="sparse"), "layout.storage"),
+        (lambda manifest: manifest["layout"].update(storage="tiered"), "layout.storage"),
         (lambda manifest: manifest["layout"]["partitions"][0].update(tags="x"), "0.tags"),
         (lambda manifest: manifest["layout"]["payload"].append("year"), "layout.payload"),
         (lambda manifest: manifest["keys"].pop("rows"), "keys"),

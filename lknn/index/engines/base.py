@@ -88,12 +88,12 @@ class Engine(ABC):
 
     def is_full(self, params: SearchParams) -> bool:
         """Say whether such a search visits every cell, so that its queries need no routing."""
-        return False
+        return True
 
     def has_second_round(self, params: SearchParams, has_tags: bool) -> bool:
         """Say whether queries go to the shards again, once the first distances are known."""
         return False
 
-    @abstractmethod
     def choose_shards(self, routing: Routing) -> Iterable[np.ndarray]:
         """Return for each shard a mask of the queries that must visit it."""
+        return [np.ones(len(routing.batch), bool)] * (len(routing.cell_edges) - 1)

@@ -57,6 +57,9 @@ class KdTree(Engine):
         order = search.prepared.positions
         return found if order is None else found._replace(positions=order[found.positions])
 
+    def is_full(self, params: SearchParams) -> bool:
+        return False
+
     def has_second_round(self, params: SearchParams, has_tags: bool) -> bool:
         return params.k is not None
 

@@ -18,6 +18,7 @@ from lknn.io.folder_keys import folder_keys
 from lknn.io.readers import cells, hdf5, zarr_arrays
 from lknn.io.readers.names import Names
 from lknn.io.readers.npy import NpyArray, VecsArray
+from lknn.io.readers.sparse_npz import PARTS, SparseArray, holds_sparse
 from lknn.io.records import ValueType
 from lknn.io.suffixes import format_of, suffix_of
 
@@ -71,7 +72,7 @@ class Arrays:
         if not array.shape or array.shape[0] == 0:
             raise no_rows(self._location)
         width = math.prod(array.shape[1:])
-        check_width(self._location, width)
+        check_width(self._location, width, isinstance(array, SparseArray))
         return array.shape[0], width
 
     def role(self, wanted: str | None, option: str, required: bool, rows: int) -> str | None:
@@ -96,7 +97,12 @@ class Arrays:
         return name
 
     def vectors(self, name: str, start: int, stop: int) -> np.ndarray:
-        """Read a range of rows as a writable, C-ordered, native-endian (rows, width) array."""
+        """Read a range of rows as a writable, C-ordered, native-endian (rows, width) array.
+
+        Those of a sparse matrix are `SparseRows`.
+        """
+        if isinstance(self.members[name], SparseArray):
+            return self.members[name][start:stop]
         values = np.asarray(self.members[name][start:stop]).reshape(stop - start, -1)
         self._require_stored(name, start, values)
         dtype = values.dtype.newbyteorder("=")
@@ -199,7 +205,10 @@ def _plain_members(location: str, suffix: str, cleanup: ExitStack) -> dict[str, 
             member = cleanup.enter_context(archive.open(entry))
             where = f"{location}: array {shown(name)}"
             members[name] = NpyArray(where, member, entry.file_size, cleanup)
-    return members
+    if not holds_sparse(members):
+        return members
+    others = {name: array for name, array in members.items() if name not in PARTS}
+    return others | {FEATURES: SparseArray(stream, archive, members)}
 
 
 def _open_archive(stream: IO[bytes]) -> zipfile.ZipFile:

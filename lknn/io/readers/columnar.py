@@ -18,6 +18,7 @@ from lknn.config import ReadOptions
 from lknn.errors import InputError
 from lknn.io.errors import shown
 from lknn.io.readers import cells
+from lknn.io.readers.sparse_vectors import is_spark_type
 from lknn.io.readers.tables import Chunk, Table
 from lknn.io.readers.text import Section
 from lknn.io.readers.vectors import holds_long_integers, is_vector_type
@@ -49,7 +50,8 @@ class _ColumnarTable(Table):
                 self.indexes.add(at)
             if field.name in unordered or getattr(field.type, "ordered", None) is False:
                 self.categories.add(at)
-            if is_vector_type(field.type) and not holds_long_integers(field.type):
+            is_told_early = not (holds_long_integers(field.type) or is_spark_type(field.type))
+            if is_vector_type(field.type) and is_told_early:
                 self.float_vectors.add(at)
         copies = json.loads((schema.metadata or {}).get(COPIES, "[]"))
         self.copies = set(map(self.names.index, copies))

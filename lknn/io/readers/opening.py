@@ -10,6 +10,7 @@ from lknn.io.readers.arff import ArffTable
 from lknn.io.readers.columnar import ArrowTable, ParquetTable
 from lknn.io.readers.delimited import DelimitedTable
 from lknn.io.readers.jsonl import JsonLinesTable
+from lknn.io.readers.libsvm import LibsvmTable
 from lknn.io.readers.tables import Table
 from lknn.io.readers.xlsx import XlsxTable
 from lknn.io.suffixes import TABLE_FORMATS, format_of
@@ -38,6 +39,8 @@ def open_table(
             table = JsonLinesTable(location, options)
         case "arff":
             table = ArffTable(location, options)
+        case "libsvm":
+            table = LibsvmTable(location, options)
         case "xlsx":
             table = XlsxTable(location, options, known, features)
         case "arrow":

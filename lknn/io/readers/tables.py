@@ -64,7 +64,7 @@ class Table(ABC):
         self.categories: set[int] = set()  # the columns that the file declares categorical
         self.folder_keys: dict[int, str | None] = {}
         self.ranges: dict[int, range] = {}  # indexes that the file describes but does not hold
-        self.float_vectors: set[int] = set()  # list columns whose type needs no offsets
+        self.float_vectors: set[int] = set()  # dense list columns whose type needs no offsets
         self.only_kept: set[int] = set()  # the columns that are just copied, and may hold any bytes
         self.unseen: set[str] = set()  # the names from `expect` that no row has had so far
 

@@ -1,6 +1,8 @@
 """This module reads columns with a vector in each cell: lists, Spark ML vectors or text."""
 
 from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -8,14 +10,20 @@ import pyarrow.compute as pc
 
 from lknn.io.errors import BadCellError, shown
 from lknn.io.readers import cells, parsing
+from lknn.io.readers.sparse_vectors import (
+    are_sparse,
+    as_spark,
+    is_spark_type,
+    read_spark,
+    spark_lengths,
+)
+from lknn.kernels.sparse_rows import SparseRows, as_dense
 from lknn.preprocessing.offsets import Offsets, take_off
 
 _LIST_TYPES = (
     *(pa.ListType, pa.LargeListType, pa.FixedSizeListType),
     *(pa.ListViewType, pa.LargeListViewType),
 )
-_SPARK_FIELDS = {"type", "size", "indices", "values"}
-_SPARK_SPARSE = 0
 # These patterns match the way Python prints a list or a tuple, NumPy an array, and PostgreSQL an
 # array or a pgvector.
 _ITEM = r"(np\.\w+\()?([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf|nan|none|null|\.\.\.)\)?"
@@ -25,8 +33,7 @@ _PUNCTUATION = r"np\.\w+\(|[\[\](){},;]"
 
 
 def is_vector_type(kind: pa.DataType) -> bool:
-    is_spark = pa.types.is_struct(kind) and {field.name for field in kind} == _SPARK_FIELDS
-    return is_spark or isinstance(kind, (*_LIST_TYPES, pa.FixedShapeTensorType))
+    return is_spark_type(kind) or isinstance(kind, (*_LIST_TYPES, pa.FixedShapeTensorType))
 
 
 def holds_long_integers(kind: pa.DataType) -> bool:
@@ -48,23 +55,29 @@ def holds_vectors(column: pa.Array) -> bool:
 
 def vector_lengths(column: pa.Array) -> pa.Array:
     """Return the length of each row's vector, or a null where the row has none."""
-    if not pa.types.is_struct(column.type):
-        return pc.list_value_length(_as_lists(column))
-    stored = pc.list_value_length(pc.struct_field(column, "values")).cast(pa.int64())
-    return pc.if_else(_is_sparse(column), pc.struct_field(column, "size").cast(pa.int64()), stored)
+    if is_spark_type(column.type):
+        return spark_lengths(column)
+    return pc.list_value_length(_as_lists(column))
 
 
 def as_vectors(
-    column: pa.Array, width: int, offsets: Offsets = (), na_values: Collection[str] = ()
+    column: pa.Array,
+    width: int,
+    offsets: Offsets = (),
+    na_values: Collection[str] = (),
+    stays_sparse: bool = False,
 ) -> np.ndarray:
-    """Convert a column of vectors to a (rows, width) array. A null becomes a row of NaN."""
+    """Convert a column of vectors to a (rows, width) array, or to `SparseRows` if any is sparse.
+
+    A null becomes a row of NaN, or one NaN where the rows stay sparse.
+    """
     if cells.is_text(column.type):
         column = _as_lists(column)
     if not is_vector_type(column.type):
         lone = pc.index(pc.is_null(column, nan_is_null=True), False).as_py()
         if lone >= 0:
             raise BadCellError(lone, f"{shown(column[lone])} is not a list of numbers.")
-        return np.full((len(column), width), np.nan, np.float32)
+        column = pa.nulls(len(column), pa.list_(pa.float32()))
     lengths = vector_lengths(column)
     row = pc.index(pc.not_equal(lengths, width), True).as_py()
     if row >= 0:
@@ -73,9 +86,19 @@ def as_vectors(
             f"the vector has {lengths[row]} numbers, but most training rows have {width}. "
             "All vectors must be of one length.",
         )
+    if stays_sparse and column.null_count == len(column):  # A lone null has no type of its own.
+        column = as_spark(np.zeros(2, np.int64), [0], [0.0], width).take(
+            pa.nulls(len(column), "int32")
+        )
+    if is_spark_type(column.type):
+        if stays_sparse or pc.any(are_sparse(column)).as_py():
+            return prepared(
+                read_spark(column, width, 1 if stays_sparse else width), offsets, na_values
+            )
+        column = pc.struct_field(column, "values")
     given = column.drop_null() if column.null_count else column
     try:
-        present = _densified(given, width) if pa.types.is_struct(given.type) else _numbers(given)
+        present = _numbers(given)
     except BadCellError as error:
         row = pc.indices_nonzero(column.is_valid())[error.row // width].as_py()
         raise BadCellError(row, str(error)) from None
@@ -87,8 +110,12 @@ def as_vectors(
     return vectors
 
 
-def prepared(rows: np.ndarray, offsets: Offsets, na_values: Collection[str]) -> np.ndarray:
+def prepared(rows: Any, offsets: Offsets, na_values: Collection[str]) -> Any:
     """Subtract the offsets from (rows, width) values, and put NaN for each of `--na-values`."""
+    if isinstance(rows, SparseRows):
+        if not offsets:
+            return replace(rows, values=prepared(rows.values, (), na_values))
+        rows = as_dense(rows)
     codes = cells.is_missing_code(rows, na_values) if na_values else None
     rows = take_off(rows, offsets)
     return np.where(codes, np.nan, rows) if codes is not None and codes.any() else rows
@@ -112,21 +139,3 @@ def _as_lists(column: pa.Array) -> pa.Array:
 def _numbers(lists: pa.Array) -> np.ndarray:
     """Return the items of all the lists as one flat array of numbers."""
     return cells.as_numbers(lists.flatten(), ".").to_numpy(zero_copy_only=False)
-
-
-def _is_sparse(spark: pa.Array) -> pa.Array:
-    return pc.equal(pc.struct_field(spark, "type"), _SPARK_SPARSE)
-
-
-def _densified(spark: pa.Array, width: int) -> np.ndarray:
-    """Convert Spark ML vectors, sparse or dense, to a (rows, width) float64 array."""
-    is_sparse = _is_sparse(spark)
-    sparse = is_sparse.to_numpy(zero_copy_only=False)
-    values, indices = (pc.struct_field(spark, name) for name in ("values", "indices"))
-    vectors = np.zeros((len(spark), width))
-    vectors[~sparse] = _numbers(values.filter(pc.invert(is_sparse))).reshape(-1, width)
-    if sparse.any():
-        values, indices = values.filter(is_sparse), indices.filter(is_sparse)
-        rows = np.flatnonzero(sparse)[pc.list_parent_indices(indices).to_numpy()]
-        vectors[rows, _numbers(indices).astype(np.int64)] = _numbers(values)
-    return vectors

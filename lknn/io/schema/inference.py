@@ -16,6 +16,7 @@ from lknn.io.schema.column_kinds import Doubt, Kind, column_kind, missing_number
 from lknn.io.schema.column_problems import CellFinder, Gaps, columns_error, refuse_repeated_header
 from lknn.io.schema.profiles import ColumnProfile, Profile
 from lknn.io.schema.profiling import open_training_table
+from lknn.kernels.sparse_rows import stays_sparse
 from lknn.preprocessing.offsets import Offsets, choose_offsets
 
 _TELLING_ROWS = 20  # in fewer rows, a feature may equal the labels by chance
@@ -56,7 +57,7 @@ def infer_schema(
     with missing values.
     """
     if not outlined.layout:
-        return replace(outlined, offsets=_vector_offsets(profile.arrays))
+        return _with_storage(outlined, profile.arrays)
     columns = profile.columns
     names = Names(location, [column.name for column in columns])
     label, target, ids = (None if at is None else columns[at] for at in _find_roles(names, roles))
@@ -155,6 +156,8 @@ def fit_problem(schema: Schema, profile: Profile, roles: Roles) -> str | None:
     known = (schema.vectors, schema.id, *schema.left_out, *(c.name for c in schema.columns))
     if new := {fold(c.name) for c in features} - {fold(name or "") for name in known}:
         return f"the column {shown(min(new))} is new"
+    if any(column.open_width > schema.width for column in features):
+        return "a file has further columns"
     label = names.find(schema.label) if schema.label else None
     if label is not None and schema.label_type not in ("string", *columns[label].types):
         return "the labels have another type"
@@ -271,9 +274,24 @@ def _layout(outlined: Schema, profile: Profile) -> tuple[str, ...]:
 def _with_vectors(location: str, schema: Schema, column: ColumnProfile, profile: Profile) -> Schema:
     """Complete the schema for a column of vectors, whose commonest length is the width."""
     width = max(column.lengths, key=lambda length: length[1], default=(1, 0))[0]
-    check_width(location, width)
+    width = width if column.lengths else column.open_width or width
     column.add_vectors([], profile.arrays.vector_range)
-    return replace(schema, width=width, vectors=column.name, offsets=_vector_offsets(column))
+    column.add_sparse(profile.arrays.sparse_vectors, profile.arrays.stored)
+    is_libsvm = bool(column.open_width) and not column.lengths
+    schema = _with_storage(
+        replace(schema, width=width, vectors=column.name, is_libsvm=is_libsvm), column
+    )
+    check_width(location, width, schema.is_sparse)
+    return schema
+
+
+def _with_storage(schema: Schema, vectors: ColumnProfile) -> Schema:
+    """Keep vectors sparse if they came so and are wide. Dense ones get any offsets they need."""
+    if vectors.sparse_vectors and stays_sparse(
+        schema.width, vectors.stored / vectors.sparse_vectors
+    ):
+        return replace(schema, is_sparse=True)
+    return replace(schema, offsets=_vector_offsets(vectors))
 
 
 def _vector_offsets(column: ColumnProfile) -> Offsets:

@@ -51,11 +51,16 @@ class ColumnProfile:
     lengths: list[tuple[int, int]] = field(default_factory=list)  # (vector length, count)
     # Only vectors of 64-bit integers need the lowest and highest value at each position.
     vector_range: tuple[list[int], list[int]] | None = None
+    # These count the vectors in a form that can be sparse, and the values that those list.
+    sparse_vectors: int = 0
+    stored: int = 0
+    open_width: int = 0  # that LIBSVM rows need, which give no length
 
     def add(self, other: "ColumnProfile") -> None:
         """Merge in the profile of other rows of the same column."""
         for name in ("rows", "missing", "copied_rows", "numbers", "whole", "words", "vectors"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.add_sparse(other.sparse_vectors, other.stored, other.open_width)
         self.zero_padded = max(self.zero_padded, other.zero_padded)
         self.first_gap = self.first_gap or other.first_gap
         self.types |= other.types
@@ -104,6 +109,11 @@ class ColumnProfile:
         if ends and (known := self.vector_range):
             ends = list(map(min, known[0], ends[0])), list(map(max, known[1], ends[1]))
         self.vector_range = ends or self.vector_range
+
+    def add_sparse(self, vectors: int, stored: int, open_width: int = 0) -> None:
+        self.sparse_vectors += vectors
+        self.stored += stored
+        self.open_width = max(self.open_width, open_width)
 
     @property
     def is_settled(self) -> bool:

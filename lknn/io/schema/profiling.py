@@ -14,6 +14,7 @@ from lknn.io.readers import parsing
 from lknn.io.readers.arrays import open_arrays
 from lknn.io.readers.names import Names, is_unnamed, names_an_id
 from lknn.io.readers.opening import is_table, open_table
+from lknn.io.readers.sparse_npz import SparseArray
 from lknn.io.readers.tables import Chunk, Table
 from lknn.io.readers.text import Section
 from lknn.io.readers.wide import WideColumns
@@ -69,7 +70,9 @@ def _profile_arrays(location: str, roles: Roles, options: ReadOptions) -> Profil
     with open_arrays(location, options) as arrays:
         name = arrays.features(roles.features[0] if roles.features else None, training=True)
         rows, width = arrays.shape(name)
-        if may_need_offsets(arrays.members[name].dtype):
+        if isinstance(member := arrays.members[name], SparseArray):
+            profile.arrays.add_sparse(rows, member.stored)
+        elif may_need_offsets(member.dtype):
             step = max(_GATHERED_VALUES // width, arrays.chunk_rows(name))
             for start in range(0, rows, step):
                 values = arrays.vectors(name, start, min(start + step, rows))

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from lknn.io.errors import BadCellError
 from lknn.io.readers import cells, parsing, vectors
+from lknn.io.readers.sparse_vectors import is_spark_type, open_width
 from lknn.io.schema.profiles import KEPT_NUMBERS, KEPT_WORDS, ColumnProfile
 from lknn.kernels.columns import column_ranges
 from lknn.preprocessing.offsets import EXACT, may_need_offsets
@@ -150,6 +151,9 @@ def _add_vectors(
     profile: ColumnProfile, column: pa.Array, counts: np.ndarray | None = None
 ) -> None:
     profile.vectors += len(column) if counts is None else int(counts.sum())
+    if is_spark_type(column.type):
+        stored = len(pc.struct_field(column, "values").flatten())
+        profile.add_sparse(len(column), stored, open_width(column))
     # A cell that is not a whole vector gets its message, with its line, when the rows are read.
     with contextlib.suppress(BadCellError):
         lengths, ends = pc.value_counts(vectors.vector_lengths(column).drop_null()), None

@@ -10,21 +10,24 @@ from lknn.errors import InputError
 from lknn.io import TEXT, Batch, Coded, Schema
 from lknn.io.ids import hash_ids
 from lknn.io.readers.carried import as_weights
-from lknn.io.records import carried_array
+from lknn.io.records import BATCH_VALUES, carried_array
+from lknn.kernels.sparse_rows import SparseRows
 from lknn.limits import MAX_MAGNITUDE, MAX_WEIGHT
 from lknn.metrics import METRICS
 from lknn.store.coded_text import coded_arrays
 from lknn.store.numbers import InFile, write_block_group
 
-_BLOCK_VALUES = 1 << 21
+_MOST_ROWS = 1 << 17
 
 
 def block_rows(schema: Schema) -> int:
     """Say how many rows a block holds.
 
-    That follows from the width alone, so that fitted statistics never depend on the cluster.
+    That follows from the width alone, so that fitted statistics never depend on the cluster. A
+    sparse block may end sooner, at its count of values.
     """
-    return int(np.clip(_BLOCK_VALUES // (schema.width + len(schema.categories)), 16, 1 << 17))
+    width = 1 if schema.is_sparse else schema.width + len(schema.categories)
+    return int(np.clip(BATCH_VALUES // width, 16, _MOST_ROWS))
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def check_batch(
     """Refuse values that are too large, and apply `--missing` to the gaps in a batch.
 
     An infinite value counts as a missing one. `limits` holds the largest magnitude that each number
-    column may have.
+    column may have, or one for all the columns of sparse rows.
     """
     numbers, rows = batch.numbers, len(batch.numbers)
 
@@ -64,21 +67,21 @@ def check_batch(
         )
 
     gaps: list[tuple[str, np.ndarray, str]] = []
+    values = numbers.values if isinstance(numbers, SparseRows) else numbers
     # NaN fails the comparison too, so clean data costs two passes and no mask.
-    if numbers.size and not max(-float(numbers.min()), float(numbers.max())) <= limits.min():
-        absent = ~np.isfinite(numbers)
-        if (huge := ~absent & (np.abs(numbers) > limits)).any():
-            row, column = np.argwhere(huge)[0]
-            value = float(numbers[row, column])
+    if values.size and not max(-float(values.min()), float(values.max())) <= limits.min():
+        absent = ~np.isfinite(values)
+        if (huge := ~absent & (np.abs(values) > limits)).any():
+            row, column, value = _first(numbers, huge)
             how = "" if abs(value) > MAX_MAGNITUDE else "which scaling could take "
             problem = f"is {value:g}, {how}past the limit of {MAX_MAGNITUDE:g}"
-            if limits[column] in METRICS["haversine"].limits:
+            if not schema.is_sparse and limits[column] in METRICS["haversine"].limits:
                 problem = f"is {value:g}, which is past {limits[column]:g} degrees"
             raise refuse(row, number_column(column), problem, "Correct it, or rescale that column.")
-        row, column = np.unravel_index(absent.argmax(), absent.shape)
-        problem = "is infinite" if np.isinf(numbers[row, column]) else "is empty or NaN"
-        gaps.append((number_column(int(column)), absent.any(axis=1), problem))
-        numbers = np.where(absent, np.nan, numbers)
+        _, column, value = _first(numbers, absent)
+        numbers, has_gap = _with_gaps(numbers, absent)
+        problem = "is infinite" if np.isinf(value) else "is empty or NaN"
+        gaps.append((number_column(column), has_gap, problem))
     for category, coded in zip(schema.categories, batch.categories, strict=True):
         gaps.append((f"column {category.name!r}", coded.codes < 0, "is empty or NA"))
     incomplete = np.any([np.zeros(rows, bool), *(mask for _, mask, _ in gaps)], axis=0)
@@ -107,6 +110,23 @@ def check_batch(
     kept = ~unlabelled & ~(incomplete & (missing == "drop"))
     cleaned = replace(batch, numbers=numbers, targets=targets)
     return Checked(location, cleaned, kept, incomplete & kept)
+
+
+def _first(numbers: np.ndarray, mask: np.ndarray) -> tuple[int, int, float]:
+    """Give the row, the column and the value of the first in a mask of the rows' stored values."""
+    at = int(mask.argmax())
+    if isinstance(numbers, SparseRows):
+        return int(numbers.entry_rows[at]), int(numbers.columns[at]), float(numbers.values[at])
+    row, column = divmod(at, numbers.shape[1])
+    return row, column, float(numbers[row, column])
+
+
+def _with_gaps(numbers: np.ndarray, absent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Put NaN for the values in a mask, or zero among sparse rows. Also mark the rows with any."""
+    if isinstance(numbers, SparseRows):
+        filled = numbers.keep(~absent)
+        return filled, filled.counts < numbers.counts
+    return np.where(absent, np.nan, numbers), np.asarray(absent.any(axis=1))
 
 
 def _carried_gaps(batch: Batch, schema: Schema) -> Iterator[tuple[str, np.ndarray, str]]:

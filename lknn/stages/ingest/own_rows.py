@@ -69,4 +69,5 @@ def _sort(folder: str, arrays: dict[str, np.ndarray]) -> list[Range]:
     def store(run: slice) -> Range:
         return write_range(f"{folder}/{run.start}", {n: a[order[run]] for n, a in arrays.items()})
 
-    return map_in_threads(store, chunks(len(order), _RUN_BYTES // arrays["values"][0].nbytes + 1))
+    run_rows = _RUN_BYTES * len(order) // arrays["values"].nbytes + 1
+    return map_in_threads(store, chunks(len(order), run_rows))

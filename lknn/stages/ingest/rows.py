@@ -12,6 +12,7 @@ import pyarrow as pa
 from lknn.config import ReadOptions
 from lknn.errors import InputError
 from lknn.io import EmptyPartError, InputFile, Schema, open_source
+from lknn.io.records import BATCH_VALUES
 from lknn.io.stamps import require_unchanged
 from lknn.preprocessing.transform import Transform
 from lknn.runtime.job import Job
@@ -71,6 +72,7 @@ class Rules:
 class _Written:
     location: str
     file_rows: list[tuple[str, int, int, int]]  # each file's rows, and its dropped and imputed ones
+    stored: int
 
 
 @dataclass
@@ -80,6 +82,7 @@ class _Record(PartRecord):
     id_types: dict[str, set[str]] = field(default_factory=dict)
     empty: dict[str, str] = field(default_factory=dict)  # failures, if no other file has rows
     with_empty_rows: list[str] = field(default_factory=list)
+    with_lost_columns: list[str] = field(default_factory=list)
 
 
 def ingest(job: Job, files: Sequence[InputFile], rules: Rules) -> Ingested:
@@ -100,7 +103,9 @@ def ingest(job: Job, files: Sequence[InputFile], rules: Rules) -> Ingested:
     written = [b for record in records for b in record.blocks if b.file_rows[0][0] not in failures]
     blocks, counts, total = [], dict[str, np.ndarray](), 0
     for block in written:
-        blocks.append(Block(block.location, total, sum(own[1] for own in block.file_rows)))
+        blocks.append(
+            Block(block.location, total, sum(own[1] for own in block.file_rows), block.stored)
+        )
         total += blocks[-1].rows
         for location, *own in block.file_rows:
             counts[location] = np.add(counts.get(location, 0), own)
@@ -114,6 +119,11 @@ def ingest(job: Job, files: Sequence[InputFile], rules: Rules) -> Ingested:
         job.note(
             f"{skipping} has rows of empty cells among its others. They are not counted as rows, "
             "though pandas counts them. Write NA in them to keep their places."
+        )
+    if wider := next((file for record in records for file in record.with_lost_columns), None):
+        job.note(
+            f"{wider} has indices past {rules.schema.width - 1:,}, the highest in the training "
+            "files. Those are no features of the index, and are left out."
         )
     dropped, seen = sum(source.dropped for source in sources), [record.seen for record in records]
     if rules.vocabulary is None:
@@ -165,7 +175,7 @@ def _ingest_part(folder: str, spans: Sequence[FileSpan], rules: Rules) -> _Recor
     """Read one task's spans and write their blocks. Small whole files share a block."""
     record, size = _Record(), block_rows(rules.schema)
     encoder = load_encoder(rules.encoder) if rules.encoder else Transform()
-    limits = encoder.largest_values(rules.schema.width)
+    limits = encoder.largest_values(1 if rules.schema.is_sparse else rules.schema.width)
     waiting: list[Checked] = []
 
     def flush() -> None:
@@ -178,7 +188,8 @@ def _ingest_part(folder: str, spans: Sequence[FileSpan], rules: Rules) -> _Recor
         try:
             for count, checked in enumerate(batches):
                 rows = len(checked.kept)
-                whole_file = count == 0 and rows < size and span.is_whole
+                is_full = rows == size or checked.batch.stored >= BATCH_VALUES
+                whole_file = count == 0 and not is_full and span.is_whole
                 if whole_file:
                     collections.deque(batches, 0)  # A fault at its very end must surface first.
                 if not whole_file or sum(len(c.kept) for c in waiting) + rows > size:
@@ -219,6 +230,8 @@ def _read(span: FileSpan, rules: Rules, limits: np.ndarray, record: _Record) -> 
     record.decimal_mark = source.decimal_mark
     if source.skipped_inner_row:
         record.with_empty_rows.append(location)
+    if source.lost_columns:
+        record.with_lost_columns.append(location)
     if source.id_types:
         record.id_types[location] = set(source.id_types)
     # Listing a Zarr folder can take long, so only the last of a file's spans looks again.
@@ -235,7 +248,7 @@ def _write(location: str, checked: Sequence[Checked], record: _Record, rules: Ru
     file_rows = [
         (c.location, len(c.kept), int((~c.kept).sum()), int(c.filled.sum())) for c in checked
     ]
-    record.blocks.append(_Written(location, file_rows))
+    record.blocks.append(_Written(location, file_rows, sum(c.batch.stored for c in checked)))
     if rules.vocabulary is None:
         record.seen.add_training(arrays, checked, rules.schema)
     else:

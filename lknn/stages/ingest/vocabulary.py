@@ -62,7 +62,7 @@ def make_vocabulary(job: Job, seen: Sequence[Seen], schema: Schema) -> Vocabular
         return values
 
     categories = [gathered(f"categories.{at}.names") for at in range(len(schema.categories))]
-    if schema.width + sum(map(len, categories)) > MAX_COLUMNS:
+    if categories and schema.width + sum(map(len, categories)) > MAX_COLUMNS:
         raise InputError(
             f"With a column for each category there would be more than {MAX_COLUMNS:,}. "
             "Use --ignore on the columns with the most values."

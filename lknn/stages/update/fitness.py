@@ -54,6 +54,8 @@ def measure_drift(
 ) -> float:
     """Return the index's drift once it has these rows, or raise `RefitNeededError`."""
     transform, metric = encoder.transform, encoder.metric
+    if metric.is_sparse:  # Nothing was fitted to such rows.
+        return 0
     width = transform.width(added.dataset.width)
     rows, moments, drawn = measure(job, added.dataset, added.usable, width, options)
     narrow = choose_narrow(transform, moments, rows, options.missing, metric.is_discrete)
@@ -95,7 +97,7 @@ def measure_loss(job: Job, before: Layout, manifest: Manifest, missing: str) -> 
     encoder = load_encoder(before.encoder)
     transform, metric = encoder.transform, encoder.metric
     is_fitted = transform.shift is not None or transform.mixes_columns or missing == "impute"
-    if not is_fitted or metric.takes_raw_values:
+    if not is_fitted or metric.takes_raw_values or metric.is_sparse:
         return manifest.fit.drift
     now = {partition.location: partition for partition in manifest.layout.partitions}
     tasks = [Task(_moments, before.only(old), now.get(old.location)) for old in before.partitions]

@@ -11,27 +11,32 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lknn.config import Preparation
+from lknn.errors import InputError
 from lknn.index import partitioning
+from lknn.index.engines.inverted import PEAK_COPIES
 from lknn.index.ranges import HOSTS, ROW_IDS, Range, count_rows, slice_ranges
 from lknn.preprocessing.projection import fit_projection
 from lknn.preprocessing.transform import Transform
 from lknn.runtime import cache
 from lknn.runtime.job import Job
 from lknn.search.queries import stored_arrays
-from lknn.stages.partition import plan_partitions, spool_by_partition
+from lknn.search.sharded import grouped
+from lknn.stages.partition import plan_partitions, require_few_partitions, spool_by_partition
 from lknn.stages.trees import PartitionRows, build_trees
 from lknn.store.dataset import Dataset
 from lknn.store.groups import read_ranges, write_range
 from lknn.store.layout import Layout, load_encoder, load_router
 from lknn.store.row_ids import Numbering
 from lknn.store.shuffle import Spool, bucket_ranges, spool
-from lknn.store.stored_rows import read_live_rows
+from lknn.store.stored_rows import read_deleted, read_live_rows
 from lknn.tasks import Task
 from lknn.threads import chunks, map_in_threads
 
 _SAMPLED_VALUES = 1 << 23  # read by one task that samples them
 _BUCKETS_IN_PARTITION = 8
 _ROUTED_AT_ONCE = 1 << 14
+_SPARSE_BYTES = 32 << 20  # of a partition, so that a later job with little memory can load one
+_VALUE_BYTES, _ROW_BYTES = 12, 32  # of a sparse row's value with its column, and of all else
 Arrays = dict[str, np.ndarray]
 
 
@@ -44,6 +49,16 @@ class NewRows:
 
     def runs(self, rows: int) -> list["NewRows"]:
         return [replace(self, dataset=run) for run in self.dataset.runs(rows)]
+
+    def sparse_runs(self) -> list[tuple["NewRows", int, int]]:
+        """Cut sparse rows where they are stored apart. Each run has its rows and its bytes."""
+        blocks = zip(self.dataset.by_block(), self.dataset.blocks, strict=True)
+        return [
+            (replace(self, dataset=own), len(own), _VALUE_BYTES * b.stored) for own, b in blocks
+        ]
+
+    def count(self) -> int:
+        return int(self.dataset.kept().sum())
 
     def read(self, target: Layout) -> Arrays:
         dataset = replace(self.dataset, vocabulary=target.vocabulary)
@@ -67,6 +82,12 @@ class OldRows:
 
     def runs(self, rows: int) -> list["OldRows"]:
         return [replace(self, start=own.start, stop=own.stop) for own in chunks(self.stop, rows)]
+
+    def sparse_runs(self) -> list[tuple["OldRows", int, int]]:
+        return [(self, self.stop, self.layout.partitions[0].bytes)]
+
+    def count(self) -> int:
+        return int((~read_deleted(self.layout.partitions[0])[self.start : self.stop]).sum())
 
     def read(self, target: Layout) -> Arrays:
         names, (partition,) = ("values", ROW_IDS, *target.payload), self.layout.partitions
@@ -127,9 +148,13 @@ def write_segment(
     If the layout has no partitions, the rows are the whole index, and get a new projection.
     """
     gathered = Gathered(tuple(sources), replace(layout, partitions=()), update)
-    layout, partitions = job.stage(
-        "partition", _partition, job, layout, gathered, rows, engine, options
-    )
+    partitions: Sequence[PartitionRows]
+    if load_encoder(layout.encoder).metric.is_sparse:
+        partitions, rows = job.stage("partition", _partition_sparse, job, gathered, options)
+    else:
+        layout, partitions = job.stage(
+            "partition", _partition, job, layout, gathered, rows, engine, options
+        )
     return job.stage("trees", build_trees, job, partitions, layout, rows, engine, options)
 
 
@@ -163,6 +188,36 @@ def _partition(
     ranges = list(itertools.chain(*bucket_ranges(job.run(tasks))))
     cuts = chunks(count_rows(ranges), -(-rows // count))
     return layout, [slice_ranges(ranges, own.start, own.stop) for own in cuts]
+
+
+def _partition_sparse(
+    job: Job, gathered: Gathered, options: Preparation
+) -> tuple[list[Gathered], int]:
+    """Cut sparse rows, in their order, into partitions that fit a worker. Also count the rows.
+
+    Every query meets them all, so it would gain nothing if similar ones were together.
+    """
+    stored = [run for source in gathered.sources for run in source.sparse_runs()]
+    usual = max(_SPARSE_BYTES, sum(size for *_, size in stored) / partitioning.USUAL_PARTITIONS)
+    most_bytes = min(usual, job.budget.task / 2 / PEAK_COPIES)
+    most_rows = options.partition_rows or most_bytes / _ROW_BYTES
+    runs: list[tuple[NewRows | OldRows, float]] = []  # each with its share of a partition
+    for source, rows, size in stored:
+        row_share = max((size / rows + _ROW_BYTES) / most_bytes, 1 / most_rows)
+        step = max(round(1 / row_share), 1)
+        sizes = (own.stop - own.start for own in chunks(rows, step))
+        runs += zip(source.runs(step), (count * row_share for count in sizes), strict=True)
+    groups = [tuple(run for run, _ in own) for own in grouped(runs, lambda own: own[1], 1)]
+    require_few_partitions(len(groups))
+    counts = job.run([Task(_count, group) for group in groups])
+    if not sum(counts):
+        raise InputError("A fold has no training rows. Use fewer folds, or more rows.")
+    held = itertools.compress(groups, counts)
+    return [replace(gathered, sources=group) for group in held], sum(counts)
+
+
+def _count(folder: str, sources: Sequence[NewRows | OldRows]) -> int:
+    return sum(source.count() for source in sources)
 
 
 def _sample(folder: str, run: Gathered, rate: float, seed: int) -> Range:

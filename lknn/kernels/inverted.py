@@ -1,0 +1,302 @@
+"""An inverted index finds the exact nearest among sparse rows.
+
+For each column it lists the rows that have a value there, which are its postings. Every distance
+follows from the two rows' sizes and their overlap, so the postings of a query's columns give an
+estimate for each row that it shares one with. A row gets its true distance unless the estimate,
+less the most that rounding can have added, rules it out. The rows that share no column come last.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from lknn.kernels.distances import COSINE, EUCLIDEAN, INNER_PRODUCT, JACCARD, MANHATTAN
+from lknn.kernels.jit import aligned_zeros, inlined, kernel
+from lknn.kernels.simd import F64, I64, Array, Code, Value, lowest_bit, vectorized
+from lknn.kernels.sparse_distances import Measured, overlap, running_sums, sparse_distance
+from lknn.kernels.sparse_rows import SparseRows
+from lknn.kernels.tags import is_eligible
+from lknn.kernels.topk import ROWS_COMPARED, TRUE_DISTANCES, TopK, is_wanted, push
+
+_TILE = 8192  # rows whose overlaps are summed at once, so that those stay in the cache
+_FEW_POSTINGS = _TILE // 5
+_RUN = 32  # rows that are tested at once
+# An overlap starts as minus zero, which no addition leaves. So it also says if a column is shared.
+_UNTOUCHED = -(1 << 63)
+_BY_SIZE = EUCLIDEAN, MANHATTAN  # Under the others, rows that share no column are all equally far.
+_LARGEST_EXACT = 2.0**48
+_ROUNDING = 2.3e-16  # of a sum, for each of its terms
+
+
+class Postings(NamedTuple):
+    """The column `columns[i]` has the `values`, in the ascending `rows`, from `starts[i]` on."""
+
+    columns: np.ndarray  # only those that some row has, so that the width costs no memory
+    starts: np.ndarray
+    rows: np.ndarray
+    values: np.ndarray
+    scales: np.ndarray  # each row's size as `_bound` takes it, padded to whole runs
+    by_size: np.ndarray  # the rows in order of their distance from a query that shares no column
+    longest: int  # the most values that a row has
+    # Whole numbers are summed exactly. If the row ids also ascend, then of two rows with one size
+    # and one overlap the later can never beat the earlier.
+    ties_are_known: bool
+
+
+class _Batch(NamedTuple):
+    """This holds how far each query value has come in its postings, and some scratch space."""
+
+    earlier: np.ndarray  # where its cursor stood before the present tile
+    cursors: np.ndarray
+    ends: np.ndarray
+    ties_are_known: np.ndarray  # for each query
+    overlaps: np.ndarray
+    sums: np.ndarray
+
+
+def make_postings(rows: SparseRows, measured: Measured) -> Postings:
+    # A plain sort of each column with its entry's place is far quicker than a stable argsort.
+    keys = rows.columns.astype(np.int64)
+    keys <<= 32
+    keys |= np.arange(len(keys))
+    keys.sort()
+    entries, columns = keys.view(np.uint32).reshape(-1, 2).T
+    starts = np.r_[np.flatnonzero(columns[1:] != columns[:-1]) + 1, len(keys)]
+    starts = np.r_[0, starts] if len(keys) else starts
+    scales, sizes = aligned_zeros((len(rows) + _RUN,), np.float64), measured.sizes
+    scales[: len(rows)] = np.sqrt(sizes) if measured.code in (COSINE, INNER_PRODUCT) else sizes
+    ranks = (measured.row_ids, sizes)[: 1 + (measured.code in _BY_SIZE)]
+    return Postings(
+        columns[starts[:-1]].astype(np.int32),
+        starts,
+        rows.entry_rows.view(np.uint32)[entries],
+        rows.values[entries],
+        scales,
+        np.lexsort(ranks),
+        int(rows.counts.max()),
+        bool(_are_exact(rows, measured).all() and (np.diff(measured.row_ids) > 0).all()),
+    )
+
+
+def _are_exact(rows: SparseRows, measured: Measured) -> np.ndarray:
+    """Mark the rows whose sums with any others so marked are never rounded."""
+    exact = measured.sizes < _LARGEST_EXACT
+    if measured.code != JACCARD:
+        exact[rows.entry_rows[rows.values != np.rint(rows.values)]] = False
+    return exact
+
+
+def search_postings(
+    rows: Measured,
+    postings: Postings,
+    queries: SparseRows,
+    measured: Measured,
+    best: TopK,
+    work: np.ndarray,
+) -> None:
+    """Push to `best` every row that may be among a query's nearest."""
+    spans = (postings.columns.searchsorted(queries.columns, side) for side in ("left", "right"))
+    cursors, ends = (postings.starts[places] for places in spans)
+    overlaps = aligned_zeros((_TILE,), np.float64)
+    overlaps[:] = -0.0
+    known = _are_exact(queries, measured) & postings.ties_are_known
+    batch = _Batch(cursors.copy(), cursors, ends, known, overlaps, running_sums())
+    _search(rows, postings, measured, batch, best, work)
+
+
+@kernel
+def _search(
+    rows: Measured,
+    postings: Postings,
+    queries: Measured,
+    batch: _Batch,
+    best: TopK,
+    work: np.ndarray,
+) -> None:
+    # All the queries visit a tile in turn, so the postings of common columns are still cached.
+    for first in range(0, len(rows.sizes), _TILE):
+        for query in range(len(queries.sizes)):
+            if _sum_overlaps(postings, queries, query, first, batch) > _FEW_POSTINGS:
+                _push_by_runs(rows, postings, queries, query, first, batch, best, work)
+            else:
+                _push_by_postings(rows, postings, queries, query, first, batch, best, work)
+    for query in range(len(queries.sizes)):
+        if rows.code in (EUCLIDEAN, JACCARD) and queries.starts[query] == queries.starts[query + 1]:
+            _push_for_empty(rows, query, best)
+        else:
+            _push_others(rows, postings, queries, query, batch, best, work)
+    work[ROWS_COMPARED] += len(rows.sizes) * len(queries.sizes)
+
+
+@inlined
+def _sum_overlaps(
+    postings: Postings, queries: Measured, query: int, first: int, batch: _Batch
+) -> int:
+    """Add up a query's overlap with each row of a tile, and count the postings that it took."""
+    count, overlaps = 0, batch.overlaps
+    start, stop = np.uint64(first), np.uint32(first + _TILE)
+    for entry in range(queries.starts[query], queries.starts[query + 1]):
+        at, end = np.uint64(batch.cursors[entry]), np.uint64(batch.ends[entry])
+        y = np.float64(queries.values[entry])
+        while at < end and postings.rows[at] < stop:
+            row = np.uint64(postings.rows[at]) - start
+            # Adding zero turns a product that has underflowed to minus zero into a plain one.
+            overlaps[row] += overlap(queries.code, np.float64(postings.values[at]), y) + 0.0
+            at += np.uint64(1)
+        count += np.int64(at) - batch.cursors[entry]
+        batch.earlier[entry], batch.cursors[entry] = batch.cursors[entry], at
+    return count
+
+
+@inlined
+def _slack(postings: Postings, queries: Measured, query: int) -> float:
+    """Give a share of the rows' sizes that covers all rounding, in an estimate and a distance."""
+    return _ROUNDING * (queries.starts[query + 1] - queries.starts[query] + postings.longest + 32)
+
+
+@inlined
+def _bound(code: int, cutoff: float, size: float, slack: float) -> tuple[float, float]:
+    """Return (a, b) such that a row within `cutoff` has overlap >= a * its scale + b.
+
+    `size` is the query's. The tiny terms allow for squares that underflow.
+    """
+    if cutoff == math.inf or (code == COSINE and size < 1e-290):
+        return 0.0, -math.inf
+    if code == COSINE:
+        return (1 - cutoff - slack) * math.sqrt(size), -1e-150 * math.sqrt(size)
+    if code == INNER_PRODUCT:
+        return -(slack * math.sqrt(size) + 1e-150), -cutoff - 1e-150 * (math.sqrt(size) + 1e-150)
+    if code == JACCARD:
+        share = (1 - min(cutoff, 1.0)) / (2 - min(cutoff, 1.0)) - slack
+        return share, share * size
+    gap = cutoff * cutoff if code == EUCLIDEAN else cutoff
+    return (1 - slack) / 2, (size * (1 - slack) - gap * (1 + slack)) / 2 - 1e-300
+
+
+@vectorized(I64)
+def _hopeful(
+    code: Code,
+    overlaps: Array,
+    at: Value,
+    scales: Array,
+    row: Value,
+    slope: Value,
+    floor: Value,
+    beaten_overlap: Value,
+    beaten_scale: Value,
+) -> Value:
+    """Give a bit for each row of a run that shares a column, and that nothing rules out."""
+    sums, own = overlaps.load(at, _RUN), scales.load(row, _RUN)
+    passes = sums.compare(">=", own * slope + floor) & sums.view(I64).compare("!=", _UNTOUCHED)
+    is_tied = sums.compare("==", beaten_overlap) & own.compare("==", beaten_scale)
+    return (passes & (is_tied ^ 1)).mask().to(I64) & 0xFFFFFFFF
+
+
+@vectorized()
+def _clear(code: Code, overlaps: Array, at: Value) -> None:
+    overlaps[at] = code.constant(_UNTOUCHED, I64, _RUN).view(F64)
+
+
+@inlined
+def _push_by_runs(
+    rows: Measured,
+    postings: Postings,
+    queries: Measured,
+    query: int,
+    first: int,
+    batch: _Batch,
+    best: TopK,
+    work: np.ndarray,
+) -> None:
+    """Push those rows of a tile that share a column with a query, and clear their overlaps."""
+    overlaps, scales = batch.overlaps, postings.scales
+    size, slack = queries.sizes[query], _slack(postings, queries, query)
+    slope, floor = _bound(rows.code, best.distances[query, 0], size, slack)
+    # One-hot rows tie by the thousand. Once one has lost, those just like it are passed over.
+    beaten_overlap = beaten_scale = math.nan
+    for at in range(0, min(_TILE, len(rows.sizes) - first), _RUN):
+        bits = _hopeful(
+            overlaps, at, scales, first + at, slope, floor, beaten_overlap, beaten_scale
+        )
+        while bits:
+            row = first + at + lowest_bit(bits)
+            bits &= bits - 1
+            if not is_eligible(rows.tags, row, best.tags, query):
+                continue
+            found = sparse_distance(rows, row, queries, query, batch.sums)[0]
+            work[TRUE_DISTANCES] += 1
+            if batch.ties_are_known[query] and not is_wanted(best, query, found, rows.row_ids[row]):
+                beaten_overlap, beaten_scale = overlaps[row - first], scales[row]
+            if push(best, query, found, rows.row_ids[row], row):
+                slope, floor = _bound(rows.code, best.distances[query, 0], size, slack)
+        _clear(overlaps, at)
+
+
+@inlined
+def _push_by_postings(
+    rows: Measured,
+    postings: Postings,
+    queries: Measured,
+    query: int,
+    first: int,
+    batch: _Batch,
+    best: TopK,
+    work: np.ndarray,
+) -> None:
+    """Do as `_push_by_runs` does, where the postings are too few to repay a pass over the tile."""
+    size, slack = queries.sizes[query], _slack(postings, queries, query)
+    slope, floor = _bound(rows.code, best.distances[query, 0], size, slack)
+    for entry in range(queries.starts[query], queries.starts[query + 1]):
+        for at in range(batch.earlier[entry], batch.cursors[entry]):
+            row = np.uint64(postings.rows[np.uint64(at)])
+            summed = batch.overlaps[row - np.uint64(first)]
+            batch.overlaps[row - np.uint64(first)] = -0.0
+            if (
+                summed >= postings.scales[row] * slope + floor
+                and np.float64(summed).view(np.int64) != _UNTOUCHED
+                and is_eligible(rows.tags, row, best.tags, query)
+            ):
+                found = sparse_distance(rows, np.int64(row), queries, query, batch.sums)[0]
+                work[TRUE_DISTANCES] += 1
+                if push(best, query, found, rows.row_ids[row], np.int64(row)):
+                    slope, floor = _bound(rows.code, best.distances[query, 0], size, slack)
+
+
+@inlined
+def _push_others(
+    rows: Measured,
+    postings: Postings,
+    queries: Measured,
+    query: int,
+    batch: _Batch,
+    best: TopK,
+    work: np.ndarray,
+) -> None:
+    """Push the rows that share no column with a query, nearest first, until none can be wanted."""
+    size, slack = queries.sizes[query], _slack(postings, queries, query)
+    is_in_order = batch.ties_are_known[query] or rows.code not in _BY_SIZE
+    for row in postings.by_size:
+        least = 0.0 if rows.code == INNER_PRODUCT else 1.0
+        if rows.code in _BY_SIZE:
+            least = (size + rows.sizes[row]) * (1 - slack)
+            least = math.sqrt(least) if rows.code == EUCLIDEAN else least
+        if least > best.distances[query, 0]:
+            return
+        if is_eligible(rows.tags, row, best.tags, query):
+            found, shares = sparse_distance(rows, row, queries, query, batch.sums)
+            work[TRUE_DISTANCES] += 1
+            if not shares:
+                if is_in_order and not is_wanted(best, query, found, rows.row_ids[row]):
+                    return
+                push(best, query, found, rows.row_ids[row], row)
+
+
+@inlined
+def _push_for_empty(rows: Measured, query: int, best: TopK) -> None:
+    """Push every row for a query with no values, whose distance follows from the row's size."""
+    for row in range(len(rows.sizes)):
+        if is_eligible(rows.tags, row, best.tags, query):
+            size = rows.sizes[row]
+            found = math.sqrt(size) if rows.code == EUCLIDEAN else np.float64(size > 0)
+            push(best, query, found, rows.row_ids[row], row)

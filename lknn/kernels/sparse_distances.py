@@ -1,0 +1,118 @@
+"""This module computes exact distances between sparse rows.
+
+Terms are added in the order that `pairwise` adds them, in which a zero changes no sum. So a pair
+has the same distance, to the last bit, whether its rows are kept sparse or dense.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from lknn.kernels.arguments import Fixed
+from lknn.kernels.distances import COSINE, EUCLIDEAN, INNER_PRODUCT, JACCARD, MANHATTAN, cosine
+from lknn.kernels.jit import inlined, kernel, plain
+from lknn.kernels.sparse_rows import SparseRows
+from lknn.kernels.tags import NO_TAGS
+
+SPARSE_CODES = EUCLIDEAN, MANHATTAN, COSINE, INNER_PRODUCT, JACCARD
+# `pairwise` has 16 running sums, and adds the last columns, of which there are under 8, at the end.
+_SUMS, _LAST = 16, 8
+_NO_COLUMN = 1 << 40
+
+
+class Measured(NamedTuple):
+    """These are sparse rows or queries as kernels read them. A size is a row's own `overlap`."""
+
+    starts: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+    sizes: np.ndarray
+    first_of_last: int  # among the columns
+    code: Fixed
+    row_ids: np.ndarray
+    tags: np.ndarray
+
+
+def measure(
+    rows: SparseRows, code: int, row_ids: np.ndarray | None = None, tags: np.ndarray = NO_TAGS
+) -> Measured:
+    arrays = rows.starts, rows.columns, rows.values, np.empty(len(rows))
+    named = plain(np.zeros(0) if row_ids is None else row_ids, np.int64), plain(tags)
+    measured = Measured(*arrays, rows.width & -_LAST, code, *named)
+    _measure(measured, running_sums())
+    return measured
+
+
+def running_sums() -> np.ndarray:
+    """Make the scratch space of `sparse_distance`, which leaves it zeroed."""
+    return np.zeros(_SUMS + _LAST)
+
+
+@inlined
+def overlap(code: int, x: float, y: float) -> float:
+    """Give what one column brings two rows together by. It is zero unless both have a value."""
+    if code == JACCARD:
+        return 1.0 if (x != 0) & (y != 0) else 0.0
+    if code == MANHATTAN:
+        return min(abs(x), abs(y)) if (x > 0) == (y > 0) else 0.0
+    return x * y
+
+
+@inlined
+def _add(rows: Measured, sums: np.ndarray, column: int, term: float) -> None:
+    last = column - rows.first_of_last
+    sums[np.uint64(column & (_SUMS - 1) if last < 0 else _SUMS + last)] += term
+
+
+@inlined
+def _total(sums: np.ndarray) -> float:
+    for lane in range(4):
+        sums[lane] = (sums[lane] + sums[lane + 8]) + (sums[lane + 4] + sums[lane + 12])
+    total = (sums[0] + sums[2]) + (sums[1] + sums[3])
+    for lane in range(_SUMS, _SUMS + _LAST):
+        total += sums[lane]
+    for lane in range(_SUMS + _LAST):
+        sums[lane] = 0
+    return total
+
+
+@kernel
+def _measure(rows: Measured, sums: np.ndarray) -> None:
+    for row in range(len(rows.sizes)):
+        for at in range(rows.starts[row], rows.starts[row + 1]):
+            x = np.float64(rows.values[np.uint64(at)])
+            _add(rows, sums, rows.columns[np.uint64(at)], overlap(rows.code, x, x))
+        rows.sizes[row] = _total(sums)
+
+
+@inlined
+def sparse_distance(
+    rows: Measured, row: int, queries: Measured, query: int, sums: np.ndarray
+) -> tuple[float, bool]:
+    """Compute a pair's float64 distance, and say whether the two have a value in one column."""
+    at, end = np.uint64(rows.starts[row]), np.uint64(rows.starts[row + 1])
+    own, stop = np.uint64(queries.starts[query]), np.uint64(queries.starts[query + 1])
+    shares = False
+    while (at < end) | (own < stop):
+        left = np.int64(rows.columns[at]) if at < end else _NO_COLUMN
+        right = np.int64(queries.columns[own]) if own < stop else _NO_COLUMN
+        # Products stand in for choices here, since a branch on the order would be mispredicted.
+        x = (np.float64(rows.values[at]) if at < end else 0.0) * np.float64(left <= right)
+        y = (np.float64(queries.values[own]) if own < stop else 0.0) * np.float64(right <= left)
+        if rows.code == EUCLIDEAN:
+            term = (x - y) * (x - y)
+        else:
+            term = abs(x - y) if rows.code == MANHATTAN else overlap(rows.code, x, y)
+        _add(rows, sums, min(left, right), term)
+        shares |= left == right
+        at += np.uint64(left <= right)
+        own += np.uint64(right <= left)
+    total, size, other = _total(sums), rows.sizes[row], queries.sizes[query]
+    if rows.code == EUCLIDEAN:
+        return math.sqrt(total), shares
+    if rows.code == COSINE:
+        return cosine(total, size, other), shares
+    if rows.code == JACCARD:
+        return (size + other - 2 * total) / max(size + other - total, 1.0), shares
+    return (0.0 - total if rows.code == INNER_PRODUCT else total), shares

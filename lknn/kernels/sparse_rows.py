@@ -1,0 +1,117 @@
+"""Wide rows that are mostly zeros are kept as their other values alone, in compressed rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lknn.errors import InputError
+from lknn.kernels.columns import as_floats
+from lknn.kernels.jit import plain
+from lknn.limits import MAX_COLUMNS, MAX_SPARSE_COLUMNS
+
+# The dense scan is the quicker up to so many columns, or so many for each value that is not zero.
+_ALWAYS_DENSE, _COLUMNS_PER_VALUE = 128, 16
+
+
+def stays_sparse(width: int, stored: float) -> bool:
+    """Say whether rows that have `stored` nonzero values each, on average, are best kept sparse."""
+    return width > min(max(_ALWAYS_DENSE, _COLUMNS_PER_VALUE * stored), MAX_COLUMNS)
+
+
+@dataclass(frozen=True, eq=False)
+class SparseRows:
+    """Row i has `values[starts[i]:starts[i + 1]]`, none zero, in the ascending `columns` there.
+
+    It can be measured, indexed by rows and passed to `np.concatenate` as a (rows, width) array can.
+    So code that only moves rows about takes either, though its annotations name an array.
+    """
+
+    starts: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+    width: int
+
+    @classmethod
+    def of(cls, matrix: Any) -> Any:
+        """Copy a dense array, or any of SciPy's sparse ones. Values in one place are added up."""
+        if isinstance(matrix, cls):
+            return matrix
+        from scipy.sparse import csr_array  # A job on dense rows is spared this import.
+
+        if matrix.shape[1] > MAX_SPARSE_COLUMNS:
+            raise InputError(f"Sparse rows may have at most {MAX_SPARSE_COLUMNS:,} columns.")
+        rows = csr_array(as_floats(matrix) if isinstance(matrix, np.ndarray) else matrix, copy=True)
+        rows.check_format()  # The kernels trust these arrays.
+        rows.sum_duplicates()
+        if not rows.data.all():
+            rows.eliminate_zeros()
+        arrays = plain(rows.indptr, np.int64), plain(rows.indices, np.int32), as_floats(rows.data)
+        return cls(*arrays, rows.shape[1])
+
+    @classmethod
+    def joined(cls, parts: Sequence["SparseRows"]) -> "SparseRows":
+        if len(parts) == 1:
+            return parts[0]
+        counts, columns, values = (
+            np.concatenate([getattr(part, name) for part in parts])
+            for name in ("counts", "columns", "values")
+        )
+        return cls(np.r_[0, np.cumsum(counts)], columns, values, parts[0].width)
+
+    def __array_function__(self, function: Any, _: Any, given: Any, __: Any) -> Any:
+        return self.joined(*given) if function is np.concatenate else NotImplemented
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "SparseRows":
+        """Take a run of rows without copying it, or copy those at some positions or in a mask."""
+        entries: slice | np.ndarray
+        if isinstance(rows, slice):
+            run = range(len(self))[rows]
+            starts = self.starts[run.start : run.start + len(run) + 1]
+            entries, starts = slice(starts[0], starts[-1]), starts - starts[0]
+        else:
+            firsts = self.starts[:-1][rows]
+            starts = np.r_[0, np.cumsum(counts := self.starts[1:][rows] - firsts)]
+            entries = np.repeat(firsts - starts[:-1], counts) + np.arange(starts[-1])
+        return SparseRows(starts, self.columns[entries], self.values[entries], self.width)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.width
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.starts.nbytes + self.columns.nbytes + self.values.nbytes
+
+    @property
+    def counts(self) -> np.ndarray:
+        return np.diff(self.starts)
+
+    @property
+    def entry_rows(self) -> np.ndarray:
+        """Give the row of each stored value."""
+        return np.repeat(np.arange(len(self), dtype=np.int32), self.counts)
+
+    def keep(self, wanted: np.ndarray) -> Any:
+        """Make zeros of the stored values outside a mask."""
+        if wanted.all():
+            return self
+        starts = np.r_[0, np.cumsum(wanted)][self.starts]
+        return SparseRows(starts, self.columns[wanted], self.values[wanted], self.width)
+
+
+def as_dense(rows: np.ndarray | SparseRows) -> np.ndarray:
+    """Give rows of either kind as a C-ordered array."""
+    if not isinstance(rows, SparseRows):
+        return np.ascontiguousarray(rows)
+    dense = np.zeros(rows.shape, rows.dtype)
+    dense[rows.entry_rows, rows.columns] = rows.values
+    return dense
