@@ -136,7 +136,7 @@ def sparse() -> Iterator[list[str]]:
 
 
 def other() -> Iterator[list[str]]:
-    """Time the distances that are transforms of ours, and some that scikit-learn searches for us."""
+    """Time the distances that are transforms of ours, and some that go to scikit-learn."""
     values, classes = _blobs(22_000, 20)
     data, weights = (values[2000:], classes[2000:], values[:2000]), np.linspace(1, 2, 20)
     settings: dict[str, dict[str, Any]] = {

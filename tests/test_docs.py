@@ -9,7 +9,8 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for example in re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL):
+    pages = (DOCS / "python.md").read_text() + (DOCS / "estimators.md").read_text()
+    for example in re.findall(r"```python\n(.*?)```", pages, re.DOTALL):
         exec(example, {})
     assert min(map(float, capsys.readouterr().out.split())) > 0.9
 

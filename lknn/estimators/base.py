@@ -122,6 +122,7 @@ class Indexed:
         distance = choose_distance(self.metric, self.p, given, X)
         require_engine(self.engine, metric := distance.metric)
         metric.require_radius(getattr(self, "radius", None) or 0)
+        metric.require_weights(getattr(self, "weights", None))
         # None means a fixed seed: exact answers do not depend on it, and learned ones repeat.
         state = self.random_state
         seed = 0 if state is None else int(check_random_state(state).randint(1 << 31))

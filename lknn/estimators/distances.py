@@ -104,8 +104,7 @@ def choose_distance(metric: str, p: Any, given: Mapping[str, Any], X: Any) -> Di
         offsets = choose_offsets(X.min(axis=0).tolist(), X.max(axis=0).tolist())
         distance, X = replace(distance, offsets=offsets), take_off(X, offsets)
     if name == "haversine":  # scikit-learn takes radians, and lknn degrees.
-        if width != 2:
-            raise InputError(f"Haversine distance only valid in 2 dimensions, and X has {width}.")
+        distance.metric.prepare(X[:1])  # This refuses rows that are not two columns.
         return replace(distance, transform=_dividing(np.zeros(2), np.radians(np.ones(2))))
     if name == "mahalanobis":
         return replace(distance, transform=_whitening(X, given))

@@ -54,6 +54,11 @@ def _users_weights(model: Any, found: Neighbors) -> np.ndarray:
     return weights
 
 
+def _leaves_vote(model: Any) -> bool:
+    """Say whether scikit-learn searches, and so is quicker to take the vote too as it goes."""
+    return model.weights == "uniform" and isinstance(model, KSearch) and model._is_handed_over()
+
+
 def _sums(found: Neighbors, values: np.ndarray) -> np.ndarray:
     return np.bincount(found.query_ids, values, len(found.counts))
 
@@ -66,6 +71,8 @@ class _Classifier:
     outputs_2d_: bool
 
     def predict(self, X: Any) -> np.ndarray:
+        if _leaves_vote(self):
+            return super().predict(X)  # type: ignore[misc]
         (found, weights), predictions = _weighed(self, X), []
         for output, (classes, codes) in enumerate(self._outputs()):
             winners = lowest_winners(found.starts, codes[found.row_ids], weights)
@@ -79,6 +86,8 @@ class _Classifier:
 
         With several outputs, return a list of such arrays.
         """
+        if _leaves_vote(self):
+            return super().predict_proba(X)  # type: ignore[misc]
         (found, weights), shares = _weighed(self, X), []
         query_ids, count = found.query_ids, len(found.counts)
         for output, (classes, codes) in enumerate(self._outputs()):

@@ -22,19 +22,20 @@ from lknn.index.survey import UNSURVEYED, Survey
 from lknn.index.thresholds import Plan
 from lknn.kernels.kdtree import leaf_rows
 from lknn.kernels.ordering import order_within_cells
-from lknn.kernels.topk import Neighbors
+from lknn.kernels.topk import Neighbors, in_query_order
 from lknn.learned.calibration import Calibration
 from lknn.learned.linear import CellShapes
 from lknn.learned.router import Router
 from lknn.limits import MAX_COLUMNS
 from lknn.metrics import Metric, make_metric, narrowest_for
 from lknn.preprocessing.projection import fit_projection, no_projection
-from lknn.threads import using_threads
+from lknn.threads import chunks, using_threads
 
 _RUN_ROWS = 4096  # in each cell of rows that are not arranged
 # A caller who comes back is likely to go on, so each later call counts as at least so many queries.
 _LATER_CALL = 32
-_QUERIES_FOR_POSTINGS = 3
+_QUERIES_FOR_POSTINGS = 12
+_TREE_QUERIES = 8192  # at once, for each thread
 _TREE_QUERY = 1000.0  # nanoseconds, among few columns
 
 
@@ -129,8 +130,13 @@ class LazyIndex:
             plan = Plan(SearchParams("direct", request.k, radius))
         else:
             plan = index.plan(batch, request, threads, device)
-        found = index.search(batch, plan, threads).neighbors
-        return found if batch.row_ids is None else found.take(np.argsort(batch.row_ids))
+        if batch.row_ids is None:
+            return index.search(batch, plan, threads).neighbors
+        # The tree is so quick that fresh memory for all its lists at once would be a large cost.
+        step = _TREE_QUERIES * threads if plan.params.engine == "kdtree" else count
+        found = [index.search(batch[some], plan, threads).neighbors for some in chunks(count, step)]
+        with using_threads(threads):
+            return in_query_order(found, batch.row_ids)
 
     def _advance(self, threads: int, device: str) -> None:
         """Move on to the stage that the queries call for."""

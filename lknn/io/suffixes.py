@@ -15,7 +15,6 @@ FORMATS = {
     ".ndjson": "jsonl",
     ".arff": "arff",
     ".libsvm": "libsvm",
-    ".svm": "libsvm",
     ".svmlight": "libsvm",
     ".xlsx": "xlsx",
     ".xlsm": "xlsx",
@@ -41,6 +40,7 @@ FORMATS_BY_REQUEST = {
     **dict.fromkeys((".train", ".training", ".tra", ".trn"), "delimited"),
     **dict.fromkeys((".test", ".testing", ".tes", ".tst", ".val", ".valid"), "delimited"),
     ".json": "jsonl",
+    ".svm": "libsvm",  # Trained models have this suffix too.
 }
 # These files lie beside data without being data, so discovery skips them silently.
 COMPANIONS = {

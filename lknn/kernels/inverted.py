@@ -11,10 +11,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lknn.kernels.distances import COSINE, EUCLIDEAN, INNER_PRODUCT, JACCARD, MANHATTAN
+from lknn.kernels.distances import EUCLIDEAN, INNER_PRODUCT, JACCARD, MANHATTAN
 from lknn.kernels.jit import aligned_zeros, inlined, kernel
 from lknn.kernels.simd import F64, I64, Array, Code, Value, lowest_bit, vectorized
-from lknn.kernels.sparse_distances import Measured, overlap, running_sums, sparse_distance
+from lknn.kernels.sparse_distances import (
+    Measured,
+    overlap,
+    overlap_bound,
+    rounding_slack,
+    running_sums,
+    scales_of,
+    sparse_distance,
+)
 from lknn.kernels.sparse_rows import SparseRows
 from lknn.kernels.tags import is_eligible
 from lknn.kernels.topk import ROWS_COMPARED, TRUE_DISTANCES, TopK, is_wanted, push
@@ -26,7 +34,6 @@ _RUN = 32  # rows that are tested at once
 _UNTOUCHED = -(1 << 63)
 _BY_SIZE = EUCLIDEAN, MANHATTAN  # Under the others, rows that share no column are all equally far.
 _LARGEST_EXACT = 2.0**48
-_ROUNDING = 2.3e-16  # of a sum, for each of its terms
 
 
 class Postings(NamedTuple):
@@ -36,7 +43,7 @@ class Postings(NamedTuple):
     starts: np.ndarray
     rows: np.ndarray
     values: np.ndarray
-    scales: np.ndarray  # each row's size as `_bound` takes it, padded to whole runs
+    scales: np.ndarray  # each row's size as `overlap_bound` takes it, padded to whole runs
     by_size: np.ndarray  # the rows in order of their distance from a query that shares no column
     longest: int  # the most values that a row has
     # Whole numbers are summed exactly. If the row ids also ascend, then of two rows with one size
@@ -64,9 +71,9 @@ def make_postings(rows: SparseRows, measured: Measured) -> Postings:
     entries, columns = keys.view(np.uint32).reshape(-1, 2).T
     starts = np.r_[np.flatnonzero(columns[1:] != columns[:-1]) + 1, len(keys)]
     starts = np.r_[0, starts] if len(keys) else starts
-    scales, sizes = aligned_zeros((len(rows) + _RUN,), np.float64), measured.sizes
-    scales[: len(rows)] = np.sqrt(sizes) if measured.code in (COSINE, INNER_PRODUCT) else sizes
-    ranks = (measured.row_ids, sizes)[: 1 + (measured.code in _BY_SIZE)]
+    scales = aligned_zeros((len(rows) + _RUN,), np.float64)
+    scales[: len(rows)] = scales_of(measured)
+    ranks = (measured.row_ids, measured.sizes)[: 1 + (measured.code in _BY_SIZE)]
     return Postings(
         columns[starts[:-1]].astype(np.int32),
         starts,
@@ -149,31 +156,6 @@ def _sum_overlaps(
     return count
 
 
-@inlined
-def _slack(postings: Postings, queries: Measured, query: int) -> float:
-    """Give a share of the rows' sizes that covers all rounding, in an estimate and a distance."""
-    return _ROUNDING * (queries.starts[query + 1] - queries.starts[query] + postings.longest + 32)
-
-
-@inlined
-def _bound(code: int, cutoff: float, size: float, slack: float) -> tuple[float, float]:
-    """Return (a, b) such that a row within `cutoff` has overlap >= a * its scale + b.
-
-    `size` is the query's. The tiny terms allow for squares that underflow.
-    """
-    if cutoff == math.inf or (code == COSINE and size < 1e-290):
-        return 0.0, -math.inf
-    if code == COSINE:
-        return (1 - cutoff - slack) * math.sqrt(size), -1e-150 * math.sqrt(size)
-    if code == INNER_PRODUCT:
-        return -(slack * math.sqrt(size) + 1e-150), -cutoff - 1e-150 * (math.sqrt(size) + 1e-150)
-    if code == JACCARD:
-        share = (1 - min(cutoff, 1.0)) / (2 - min(cutoff, 1.0)) - slack
-        return share, share * size
-    gap = cutoff * cutoff if code == EUCLIDEAN else cutoff
-    return (1 - slack) / 2, (size * (1 - slack) - gap * (1 + slack)) / 2 - 1e-300
-
-
 @vectorized(I64)
 def _hopeful(
     code: Code,
@@ -211,8 +193,8 @@ def _push_by_runs(
 ) -> None:
     """Push those rows of a tile that share a column with a query, and clear their overlaps."""
     overlaps, scales = batch.overlaps, postings.scales
-    size, slack = queries.sizes[query], _slack(postings, queries, query)
-    slope, floor = _bound(rows.code, best.distances[query, 0], size, slack)
+    size, slack = queries.sizes[query], rounding_slack(queries, query, postings.longest)
+    slope, floor = overlap_bound(rows.code, best.distances[query, 0], size, slack)
     # One-hot rows tie by the thousand. Once one has lost, those just like it are passed over.
     beaten_overlap = beaten_scale = math.nan
     for at in range(0, min(_TILE, len(rows.sizes) - first), _RUN):
@@ -229,7 +211,7 @@ def _push_by_runs(
             if batch.ties_are_known[query] and not is_wanted(best, query, found, rows.row_ids[row]):
                 beaten_overlap, beaten_scale = overlaps[row - first], scales[row]
             if push(best, query, found, rows.row_ids[row], row):
-                slope, floor = _bound(rows.code, best.distances[query, 0], size, slack)
+                slope, floor = overlap_bound(rows.code, best.distances[query, 0], size, slack)
         _clear(overlaps, at)
 
 
@@ -245,8 +227,8 @@ def _push_by_postings(
     work: np.ndarray,
 ) -> None:
     """Do as `_push_by_runs` does, where the postings are too few to repay a pass over the tile."""
-    size, slack = queries.sizes[query], _slack(postings, queries, query)
-    slope, floor = _bound(rows.code, best.distances[query, 0], size, slack)
+    size, slack = queries.sizes[query], rounding_slack(queries, query, postings.longest)
+    slope, floor = overlap_bound(rows.code, best.distances[query, 0], size, slack)
     for entry in range(queries.starts[query], queries.starts[query + 1]):
         for at in range(batch.earlier[entry], batch.cursors[entry]):
             row = np.uint64(postings.rows[np.uint64(at)])
@@ -260,7 +242,7 @@ def _push_by_postings(
                 found = sparse_distance(rows, np.int64(row), queries, query, batch.sums)[0]
                 work[TRUE_DISTANCES] += 1
                 if push(best, query, found, rows.row_ids[row], np.int64(row)):
-                    slope, floor = _bound(rows.code, best.distances[query, 0], size, slack)
+                    slope, floor = overlap_bound(rows.code, best.distances[query, 0], size, slack)
 
 
 @inlined
@@ -274,7 +256,7 @@ def _push_others(
     work: np.ndarray,
 ) -> None:
     """Push the rows that share no column with a query, nearest first, until none can be wanted."""
-    size, slack = queries.sizes[query], _slack(postings, queries, query)
+    size, slack = queries.sizes[query], rounding_slack(queries, query, postings.longest)
     is_in_order = batch.ties_are_known[query] or rows.code not in _BY_SIZE
     for row in postings.by_size:
         least = 0.0 if rows.code == INNER_PRODUCT else 1.0

@@ -18,6 +18,7 @@ from lknn.kernels.tags import NO_TAGS
 SPARSE_CODES = EUCLIDEAN, MANHATTAN, COSINE, INNER_PRODUCT, JACCARD
 # `pairwise` has 16 running sums, and adds the last columns, of which there are under 8, at the end.
 _SUMS, _LAST = 16, 8
+_ROUNDING = 2.3e-16  # of a sum, for each of its terms
 _NO_COLUMN = 1 << 40
 
 
@@ -116,3 +117,34 @@ def sparse_distance(
     if rows.code == JACCARD:
         return (size + other - 2 * total) / max(size + other - total, 1.0), shares
     return (0.0 - total if rows.code == INNER_PRODUCT else total), shares
+
+
+def scales_of(rows: Measured) -> np.ndarray:
+    """Give the rows' sizes as `overlap_bound` takes them."""
+    return np.sqrt(rows.sizes) if rows.code in (COSINE, INNER_PRODUCT) else rows.sizes
+
+
+@inlined
+def rounding_slack(queries: Measured, query: int, longest: int) -> float:
+    """Give a share of the sizes that covers all rounding, beside a row of `longest` values."""
+    return _ROUNDING * (queries.starts[query + 1] - queries.starts[query] + longest + 32)
+
+
+@inlined
+def overlap_bound(code: int, cutoff: float, size: float, slack: float) -> tuple[float, float]:
+    """Return (a, b) such that a row within `cutoff` has overlap >= a * its scale + b.
+
+    `size` is the query's, and `slack` comes from `rounding_slack`. The tiny terms allow for squares
+    that underflow.
+    """
+    if cutoff == math.inf or (code == COSINE and size < 1e-290):
+        return 0.0, -math.inf
+    if code == COSINE:
+        return (1 - cutoff - slack) * math.sqrt(size), -1e-150 * math.sqrt(size)
+    if code == INNER_PRODUCT:
+        return -(slack * math.sqrt(size) + 1e-150), -cutoff - 1e-150 * (math.sqrt(size) + 1e-150)
+    if code == JACCARD:
+        share = (1 - min(cutoff, 1.0)) / (2 - min(cutoff, 1.0)) - slack
+        return share, share * size
+    gap = cutoff * cutoff if code == EUCLIDEAN else cutoff
+    return (1 - slack) / 2, (size * (1 - slack) - gap * (1 + slack)) / 2 - 1e-300

@@ -8,11 +8,13 @@ import numpy as np
 
 from lknn.errors import InputError
 from lknn.kernels.columns import as_floats
-from lknn.kernels.jit import plain
+from lknn.kernels.jit import kernel, plain
+from lknn.kernels.simd import I32, I64, Array, Code, Value, Variable, vectorized
 from lknn.limits import MAX_COLUMNS, MAX_SPARSE_COLUMNS
 
 # The dense scan is the quicker up to so many columns, or so many for each value that is not zero.
 _ALWAYS_DENSE, _COLUMNS_PER_VALUE = 128, 16
+_LANES, _LONGEST_RANKED = 16, 1024
 
 
 def stays_sparse(width: int, stored: float) -> bool:
@@ -42,13 +44,19 @@ class SparseRows:
 
         if matrix.shape[1] > MAX_SPARSE_COLUMNS:
             raise InputError(f"Sparse rows may have at most {MAX_SPARSE_COLUMNS:,} columns.")
-        rows = csr_array(as_floats(matrix) if isinstance(matrix, np.ndarray) else matrix, copy=True)
-        rows.check_format()  # The kernels trust these arrays.
-        rows.sum_duplicates()
-        if not rows.data.all():
-            rows.eliminate_zeros()
-        arrays = plain(rows.indptr, np.int64), plain(rows.indices, np.int32), as_floats(rows.data)
-        return cls(*arrays, rows.shape[1])
+        given = csr_array(as_floats(matrix) if isinstance(matrix, np.ndarray) else matrix)
+        given.check_format()  # The kernels trust these arrays.
+        arrays = (
+            plain(given.indptr, np.int64),
+            plain(given.indices, np.int32),
+            as_floats(given.data),
+        )
+        if (ordered := None if given.has_sorted_indices else _sorted_rows(*arrays)) is None:
+            given = csr_array((arrays[2], given.indices, given.indptr), given.shape, copy=True)
+            given.sum_duplicates()
+            ordered = plain(given.indices, np.int32), given.data
+        rows = cls(given.indptr.astype(np.int64), *ordered, given.shape[1])
+        return rows.keep(rows.values != 0)
 
     @classmethod
     def joined(cls, parts: Sequence["SparseRows"]) -> "SparseRows":
@@ -115,3 +123,48 @@ def as_dense(rows: np.ndarray | SparseRows) -> np.ndarray:
     dense = np.zeros(rows.shape, rows.dtype)
     dense[rows.entry_rows, rows.columns] = rows.values
     return dense
+
+
+def _sorted_rows(
+    starts: np.ndarray, columns: np.ndarray, values: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Sort each row by column, or give None if any is long or has a column twice.
+
+    TF-IDF leaves rows unsorted, and SciPy takes longer to sort them than a query takes.
+    """
+    if np.diff(starts).max() > _LONGEST_RANKED:
+        return None
+    out, repeats = (np.empty_like(columns), np.empty_like(values)), np.zeros(1, bool)
+    _place_by_rank(starts, np.r_[columns, np.zeros(_LANES, np.int32)], values, *out, repeats)
+    return None if repeats[0] else out
+
+
+@vectorized(I64)
+def _count_lower(code: Code, columns: Array, start: Value, stop: Value, own: Value) -> Value:
+    """Count those of `columns[start:stop]` that are under `own`. The array has lanes to spare."""
+    count = Variable(code.constant(0, I32))
+    with code.loop(start, stop, _LANES) as at:
+        is_inside = code.vector(range(_LANES), I32).compare("<", (stop - at).to(I32))
+        is_lower = columns.load(at, _LANES).compare("<", own) & is_inside
+        count.value = count.value + is_lower.mask().call("llvm.ctpop")
+    return count.value.to(I64)
+
+
+@kernel
+def _place_by_rank(
+    starts: np.ndarray,
+    columns: np.ndarray,
+    values: np.ndarray,
+    out_columns: np.ndarray,
+    out_values: np.ndarray,
+    repeats: np.ndarray,
+) -> None:
+    for row in range(len(starts) - 1):
+        start, stop, ranks = starts[row], starts[row + 1], 0
+        for entry in range(start, stop):
+            rank = _count_lower(columns, start, stop, columns[np.uint64(entry)])
+            out_columns[np.uint64(start + rank)] = columns[np.uint64(entry)]
+            out_values[np.uint64(start + rank)] = values[np.uint64(entry)]
+            ranks += rank
+        # Equal columns share a rank, which makes the ranks' sum too small.
+        repeats[0] |= 2 * ranks != (stop - start) * (stop - start - 1)

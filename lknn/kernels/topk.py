@@ -8,12 +8,14 @@ import numpy as np
 from lknn.kernels.jit import inlined, kernel, plain
 from lknn.kernels.simd import prefetch_at
 from lknn.kernels.tags import NO_TAGS
+from lknn.threads import chunks, map_in_threads
 
 # These index a search's work counters. The kd-tree counts nodes as its cells. ESTIMATES are those
 # that the scan on short codes makes from bytes, and ROWS_SCREENED are compared on leading axes.
 ROWS_COMPARED, CELLS_TRIED, TRUE_DISTANCES, ESTIMATES, ROWS_SCREENED, LEFT_TO_CPU = range(6)
 
 NO_ROW = np.iinfo(np.int64).max
+_PLACED_AT_ONCE = 1 << 13
 SORTED_UP_TO = 48  # beyond this k a reservoir moves fewer entries than a sorted list
 
 
@@ -59,15 +61,19 @@ class Neighbors(NamedTuple):
 
     def take(self, query_ids: np.ndarray) -> "Neighbors":
         """Give the neighbours of these queries, in this order."""
-        counts = self.counts[query_ids]
-        starts = np.r_[0, np.cumsum(counts)]
-        pairs = np.repeat(self.starts[query_ids] - starts[:-1], counts) + np.arange(starts[-1])
-        return Neighbors(starts, self.distances[pairs], self.row_ids[pairs], self.positions[pairs])
+        return self._copied(query_ids, np.full(len(query_ids), NO_ROW), None)
 
     def without(self, own_ids: np.ndarray, k: int | None) -> "Neighbors":
         """Leave out each query's own row, by its row id, and keep at most k of the others."""
-        others = self.keep(self.row_ids != np.repeat(own_ids, self.counts))
-        return others if k is None else others.keep(others.ranks < k)
+        return self._copied(np.arange(len(own_ids)), own_ids, k)
+
+    def _copied(self, query_ids: np.ndarray, own_ids: np.ndarray, k: int | None) -> "Neighbors":
+        room = int(np.minimum(self.counts[query_ids], k or NO_ROW).sum())
+        starts = np.zeros(len(query_ids) + 1, np.int64)
+        out = Neighbors(starts, *(np.empty(room, part.dtype) for part in self[1:]))
+        ids = plain(query_ids, np.int64), plain(own_ids, np.int64)
+        _copy_lists(Neighbors(*map(plain, self)), *ids, k or NO_ROW, out)
+        return Neighbors(starts, *(part[: starts[-1]] for part in out[1:]))
 
 
 def no_neighbors(queries: int) -> Neighbors:
@@ -91,10 +97,28 @@ def in_query_order(blocks: Sequence[Neighbors], order: np.ndarray) -> Neighbors:
     counts[order] = np.concatenate([block.counts for block in blocks])
     starts, first = np.r_[0, np.cumsum(counts)], 0
     joined = Neighbors(starts, *(np.empty(starts[-1], part.dtype) for part in blocks[0][1:]))
-    for block in blocks:
-        own = order[first : (first := first + len(block.counts))]
-        _place_lists(Neighbors(*map(plain, block)), starts[own], joined)
+    runs = []
+    for block in (Neighbors(*map(plain, block)) for block in blocks):
+        places = starts[order[first : (first := first + len(block.counts))]]
+        for some in chunks(len(places), _PLACED_AT_ONCE):
+            runs.append((block._replace(starts=block.starts[some.start :]), places[some], joined))
+    map_in_threads(lambda run: _place_lists(*run), runs)
     return joined
+
+
+@kernel
+def _copy_lists(
+    found: Neighbors, query_ids: np.ndarray, own_ids: np.ndarray, k: int, out: Neighbors
+) -> None:
+    """Copy these queries' lists end to end, each without one row id and cut to k."""
+    for turn in range(len(query_ids)):
+        at = out.starts[turn]
+        for pair in range(found.starts[query_ids[turn]], found.starts[query_ids[turn] + 1]):
+            own = np.uint64(pair)
+            if found.row_ids[own] != own_ids[turn] and at - out.starts[turn] < k:
+                _set(out, at, found.distances[own], found.row_ids[own], found.positions[own])
+                at += 1
+        out.starts[turn + 1] = at
 
 
 @kernel
@@ -102,9 +126,8 @@ def _place_lists(found: Neighbors, starts: np.ndarray, out: Neighbors) -> None:
     """Copy each query's list to its place in `out`, which begins at its entry in `starts`."""
     for query in range(len(starts)):
         for pair in range(found.starts[query], found.starts[query + 1]):
-            at, own = np.uint64(starts[query] + pair - found.starts[query]), np.uint64(pair)
-            out.distances[at], out.row_ids[at] = found.distances[own], found.row_ids[own]
-            out.positions[at] = found.positions[own]
+            at, own = starts[query] + pair - found.starts[query], np.uint64(pair)
+            _set(out, at, found.distances[own], found.row_ids[own], found.positions[own])
 
 
 class TopK(NamedTuple):

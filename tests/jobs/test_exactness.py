@@ -59,7 +59,7 @@ def test_mahalanobis_equals_the_formula(jobs, kind):
 )
 @pytest.mark.parametrize("pca", [None, 3, 0.8])
 def test_preprocessing_across_blocks_is_scikit_learns(jobs, monkeypatch, scale, scaler, pca):
-    monkeypatch.setattr(blocks, "_BLOCK_VALUES", 600)
+    monkeypatch.setattr(blocks, "BATCH_VALUES", 600)
     values = (
         awkward("normal", 540, 6, 0) @ awkward("normal", 6, 6, 1) * [1, 10, 100, 1, 1e-3, 5] + 77
     )

@@ -8,7 +8,7 @@ from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, ShardSearch, qu
 from lknn.index.engines.inverted import measured_rows
 from lknn.index.queries import SearchParams
 from lknn.kernels.direct import compare_all, compare_all_sparse
-from lknn.kernels.sparse_distances import measure, running_sums
+from lknn.kernels.sparse_distances import measure
 from lknn.kernels.sparse_rows import SparseRows
 from lknn.kernels.topk import TopK
 from lknn.metrics import Metric
@@ -33,8 +33,6 @@ class Direct(Engine):
     def search(self, search: ShardSearch, best: TopK, work: np.ndarray) -> None:
         rows, queries, metric = search.prepared, search.batch.values, search.shard.metric
         if metric.is_sparse:
-            compare_all_sparse(
-                rows, measure(SparseRows.of(queries), rows.code), running_sums(), best
-            )
+            compare_all_sparse(rows, measure(SparseRows.of(queries), rows.code), best)
         else:
             compare_all(rows, metric.as_compared(queries, rows), best)
