@@ -4,11 +4,9 @@ All of those classes fit through `_fit`, and read their rows and targets from `_
 These are private names, on which scikit-learn's own tests keep watch in `tests/estimators`.
 """
 
-import inspect
-import numbers
 import warnings
 from dataclasses import replace
-from typing import Any, Self, TypeVar, get_args
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
@@ -17,11 +15,9 @@ from sklearn.base import is_classifier
 from sklearn.neighbors import BallTree, KDTree
 from sklearn.utils import assert_all_finite, check_random_state, get_tags
 from sklearn.utils._openmp_helpers import _openmp_effective_n_threads
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from lknn.config import Device, Engine
 from lknn.errors import InputError
 from lknn.estimators.distances import Distance, choose_distance, has_kernel
 from lknn.gpu.devices import TRAINING
@@ -31,50 +27,14 @@ from lknn.index.lazy import LazyIndex, Recipe
 from lknn.index.memory import own_gpu
 from lknn.index.sampling import disjoint_samples
 from lknn.kernels.columns import as_floats, checked_copy
-from lknn.kernels.topk import Neighbors
+from lknn.kernels.neighbors import Neighbors
 from lknn.limits import MAX_MAGNITUDE
-from lknn.metrics import METRICS, MINKOWSKI_POWERS
+from lknn.metrics import MINKOWSKI_POWERS
 from lknn.preprocessing.transform import Transform
 from lknn.threads import using_threads
 
-Estimator = TypeVar("Estimator", bound=type)
-
 PICKLE_FORMAT = 1
 _PICKLE = "The pickled estimator"
-_ADDED = {
-    "recall": (1.0, [Interval(numbers.Real, 0, 1, closed="right")]),
-    "engine": ("auto", [StrOptions(set(get_args(Engine)))]),
-    "device": ("auto", [StrOptions(set(get_args(Device)))]),
-    "random_state": (None, ["random_state"]),
-}
-# These parameters take further values. Only the inner product's radius may be negative.
-_WIDENED = {
-    "metric": StrOptions(set(METRICS)),
-    "radius": Interval(numbers.Real, None, None, closed="both"),
-}
-
-
-def public_estimator(cls: Estimator) -> Estimator:
-    """Give a class lknn's parameters after scikit-learn's, and the name by which it is pickled."""
-    own: Any = cls
-    inherited, allowed = own.__init__, own._parameter_constraints
-
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        vars(self).update({name: kwargs.pop(name, usual) for name, (usual, _) in _ADDED.items()})
-        inherited(self, *args, **kwargs)
-
-    signature, keyword = inspect.signature(inherited), inspect.Parameter.KEYWORD_ONLY
-    added = (inspect.Parameter(name, keyword, default=usual) for name, (usual, _) in _ADDED.items())
-    own.__init__, own.__module__ = __init__, "lknn"
-    own.__init__.__signature__ = signature.replace(
-        parameters=[*signature.parameters.values(), *added]
-    )
-    own._parameter_constraints = (
-        allowed
-        | {name: [*allowed[name], more] for name, more in _WIDENED.items() if name in allowed}
-        | {name: constraints for name, (_, constraints) in _ADDED.items()}
-    )
-    return cls
 
 
 class Indexed:

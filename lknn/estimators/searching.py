@@ -10,7 +10,7 @@ from sklearn import get_config
 
 from lknn.errors import InputError
 from lknn.estimators.base import Indexed
-from lknn.kernels.topk import Neighbors
+from lknn.kernels.neighbors import Neighbors
 
 
 class KSearch(Indexed):

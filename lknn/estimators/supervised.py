@@ -8,9 +8,9 @@ from sklearn import neighbors
 from sklearn.utils._param_validation import StrOptions
 
 from lknn.errors import InputError
-from lknn.estimators.base import public_estimator
+from lknn.estimators.parameters import public_estimator
 from lknn.estimators.searching import KSearch, RadiusSearch
-from lknn.kernels.topk import Neighbors
+from lknn.kernels.neighbors import Neighbors
 from lknn.kernels.votes import inverse_weights, lowest_winners, neighbor_weights
 from lknn.metrics import METRICS, make_metric
 

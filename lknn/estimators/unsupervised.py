@@ -5,7 +5,7 @@ from typing import Any
 from sklearn import neighbors
 
 from lknn.errors import InputError
-from lknn.estimators.base import public_estimator
+from lknn.estimators.parameters import public_estimator
 from lknn.estimators.searching import KSearch, RadiusSearch
 
 

@@ -2,12 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TypeVar
 
 from lknn.errors import InputError
 from lknn.gpu.devices import CPU, SEARCHING, Device, has_passed, inspect_gpu, visible_gpus
-
-T = TypeVar("T")
+from lknn.tasks import T
 
 START = 6e9  # nanoseconds to import torch and Triton, start CUDA and load the kernels
 

@@ -32,7 +32,8 @@ from lknn.gpu.section import (
 )
 from lknn.gpu.shortlist import shortlist, within_slabs
 from lknn.kernels.distances import COSINE, EUCLIDEAN, Rows
-from lknn.kernels.topk import CELLS_TRIED, NO_ROW, ROWS_COMPARED, TRUE_DISTANCES, no_work
+from lknn.kernels.neighbors import NO_ROW
+from lknn.kernels.topk import CELLS_TRIED, ROWS_COMPARED, TRUE_DISTANCES, no_work
 from lknn.learned.router import Router
 from lknn.preprocessing.projection import Projection
 

@@ -11,7 +11,7 @@ import torch
 
 from lknn.gpu.section import SLAB, TILE, Section, Vectors, Visits, spread
 from lknn.gpu.streams import DEVICE
-from lknn.kernels.topk import NO_ROW
+from lknn.kernels.neighbors import NO_ROW
 
 _RUN = 8
 

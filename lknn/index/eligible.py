@@ -15,7 +15,7 @@ from lknn.index.queries import QueryBatch, SearchParams
 from lknn.kernels import small_sets, topk
 from lknn.kernels.jit import plain
 from lknn.kernels.keys import Keys, group_by_key
-from lknn.kernels.topk import Neighbors
+from lknn.kernels.neighbors import Neighbors, no_neighbors
 from lknn.threads import chunks, map_in_threads
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def _search_subsets(shard: "Shard", batch: QueryBatch, params: SearchParams) -> 
 
     answers = map_in_threads(search, _runs(np.flatnonzero(pays), rows[pays], room))
     if len(hopeless := asked.take(np.setdiff1d(np.arange(len(asked.keys)), found)).order):
-        answers.append(Answers(hopeless, topk.no_neighbors(len(hopeless)), topk.no_work()))
+        answers.append(Answers(hopeless, no_neighbors(len(hopeless)), topk.no_work()))
     return answers
 
 

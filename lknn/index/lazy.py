@@ -13,6 +13,7 @@ import numpy as np
 from lknn.index.cells import Cells, as_given, has_own_tree_order, suits_tree
 from lknn.index.check import Request
 from lknn.index.encoder import Encoder
+from lknn.index.engines import ENGINES
 from lknn.index.memory import Index
 from lknn.index.planner import Costs, Planner
 from lknn.index.queries import QueryBatch, SearchParams
@@ -21,21 +22,21 @@ from lknn.index.shard import Shard
 from lknn.index.survey import UNSURVEYED, Survey
 from lknn.index.thresholds import Plan
 from lknn.kernels.kdtree import leaf_rows
+from lknn.kernels.neighbors import Neighbors, in_query_order
 from lknn.kernels.ordering import order_within_cells
-from lknn.kernels.topk import Neighbors, in_query_order
 from lknn.learned.calibration import Calibration
 from lknn.learned.linear import CellShapes
 from lknn.learned.router import Router
 from lknn.limits import MAX_COLUMNS
 from lknn.metrics import Metric, make_metric, narrowest_for
 from lknn.preprocessing.projection import fit_projection, no_projection
-from lknn.threads import chunks, using_threads
+from lknn.threads import chunks, map_in_threads, using_threads
 
 _RUN_ROWS = 4096  # in each cell of rows that are not arranged
 # A caller who comes back is likely to go on, so each later call counts as at least so many queries.
 _LATER_CALL = 32
 _QUERIES_FOR_POSTINGS = 12
-_TREE_QUERIES = 8192  # at once, for each thread
+_TREE_QUERIES = 4096  # at once, whose lists then stay in the cache
 _TREE_QUERY = 1000.0  # nanoseconds, among few columns
 
 
@@ -113,8 +114,8 @@ class LazyIndex:
 
         `radii` has one for each query, and then the result may hold rows a rounding beyond them.
         """
+        count = len(self._rows if queries is None else queries)
         with self._lock, using_threads(threads):
-            count = len(self._rows if queries is None else queries)
             self._queries += max(count, _LATER_CALL) if self._queries else count
             self._advance(threads, device)
             index, stage = self.index, self._stage
@@ -132,11 +133,8 @@ class LazyIndex:
             plan = index.plan(batch, request, threads, device)
         if batch.row_ids is None:
             return index.search(batch, plan, threads).neighbors
-        # The tree is so quick that fresh memory for all its lists at once would be a large cost.
-        step = _TREE_QUERIES * threads if plan.params.engine == "kdtree" else count
-        found = [index.search(batch[some], plan, threads).neighbors for some in chunks(count, step)]
         with using_threads(threads):
-            return in_query_order(found, batch.row_ids)
+            return in_query_order(_self_join(index, batch, plan, threads), batch.row_ids)
 
     def _advance(self, threads: int, device: str) -> None:
         """Move on to the stage that the queries call for."""
@@ -187,6 +185,16 @@ class LazyIndex:
         if metric.is_sparse:
             return metric
         return make_metric(metric.name, metric.p, narrowest_for(self._rows))
+
+
+def _self_join(index: Index, rows: QueryBatch, plan: Plan, threads: int) -> list[Neighbors]:
+    """Find the neighbours of consecutive runs of an index's own rows."""
+    if plan.params.engine != "kdtree":
+        return [index.search(rows, plan, threads).neighbors]
+    # Copying the lists takes a good part of the tree's time, so the threads share that too.
+    ENGINES["kdtree"].prepare(index.shard, plan.params)
+    runs = chunks(len(rows), _TREE_QUERIES)
+    return map_in_threads(lambda some: index.search(rows[some], plan).neighbors, runs)
 
 
 def _in_tree_order(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

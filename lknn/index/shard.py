@@ -23,11 +23,12 @@ from lknn.kernels.columns import as_floats
 from lknn.kernels.distances import Rows
 from lknn.kernels.jit import plain
 from lknn.kernels.keys import Keys, group_by_key
+from lknn.kernels.neighbors import NO_ROW, Neighbors, concatenate, in_query_order
 from lknn.kernels.parts import Codes, Part
 from lknn.kernels.sign_codes import encode_queries
 from lknn.kernels.sign_estimates import estimate_pairs
 from lknn.kernels.tags import NO_TAGS
-from lknn.kernels.topk import LEFT_TO_CPU, NO_ROW, Neighbors
+from lknn.kernels.topk import LEFT_TO_CPU
 from lknn.learned.linear import CellShapes
 from lknn.learned.router import Router
 from lknn.limits import MAX_RADIUS_NEIGHBORS
@@ -314,5 +315,5 @@ def _require_few_enough(neighbors: float, params: SearchParams) -> None:
 def _joined(answers: Iterable[_Found], order: np.ndarray | None = None) -> _Found:
     """Join the answers to consecutive pieces of a batch, whose queries may have been reordered."""
     neighbors, work = zip(*answers, strict=True)
-    found = topk.concatenate(neighbors) if order is None else topk.in_query_order(neighbors, order)
+    found = concatenate(neighbors) if order is None else in_query_order(neighbors, order)
     return found, np.sum(work, axis=0)

@@ -10,11 +10,8 @@ import pyarrow as pa
 
 from lknn.errors import InputError
 from lknn.io.errors import shown
-from lknn.io.readers.arrays import FEATURES
-from lknn.io.readers.sparse_vectors import as_spark
 from lknn.io.readers.vectors import is_vector_type
 from lknn.io.records import TEXT
-from lknn.kernels.sparse_rows import SparseRows
 
 # Dask's shuffle tasks with these names give rows in the order in which they happen to arrive.
 _UNORDERED_TASKS = ("zpartd", "shuffle-transfer", "hash-join-transfer")
@@ -34,22 +31,11 @@ def as_stream(data: Any) -> pa.RecordBatchReader | None:
     """Return any library's table as an Arrow stream, or None if the data is not a table."""
     if is_frame(data):
         return from_pandas(data).to_reader()
-    if hasattr(data, "tocsr"):
-        return _from_scipy(data)
     if hasattr(data, "__arrow_c_stream__") and getattr(data, "ndim", 2) != 1:
         # A lone column has the stream interface too, and fails here.
         with contextlib.suppress(pa.ArrowInvalid):
             return pa.RecordBatchReader.from_stream(data)
     return None
-
-
-def _from_scipy(matrix: Any) -> pa.RecordBatchReader:
-    """Present a sparse matrix as a table with one column of vectors."""
-    if matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
-        raise InputError("A sparse matrix must have rows and columns of real numbers.")
-    rows = SparseRows.of(matrix)
-    vectors = as_spark(rows.starts, rows.columns, rows.values, rows.width)
-    return pa.table({FEATURES: vectors}).to_reader()
 
 
 def as_array(data: Any) -> Any:

@@ -19,9 +19,12 @@ from lknn.io.in_memory import as_arrow, as_column, is_lazy, partition_lengths, u
 from lknn.io.readers import cells
 from lknn.io.readers.arrays import FEATURES
 from lknn.io.readers.columnar import COPIES
+from lknn.io.readers.sparse_npz import CSR_PARTS
 from lknn.io.readers.zarr_arrays import zarr_store
 from lknn.io.records import TEXT
 from lknn.io.writers.zarr_results import create_array
+from lknn.kernels.sparse_rows import SparseRows
+from lknn.threads import chunks
 
 IN_MEMORY = "the data in memory"  # what reports and messages call it
 CHUNK_BYTES = 8 << 20
@@ -40,6 +43,8 @@ def materialize(
     if in_memory.is_frame(data) and is_lazy(data):
         _refuse_clash(list(map(str, data.columns)), extra)
         return _write_partitions(data, folder, extra)
+    if hasattr(data, "tocsr"):
+        return _write_sparse(data, folder, extra)
     if (stream := in_memory.as_stream(data)) is None:
         _refuse_clash([FEATURES], extra)
         return [_write_array(data, f"{folder}/0-0.zarr", extra)]
@@ -209,6 +214,35 @@ def _storable(column: Any) -> Any:
     return typed if typed.dtype.kind in "biuf" and not rounded else _as_stored_text(column)
 
 
+def _write_sparse(matrix: Any, folder: str, extra: Mapping[str, Any]) -> list[str]:
+    """Write a SciPy matrix and its `extra` columns as .npz files, and return them in row order."""
+    if matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
+        raise InputError(
+            f"The data has the shape {matrix.shape} and holds {matrix.dtype}. A sparse matrix must "
+            "have two dimensions and real numbers: for one row, use .reshape(1, -1)."
+        )
+    _refuse_clash([FEATURES, *CSR_PARTS], extra)
+    _check_rows(len(rows := SparseRows.of(matrix)))
+    columns = {
+        n: _storable(np.asarray(as_column(n, v, matrix, len(rows)))) for n, v in extra.items()
+    }
+    locations: list[str] = []
+    for some in chunks(len(rows), _FILE_BYTES * len(rows) // rows.nbytes):
+        own = rows[some]
+        arrays: dict[str, Any] = {
+            "shape": own.shape,
+            "indptr": own.starts,
+            "indices": own.columns,
+            "data": own.values,
+        }
+        for name, column in columns.items():  # An .npz file has no text of varying length.
+            arrays[name] = column[some].tolist() if column.dtype == TEXT else column[some]
+        locations.append(f"{folder}/{len(locations)}-{some.start}.npz")
+        with paths.write_whole(locations[-1], durable=False) as stream:
+            np.savez(stream, **arrays)
+    return locations
+
+
 def _write_array(data: Any, location: str, extra: Mapping[str, Any]) -> str:
     """Write an array and its `extra` columns as a Zarr group, and return its location."""
     import zarr
@@ -234,12 +268,12 @@ def _write_array(data: Any, location: str, extra: Mapping[str, Any]) -> str:
     group = zarr.create_group(zarr_store(location, read_only=False), overwrite=True)
     lazy, targets = [], []
     for name, array in arrays.items():
-        chunks = (chunk_rows, *array.shape[1:])
+        chunk = (chunk_rows, *array.shape[1:])
         dtype = array.dtype if array.dtype.kind in "biuf" else TEXT
-        target = create_array(group, name, array.shape, chunks, dtype)
+        target = create_array(group, name, array.shape, chunk, dtype)
         if is_lazy(array):
             # Dask's chunks must match Zarr's, so that two tasks never write to one chunk.
-            lazy.append(array.rechunk(chunks))
+            lazy.append(array.rechunk(chunk))
             targets.append(target)
         else:
             target[:] = array

@@ -11,7 +11,8 @@ from lknn.kernels.sparse_rows import SparseRows
 ValueType = Literal["string", "int64", "uint64", "float64", "bool"]
 TEXT = np.dtypes.StringDType()
 CARRIED, WEIGHTS = "carried.", "weights."
-BATCH_VALUES = 1 << 21  # A batch, and so a block of a dataset, has about this many at most.
+# A batch, and so a block of a dataset, has about so many values at most: dense, and sparse.
+BATCH_VALUES, BATCH_STORED = 1 << 21, 1 << 19
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ class Schema:
     row_weight: str | None = None
     group: str | None = None
     is_sparse: bool = False  # The vectors are wide and mostly zeros, and are kept as `SparseRows`.
-    is_libsvm: bool = False  # They came from LIBSVM text, whose highest index gave the width.
+    # They came from LIBSVM text. The last column is then a spare one, for queries' higher indices.
+    is_libsvm: bool = False
 
     @property
     def numbers(self) -> tuple[Column, ...]:

@@ -62,7 +62,7 @@ def overlap(code: int, x: float, y: float) -> float:
 
 @inlined
 def _add(rows: Measured, sums: np.ndarray, column: int, term: float) -> None:
-    last = column - rows.first_of_last
+    last = min(column - rows.first_of_last, _LAST - 1)  # That sum is for any past the width.
     sums[np.uint64(column & (_SUMS - 1) if last < 0 else _SUMS + last)] += term
 
 

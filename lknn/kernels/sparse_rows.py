@@ -27,7 +27,8 @@ class SparseRows:
     """Row i has `values[starts[i]:starts[i + 1]]`, none zero, in the ascending `columns` there.
 
     It can be measured, indexed by rows and passed to `np.concatenate` as a (rows, width) array can.
-    So code that only moves rows about takes either, though its annotations name an array.
+    So code that only moves rows about takes either, though its annotations name an array. Rows
+    from LIBSVM text, which has no width, may have columns past that of their index.
     """
 
     starts: np.ndarray

@@ -21,7 +21,7 @@ from lknn.pipeline.steps import as_new_version, ingest_training, lay_out
 from lknn.pipeline.updating import update
 from lknn.runtime.job import Hooks, Job, start_job
 from lknn.stages.ingest.rows import Ingested
-from lknn.stages.preprocess import choose_scale, keeps_sparse, require_meaningful
+from lknn.stages.preprocess import choose_scale, densifying_option, require_meaningful
 from lknn.stages.train import require_room
 from lknn.stages.update.delete import mask_rows
 from lknn.stages.update.fitness import RefitNeededError
@@ -208,8 +208,8 @@ def _reuse_rows(
 ) -> Manifest:
     """Keep the current version's rows with any changes, and its router too if that can stay."""
     metric = load_encoder(current.layout.encoder).metric_name
-    if current.schema.is_sparse and not keeps_sparse(current.schema, [metric], options):
-        raise RefitNeededError("the options call for dense rows")
+    if option := densifying_option(current.schema, [metric], options):
+        raise RefitNeededError(f"{option} needs dense rows")
     defaults = _defaults(options, current.defaults)
     manifest = replace(current, defaults=defaults, change=Change("settings"))
     if has_other_router := current.keys.router != keys.router:

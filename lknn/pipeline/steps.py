@@ -22,7 +22,7 @@ from lknn.search.queries import FileQueries
 from lknn.stages.ingest.columns import find_schema
 from lknn.stages.ingest.rows import Ingested, Rules, ingest, ingest_all
 from lknn.stages.partition import partition
-from lknn.stages.preprocess import allows_offsets, keeps_sparse, preprocess, sparse_encoder
+from lknn.stages.preprocess import allows_offsets, densifying_option, preprocess, sparse_encoder
 from lknn.stages.query import Answered, query
 from lknn.stages.select import select
 from lknn.stages.train import calibrate, train
@@ -54,8 +54,9 @@ def ingest_training(
     if "auto" in options.metric and not preparation.rescales:
         automatic = default_metric(schema, profile, job.note)
     metrics = tuple(automatic if name == "auto" else name for name in options.metric)
-    if schema.is_sparse:
-        schema = replace(schema, is_sparse=keeps_sparse(schema, metrics, options))
+    if option := densifying_option(schema, metrics, options):
+        job.note(f"The sparse rows were made dense for {option}, and so take far more space.")
+        schema = replace(schema, is_sparse=False)
     if not all(allows_offsets(schema, metric, preparation) for metric in metrics):
         schema = replace(schema, offsets=())
     ingested = ingest(job, given.files, Rules(schema, reading, options.missing))

@@ -96,12 +96,14 @@ def allows_offsets(schema: Schema, metric: str, options: Preparation) -> bool:
     return bool(moved_anyway) or not METRICS[metric].keeps_origin
 
 
-def keeps_sparse(
+def densifying_option(
     schema: Schema, metrics: Sequence[str], options: BuildOptions | TuneOptions
-) -> bool:
-    """Say whether the options let sparse rows stay so. If not, refuse rows that are too wide."""
+) -> str | None:
+    """Name an option for which sparse rows must be made dense, and refuse it if they are wide."""
+    if not schema.is_sparse:
+        return None
     asked = [f"--metric {name}" for name in metrics if not METRICS[name].suits_sparse]
-    asked += ["--scale or --pca"] * options.rescales
+    asked += ["--pca" if options.pca else "--scale"] * options.rescales
     if isinstance(options, BuildOptions):
         asked += [f"--engine {options.engine}"] * (options.engine in ("kdtree", "learned"))
         asked += ["--train-queries"] * bool(options.train_queries)
@@ -112,7 +114,7 @@ def keeps_sparse(
             f"past the {_WIDEST_DENSIFIED:,} that lknn makes dense. Leave it out. Sparse rows are "
             f"searched exactly and as they are, under one of: {suited}."
         )
-    return not asked
+    return next(iter(asked), None)
 
 
 def sparse_encoder(dataset: Dataset, metric_name: str, options: Preparation) -> Encoder:

@@ -15,6 +15,7 @@ from lknn.index.sampling import disjoint_samples, draw
 from lknn.index.searcher import SearchedBlock, SearchTask
 from lknn.index.thresholds import Plan
 from lknn.io import Schema
+from lknn.io.readers.cells import is_bytes
 from lknn.kernels.topk import LEFT_TO_CPU, ROWS_COMPARED
 from lknn.outputs import tables
 from lknn.outputs.base import Output, nearest_distances
@@ -130,7 +131,8 @@ def _answer(block: SearchedBlock, spec: ResultSpec) -> Answered:
             given = {name: column.take(own) for name, column in given.items()}
         location = f"{folder}/{len(pieces)}.arrow"
         write_table(location, lines := tables.with_inputs(table[first:last], rows[own], given))
-        texts |= {f.name for f in list(lines.schema)[1 : 1 + len(given)] if f.type == pa.string()}
+        copied = list(lines.schema)[1 : 1 + len(given)]
+        texts |= {f.name for f in copied if f.type == pa.string() or is_bytes(f.type)}
         answered = slice(before[span.start], before[span.stop])
         each = (array[answered] for array in (far, nearest, losses, withheld))
         tally = count_rows(kept[span], filled, *each)

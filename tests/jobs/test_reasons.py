@@ -97,14 +97,14 @@ def test_small_files_keep_their_own_columns_and_text(jobs):
 
 @pytest.mark.parametrize("format", ["parquet", "csv", "zarr"])
 def test_kept_columns_of_any_type(jobs, format):
-    queries = QUERIES[:2].assign(day=datetime.date(2024, 3, 1), tags=[[1, 2], None], raw=b"\xff")
+    queries = QUERIES[:2].assign(day=datetime.date(2024, 3, 1), tags=[[1, 2], None], raw=b"\x90")
     index, given = jobs.build(ROWS, **ROLES), jobs.given("parquet", queries)
     result = lknn.predict(index, given, jobs.path(), keep="day,tags,raw", format=format).to_pandas()
     assert str(result["day"][0]) == "2024-03-01"
     if format == "parquet":
-        assert (list(result["tags"][0]), result["raw"][0]) == ([1, 2], b"\xff")
+        assert (list(result["tags"][0]), result["raw"][0]) == ([1, 2], b"\x90")
     else:
-        assert (result["tags"][0], result["raw"][0]) == ("[1, 2]", "ff")
+        assert (result["tags"][0], result["raw"][0]) == ("[1, 2]", "90")
 
 
 def test_an_array_file_keeps_its_other_arrays(jobs):

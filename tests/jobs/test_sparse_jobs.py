@@ -13,7 +13,7 @@ from sklearn.datasets import dump_svmlight_file
 from sklearn.metrics import pairwise_distances
 
 import lknn
-from lknn.io.readers import pieces
+from lknn.io.readers import pieces, sparse_npz
 from lknn.search import cluster
 from lknn.stages.ingest import rows as ingest
 from lknn.store.versions import open_index
@@ -81,9 +81,8 @@ def test_each_form_gives_the_oracles_neighbours_and_labels(jobs, form, width):
 
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan", "inner_product", "jaccard"])
 def test_shards_and_blocks_change_no_answer(jobs, monkeypatch, metric):
-    for module in (pieces, ingest):
-        monkeypatch.setattr(module, "BATCH_VALUES", 2000)
-    monkeypatch.setattr("lknn.io.readers.sources.BATCH_VALUES", 700)
+    for module, values in ((pieces, 2000), (ingest, 2000), (sparse_npz, 700)):
+        monkeypatch.setattr(module, "BATCH_STORED", values)
     (rows, labels), (queries, truth) = texts(900, 0), texts(400, 1)
     file = saved("csr", rows, labels, jobs.path())[0]
     lknn.build(file, index := jobs.path(), metric=metric, k=3, partition_rows=250)
@@ -100,6 +99,9 @@ def test_shards_and_blocks_change_no_answer(jobs, monkeypatch, metric):
 
 
 def test_dense_queries_meet_sparse_rows_and_sparse_queries_dense_rows(jobs):
+    wide = scipy.sparse.eye(3, 100_000)
+    lknn.build(wide, index := jobs.path(), k=1)
+    assert lknn.neighbors(index, wide.toarray()[::-1]).to_pandas()["neighbor"].tolist() == [2, 1, 0]
     rows, queries = texts(300, 0)[0], texts(20, 1)[0]
     for given, asked in ((rows, queries.toarray()), (rows.toarray(), queries)):
         lknn.build(given, index := jobs.path(), k=3)
@@ -193,7 +195,46 @@ def test_libsvm_lines_may_have_comments_query_ids_no_pairs_or_no_label(jobs, las
     np.testing.assert_allclose(table["distance"], [1.5, 3.25**0.5, 2])
     assert table["neighbor_qid"].astype(int).tolist() == [5, 5, 4]
     table, report = jobs.predict(index, libsvm(jobs, f"1 {last}:2 {last + 1}:7\n"))
-    assert report["accuracy"] == 1 and f"indices past {last:,}" in report["notes"][0]
+    assert report["accuracy"] == 1
+
+
+@pytest.mark.parametrize("last", [3, 9000])
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "cosine"])
+def test_a_libsvm_querys_higher_indices_count_in_its_distances(jobs, metric, last):
+    index = jobs.build(libsvm(jobs, f"0 1:1 {last}:2\n0 1:4\n"), metric=metric, k=2)
+    text = f"1:1 {last + 1}:3 {last + 20}:-4\n1:2\n{last + 9}:1\n"
+    table = jobs.neighbors(index, libsvm(jobs, text))
+    rows, queries = [[1, 2, 0, 0], [4, 0, 0, 0]], [[1, 0, 3, -4], [2, 0, 0, 0], [0, 0, 1, 0]]
+    np.testing.assert_allclose(
+        table["distance"], oracle.nearest(rows, queries, 2, metric)[0].ravel()
+    )
+
+
+def test_a_growing_vocabulary_is_an_update(jobs):
+    (folder := jobs.path()).mkdir()
+    (folder / "a.libsvm").write_text("".join(f"0 {n}:1\n" for n in range(1, 300)))
+    lknn.build(folder, index := jobs.path(), k=2)
+    (folder / "b.libsvm").write_text("0 900:1 950:2\n")
+    assert lknn.build(folder, index, k=2)["change"]["files_read"] == 1
+    table = jobs.neighbors(index, libsvm(jobs, "950:2\n"))
+    assert (table["neighbor"].tolist(), table["distance"].tolist()) == ([299, 0], [1, 5**0.5])
+
+
+def test_a_few_long_rows_make_no_large_partition(jobs):
+    lengths = np.r_[np.full(60_000, 2), np.full(400, 5000)]
+    columns = np.concatenate([np.arange(length) for length in lengths])
+    rows = scipy.sparse.csr_array(
+        (columns + 0.5, columns, np.cumsum([0, *lengths])), (60_400, 10**6)
+    )
+    scipy.sparse.save_npz(file := jobs.path(".npz"), rows, compressed=False)
+    lknn.build(file, index := jobs.path(), partition_rows=40_000, memory="730MiB")
+    assert max(partition.bytes for partition in open_index(index).layout.partitions) < 16e6
+
+
+def test_a_sparse_matrix_can_query_a_table_of_numbers_and_bring_text_labels(jobs):
+    index = jobs.build({"a": [0, 9], "b": [9, 0], "y": ["p", "q"]}, label="y")
+    queries = scipy.sparse.csr_array([[8, 0], [0, 8]])
+    assert lknn.predict(index, queries, label=["q", "p"])["accuracy"] == 1
 
 
 @pytest.mark.parametrize(
@@ -205,6 +246,7 @@ def test_libsvm_lines_may_have_comments_query_ids_no_pairs_or_no_label(jobs, las
         ("1 3:", "line 3: '3:' is not index:value"),
         ("1 3000000000:1", "line 3: '3000000000:1' has an index past"),
         ("1 5:1 3:1 5:2", "line 3, column 'features': the index 5 appears twice"),
+        ("1,100 7:1", "line 3: '1,100' is several labels"),
         ("1 7:nan", r"data row 1 \(counting from 0\), column 7 is empty or NaN"),
         ("1 7:1e200", "column 7 is 1e\\+200, past the limit"),
     ],
@@ -218,6 +260,15 @@ def test_libsvm_queries_are_refused_where_the_first_index_is_in_doubt(jobs):
     lknn.build(texts(50, 0)[0], index := jobs.path())
     with pytest.raises(lknn.InputError, match="start at 0 or at 1"):
         jobs.neighbors(index, libsvm(jobs, "1 5:1\n"))
+    with pytest.raises(lknn.InputError, match="start at 0 or at 1"):
+        lknn.neighbors(jobs.build(libsvm(jobs, "1 2998:1\n")), texts(5, 0)[0])
+
+
+def test_libsvm_text_under_another_suffix_is_not_read_as_a_table(jobs):
+    (file := jobs.path(".txt")).write_text("0 1:1 10:1\n" * 30)
+    with pytest.raises(lknn.InputError, match="--input-format libsvm"):
+        jobs.build(file)
+    assert lknn.info(jobs.build(file, input_format="libsvm"))["columns"] == 11
 
 
 def test_gaps_in_sparse_rows_are_dropped_or_filled_with_zero(jobs):

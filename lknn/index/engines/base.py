@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from lknn.index.queries import QueryBatch, SearchParams
-from lknn.kernels.topk import Neighbors, TopK
+from lknn.kernels.neighbors import Neighbors
+from lknn.kernels.topk import TopK
 from lknn.learned.router import Router
 from lknn.metrics import Metric
 from lknn.preprocessing.projection import Projection

@@ -11,8 +11,9 @@ from lknn.index.engines.base import LARGEST_BATCH_BYTES, Engine, Routing, ShardS
 from lknn.index.queries import SearchParams
 from lknn.kernels.distances import Rows
 from lknn.kernels.kdtree import Tree, leaf_rows, make_tree, search_tree
+from lknn.kernels.neighbors import Neighbors
 from lknn.kernels.ordering import order_within_cells
-from lknn.kernels.topk import Neighbors, TopK
+from lknn.kernels.topk import TopK
 from lknn.metrics import Metric
 from lknn.preprocessing.projection import Projection
 

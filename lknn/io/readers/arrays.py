@@ -13,13 +13,13 @@ import pyarrow as pa
 from lknn import paths
 from lknn.config import ReadOptions
 from lknn.errors import InputError
-from lknn.io.errors import check_width, no_rows, shown
+from lknn.io.errors import no_rows, shown
 from lknn.io.folder_keys import folder_keys
 from lknn.io.readers import cells, hdf5, zarr_arrays
 from lknn.io.readers.names import Names
 from lknn.io.readers.npy import NpyArray, VecsArray
-from lknn.io.readers.sparse_npz import PARTS, SparseArray, holds_sparse
-from lknn.io.records import ValueType
+from lknn.io.readers.sparse_npz import SparseArray, holds_sparse
+from lknn.io.records import BATCH_VALUES, ValueType
 from lknn.io.suffixes import format_of, suffix_of
 
 FEATURES = "X"
@@ -67,13 +67,12 @@ class Arrays:
         if array.dtype.kind not in "biuf":
             raise InputError(
                 f"{self._location}: array {shown(name)} holds {array.dtype} values, not real "
-                "numbers (pickled objects are never loaded). Save it again after .astype(float)."
+                "numbers (pickled objects are never loaded). Save it again after .astype(float); "
+                "or, if it is a sparse matrix, with scipy.sparse.save_npz."
             )
         if not array.shape or array.shape[0] == 0:
             raise no_rows(self._location)
-        width = math.prod(array.shape[1:])
-        check_width(self._location, width, isinstance(array, SparseArray))
-        return array.shape[0], width
+        return array.shape[0], math.prod(array.shape[1:])
 
     def role(self, wanted: str | None, option: str, required: bool, rows: int) -> str | None:
         """Return the name of the label, target or id array, which must have one value a row.
@@ -111,6 +110,12 @@ class Arrays:
         elif dtype.kind == "f":
             dtype = np.dtype(np.float32 if dtype.itemsize <= 4 else np.float64)
         return np.require(values, dtype, ["C", "W", "A"])
+
+    def run_end(self, name: str, start: int, stop: int) -> int:
+        """Say how many of rows `start:stop` to read at once, for a batch that will be sparse."""
+        if isinstance(array := self.members[name], SparseArray):
+            return array.run_end(start, stop)
+        return min(stop, start + max(BATCH_VALUES // self.shape(name)[1], self.chunk_rows(name)))
 
     def _require_stored(self, name: str, start: int, values: np.ndarray) -> None:
         """Refuse rows that were never written, which would otherwise read as the fill value.
@@ -207,8 +212,8 @@ def _plain_members(location: str, suffix: str, cleanup: ExitStack) -> dict[str, 
             members[name] = NpyArray(where, member, entry.file_size, cleanup)
     if not holds_sparse(members):
         return members
-    others = {name: array for name, array in members.items() if name not in PARTS}
-    return others | {FEATURES: SparseArray(stream, archive, members)}
+    matrix = SparseArray(stream, archive, members)
+    return {n: array for n, array in members.items() if n not in matrix.parts} | {FEATURES: matrix}
 
 
 def _open_archive(stream: IO[bytes]) -> zipfile.ZipFile:

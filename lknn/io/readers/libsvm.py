@@ -4,6 +4,7 @@ scikit-learn's reader is not used: it takes a second to import, names no line in
 guesses for each file whether the indices start at 0 or at 1. Here an index is its column's number.
 """
 
+import re
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -16,10 +17,32 @@ from lknn.io.errors import no_rows, shown
 from lknn.io.readers.sparse_vectors import as_spark
 from lknn.io.readers.tables import Chunk, Table
 from lknn.io.readers.text import BLOCK_CHARACTERS, find_encoding, open_lines
+from lknn.io.suffixes import FORMATS, split_name
 from lknn.limits import MAX_SPARSE_COLUMNS
 
+_INDICES = MAX_SPARSE_COLUMNS - 1  # One column is spare.
 _QUERY_ID = "qid:"
+_LINE = rb"[-+.,\d]+([ \t]+qid:\d+)?([ \t]+\d+:[-+.e\d]+){2,}"
 _PAIR = r"(?i)^[0-9]{1,18}:[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)$"
+
+
+def refuse_as_delimited(location: str, options: ReadOptions) -> None:
+    """Refuse a file whose suffix leaves its format open, if its first row looks like LIBSVM's."""
+    if options.input_format or options.delimiter or split_name(location)[1] in FORMATS:
+        return
+    if re.fullmatch(_LINE, _first_row(location, find_encoding(location, options.encoding))):
+        raise InputError(
+            f"{location} looks like LIBSVM text. Give --input-format libsvm; or, if it is a table, "
+            "--input-format csv."
+        )
+
+
+def _first_row(location: str, encoding: str) -> bytes:
+    """Return the first line that is no comment, or nothing if there is none."""
+    with open_lines(location, encoding) as lines:
+        while (line := lines.read()) and not (row := line.partition(b"#")[0].strip()):
+            pass
+    return line and row
 
 
 class LibsvmTable(Table):
@@ -32,10 +55,8 @@ class LibsvmTable(Table):
         self.encoding = find_encoding(location, options.encoding)
         self.decimal.mark, self.names = ".", ["label", "qid", "features"]
         self.indexes = {0, 1}  # These are never features, whether or not an option names them.
-        with open_lines(location, self.encoding) as lines:
-            while not (line := lines.read()).partition(b"#")[0].strip():
-                if not line:
-                    raise no_rows(location)
+        if not _first_row(location, self.encoding):
+            raise no_rows(location)
 
     def _chunks(self, row: int, positions: list[int], numbers: Collection[int]) -> Iterator[Chunk]:
         with open_lines(self.location, self.encoding, self.section) as lines:
@@ -70,6 +91,11 @@ class LibsvmTable(Table):
         if 2 in positions:
             pairs, starts = words.filter(is_pair), np.r_[0, np.cumsum(is_pair)][starts]
             columns[2] = as_spark(starts, *self._parsed(pairs, starts, first_line + filled), None)
+        if 0 in positions and (at := pc.index(pc.match_substring(labels, ","), True).as_py()) >= 0:
+            raise InputError(
+                f"{self.location}, line {first_line + filled[at]}: {shown(labels[at])} is several "
+                "labels, and lknn takes one for each row. Keep one, or leave out --label and --target."
+            )
         wanted = {at: columns[at] for at in positions}
         return Chunk(len(filled), wanted, lambda row: f"line {first_line + filled[row]}")
 
@@ -81,10 +107,10 @@ class LibsvmTable(Table):
         try:
             indices = pc.list_element(halves, 0).cast(pa.uint64())
             values = pc.list_element(halves, 1).cast(pa.float64())
-            at = pc.index(pc.greater_equal(indices, pa.scalar(MAX_SPARSE_COLUMNS, "uint64")), True)
+            at = pc.index(pc.greater_equal(indices, pa.scalar(_INDICES, "uint64")), True)
             if at.as_py() < 0:
                 return indices.cast(pa.int32()), values
-            problem = f"has an index past lknn's limit of {MAX_SPARSE_COLUMNS - 1:,}"
+            problem = f"has an index past lknn's limit of {_INDICES - 1:,}"
         except pa.ArrowInvalid:
             at = pc.index(pc.match_substring_regex(pairs, _PAIR), False)
         line = lines[starts.searchsorted(at.as_py(), "right") - 1]

@@ -10,7 +10,7 @@ from lknn.io.readers.arff import ArffTable
 from lknn.io.readers.columnar import ArrowTable, ParquetTable
 from lknn.io.readers.delimited import DelimitedTable
 from lknn.io.readers.jsonl import JsonLinesTable
-from lknn.io.readers.libsvm import LibsvmTable
+from lknn.io.readers.libsvm import LibsvmTable, refuse_as_delimited
 from lknn.io.readers.tables import Table
 from lknn.io.readers.xlsx import XlsxTable
 from lknn.io.suffixes import TABLE_FORMATS, format_of
@@ -34,6 +34,7 @@ def open_table(
     table: Table
     match format_of(location, options.input_format):
         case "delimited":
+            refuse_as_delimited(location, options)
             table = DelimitedTable(location, options, known)
         case "jsonl":
             table = JsonLinesTable(location, options)

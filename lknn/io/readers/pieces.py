@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from lknn.io.readers import cells
 from lknn.io.readers.kept import KEPT
-from lknn.io.records import BATCH_VALUES, CARRIED, Batch, count_stored
+from lknn.io.records import BATCH_STORED, CARRIED, Batch, count_stored
 from lknn.kernels.sparse_rows import SparseRows, as_dense
 
 
@@ -34,21 +34,22 @@ class Piece:
 def regroup(pieces: Iterable[Piece], rows: int, sparse: bool = False) -> Iterator[Batch]:
     """Yield the pieces' rows in order, in batches of exactly `rows` rows but for the last.
 
-    A `sparse` batch also ends with the piece that brings it to `BATCH_VALUES`.
+    A `sparse` batch also ends with the row that brings it to `BATCH_STORED` values.
     """
     held: list[Piece] = []
-    room = rows
+    room, values = rows, BATCH_STORED
     for piece in pieces:
         piece = replace(piece, numbers=SparseRows.of(piece.numbers)) if sparse else piece
-        while len(piece) >= room:
-            yield as_batch([*held, piece[:room]], sparse)
-            piece, held, room = piece[room:], [], rows
-        if len(piece):
-            held.append(piece)
-            room -= len(piece)
-        if sparse and sum(count_stored(own.numbers) for own in held) >= BATCH_VALUES:
-            yield as_batch(held, sparse)
-            held, room = [], rows
+        while len(piece):
+            fitting = room
+            if sparse:
+                fitting = min(room, int(SparseRows.of(piece.numbers).starts.searchsorted(values)))
+            held.append(piece[:fitting])
+            room, values = room - len(held[-1]), values - count_stored(held[-1].numbers) * sparse
+            piece = piece[fitting:]
+            if not room or values <= 0:
+                yield as_batch(held, sparse)
+                held, room, values = [], rows, BATCH_STORED
     if held:
         yield as_batch(held, sparse)
 

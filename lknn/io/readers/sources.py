@@ -17,18 +17,16 @@ from lknn.io.readers.arrays import Arrays, open_arrays
 from lknn.io.readers.binding import bind, carried_purpose
 from lknn.io.readers.carried import as_carried
 from lknn.io.readers.kept import ALL, KEPT, as_kept
-from lknn.io.readers.libsvm import LibsvmTable
 from lknn.io.readers.names import Names
 from lknn.io.readers.npy import NpyArray
 from lknn.io.readers.opening import is_table, open_table
 from lknn.io.readers.pieces import Piece, regroup
-from lknn.io.readers.sparse_npz import SparseArray
-from lknn.io.readers.sparse_vectors import open_width
+from lknn.io.readers.sparse_vectors import fold_into_last
 from lknn.io.readers.tables import Chunk
 from lknn.io.readers.text import Section
 from lknn.io.readers.vectors import as_vectors, prepared
 from lknn.io.readers.wide import WideColumns
-from lknn.io.records import BATCH_VALUES, Batch, Schema, ValueType, carried_array
+from lknn.io.records import Batch, Schema, ValueType, carried_array, count_stored
 from lknn.io.suffixes import format_of, split_name
 
 Converted = TypeVar("Converted")
@@ -42,7 +40,9 @@ class Source(ABC):
     rows: int | None  # None unless known without reading the file
     splittable: bool  # whether a range of rows can be read without those before it
     id_types: set[ValueType]  # the types of the ids in the rows read so far
-    lost_columns = False  # whether those had any past the last that a training row has
+    # Among dense rows, a LIBSVM query's higher indices are folded into one column by this norm.
+    norm = 2.0
+    has_folded = False
     _schema: Schema
 
     def batches(self, rows: int, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
@@ -95,6 +95,12 @@ def open_source(
     within `section`, if one is given. The columns in `keep` come with each batch as they are.
     """
     with reading(location):
+        if (format_of(location, options.input_format) == "libsvm") != schema.is_libsvm:
+            theirs = "the training files are" if schema.is_libsvm else "it is"
+            raise InputError(
+                f"{location} cannot be matched with the training rows: only {theirs} LIBSVM text, "
+                "which does not say whether its indices start at 0 or at 1. Use one format for all."
+            )
         if is_table(location, options):
             return TableSource(location, schema, options, training, section, keep)
         return ArraySource(location, schema, options, training, keep)
@@ -118,11 +124,6 @@ class TableSource(Source):
     ) -> None:
         known = [name for name in (*schema.layout, schema.label, schema.target, schema.id) if name]
         table = open_table(location, options, known, [c.name for c in schema.columns])
-        if isinstance(table, LibsvmTable) and not schema.is_libsvm:
-            raise InputError(
-                f"{location} is LIBSVM text, which does not say whether its indices start at 0 or "
-                "at 1, and the training files are not. Save both in one format."
-            )
         if options.decimal is None and table.delimiter == schema.delimiter:
             table.decimal.mark = schema.decimal or table.decimal.mark
         self._binding = binding = bind(table, schema, training, keep)
@@ -208,8 +209,9 @@ class TableSource(Source):
         if binding.vectors is not None:
             settings = schema.width, schema.offsets, table.na_values or (), schema.is_sparse
             numbers = convert(binding.vectors, as_vectors, *settings)
-            if isinstance(table, LibsvmTable):
-                self.lost_columns |= open_width(chunk.columns[binding.vectors]) > schema.width
+            if schema.is_libsvm and not schema.is_sparse:
+                stored, numbers = count_stored(numbers), fold_into_last(numbers, self.norm)
+                self.has_folded |= count_stored(numbers) < stored
         elif wide and as_matrix:
             numbers = wide.matrix(binding.numbers)
         else:
@@ -275,9 +277,6 @@ class ArraySource(Source):
             chunk_rows = arrays.chunk_rows(self._vectors)
             chunk_bytes = chunk_rows * width * arrays.members[self._vectors].dtype.itemsize
             member = arrays.members[self._vectors]
-        # A sparse batch has room for many rows, each of which may be wide in this file.
-        row_values = member.stored // self.rows + 1 if isinstance(member, SparseArray) else width
-        self._most_rows = BATCH_VALUES // row_values + 1
         is_plain = self.splittable and not (schema.offsets or options.na_values or schema.is_sparse)
         is_local = not (paths.is_remote(location) or split_name(location)[2])
         self._npy = member if is_plain and is_local and isinstance(member, NpyArray) else None
@@ -295,10 +294,14 @@ class ArraySource(Source):
 
     def _pieces(self, rows: int, start: int, stop: int | None) -> Iterator[Piece]:
         stop = self.rows if stop is None else min(stop, self.rows)
-        step = self._aligned(min(rows, self._most_rows) if self._schema.is_sparse else rows)
+        step = self._aligned(rows)
         with open_arrays(self.location, self._options) as arrays:
-            for first in range(start, stop, step):
-                yield self._piece(arrays, first, min(first + step, stop))
+            while start < stop:
+                end = min(start + step, stop)
+                if self._schema.is_sparse:  # Its batch has room for many rows, which may be long.
+                    end = arrays.run_end(self._vectors, start, end)
+                yield self._piece(arrays, start, end)
+                start = end
 
     def _piece(self, arrays: Arrays, start: int, stop: int) -> Piece:
         codes = self._options.na_values or ()

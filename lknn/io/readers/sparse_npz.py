@@ -8,9 +8,11 @@ from typing import IO, Any
 import numpy as np
 
 from lknn.io.readers.npy import NpyArray
+from lknn.io.records import BATCH_STORED
 from lknn.kernels.sparse_rows import SparseRows
 
-PARTS = {"format", "shape", "data", "indices", "indptr", "row", "col", "coords", "offsets"}
+CSR_PARTS = {"format", "shape", "data", "indices", "indptr"}
+_OTHER_PARTS = {"row", "col", "coords", "offsets"}
 
 
 def holds_sparse(members: Mapping[str, NpyArray]) -> bool:
@@ -40,7 +42,8 @@ class SparseArray:
             raise ValueError(f"its sparse array has the shape {self.shape}, and not rows")
         if self._is_csr and members["indptr"].shape != (self.shape[0] + 1,):
             raise ValueError("its indptr does not have an entry for each row")
-        self._next_row, self._next_entry = -1, np.zeros(1, np.int64)
+        self.parts = CSR_PARTS if self._is_csr else CSR_PARTS | _OTHER_PARTS
+        self._held = 0, np.zeros(0, np.int64)  # a row, and the starts that have been read from it
 
     @functools.cached_property
     def _whole(self) -> SparseRows:
@@ -49,18 +52,29 @@ class SparseArray:
         self._stream.seek(0)
         return SparseRows.of(load_npz(self._stream))
 
+    def _starts(self, start: int, stop: int) -> np.ndarray:
+        """Give where each of some rows begins among the values, and where the last ends."""
+        if not self._is_csr:
+            return self._whole.starts[start : stop + 1]
+        # A step back, even by one entry, would decompress the member again from its start.
+        first, held = self._held
+        held = held[start - first :] if start >= first else held[:0]
+        if len(held) <= stop - start:
+            held = np.r_[held, self._members["indptr"][start + len(held) : stop + 1]]
+        self._held = start, held
+        return held[: stop - start + 1]
+
+    def run_end(self, start: int, stop: int) -> int:
+        """Say where, up to `stop`, the rows from `start` on come to fill a batch."""
+        starts = self._starts(start, stop)
+        return min(start + max(int(starts.searchsorted(starts[0] + BATCH_STORED)), 1), stop)
+
     def __getitem__(self, rows: slice) -> SparseRows:
         if not self._is_csr:
             return self._whole[rows]
         from scipy.sparse import csr_array
 
-        (start, stop, _), pointers = rows.indices(self.shape[0]), self._members["indptr"]
-        # A step back, even by one entry, would decompress the member again from its start.
-        first = self._next_entry if start == self._next_row else pointers[start : start + 1]
-        starts = np.r_[first, pointers[start + 1 : stop + 1]]
-        self._next_row, self._next_entry = stop, starts[-1:]
+        starts = self._starts(*rows.indices(self.shape[0])[:2])
         values, columns = (self._members[n][starts[0] : starts[-1]] for n in ("data", "indices"))
-        values = values.astype(np.result_type(values, np.float32))
-        return SparseRows.of(
-            csr_array((values, columns, starts - starts[0]), (stop - start, self.shape[1]))
-        )
+        parts = values.astype(np.result_type(values, np.float32)), columns, starts - starts[0]
+        return SparseRows.of(csr_array(parts, (len(starts) - 1, self.shape[1])))

@@ -50,7 +50,7 @@ def open_width(spark: pa.Array) -> int:
 def read_spark(spark: pa.Array, width: int, gap_width: int) -> Any:
     """Convert vectors to `SparseRows`. A null becomes NaN in the first `gap_width` columns.
 
-    A vector with no size loses its values past `width`.
+    A vector with no size may have columns past `width`.
     """
     indices, values = (pc.struct_field(spark, name) for name in ("indices", "values"))
     is_sparse, is_null = _mask(are_sparse(spark)), _mask(spark.is_null())
@@ -67,7 +67,7 @@ def read_spark(spark: pa.Array, width: int, gap_width: int) -> Any:
     numbers[~is_null[rows]] = given
 
     has_size = _mask(pc.struct_field(spark, "size").is_valid())
-    if (outside := (columns < 0) | ((columns >= width) & has_size[rows])).any():
+    if (outside := (columns < 0) | (columns >= np.where(has_size, width, 1 << 31)[rows])).any():
         at = outside.argmax()
         raise BadCellError(int(rows[at]), f"the index {columns[at]} lies outside the vector.")
     if (np.diff(keys := rows << 32 | columns) <= 0).any():
@@ -75,8 +75,26 @@ def read_spark(spark: pa.Array, width: int, gap_width: int) -> Any:
         columns, numbers = columns[order], numbers[order]
         if len(twice := np.flatnonzero(np.diff(keys[order]) == 0)):
             raise BadCellError(int(rows[twice[0]]), f"the index {columns[twice[0]]} appears twice.")
-    every = SparseRows(starts, columns, numbers, width).keep((columns < width) & (numbers != 0))
-    return replace(every, columns=every.columns.astype(np.int32))
+    return SparseRows(starts, columns.astype(np.int32), numbers, width).keep(numbers != 0)
+
+
+def fold_into_last(rows: Any, p: float) -> Any:
+    """Replace each row's values from its last column on by their p-norm, in that column.
+
+    No training row has a value in any of those columns, so that changes no distance but a count.
+    """
+    if not (is_beyond := rows.columns >= rows.width - 1).any():
+        return rows
+    owners, sizes = rows.entry_rows[is_beyond], np.abs(rows.values[is_beyond])
+    firsts = np.unique(owners, return_index=True)[1]
+    norms = np.maximum.reduceat(sizes, firsts)
+    with np.errstate(invalid="ignore"):  # A gap stays a gap.
+        shares = sizes / np.repeat(norms, np.diff(np.r_[firsts, len(sizes)]))
+    norms *= np.add.reduceat(shares**p, firsts) ** (1 / p)
+    kept, columns, values = ~is_beyond, rows.columns.copy(), rows.values.copy()
+    places = np.flatnonzero(is_beyond)[firsts]
+    kept[places], columns[places], values[places] = True, rows.width - 1, norms
+    return replace(rows, columns=columns, values=values).keep(kept)
 
 
 def _mask(flags: pa.Array) -> np.ndarray:

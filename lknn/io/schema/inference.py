@@ -11,6 +11,7 @@ from lknn.io.readers import parsing
 from lknn.io.readers.arrays import open_arrays
 from lknn.io.readers.names import Names, fold, is_unnamed, names_an_id
 from lknn.io.readers.opening import is_table
+from lknn.io.readers.sparse_npz import SparseArray
 from lknn.io.records import Column, Schema
 from lknn.io.schema.column_kinds import Doubt, Kind, column_kind, missing_numbers
 from lknn.io.schema.column_problems import CellFinder, Gaps, columns_error, refuse_repeated_header
@@ -110,6 +111,7 @@ def _array_schema(location: str, roles: Roles, options: ReadOptions) -> Schema:
         wanted = roles.features[0] if roles.features else None
         vectors = arrays.features(wanted, training=True, required=True)
         rows, width = arrays.shape(vectors)
+        check_width(location, width, isinstance(arrays.members[vectors], SparseArray))
         label = arrays.role(roles.label, "--label", True, rows)
         schema = Schema(
             width,
@@ -156,7 +158,7 @@ def fit_problem(schema: Schema, profile: Profile, roles: Roles) -> str | None:
     known = (schema.vectors, schema.id, *schema.left_out, *(c.name for c in schema.columns))
     if new := {fold(c.name) for c in features} - {fold(name or "") for name in known}:
         return f"the column {shown(min(new))} is new"
-    if any(column.open_width > schema.width for column in features):
+    if not schema.is_sparse and any(column.open_width >= schema.width for column in features):
         return "a file has further columns"
     label = names.find(schema.label) if schema.label else None
     if label is not None and schema.label_type not in ("string", *columns[label].types):
@@ -274,10 +276,10 @@ def _layout(outlined: Schema, profile: Profile) -> tuple[str, ...]:
 def _with_vectors(location: str, schema: Schema, column: ColumnProfile, profile: Profile) -> Schema:
     """Complete the schema for a column of vectors, whose commonest length is the width."""
     width = max(column.lengths, key=lambda length: length[1], default=(1, 0))[0]
-    width = width if column.lengths else column.open_width or width
+    is_libsvm = bool(column.open_width) and not column.lengths
+    width = column.open_width + 1 if is_libsvm else width
     column.add_vectors([], profile.arrays.vector_range)
     column.add_sparse(profile.arrays.sparse_vectors, profile.arrays.stored)
-    is_libsvm = bool(column.open_width) and not column.lengths
     schema = _with_storage(
         replace(schema, width=width, vectors=column.name, is_libsvm=is_libsvm), column
     )

@@ -73,7 +73,7 @@ def _profile_arrays(location: str, roles: Roles, options: ReadOptions) -> Profil
         if isinstance(member := arrays.members[name], SparseArray):
             profile.arrays.add_sparse(rows, member.stored)
         elif may_need_offsets(member.dtype):
-            step = max(_GATHERED_VALUES // width, arrays.chunk_rows(name))
+            step = max(_GATHERED_VALUES // max(width, 1), arrays.chunk_rows(name))
             for start in range(0, rows, step):
                 values = arrays.vectors(name, start, min(start + step, rows))
                 profile.arrays.add_vectors([], integer_range(values))

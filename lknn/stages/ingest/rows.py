@@ -12,8 +12,9 @@ import pyarrow as pa
 from lknn.config import ReadOptions
 from lknn.errors import InputError
 from lknn.io import EmptyPartError, InputFile, Schema, open_source
-from lknn.io.records import BATCH_VALUES
+from lknn.io.records import BATCH_STORED
 from lknn.io.stamps import require_unchanged
+from lknn.metrics import METRICS
 from lknn.preprocessing.transform import Transform
 from lknn.runtime.job import Job
 from lknn.stages.ingest import file_parts
@@ -82,7 +83,7 @@ class _Record(PartRecord):
     id_types: dict[str, set[str]] = field(default_factory=dict)
     empty: dict[str, str] = field(default_factory=dict)  # failures, if no other file has rows
     with_empty_rows: list[str] = field(default_factory=list)
-    with_lost_columns: list[str] = field(default_factory=list)
+    with_miscounts: list[str] = field(default_factory=list)
 
 
 def ingest(job: Job, files: Sequence[InputFile], rules: Rules) -> Ingested:
@@ -120,10 +121,10 @@ def ingest(job: Job, files: Sequence[InputFile], rules: Rules) -> Ingested:
             f"{skipping} has rows of empty cells among its others. They are not counted as rows, "
             "though pandas counts them. Write NA in them to keep their places."
         )
-    if wider := next((file for record in records for file in record.with_lost_columns), None):
+    if wider := next((file for record in records for file in record.with_miscounts), None):
         job.note(
-            f"{wider} has indices past {rules.schema.width - 1:,}, the highest in the training "
-            "files. Those are no features of the index, and are left out."
+            f"{wider} has rows with indices past {rules.schema.width - 2:,}, the highest in the "
+            "training files. This distance counts all those of a row as one column."
         )
     dropped, seen = sum(source.dropped for source in sources), [record.seen for record in records]
     if rules.vocabulary is None:
@@ -188,7 +189,7 @@ def _ingest_part(folder: str, spans: Sequence[FileSpan], rules: Rules) -> _Recor
         try:
             for count, checked in enumerate(batches):
                 rows = len(checked.kept)
-                is_full = rows == size or checked.batch.stored >= BATCH_VALUES
+                is_full = rows == size or checked.batch.stored >= BATCH_STORED
                 whole_file = count == 0 and not is_full and span.is_whole
                 if whole_file:
                     collections.deque(batches, 0)  # A fault at its very end must surface first.
@@ -218,6 +219,8 @@ def _read(span: FileSpan, rules: Rules, limits: np.ndarray, record: _Record) -> 
         section=span.section,
         keep=rules.keep,
     )
+    metric = load_encoder(rules.encoder).metric if rules.encoder else METRICS["euclidean"]
+    source.norm = metric.p
     for batch in source.batches(block_rows(rules.schema), span.start, span.stop):
         checked = check_batch(
             batch, location, row, rules.schema, rules.missing, rules.training, limits
@@ -230,8 +233,8 @@ def _read(span: FileSpan, rules: Rules, limits: np.ndarray, record: _Record) -> 
     record.decimal_mark = source.decimal_mark
     if source.skipped_inner_row:
         record.with_empty_rows.append(location)
-    if source.lost_columns:
-        record.with_lost_columns.append(location)
+    if source.has_folded and metric.is_discrete:
+        record.with_miscounts.append(location)
     if source.id_types:
         record.id_types[location] = set(source.id_types)
     # Listing a Zarr folder can take long, so only the last of a file's spans looks again.
