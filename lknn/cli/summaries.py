@@ -126,7 +126,9 @@ def _answers(report: Mapping[str, Any], out: str) -> dict[str, str]:
             unsure=report.get("unsure", 0),
             far=report.get("too_far", 0),
         ),
-        "Engine": f"{report['engine']}, {report['scanned_per_query']:,.0f} of "
+        # A full scan passes over deleted rows too, which the index's size leaves out.
+        "Engine": f"{report['engine']}, "
+        f"{min(report['scanned_per_query'], report['index']['rows']):,.0f} of "
         f"{report['index']['rows']:,} rows compared with a query",
         "Recall": "1 (exact)",
     }

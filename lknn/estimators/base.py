@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 import scipy.sparse
 from joblib import effective_n_jobs
+from sklearn import config_context
 from sklearn.base import is_classifier
 from sklearn.neighbors import BallTree, KDTree
 from sklearn.utils import assert_all_finite, check_random_state, get_tags
@@ -34,6 +35,8 @@ from lknn.preprocessing.transform import Transform
 from lknn.threads import using_threads
 
 PICKLE_FORMAT = 1
+# These are for `validate_data`. Values are checked later, in the pass that copies them.
+_RULES = {"accept_sparse": "csr", "order": "C", "ensure_all_finite": False}
 _PICKLE = "The pickled estimator"
 
 
@@ -66,15 +69,25 @@ class Indexed:
         )
 
     def _fit(self, X: Any, y: Any = None) -> Self:
-        given = self.metric_params or {}
-        self._index = None
-        if not has_kernel(self.metric, self.p, given):
+        before = dict(vars(self))
+        try:
+            self._fit_afresh(X, y)
+        except BaseException:  # The old rows must not be left beside the new targets.
+            self.__dict__ = before
+            raise
+        return self
+
+    def _fit_afresh(self, X: Any, y: Any) -> None:
+        given, self._index = self.metric_params or {}, None
+        # A tree brings a metric of its own, which only it knows.
+        is_tree = isinstance(getattr(X, "_tree", X), KDTree | BallTree)
+        if is_tree or not has_kernel(self.metric, self.p, given):
             if self.engine in ("kdtree", "learned"):
                 raise InputError(
                     f"The engine {self.engine} has no kernel for this metric. Use auto."
                 )
             self._inherited._fit(X, y)
-            return self
+            return
         if "p" in given and self.p is not None:
             message = "Parameter p is found in metric_params, so that of __init__ is ignored."
             warnings.warn(message, SyntaxWarning, stacklevel=3)
@@ -94,7 +107,6 @@ class Indexed:
         self._hold(distance, Recipe(self.n_neighbors or 1, self.engine, seed))
         if self._index and (self.recall < 1 or self.engine != "auto" or self.device == "cuda"):
             self._index.build(self.recall, self._threads, self.device)
-        return self
 
     def _hold(self, distance: Distance, recipe: Recipe) -> None:
         self._distance = distance
@@ -102,15 +114,14 @@ class Indexed:
 
     def _validate_fitting(self, X: Any, y: Any) -> Any:
         """Check the rows and return a copy of them, and keep any targets as scikit-learn does."""
-        X = np.asarray(X.data) if isinstance(X, KDTree | BallTree) else getattr(X, "_fit_X", X)
-        rules = {"accept_sparse": "csr", "order": "C", "ensure_all_finite": False}
+        X = getattr(X, "_fit_X", X)  # It may be another fitted estimator.
         if not get_tags(self).target_tags.required:
-            return self._checked_copy(validate_data(self, X, **rules))
+            return self._checked_copy(validate_data(self, X, **_RULES))
         if scipy.sparse.issparse(y):
             raise InputError("lknn does not support a sparse y. Use y.toarray().")
-        X, y = validate_data(self, X, y, multi_output=True, **rules)
+        X, y = validate_data(self, X, y, multi_output=True, **_RULES)
         if not is_classifier(self):
-            self._y = y.copy() if y.dtype.kind == "f" else y.astype(np.float64)
+            self._y = y.copy()
             return self._checked_copy(X)
         self.outputs_2d_ = y.ndim == 2 and y.shape[1] > 1
         y = y if self.outputs_2d_ else column_or_1d(y, warn=True)
@@ -131,7 +142,8 @@ class Indexed:
         with using_threads(self._threads):
             copy, is_usable = checked_copy(as_floats(X), MAX_MAGNITUDE)
         if not is_usable:
-            assert_all_finite(X, estimator_name=type(self).__name__, input_name="X")
+            with config_context(assume_finite=False):
+                assert_all_finite(X, estimator_name=type(self).__name__, input_name="X")
             raise InputError(f"X has a value past lknn's limit of {MAX_MAGNITUDE:g}. Rescale it.")
         return copy
 
@@ -158,8 +170,7 @@ class Indexed:
     def _validate_queries(self, X: Any) -> Any:
         if X is None:
             return None
-        rules = {"accept_sparse": "csr", "order": "C", "ensure_all_finite": False}
-        return self._checked_copy(validate_data(self, X, reset=False, **rules))
+        return self._checked_copy(validate_data(self, X, reset=False, **_RULES))
 
     def _is_handed_over(self) -> bool:
         check_is_fitted(self, "_fit_method")
@@ -174,9 +185,13 @@ class Indexed:
         queries = None if X is None else distance.apply(X)
         found = self._index.search(queries, request, self._threads, self.device, reach)
         found = found._replace(distances=distance.finish(found.distances))
-        if radii is None or (within := found.distances <= np.repeat(radii, found.counts)).all():
+        if radii is None:
             return found
-        return found.keep(within)
+        # A transform rounds the rows, which must not push one off the very edge of a radius.
+        limits = np.repeat(radii, found.counts)
+        within = found.distances <= limits * (1 + distance.rounding)
+        found = found._replace(distances=np.minimum(found.distances, limits))
+        return found if within.all() else found.keep(within)
 
     def _typed(self, distances: np.ndarray, X: Any) -> np.ndarray:
         """Give float32 distances where scikit-learn does, which is where it multiplies matrices."""

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from lknn.errors import InputError
-from lknn.kernels.sparse_rows import SparseRows, stays_sparse
+from lknn.kernels.sparse_rows import SparseRows, as_dense, stays_sparse
 from lknn.metrics import EARTH_RADIUS, METRICS, Metric, make_metric
 from lknn.preprocessing.moments import Scatter, principal_axes, whitening
 from lknn.preprocessing.offsets import Offsets, choose_offsets, may_need_offsets, take_off
@@ -43,11 +43,16 @@ class Distance:
     def metric(self) -> Metric:
         return make_metric(self.name, self.p, "sparse" if self.is_sparse else "floats")
 
+    @property
+    def rounding(self) -> float:
+        """Give the share of a distance by which the transform may have changed it."""
+        return 1e-13 * (self.transform.shift is not None or self.transform.matrix is not None)
+
     def apply(self, X: Any) -> np.ndarray:
         """Transform rows or queries, which are dense or in SciPy's CSR form."""
         if self.is_sparse:
             return SparseRows.of(X)
-        rows = take_off(X.toarray() if scipy.sparse.issparse(X) else X, self.offsets)
+        rows = take_off(as_dense(SparseRows.of(X)) if scipy.sparse.issparse(X) else X, self.offsets)
         if self.centres_rows:
             # The first step makes a constant row exactly zero, where its mean might be rounded.
             rows = np.subtract(rows, rows[:, :1], dtype=np.float64)
@@ -63,7 +68,7 @@ class Distance:
 
     def reach(self, radii: np.ndarray) -> np.ndarray:
         """Undo `finish` for some radii, erring wide."""
-        if not self.is_squared and self.unit == 1:
+        if not self.is_squared and self.unit == 1 and not self.rounding:
             return radii
         return (np.sqrt(radii) if self.is_squared else radii * self.unit) * (1 + 1e-12)
 

@@ -30,9 +30,12 @@ def public_estimator(cls: Estimator) -> Estimator:
     inherited, allowed = own.__init__, own._parameter_constraints
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        vars(self).update({name: kwargs.pop(name, usual) for name, (usual, _) in _ADDED.items()})
+        for name in _ADDED:  # A subclass may have set one already, as a parameter of its own.
+            setattr(self, name, kwargs.pop(name, getattr(self, name)))
         inherited(self, *args, **kwargs)
 
+    for name, (usual, _) in _ADDED.items():
+        setattr(own, name, usual)
     signature, keyword = inspect.signature(inherited), inspect.Parameter.KEYWORD_ONLY
     added = (inspect.Parameter(name, keyword, default=usual) for name, (usual, _) in _ADDED.items())
     own.__init__, own.__module__ = __init__, "lknn"

@@ -102,6 +102,12 @@ class RadiusSearch(Indexed):
         return found._replace(distances=self._typed(found.distances, X))
 
     def _voters(self, X: Any) -> Neighbors:
+        # A subclass's own search must be heard. Ours is quicker without its arrays of arrays.
+        if (
+            self._is_handed_over()
+            or type(self).radius_neighbors is not RadiusSearch.radius_neighbors
+        ):
+            return _flat(*self.radius_neighbors(X))
         return self._within(X, None)
 
     def _as_returned(self, values: np.ndarray, found: Neighbors) -> np.ndarray:

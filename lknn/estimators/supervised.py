@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 from sklearn import neighbors
 from sklearn.utils._param_validation import StrOptions
 
@@ -31,7 +32,8 @@ def _weighed(model: Any, X: Any) -> tuple[Neighbors, np.ndarray]:
         make_metric(model.metric).require_weights(weights)
     distances = found.distances.astype(np.float64, copy=False)
     if weights == "distance":
-        return found, inverse_weights(distances, distances[found.starts[found.query_ids]])
+        np.minimum.at(nearest := np.full(len(found.counts), np.inf), found.query_ids, distances)
+        return found, inverse_weights(distances, np.repeat(nearest, found.counts))
     if weights == "smooth" and isinstance(model, KSearch):
         return found, neighbor_weights(model._as_returned(distances, found), weights).ravel()
     raise InputError(f"lknn does not support weights={weights!r} here.")
@@ -40,14 +42,17 @@ def _weighed(model: Any, X: Any) -> tuple[Neighbors, np.ndarray]:
 def _users_weights(model: Any, found: Neighbors) -> np.ndarray:
     """Call a weights function. Where it gives infinity, as 1 / d does, only those rows count."""
     with np.errstate(divide="ignore"):
-        given = model.weights(model._as_returned(found.distances, found))
+        given = model.weights(distances := model._as_returned(found.distances, found))
+    if given is None:
+        return np.ones(len(found.row_ids))
     is_ragged = isinstance(model, RadiusSearch)
-    weights = np.asarray(np.concatenate(list(given)) if is_ragged else given, np.float64).ravel()
+    flat = np.concatenate(list(given)) if is_ragged else np.broadcast_to(given, distances.shape)
+    weights = np.asarray(flat, np.float64).ravel()
     if len(weights) != len(found.row_ids) or not (weights > -np.inf).all():
         raise InputError("The weights function must give a number for each distance.")
     is_infinite = np.isinf(weights)
     weights = np.where(_sums(found, is_infinite)[found.query_ids] > 0, is_infinite, weights)
-    if not is_ragged and not _sums(found, weights != 0).all():
+    if isinstance(model, KNeighborsClassifier) and not _sums(found, weights != 0).all():
         raise InputError(
             "All neighbors of some sample is getting zero weights. Change the weights function."
         )
@@ -55,7 +60,7 @@ def _users_weights(model: Any, found: Neighbors) -> np.ndarray:
 
 
 def _leaves_vote(model: Any) -> bool:
-    """Say whether scikit-learn searches, and so is quicker to take the vote too as it goes."""
+    """Say whether scikit-learn should vote too: it can count equal votes during its own search."""
     return model.weights == "uniform" and isinstance(model, KSearch) and model._is_handed_over()
 
 
@@ -133,13 +138,14 @@ class _Regressor:
                 "One or more samples have no neighbors within specified radius; predicting NaN.",
                 stacklevel=2,
             )
-        columns = self._y.reshape(len(self._y), -1)[found.row_ids].T
+        targets = self._y[found.row_ids].reshape(len(weights), self._y[:1].size).astype(np.float64)
+        shape = len(found.counts), len(weights)
+        summing = scipy.sparse.csr_array((weights, np.arange(len(weights)), found.starts), shape)
         with np.errstate(invalid="ignore"):
-            sums = np.column_stack([_sums(found, weights * column) for column in columns])
-            means = sums / _sums(found, weights)[:, None]
-        # scikit-learn keeps float32 targets' type only where it need not weigh them.
-        is_single = self._y.dtype == np.float32 and self.weights in (None, "uniform")
-        means = means.astype(np.float32) if is_single else means
+            means = summing @ targets / _sums(found, weights)[:, None]
+        # scikit-learn keeps the targets' precision only where it need not weigh them.
+        if self._y.dtype.kind == "f" and self.weights in (None, "uniform"):
+            means = means.astype(self._y.dtype, copy=False)
         return means.ravel() if self._y.ndim == 1 else means
 
 

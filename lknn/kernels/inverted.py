@@ -16,6 +16,8 @@ from lknn.kernels.jit import aligned_zeros, inlined, kernel
 from lknn.kernels.simd import F64, I64, Array, Code, Value, lowest_bit, vectorized
 from lknn.kernels.sparse_distances import (
     Measured,
+    add_term,
+    finished,
     overlap,
     overlap_bound,
     rounding_slack,
@@ -30,7 +32,8 @@ from lknn.kernels.topk import ROWS_COMPARED, TRUE_DISTANCES, TopK, is_wanted, pu
 _TILE = 8192  # rows whose overlaps are summed at once, so that those stay in the cache
 _FEW_POSTINGS = _TILE // 5
 _RUN = 32  # rows that are tested at once
-# An overlap starts as minus zero, which no addition leaves. So it also says if a column is shared.
+# An overlap starts as minus zero, which has these bits. Adding any term changes them, even if the
+# sum is zero. So they mark the rows that share no column with the query.
 _UNTOUCHED = -(1 << 63)
 _BY_SIZE = EUCLIDEAN, MANHATTAN  # Under the others, rows that share no column are all equally far.
 _LARGEST_EXACT = 2.0**48
@@ -43,6 +46,9 @@ class Postings(NamedTuple):
     starts: np.ndarray
     rows: np.ndarray
     values: np.ndarray
+    places: (
+        np.ndarray
+    )  # of each of the rows' own columns among `columns`, if `_distance` needs them
     scales: np.ndarray  # each row's size as `overlap_bound` takes it, padded to whole runs
     by_size: np.ndarray  # the rows in order of their distance from a query that shares no column
     longest: int  # the most values that a row has
@@ -58,6 +64,8 @@ class _Batch(NamedTuple):
     cursors: np.ndarray
     ends: np.ndarray
     ties_are_known: np.ndarray  # for each query
+    places: np.ndarray  # as the rows have them; a column that no row has gets the place after all
+    spread: np.ndarray  # one query's values, each at its place
     overlaps: np.ndarray
     sums: np.ndarray
 
@@ -74,11 +82,15 @@ def make_postings(rows: SparseRows, measured: Measured) -> Postings:
     scales = aligned_zeros((len(rows) + _RUN,), np.float64)
     scales[: len(rows)] = scales_of(measured)
     ranks = (measured.row_ids, measured.sizes)[: 1 + (measured.code in _BY_SIZE)]
+    places = np.zeros(len(keys) * (measured.code not in _BY_SIZE), np.uint32)
+    if len(places):
+        places[entries] = np.repeat(np.arange(len(starts) - 1, dtype=np.uint32), np.diff(starts))
     return Postings(
         columns[starts[:-1]].astype(np.int32),
         starts,
         rows.entry_rows.view(np.uint32)[entries],
         rows.values[entries],
+        places,
         scales,
         np.lexsort(ranks),
         int(rows.counts.max()),
@@ -103,12 +115,15 @@ def search_postings(
     work: np.ndarray,
 ) -> None:
     """Push to `best` every row that may be among a query's nearest."""
-    spans = (postings.columns.searchsorted(queries.columns, side) for side in ("left", "right"))
-    cursors, ends = (postings.starts[places] for places in spans)
+    places = postings.columns.searchsorted(queries.columns)
+    is_known = np.r_[postings.columns, -1][places] == queries.columns
+    cursors, ends = postings.starts[places], postings.starts[places + is_known]
+    places[~is_known] = len(postings.columns)
+    spread = np.zeros(len(postings.columns) + 1)
     overlaps = aligned_zeros((_TILE,), np.float64)
     overlaps[:] = -0.0
     known = _are_exact(queries, measured) & postings.ties_are_known
-    batch = _Batch(cursors.copy(), cursors, ends, known, overlaps, running_sums())
+    batch = _Batch(cursors.copy(), cursors, ends, known, places, spread, overlaps, running_sums())
     _search(rows, postings, measured, batch, best, work)
 
 
@@ -124,15 +139,22 @@ def _search(
     # All the queries visit a tile in turn, so the postings of common columns are still cached.
     for first in range(0, len(rows.sizes), _TILE):
         for query in range(len(queries.sizes)):
-            if _sum_overlaps(postings, queries, query, first, batch) > _FEW_POSTINGS:
+            count = _sum_overlaps(postings, queries, query, first, batch)
+            if count == 0:
+                continue
+            _spread(queries, query, batch, 1.0)
+            if count > _FEW_POSTINGS:
                 _push_by_runs(rows, postings, queries, query, first, batch, best, work)
             else:
                 _push_by_postings(rows, postings, queries, query, first, batch, best, work)
+            _spread(queries, query, batch, 0.0)
     for query in range(len(queries.sizes)):
         if rows.code in (EUCLIDEAN, JACCARD) and queries.starts[query] == queries.starts[query + 1]:
             _push_for_empty(rows, query, best)
         else:
+            _spread(queries, query, batch, 1.0)
             _push_others(rows, postings, queries, query, batch, best, work)
+            _spread(queries, query, batch, 0.0)
     work[ROWS_COMPARED] += len(rows.sizes) * len(queries.sizes)
 
 
@@ -154,6 +176,32 @@ def _sum_overlaps(
         count += np.int64(at) - batch.cursors[entry]
         batch.earlier[entry], batch.cursors[entry] = batch.cursors[entry], at
     return count
+
+
+@inlined
+def _spread(queries: Measured, query: int, batch: _Batch, factor: float) -> None:
+    """Put a query's values in `batch.spread`, or with a factor of zero take them out."""
+    if queries.code not in _BY_SIZE:
+        for entry in range(queries.starts[query], queries.starts[query + 1]):
+            batch.spread[np.uint64(batch.places[entry])] = queries.values[entry] * factor
+
+
+@inlined
+def _distance(
+    rows: Measured, postings: Postings, row: int, queries: Measured, query: int, batch: _Batch
+) -> tuple[float, bool]:
+    """Do as `sparse_distance` does. Where only shared columns count, they are just looked up."""
+    if rows.code in _BY_SIZE:
+        return sparse_distance(rows, row, queries, query, batch.sums)
+    shares = False
+    for entry in range(rows.starts[row], rows.starts[row + 1]):
+        at = np.uint64(entry)
+        y = batch.spread[postings.places[at]]
+        if y != 0:
+            term = overlap(rows.code, np.float64(rows.values[at]), y)
+            add_term(rows, batch.sums, rows.columns[at], term)
+            shares = True
+    return finished(rows, row, queries, query, batch.sums), shares
 
 
 @vectorized(I64)
@@ -206,7 +254,7 @@ def _push_by_runs(
             bits &= bits - 1
             if not is_eligible(rows.tags, row, best.tags, query):
                 continue
-            found = sparse_distance(rows, row, queries, query, batch.sums)[0]
+            found = _distance(rows, postings, row, queries, query, batch)[0]
             work[TRUE_DISTANCES] += 1
             if batch.ties_are_known[query] and not is_wanted(best, query, found, rows.row_ids[row]):
                 beaten_overlap, beaten_scale = overlaps[row - first], scales[row]
@@ -239,7 +287,7 @@ def _push_by_postings(
                 and np.float64(summed).view(np.int64) != _UNTOUCHED
                 and is_eligible(rows.tags, row, best.tags, query)
             ):
-                found = sparse_distance(rows, np.int64(row), queries, query, batch.sums)[0]
+                found = _distance(rows, postings, np.int64(row), queries, query, batch)[0]
                 work[TRUE_DISTANCES] += 1
                 if push(best, query, found, rows.row_ids[row], np.int64(row)):
                     slope, floor = overlap_bound(rows.code, best.distances[query, 0], size, slack)
@@ -266,7 +314,7 @@ def _push_others(
         if least > best.distances[query, 0]:
             return
         if is_eligible(rows.tags, row, best.tags, query):
-            found, shares = sparse_distance(rows, row, queries, query, batch.sums)
+            found, shares = _distance(rows, postings, row, queries, query, batch)
             work[TRUE_DISTANCES] += 1
             if not shares:
                 if is_in_order and not is_wanted(best, query, found, rows.row_ids[row]):

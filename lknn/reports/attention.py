@@ -99,8 +99,9 @@ def _class_problems(accuracy: float, classes: Iterable[Report], is_balanced: boo
     recalls = [entry["recall"] for entry in judged if entry["support"] >= _JUDGED_ROWS]
     if missed := [recall for recall in recalls if recall < _MISSED_RECALL]:
         which = "One class is" if len(missed) == 1 else f"{count(len(missed))} classes are"
+        whose = "its" if len(missed) == 1 else "the worst one's"
         found.append(
-            f"{which} all but missed: as few as {percent(min(missed))} of its rows are found."
+            f"{which} all but missed: {percent(min(missed))} of {whose} rows are found."
             + " Try --class-weight balanced." * (not is_balanced)
         )
     return found

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from sklearn import neighbors as reference
+from sklearn.base import clone
 from sklearn.cluster import DBSCAN
 from sklearn.datasets import load_diabetes, load_wine
 from sklearn.manifold import Isomap
@@ -268,3 +269,48 @@ def test_parameters_that_are_set_late_or_left_out():
     assert list(searcher.radius_neighbors([[0]], return_distance=False)[0]) == [0, 1]
     with pytest.raises(lknn.InputError, match="sparse y"):
         lknn.KNeighborsClassifier().fit(rows, searcher.radius_neighbors_graph())
+
+
+def test_a_fit_that_fails_leaves_the_model_as_it_was():
+    expected = (model := lknn.KNeighborsClassifier().fit(ROWS, LABELS)).predict(QUERIES)
+    with pytest.raises(ValueError, match="NaN"):
+        model.fit(ROWS[:, :3] * np.nan, LABELS[::-1])
+    np.testing.assert_array_equal(model.predict(QUERIES), expected)
+
+
+def test_rows_on_the_edge_of_a_weighted_radius_are_within_it():
+    rows, weights = np.round(ROWS), np.array([3, 3, 3, 2, 5, 7])
+    model = lknn.NearestNeighbors(radius=3, metric_params={"w": weights}).fit(rows)
+    within = (rows[:, None] - rows) ** 2 @ weights <= 9
+    np.testing.assert_array_equal(model.radius_neighbors_graph(rows).toarray(), within)
+
+
+def test_a_tree_in_place_of_the_rows_keeps_its_metric():
+    tree = reference.BallTree(ROWS, metric="manhattan")
+    found = lknn.NearestNeighbors().fit(tree).kneighbors(QUERIES)
+    oracle.assert_nearest(*found, ROWS, QUERIES, "manhattan")
+
+
+def test_a_subclass_keeps_its_own_parameters_and_its_own_search():
+    class Wider(lknn.RadiusNeighborsRegressor):
+        def __init__(self, random_state=None):
+            self.random_state = random_state
+            super().__init__(0.1)
+
+        def radius_neighbors(self, X):
+            return super().radius_neighbors(X, 5)
+
+    model = clone(Wider(random_state=7)).fit([[0], [1]], [2, 4])
+    assert (model.random_state, model.predict([[0]]).tolist()) == (7, [3])
+
+
+@pytest.mark.parametrize(
+    "weights", [lambda d: d < 1.2, lambda d: [[5, 4, 3, 2, 1]], lambda d: None]
+)
+def test_a_regressor_takes_the_weights_functions_that_scikit_learns_does(weights):
+    with np.errstate(invalid="ignore"):
+        ours, theirs = (
+            m.KNeighborsRegressor(weights=weights).fit(ROWS, ROWS[:, :2]).predict(QUERIES)
+            for m in (lknn, reference)
+        )
+    np.testing.assert_allclose(ours, theirs)

@@ -49,6 +49,7 @@ def assert_same(found, expected):
 def test_the_answers_are_those_of_dense_rows(metric, kind, count, width, share, k, seed):
     values = thinned(kind, count + 20, width, seed, share)
     rows, queries, k = values[:count], values[max(count - 3, 0) :], min(k, count)
+    queries = np.vstack([queries, awkward("normal", 2, width, seed)])  # These have no zeros.
     sparse, dense = shards(rows, metric)
     expected = search_shard(dense, queries, SearchParams("direct", k))[0]
     for engine in ("inverted", "direct"):

@@ -94,7 +94,7 @@ class LibsvmTable(Table):
         if 0 in positions and (at := pc.index(pc.match_substring(labels, ","), True).as_py()) >= 0:
             raise InputError(
                 f"{self.location}, line {first_line + filled[at]}: {shown(labels[at])} is several "
-                "labels, and lknn takes one for each row. Keep one, or leave out --label and --target."
+                "labels, and lknn takes one for each row. Keep just one."
             )
         wanted = {at: columns[at] for at in positions}
         return Chunk(len(filled), wanted, lambda row: f"line {first_line + filled[row]}")
