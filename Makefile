@@ -32,6 +32,7 @@ bench-jobs: .venv/installed
 	$(BIN)/python -m benchmarks.races
 	$(BIN)/python -m benchmarks.distances
 	$(BIN)/python -m benchmarks.estimators
+	$(BIN)/python -m benchmarks.sparse
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.jobs
 	$(BIN)/python -m benchmarks.growth

@@ -30,7 +30,7 @@ _CALLS = {
     "LocalOutlierFactor": "fit_predict",
 }
 _SIZES = 1000, 100_000, 1_000_000
-_MOST_WIDE_QUERIES = 10_000  # scikit-learn's scan takes 1.5 ms for each, among a million rows
+_MOST_QUERIES = {3: 250_000, 8: 25_000, 32: 10_000}  # by width, so that scikit-learn takes seconds
 _K = 10
 
 
@@ -79,18 +79,18 @@ def _options(name: str, rows: np.ndarray) -> dict[str, Any]:
 
 
 def dense(width: int) -> Iterator[list[str]]:
-    """Time each estimator with a quarter as many queries as rows, and then with one."""
+    """Time each estimator with up to a quarter as many queries as rows, and then with one."""
     for name in _CALLS:
         line, alone = [name], []
         for count in _SIZES:
             values, classes = _blobs(count + count // 4, width)
             rows, queries = np.split(values, [count])
             targets = classes[:count] if "Classifier" in name else rows[:, 0]
-            options, many = _options(name, rows), _MOST_WIDE_QUERIES if width > 15 else count
+            options, many = _options(name, rows), _MOST_QUERIES[width]
             if name != "LocalOutlierFactor":
                 line.append(_race(name, options, rows, targets, queries[:many]))
                 alone.append(_race(name, options, rows, targets, queries[:1]))
-            else:  # Its main call has every row for a query, which scikit-learn would scan for.
+            else:  # Its main call has every row for a query, which can take scikit-learn very long.
                 line.append(_race(name, {}, rows, None, None) if count <= 10 * many else "")
         yield line + (alone or [""] * len(_SIZES))
 
@@ -165,10 +165,10 @@ def main() -> None:
     print(f"{tables.hardware()}; each cell has our time, theirs, and the ratio.\n")
     if "sparse" in wanted:
         _show(["TF-IDF of WordNet, k = 10, one thread", "Time"], sparse())
-    for width in (3, 8, 32) if "dense" in wanted else ():
+    for width in _MOST_QUERIES if "dense" in wanted else ():
         _show([f"{width} columns", *sizes, *(f"{size}, one query" for size in sizes)], dense(width))
     if "dense" in wanted:
-        _show(["One query of a model in use", *sizes], map(serving, (3, 8, 32)))
+        _show(["One query of a model in use", *sizes], map(serving, _MOST_QUERIES))
     if "other" in wanted:
         _show(["20,000 x 20, 2,000 queries", "k = 5", "A radius"], other())
 

@@ -21,7 +21,7 @@ from lknn.runtime.machine import cores
 
 _USUAL = ["1000000", "10000000:100000:1000000", "20000000:1000000"]
 _WIDTH, _CLUSTERS, _FILE_ROWS = 64, 2000, 1_000_000
-_CLUSTER = "--workers", 2, "--memory", "1GB", "--device", "cpu"
+CLUSTER = "--workers", 2, "--memory", "1GB", "--device", "cpu"
 
 
 class Usage(NamedTuple):
@@ -70,12 +70,12 @@ def watched(*arguments: object) -> Usage:
 def measure(folder: Path, rows: int, *counts: int) -> list[list[str]]:
     write_rows(folder / "rows", rows, 1)
     index, options = folder / "index", ("--engine", "learned", "--recall", 0.95, "-k", 10)
-    build = watched("build", folder / "rows", "--index", index, *options, *_CLUSTER)
+    build = watched("build", folder / "rows", "--index", index, *options, *CLUSTER)
     results = [[f"Build, {rows:,} rows", *build.cells(), "", ""]]
     for count in counts:
         write_rows(queries := folder / f"queries-{count}", count, 2)
         out = folder / f"out-{count}"  # One input's result never replaces another's.
-        search = watched("neighbors", index, queries, "--out", out, *_CLUSTER)
+        search = watched("neighbors", index, queries, "--out", out, *CLUSTER)
         report = json.loads((out / "report.json").read_text())
         figures = f"{report['recall']['measured']:.4f}", f"{report['scanned_per_query']:,.0f}"
         results.append([f"{count:,} queries of them", *search.cells(), *figures])

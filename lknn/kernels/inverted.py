@@ -13,7 +13,8 @@ import numpy as np
 
 from lknn.kernels.distances import EUCLIDEAN, INNER_PRODUCT, JACCARD, MANHATTAN
 from lknn.kernels.jit import aligned_zeros, inlined, kernel
-from lknn.kernels.simd import F64, I64, Array, Code, Value, lowest_bit, vectorized
+from lknn.kernels.postings import BY_SIZE, RUN, Postings, are_exact
+from lknn.kernels.simd import F64, I64, Array, Code, Value, Variable, lowest_bit, vectorized
 from lknn.kernels.sparse_distances import (
     Measured,
     add_term,
@@ -22,39 +23,16 @@ from lknn.kernels.sparse_distances import (
     overlap_bound,
     rounding_slack,
     running_sums,
-    scales_of,
     sparse_distance,
 )
-from lknn.kernels.sparse_rows import SparseRows
 from lknn.kernels.tags import is_eligible
 from lknn.kernels.topk import ROWS_COMPARED, TRUE_DISTANCES, TopK, is_wanted, push
 
 _TILE = 8192  # rows whose overlaps are summed at once, so that those stay in the cache
 _FEW_POSTINGS = _TILE // 5
-_RUN = 32  # rows that are tested at once
 # An overlap starts as minus zero, which has these bits. Adding any term changes them, even if the
 # sum is zero. So they mark the rows that share no column with the query.
 _UNTOUCHED = -(1 << 63)
-_BY_SIZE = EUCLIDEAN, MANHATTAN  # Under the others, rows that share no column are all equally far.
-_LARGEST_EXACT = 2.0**48
-
-
-class Postings(NamedTuple):
-    """The column `columns[i]` has the `values`, in the ascending `rows`, from `starts[i]` on."""
-
-    columns: np.ndarray  # only those that some row has, so that the width costs no memory
-    starts: np.ndarray
-    rows: np.ndarray
-    values: np.ndarray
-    places: (
-        np.ndarray
-    )  # of each of the rows' own columns among `columns`, if `_distance` needs them
-    scales: np.ndarray  # each row's size as `overlap_bound` takes it, padded to whole runs
-    by_size: np.ndarray  # the rows in order of their distance from a query that shares no column
-    longest: int  # the most values that a row has
-    # Whole numbers are summed exactly. If the row ids also ascend, then of two rows with one size
-    # and one overlap the later can never beat the earlier.
-    ties_are_known: bool
 
 
 class _Batch(NamedTuple):
@@ -66,53 +44,16 @@ class _Batch(NamedTuple):
     ties_are_known: np.ndarray  # for each query
     places: np.ndarray  # as the rows have them; a column that no row has gets the place after all
     spread: np.ndarray  # one query's values, each at its place
+    # Each query's values in the common columns, from its start on, and those columns' lines.
+    common_starts: np.ndarray
+    common_lines: np.ndarray
+    common_values: np.ndarray
     overlaps: np.ndarray
     sums: np.ndarray
 
 
-def make_postings(rows: SparseRows, measured: Measured) -> Postings:
-    # A plain sort of each column with its entry's place is far quicker than a stable argsort.
-    keys = rows.columns.astype(np.int64)
-    keys <<= 32
-    keys |= np.arange(len(keys))
-    keys.sort()
-    entries, columns = keys.view(np.uint32).reshape(-1, 2).T
-    starts = np.r_[np.flatnonzero(columns[1:] != columns[:-1]) + 1, len(keys)]
-    starts = np.r_[0, starts] if len(keys) else starts
-    scales = aligned_zeros((len(rows) + _RUN,), np.float64)
-    scales[: len(rows)] = scales_of(measured)
-    ranks = (measured.row_ids, measured.sizes)[: 1 + (measured.code in _BY_SIZE)]
-    places = np.zeros(len(keys) * (measured.code not in _BY_SIZE), np.uint32)
-    if len(places):
-        places[entries] = np.repeat(np.arange(len(starts) - 1, dtype=np.uint32), np.diff(starts))
-    return Postings(
-        columns[starts[:-1]].astype(np.int32),
-        starts,
-        rows.entry_rows.view(np.uint32)[entries],
-        rows.values[entries],
-        places,
-        scales,
-        np.lexsort(ranks),
-        int(rows.counts.max()),
-        bool(_are_exact(rows, measured).all() and (np.diff(measured.row_ids) > 0).all()),
-    )
-
-
-def _are_exact(rows: SparseRows, measured: Measured) -> np.ndarray:
-    """Mark the rows whose sums with any others so marked are never rounded."""
-    exact = measured.sizes < _LARGEST_EXACT
-    if measured.code != JACCARD:
-        exact[rows.entry_rows[rows.values != np.rint(rows.values)]] = False
-    return exact
-
-
 def search_postings(
-    rows: Measured,
-    postings: Postings,
-    queries: SparseRows,
-    measured: Measured,
-    best: TopK,
-    work: np.ndarray,
+    rows: Measured, postings: Postings, queries: Measured, best: TopK, work: np.ndarray
 ) -> None:
     """Push to `best` every row that may be among a query's nearest."""
     places = postings.columns.searchsorted(queries.columns)
@@ -120,11 +61,16 @@ def search_postings(
     cursors, ends = postings.starts[places], postings.starts[places + is_known]
     places[~is_known] = len(postings.columns)
     spread = np.zeros(len(postings.columns) + 1)
+    is_common = (lines := postings.lines[places]) >= 0
+    common_starts = np.r_[0, np.cumsum(is_common)][queries.starts]
+    common = common_starts, lines[is_common], queries.values[is_common].astype(np.float64)
     overlaps = aligned_zeros((_TILE,), np.float64)
     overlaps[:] = -0.0
-    known = _are_exact(queries, measured) & postings.ties_are_known
-    batch = _Batch(cursors.copy(), cursors, ends, known, places, spread, overlaps, running_sums())
-    _search(rows, postings, measured, batch, best, work)
+    known = are_exact(queries) & postings.ties_are_known
+    batch = _Batch(
+        cursors.copy(), cursors, ends, known, places, spread, *common, overlaps, running_sums()
+    )
+    _search(rows, postings, queries, batch, best, work)
 
 
 @kernel
@@ -140,10 +86,11 @@ def _search(
     for first in range(0, len(rows.sizes), _TILE):
         for query in range(len(queries.sizes)):
             count = _sum_overlaps(postings, queries, query, first, batch)
-            if count == 0:
+            has_common = batch.common_starts[query] < batch.common_starts[query + 1]
+            if count == 0 and not has_common:
                 continue
             _spread(queries, query, batch, 1.0)
-            if count > _FEW_POSTINGS:
+            if has_common or count > _FEW_POSTINGS:
                 _push_by_runs(rows, postings, queries, query, first, batch, best, work)
             else:
                 _push_by_postings(rows, postings, queries, query, first, batch, best, work)
@@ -162,7 +109,7 @@ def _search(
 def _sum_overlaps(
     postings: Postings, queries: Measured, query: int, first: int, batch: _Batch
 ) -> int:
-    """Add up a query's overlap with each row of a tile, and count the postings that it took."""
+    """Add up a query's overlap with each row of a tile from its postings, and count those."""
     count, overlaps = 0, batch.overlaps
     start, stop = np.uint64(first), np.uint32(first + _TILE)
     for entry in range(queries.starts[query], queries.starts[query + 1]):
@@ -181,7 +128,7 @@ def _sum_overlaps(
 @inlined
 def _spread(queries: Measured, query: int, batch: _Batch, factor: float) -> None:
     """Put a query's values in `batch.spread`, or with a factor of zero take them out."""
-    if queries.code not in _BY_SIZE:
+    if queries.code not in BY_SIZE:
         for entry in range(queries.starts[query], queries.starts[query + 1]):
             batch.spread[np.uint64(batch.places[entry])] = queries.values[entry] * factor
 
@@ -191,7 +138,7 @@ def _distance(
     rows: Measured, postings: Postings, row: int, queries: Measured, query: int, batch: _Batch
 ) -> tuple[float, bool]:
     """Do as `sparse_distance` does. Where only shared columns count, they are just looked up."""
-    if rows.code in _BY_SIZE:
+    if rows.code in BY_SIZE:
         return sparse_distance(rows, row, queries, query, batch.sums)
     shares = False
     for entry in range(rows.starts[row], rows.starts[row + 1]):
@@ -202,6 +149,31 @@ def _distance(
             add_term(rows, batch.sums, rows.columns[at], term)
             shares = True
     return finished(rows, row, queries, query, batch.sums), shares
+
+
+@vectorized()
+def _add_common(
+    code: Code,
+    metric: Value,
+    overlaps: Array,
+    at: Value,
+    common: Array,
+    row: Value,
+    lines: Array,
+    values: Array,
+    start: Value,
+    stop: Value,
+) -> None:
+    """Add to a run's overlaps those in the common columns that a query has, from `start` on."""
+    sums = Variable(overlaps.load(at, RUN))
+    with code.loop(start, stop) as entry:
+        x, y = common.load((lines[entry], row), RUN).to(F64), values[entry].splat(RUN)
+        # These are the three cases of `overlap`, of which the compiler keeps one.
+        lesser = abs(x).minimum(abs(y)).where(x.compare(">", 0) ^ y.compare("<", 0), 0)
+        term = lesser.where(metric.compare("==", MANHATTAN), x * y)
+        term = x.like(1).where(metric.compare("==", JACCARD), term)
+        sums.value = (sums.value + (term + 0.0)).where(x.compare("!=", 0), sums.value)
+    overlaps[at] = sums.value
 
 
 @vectorized(I64)
@@ -217,7 +189,7 @@ def _hopeful(
     beaten_scale: Value,
 ) -> Value:
     """Give a bit for each row of a run that shares a column, and that nothing rules out."""
-    sums, own = overlaps.load(at, _RUN), scales.load(row, _RUN)
+    sums, own = overlaps.load(at, RUN), scales.load(row, RUN)
     passes = sums.compare(">=", own * slope + floor) & sums.view(I64).compare("!=", _UNTOUCHED)
     is_tied = sums.compare("==", beaten_overlap) & own.compare("==", beaten_scale)
     return (passes & (is_tied ^ 1)).mask().to(I64) & 0xFFFFFFFF
@@ -225,7 +197,7 @@ def _hopeful(
 
 @vectorized()
 def _clear(code: Code, overlaps: Array, at: Value) -> None:
-    overlaps[at] = code.constant(_UNTOUCHED, I64, _RUN).view(F64)
+    overlaps[at] = code.constant(_UNTOUCHED, I64, RUN).view(F64)
 
 
 @inlined
@@ -243,9 +215,14 @@ def _push_by_runs(
     overlaps, scales = batch.overlaps, postings.scales
     size, slack = queries.sizes[query], rounding_slack(queries, query, postings.longest)
     slope, floor = overlap_bound(rows.code, best.distances[query, 0], size, slack)
+    lines, values = batch.common_lines, batch.common_values
+    start, stop = batch.common_starts[query], batch.common_starts[query + 1]
     # One-hot rows tie by the thousand. Once one has lost, those just like it are passed over.
     beaten_overlap = beaten_scale = math.nan
-    for at in range(0, min(_TILE, len(rows.sizes) - first), _RUN):
+    for at in range(0, min(_TILE, len(rows.sizes) - first), RUN):
+        _add_common(
+            rows.code, overlaps, at, postings.common, first + at, lines, values, start, stop
+        )
         bits = _hopeful(
             overlaps, at, scales, first + at, slope, floor, beaten_overlap, beaten_scale
         )
@@ -305,10 +282,10 @@ def _push_others(
 ) -> None:
     """Push the rows that share no column with a query, nearest first, until none can be wanted."""
     size, slack = queries.sizes[query], rounding_slack(queries, query, postings.longest)
-    is_in_order = batch.ties_are_known[query] or rows.code not in _BY_SIZE
+    is_in_order = batch.ties_are_known[query] or rows.code not in BY_SIZE
     for row in postings.by_size:
         least = 0.0 if rows.code == INNER_PRODUCT else 1.0
-        if rows.code in _BY_SIZE:
+        if rows.code in BY_SIZE:
             least = (size + rows.sizes[row]) * (1 - slack)
             least = math.sqrt(least) if rows.code == EUCLIDEAN else least
         if least > best.distances[query, 0]:

@@ -3,8 +3,8 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -69,9 +69,10 @@ class StoredShard(Shard):
 
     @property
     def cells(self) -> Cells:  # type: ignore[override]
-        return self.prepared(self._read_cells)
+        # A bound method as the key would be a cycle, and keep an evicted shard's rows in memory.
+        return self.prepared(cast(Callable[[Shard], Cells], StoredShard._read_cells))
 
-    def _read_cells(self, _: Shard) -> Cells:
+    def _read_cells(self) -> Cells:
         self._codes = [None]  # The rows must not be in memory twice.
         row_ids = [
             read_rows(self._layout, part, [ROW_IDS])[ROW_IDS] for part in self._partitions.values()

@@ -145,7 +145,9 @@ def test_a_learned_estimator_pickles_and_keeps_its_recall():
 
 @pytest.mark.parametrize("metric", ["mahalanobis", "chebyshev", "correlation", "sparse"])
 def test_a_pickle_names_nothing_of_lknn_but_its_public_class(metric):
-    rows = scipy.sparse.random(400, 900, 0.02, "csr", rng=0) if metric == "sparse" else ROWS
+    rows = (
+        ROWS if metric != "sparse" else scipy.sparse.csr_array(awkward("normal", 400, 900, 0) > 2)
+    )
     model = lknn.KNeighborsClassifier(metric=metric.replace("sparse", "cosine")).fit(rows, LABELS)
     expected, loaded = model.predict_proba(rows), through_pickle(model)
     np.testing.assert_array_equal(loaded.predict_proba(rows), expected)

@@ -1,6 +1,8 @@
 """Every job on sparse rows, from each of the files that hold them."""
 
+import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -16,6 +18,7 @@ import lknn
 from lknn.io.readers import pieces, sparse_npz
 from lknn.search import cluster
 from lknn.stages.ingest import rows as ingest
+from lknn.store.stored_shard import StoredShard
 from lknn.store.versions import open_index
 from tests import oracle
 
@@ -180,6 +183,18 @@ def test_options_that_need_dense_rows_get_them_unless_the_rows_are_too_wide(jobs
     lknn.build(rows, index := jobs.path())
     with pytest.raises(lknn.InputError, match="learned cannot search wide sparse rows"):
         lknn.neighbors(index, rows, engine="learned")
+
+
+def test_a_shard_that_is_let_go_frees_its_rows_at_once(jobs):
+    lknn.build(texts(50, 0)[0], index := jobs.path())
+    shard = StoredShard(open_index(index).layout, 0, 1)
+    gc.disable()  # A worker cannot wait for the collector before it loads the next shard.
+    try:
+        rows = weakref.ref(shard.cells)
+        del shard
+        assert rows() is None
+    finally:
+        gc.enable()
 
 
 def libsvm(jobs, text):

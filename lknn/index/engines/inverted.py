@@ -6,7 +6,8 @@ import numpy as np
 
 from lknn.index.engines.base import Engine, ShardSearch
 from lknn.index.queries import SearchParams
-from lknn.kernels.inverted import Postings, make_postings, search_postings
+from lknn.kernels.inverted import search_postings
+from lknn.kernels.postings import Postings, make_postings
 from lknn.kernels.sparse_distances import Measured, measure
 from lknn.kernels.sparse_rows import SparseRows
 from lknn.kernels.topk import TopK
@@ -16,7 +17,7 @@ from lknn.preprocessing.projection import Projection
 if TYPE_CHECKING:
     from lknn.index.shard import Shard
 
-# While their postings are sorted, rows take up to this many times their stored size in all.
+# With their postings, and while those are made, rows take up to this many times their stored size.
 PEAK_COPIES = 4
 _QUERIES_AT_ONCE = 1024  # Their cut-offs and their places in the postings then stay cached.
 
@@ -40,7 +41,7 @@ class Inverted(Engine):
 
     def search(self, search: ShardSearch, best: TopK, work: np.ndarray) -> None:
         (rows, postings), queries = search.prepared, SparseRows.of(search.batch.values)
-        search_postings(rows, postings, queries, measure(queries, rows.code), best, work)
+        search_postings(rows, postings, measure(queries, rows.code), best, work)
 
 
 def measured_rows(shard: "Shard") -> Measured:
@@ -50,4 +51,4 @@ def measured_rows(shard: "Shard") -> Measured:
 
 def _prepare(shard: "Shard") -> _Prepared:
     rows = shard.prepared(measured_rows)
-    return _Prepared(rows, make_postings(SparseRows.of(shard.cells.values), rows))
+    return _Prepared(rows, make_postings(rows))
