@@ -167,9 +167,11 @@ class LazyIndex:
         (count, width), queries = self._rows.shape, self._queries
         if self._metric.is_sparse:
             return _Stage.ARRANGED if queries >= _QUERIES_FOR_POSTINGS else _Stage.AS_GIVEN
+        if width > MAX_COLUMNS:  # The scan's sums of bytes would overflow.
+            return _Stage.AS_GIVEN
         if self._recipe.engine != "auto":
             return _Stage.ARRANGED
-        if width > MAX_COLUMNS or queries * count * (2 + width / 8) < 3e5 + count * (30 + width):
+        if queries * count * (2 + width / 8) < 3e5 + count * (30 + width):
             return _Stage.AS_GIVEN
         arranging = 4e6 + 1e5 * width + count * (500 + 10 * width)
         pays = queries * self._scan_cost() > arranging or suits_tree(self._metric, width, "auto")
@@ -182,7 +184,7 @@ class LazyIndex:
 
     def _narrowed(self) -> Metric:
         metric = self._metric
-        if metric.is_sparse:
+        if metric.is_sparse or self._rows.shape[1] > MAX_COLUMNS:
             return metric
         return make_metric(metric.name, metric.p, narrowest_for(self._rows))
 

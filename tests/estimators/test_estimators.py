@@ -316,3 +316,10 @@ def test_a_regressor_takes_the_weights_functions_that_scikit_learns_does(weights
             for m in (lknn, reference)
         )
     np.testing.assert_allclose(ours, theirs)
+
+
+@pytest.mark.parametrize("engine", ["auto", "scan"])
+def test_rows_too_wide_for_the_scan_are_searched_all_the_same(engine):
+    rows = np.repeat(np.array([[0], [255], [254]], np.uint8), 600_000, axis=1)
+    found = lknn.NearestNeighbors(n_neighbors=2, engine=engine).fit(rows).kneighbors()
+    np.testing.assert_allclose(found[0] / 600_000**0.5, [[254, 255], [1, 255], [1, 254]])

@@ -122,7 +122,7 @@ def _nearest_in_child(model, queries, sender):
 def test_an_estimator_takes_the_card_by_itself_and_its_forked_copy_does_not(monkeypatch):
     monkeypatch.setattr("lknn.gpu.pool.START", 0)
     rows, queries = np.split(np.random.default_rng(0).random((105_000, 64), np.float32), [100_000])
-    model = lknn.NearestNeighbors().fit(rows)
+    model = lknn.NearestNeighbors(n_jobs=1).fit(rows)
     model.kneighbors(queries[:1])
     assert not model._index.index.shard.is_on_gpu
     found = model.kneighbors(queries)[1]
