@@ -15,10 +15,10 @@ from lknn.kernels.dense import Layer
 from lknn.learned.adam import Adam
 from lknn.learned.schedule import paces
 from lknn.learned.training import as_array, training_on
-from lknn.preprocessing.distance_map import DistanceMap, Inputs
+from lknn.preprocessing.distance_map import DistanceMap, Inputs, hat_peaks, hats
 
-_BATCH, _OUTPUTS = 1024, 32
-_ALL_WAVES = 320  # of all the columns together
+_OUTPUTS = 32
+_ALL_WAVES, _ALL_HATS = 320, 1024  # of all the columns together
 _DECAY = 0.05
 _AVERAGED = 0.005  # A step's share in the running mean of the weights, which is what is kept.
 _SPAN = 40.0  # Weights further below the nearest row's are subnormal, which is slow.
@@ -31,13 +31,16 @@ class Recipe(NamedTuple):
     hidden: tuple[int, ...] = ()
     waves: int = 0  # of one column, at most
     dropout: float = 0.0
+    hats: int = 0  # of one column, at most
+    batch: int = 1024
 
 
-# The first network suits answers that change smoothly, and the second those that turn on details.
+# The first network suits answers that change smoothly. The second suits those that turn on a
+# column's particular values; it is brief, since it soon starts to learn the rows by heart.
 RECIPES = (
     Recipe(300, 3e-2),
-    Recipe(800, 3e-3, (256, 128), 8, 0.1),
-    Recipe(1400, 4e-3, (256, 128), 48, 0.3),
+    Recipe(800, 4e-3, (256, 128), 8, 0.15),
+    Recipe(300, 4e-3, (256, 128), 8, 0.3, hats=128, batch=512),
 )
 
 
@@ -56,16 +59,14 @@ def train_map(
     `answers` has integers for classes, or floats for targets of unit variance.
     """
     with training_on(threads):
-        rows, truth = (torch.tensor(a, device=device) for a in (inputs.apply(values), answers))
-        network, rng = _Network(inputs, recipe, seed, device), np.random.default_rng(seed)
+        rows, rng = inputs.apply(values), np.random.default_rng(seed)
+        network = _Network(inputs, rows, recipe, seed, device)
         optimiser = Adam(network.parameters, device, _DECAY)
         checks = {round(share * recipe.steps) for share in _CHECKS}
         for step, pace in enumerate(paces(np.arange(recipe.steps), [0, recipe.steps]), 1):
-            batch = torch.tensor(
-                rng.choice(len(rows), min(_BATCH, len(rows)), False), device=device
-            )
-            vectors = network(rows[batch])
-            vectors.backward(_gradient(vectors.detach(), truth[batch]))
+            batch = rng.choice(len(rows), min(recipe.batch, len(rows)), False)
+            vectors, truth = network(rows[batch]), torch.tensor(answers[batch], device=device)
+            vectors.backward(_gradient(vectors.detach(), truth))
             optimiser.rate.fill_(recipe.rate * pace)
             optimiser.step()
             network.average(max(_AVERAGED, 4 / (step + 3)))
@@ -76,7 +77,9 @@ def train_map(
 class _Network:
     """This is the trainable form of a `DistanceMap`. It starts out close to the plain distance."""
 
-    def __init__(self, inputs: Inputs, recipe: Recipe, seed: int, device: str) -> None:
+    def __init__(
+        self, inputs: Inputs, rows: np.ndarray, recipe: Recipe, seed: int, device: str
+    ) -> None:
         rng, width, ranked = np.random.default_rng([seed, 1]), len(inputs.centre), len(inputs.knots)
         self._inputs, self._generator = inputs, torch.Generator(device).manual_seed(seed)
         self._dropout = recipe.dropout
@@ -89,7 +92,10 @@ class _Network:
         self._linear = parameter(turn if width >= outputs else turn.T)
         waves = min(_ALL_WAVES // max(ranked, 1), recipe.waves)
         self._frequencies = parameter(rng.standard_normal((ranked, waves)))
-        sizes = [width + 2 * ranked * waves, *recipe.hidden, outputs] if recipe.hidden else []
+        most = min(_ALL_HATS // max(ranked, 1), recipe.hats)
+        self._peaks = tuple(hat_peaks(column, most) for column in rows.T[: ranked if most else 0])
+        features = width + 2 * ranked * waves + sum(map(len, self._peaks))
+        sizes = [features, *recipe.hidden, outputs] if recipe.hidden else []
         self._layers = [
             (parameter(rng.uniform(-1, 1, shape) / shape[0] ** 0.5), parameter(np.zeros(shape[1])))
             for shape in itertools.pairwise(sizes)
@@ -97,16 +103,18 @@ class _Network:
         self.parameters = [self._linear, self._frequencies, *itertools.chain(*self._layers)]
         self._means = [weights.detach().clone() for weights in self.parameters]
 
-    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+    def __call__(self, rows: np.ndarray) -> torch.Tensor:
+        device = self._linear.device
+        inputs, heights = (torch.tensor(a, device=device) for a in (rows, hats(rows, self._peaks)))
         vectors = inputs @ self._linear
         if not self._layers:
             return vectors
         phases = (inputs[:, : len(self._frequencies), None] * self._frequencies).flatten(1)
-        hidden = torch.cat([inputs, phases.sin(), phases.cos()], dim=1)
+        hidden = torch.cat([inputs, phases.sin(), phases.cos(), heights], dim=1)
         for depth, (weights, biases) in enumerate(self._layers):
             hidden = torch.addmm(biases, hidden.relu() if depth else hidden, weights)
             if not depth:  # torch's own dropout would draw from the whole process's generator.
-                draws = torch.rand(hidden.shape, generator=self._generator, device=hidden.device)
+                draws = torch.rand(hidden.shape, generator=self._generator, device=device)
                 hidden = hidden * draws.ge_(self._dropout).div_(1 - self._dropout)
         return vectors + hidden
 
@@ -117,7 +125,7 @@ class _Network:
     def as_map(self) -> DistanceMap:
         linear, frequencies, *others = map(as_array, self._means)
         layers = tuple(map(Layer, others[::2], others[1::2]))
-        return DistanceMap(self._inputs, linear, frequencies, layers)
+        return DistanceMap(self._inputs, linear, frequencies, self._peaks, layers)
 
 
 def _gradient(vectors: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:

@@ -1,12 +1,13 @@
 """A learned distance is the Euclidean one between rows that have passed through a `DistanceMap`.
 
     inputs = standardised columns, or for a network scores of their ranks
-    hidden = ReLU layers over [inputs, sines and cosines of each ranked input]
+    hidden = ReLU layers over [inputs, sines and cosines of each ranked input, its hat functions]
     vector = linear(inputs) + linear(hidden)
 
 This module holds a trained map as arrays, and applies it. It needs no torch.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,7 @@ from lknn.threads import chunks, map_in_threads
 
 _KNOTS = 128
 _CHUNK = 1024  # rows whose hidden layers stay in cache
+_HAT_HEIGHT = 3.0  # Few rows reach any one hat, so at a height of 1 it would be learned too late.
 _FARTHEST = 1e12  # standard deviations, which float32 can still multiply
 
 
@@ -65,6 +67,27 @@ def _ranking(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return knots, (ndtri(shares).clip(-3, 3) + even) / 2
 
 
+def hat_peaks(column: np.ndarray, most: int) -> np.ndarray:
+    """Pick a column's distinct values, or an even spread of them if there are too many."""
+    distinct = np.unique(column)
+    return distinct[np.linspace(0, len(distinct) - 1, min(most, len(distinct))).astype(int)]
+
+
+def hats(inputs: np.ndarray, peaks: Sequence[np.ndarray]) -> np.ndarray:
+    """Give each row a value for each peak of its first columns.
+
+    A hat function is highest at its own peak, and falls in a straight line to zero at the next.
+    With them a network can treat one amount, such as a price or a code, unlike those beside it.
+    """
+    rows, first = np.arange(len(inputs)), 0
+    heights = np.zeros((len(inputs), sum(map(len, peaks))), np.float32)
+    for column, own in zip(inputs.T, peaks, strict=False):
+        place = np.interp(column, own, np.arange(first, first := first + len(own)))
+        heights[rows, np.ceil(place).astype(int)] = _HAT_HEIGHT * (place % 1)
+        heights[rows, place.astype(int)] = _HAT_HEIGHT * (1 - place % 1)
+    return heights
+
+
 @dataclass(frozen=True)
 class DistanceMap:
     """This maps transformed rows to short vectors. A linear one has no `layers`."""
@@ -72,6 +95,7 @@ class DistanceMap:
     inputs: Inputs
     linear: np.ndarray  # (inputs, outputs)
     frequencies: np.ndarray  # (ranked inputs, waves of each)
+    peaks: tuple[np.ndarray, ...]  # of each ranked input's hat functions, if there are any
     layers: tuple[Layer, ...]
 
     @property
@@ -89,7 +113,7 @@ class DistanceMap:
             return vectors
         phases = inputs[:, : len(self.frequencies), None] * self.frequencies
         phases = phases.reshape(len(inputs), self.frequencies.size)
-        hidden = np.hstack([inputs, np.sin(phases), np.cos(phases)])
+        hidden = np.hstack([inputs, np.sin(phases), np.cos(phases), hats(inputs, self.peaks)])
         for layer in self.layers[:-1]:
             hidden = np.maximum(layer(hidden), 0)
         return vectors + self.layers[-1](hidden)

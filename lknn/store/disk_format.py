@@ -201,6 +201,7 @@ class _DistanceMap(TypedDict):
     inputs: dict[Literal["centre", "spread", "knots", "scores"], _Array]
     linear: _Array
     frequencies: _Array
+    peaks: list[_Array]
     layers: list[_Layer]
 
 

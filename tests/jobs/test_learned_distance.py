@@ -11,8 +11,8 @@ import torch
 
 import lknn
 from lknn.learned import map_training
-from lknn.learned.map_training import Recipe
-from lknn.preprocessing.distance_map import Inputs
+from lknn.learned.map_training import RECIPES, Recipe
+from lknn.preprocessing.distance_map import Inputs, hat_peaks, hats
 from lknn.store.layout import load_encoder
 from lknn.store.versions import open_index
 from tests import oracle
@@ -20,8 +20,7 @@ from tests import oracle
 
 @pytest.fixture(autouse=True)
 def short_training(monkeypatch):
-    monkeypatch.setattr(map_training, "_BATCH", 256)
-    recipes = Recipe(100, 5e-2), Recipe(160, 1e-2, (64, 32), 8, 0.1)
+    recipes = Recipe(100, 5e-2, batch=256), Recipe(160, 1e-2, (64, 32), 8, 0.1, batch=256)
     monkeypatch.setattr(map_training, "RECIPES", recipes)
 
 
@@ -58,6 +57,29 @@ def test_a_map_finds_the_columns_that_matter_and_every_engine_searches_it(jobs):
     subprocess.run(
         [sys.executable, "-c", script, index, jobs.file(queries), jobs.path()], check=True
     )
+
+
+def test_a_map_tells_a_columns_particular_values_apart(jobs, monkeypatch):
+    """Each of 100 amounts has a label of its own, unrelated to those of the amounts beside it."""
+    monkeypatch.setattr(map_training, "RECIPES", [RECIPES[-1]._replace(steps=100, batch=256)])
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(3000, 4))).add_prefix("x")
+    table["amount"] = rng.integers(100, size=len(table)) * 25
+    table["y"] = rng.integers(2, size=2500)[table["amount"]]
+    plain, learned = (
+        jobs.predict(jobs.build(table[:2500], label="y", k=5, metric=metric), table[2500:])[1]
+        for metric in ("euclidean", "learned")
+    )
+    assert learned["accuracy"] > 0.97 > 0.7 > plain["accuracy"]
+
+
+def test_hat_functions_interpolate_between_their_peaks():
+    inputs = np.array([[-9, 5, 7], [0, 5, 7], [0.25, 6, 7], [1, 5, 7], [2.5, 5, 7], [9, 4, 7]])
+    peaks = [hat_peaks(np.array([3.0, 0, 1, 1, 0]), 8), hat_peaks(np.full(4, 5.0), 8)]
+    expected = [np.interp(inputs[:, 0], [0, 1, 3], row) for row in np.eye(3)] + [np.ones(6)]
+    heights = hats(inputs, peaks)
+    np.testing.assert_allclose(heights / heights.max(), np.transpose(expected))
+    assert list(hat_peaks(np.arange(101), 3)) == [0, 50, 100]
 
 
 def test_pure_noise_keeps_the_plain_distance(jobs):
@@ -145,8 +167,7 @@ def test_the_written_gradient_is_autograds(truth):
 
 def test_the_stored_map_is_the_trained_network():
     values = np.random.default_rng(0).exponential(size=(50, 5))
-    network = map_training._Network(
-        inputs := Inputs.fit(values, 3, True), Recipe(1, 0.1, (16, 8), 4), 0, "cpu"
-    )
-    expected = network(torch.tensor(inputs.apply(values))).detach()
+    inputs, recipe = Inputs.fit(values, 3, True), Recipe(1, 0.1, (16, 8), 4, hats=10)
+    network = map_training._Network(inputs, rows := inputs.apply(values), recipe, 0, "cpu")
+    expected = network(rows).detach()
     np.testing.assert_allclose(network.as_map().apply(values), expected, atol=1e-4)
