@@ -9,6 +9,10 @@ class LockLostError(LknnError):
     """Another job has taken over the folder on S3 that this one was writing to."""
 
 
+class GpuFullError(LknnError):
+    """The GPU has no room for even the smallest piece of a search."""
+
+
 class InputError(LknnError, ValueError):
     """The user's files or options are at fault. The command line exits with status 2."""
 

@@ -81,11 +81,11 @@ def inspect_gpu(work: str) -> Device:
         try:
             importlib.import_module(_MODULES[work]).rehearse()
         except Exception as error:
-            cause = f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}"
+            cause = f"{type(error).__name__}: {textwrap.shorten(str(error), 300).rstrip('.')}"
             return Device(problem=f"{work} fails with {cause}")
         _passed.add(work)
     if is_interpreted():
         return Device("Triton's interpreter")
-    card = torch.cuda.get_device_properties()
+    card = torch.cuda.get_device_properties(0)
     rate = card.multi_processor_count * _TENSOR_RATES.get((card.major, card.minor), _OTHER_RATE)
     return Device("cuda", slowness=max(_H100_RATE / rate, 1))

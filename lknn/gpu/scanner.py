@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from lknn.errors import LknnError
+from lknn.errors import GpuFullError, LknnError
 from lknn.gpu import streams
 from lknn.gpu.routing import GpuRouter
 from lknn.gpu.rows import RowSource
@@ -42,6 +42,7 @@ _BLOCK_BYTES = 4 << 30
 _MOST_QUERIES = 1 << 17
 _USUAL_VISITS = 64
 _SPARE_CANDIDATES = (8, 128, 2048)  # beyond k, at each try
+_FULL = "The GPU has too little free memory. Free some, or use --device cpu."
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,10 @@ class Scanner:
         """Prepare to search some rows, whose cells are the range `cells` of the whole index."""
         self._source, self._projection, self._cells = source, projection, cells
         self.outline, count = source.outline, len(source.positions)
-        self._cell_starts = streams.upload(self.outline.cell_starts)
+        try:
+            self._cell_starts = streams.upload(self.outline.cell_starts)
+        except torch.OutOfMemoryError:
+            raise GpuFullError(_FULL) from None
         streams.finish()
         fitting = int(_RESIDENT_SHARE * streams.free_bytes()) // row_bytes(self.outline)
         self.section_rows = count if fitting >= count else fitting // 2
@@ -134,9 +138,7 @@ class Scanner:
                 return answers, np.sum(works, axis=0)
             except torch.OutOfMemoryError:
                 if self.section_rows <= SLAB:
-                    raise LknnError(
-                        "The GPU has too little free memory. Free some, or use --device cpu."
-                    ) from None
+                    raise GpuFullError(_FULL) from None
             self.section_rows, self._resident = self.section_rows // 2, None
             # The failed try's tensors hang on to its futures, in cycles; one may still be loading.
             streams.loading.submit(gc.collect).result()
@@ -259,7 +261,7 @@ class Scanner:
 
 def rehearse() -> None:
     """Run a tiny search, which raises if the kernels do not compile or rows miss themselves."""
-    if streams.DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+    if streams.DEVICE.type == "cuda" and torch.cuda.get_device_capability(0) < (8, 0):
         # On older GPUs Triton uses no tensor cores, and wide rows would outgrow shared memory.
         raise LknnError("the GPU is older than Ampere (compute capability 8.0)")
     values = np.random.default_rng(0).standard_normal((2 * TILE + 1, 16), np.float32)

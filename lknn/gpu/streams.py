@@ -13,7 +13,8 @@ import torch
 
 from lknn.gpu.devices import is_interpreted
 
-DEVICE = torch.device("cpu" if is_interpreted() else "cuda")
+# A plain "cuda" is each thread's current card, which a caller may have changed for its own thread.
+DEVICE = torch.device("cpu" if is_interpreted() else "cuda:0")
 SEARCHING_STREAMS = 3
 _INTERPRETED_BYTES = 1 << 30
 _launching = threading.Lock()  # a first launch compiles, and the interpreter patches globals
@@ -42,15 +43,15 @@ def upload(array: np.ndarray) -> torch.Tensor:
 def finish() -> None:
     """Wait for this thread's stream, before another reads what it wrote."""
     if DEVICE.type == "cuda":
-        torch.cuda.current_stream().synchronize()
+        torch.cuda.current_stream(DEVICE).synchronize()
 
 
 def free_bytes() -> int:
     """Return the GPU's free memory, counting what torch has reserved but does not use."""
     if DEVICE.type != "cuda":
         return _INTERPRETED_BYTES
-    idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    return int(torch.cuda.mem_get_info()[0] + idle)
+    idle = torch.cuda.memory_reserved(DEVICE) - torch.cuda.memory_allocated(DEVICE)
+    return int(torch.cuda.mem_get_info(DEVICE)[0] + idle)
 
 
 def shared_bytes() -> int:

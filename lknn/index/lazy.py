@@ -10,6 +10,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from lknn.errors import GpuFullError
 from lknn.index.cells import Cells, as_given, has_own_tree_order, suits_tree
 from lknn.index.check import Request
 from lknn.index.encoder import Encoder
@@ -128,16 +129,19 @@ class LazyIndex:
             batch = QueryBatch(index.shard.metric.encode_queries(queries), radii=radii)
         if stage == _Stage.AS_GIVEN:
             radius = np.inf if request.radius is None else request.radius
-            plan = Plan(SearchParams("direct", request.k, radius))
-        else:
-            plan = index.plan(batch, request, threads, device)
-        if batch.row_ids is None:
-            return index.search(batch, plan, threads).neighbors
-        with using_threads(threads):
-            return in_query_order(_self_join(index, batch, plan, threads), batch.row_ids)
+            return _answer(index, batch, Plan(SearchParams("direct", request.k, radius)), threads)
+        try:
+            return _answer(index, batch, index.plan(batch, request, threads, device), threads)
+        except GpuFullError:
+            # The caller's own model may have filled a card that the caller never offered to lknn.
+            if device == "cuda":
+                raise
+        return _answer(index, batch, index.plan(batch, request, threads, "cpu"), threads)
 
     def _advance(self, threads: int, device: str) -> None:
         """Move on to the stage that the queries call for."""
+        if device == "cuda" and self._stage != _Stage.ARRANGED:
+            self.build(1.0, threads, device)
         stage, rows = self._wanted_stage(), self._rows
         if self.index and stage <= self._stage:
             return
@@ -187,6 +191,14 @@ class LazyIndex:
         if metric.is_sparse or self._rows.shape[1] > MAX_COLUMNS:
             return metric
         return make_metric(metric.name, metric.p, narrowest_for(self._rows))
+
+
+def _answer(index: Index, batch: QueryBatch, plan: Plan, threads: int) -> Neighbors:
+    """Search as planned, and return the neighbours in the order of the caller's queries."""
+    if batch.row_ids is None:
+        return index.search(batch, plan, threads).neighbors
+    with using_threads(threads):
+        return in_query_order(_self_join(index, batch, plan, threads), batch.row_ids)
 
 
 def _self_join(index: Index, rows: QueryBatch, plan: Plan, threads: int) -> list[Neighbors]:

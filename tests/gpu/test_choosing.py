@@ -1,10 +1,12 @@
 """Where `auto` searches, for sizes that only a real card has time for. Most are only planned."""
 
 import multiprocessing
+import pickle
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import lknn
 from lknn.gpu.devices import Device, has_passed
@@ -14,6 +16,7 @@ from lknn.index.memory import Index
 from lknn.index.planner import Costs
 from lknn.index.queries import QueryBatch
 from lknn.metrics import make_metric
+from tests import oracle
 from tests.samples import clustered
 
 
@@ -111,6 +114,31 @@ def test_a_gpu_scans_outright_where_cpus_would_route(index):
         ("learned", False),
         ("scan", True),
     ]
+
+
+@pytest.mark.parametrize("failing", ["streams.upload", "Section"])
+def test_an_estimator_leaves_a_full_card_for_cpus_unless_told_to_use_it(monkeypatch, failing):
+    def run_out(*arguments):
+        tries.append(arguments)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("lknn.index.memory.own_gpu", lambda s: Cards(is_started=True, setting=s))
+    monkeypatch.setattr("lknn.index.gpu_costs.GpuCosts.scan", lambda *_: 0)
+    rows, queries, tries = clustered(1000, 21, 0)[0], clustered(3000, 21, 1)[0], []
+    model = lknn.NearestNeighbors(engine="scan", n_jobs=1).fit(rows)
+    monkeypatch.setattr(f"lknn.gpu.scanner.{failing}", run_out)
+    oracle.assert_nearest(*model.kneighbors(queries), rows, queries)
+    assert tries
+    with pytest.raises(lknn.LknnError, match="too little free memory"):
+        model.set_params(device="cuda").kneighbors(queries)
+
+
+def test_an_unpickled_estimator_uses_the_card_that_it_was_told_to_from_its_first_query():
+    rows = clustered(300, 21, 0)[0]
+    saved = pickle.dumps(lknn.NearestNeighbors().fit(rows).set_params(device="cuda"))
+    model = pickle.loads(saved)
+    oracle.assert_nearest(*model.kneighbors(rows[:2]), rows, rows[:2])
+    assert model._index.index.shard.is_on_gpu
 
 
 def _nearest_in_child(model, queries, sender):

@@ -12,7 +12,12 @@ import pytest
 @pytest.mark.parametrize(
     ("capability", "shared_bytes", "cases"),
     [
-        pytest.param(90, 227 << 10, ["float32:128:euclidean", "uint8:141:cosine"], id="Hopper"),
+        pytest.param(
+            90,
+            227 << 10,
+            ["float32:128:euclidean", "float32:64:euclidean", "uint8:141:cosine"],
+            id="Hopper",
+        ),
         pytest.param(86, 99 << 10, ["float64:128:euclidean"], id="Ampere"),
     ],
 )
