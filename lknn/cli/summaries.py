@@ -114,7 +114,7 @@ def _tuning(report: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _answers(report: Mapping[str, Any], out: str) -> dict[str, str]:
-    recall, files = report["recall"], report["files"]
+    recall, files = report["recall"], [file for file in report["files"] if not file["error"]]
     origin = "of the index" if report["job"] == "inspect" else f"from {len(files):,} file(s)"
     if withheld := report.get("unsure", 0) + report.get("too_far", 0):
         origin = f"answered of {report['rows'] + withheld:,} {origin}"

@@ -91,7 +91,7 @@ def answer_figures(
         )
     sizes = {asked.manifest.layout.rows}
     sizes |= {rows for s in asked.manifest.sources for rows in (s.rows, s.rows - s.dropped)}
-    figures = summary.row_figures(total, task) | {
+    figures: dict[str, Any] = summary.row_figures(total, task) | {
         "scanned_per_query": tally.scanned
         / max(total.searched + tally.without_neighbors * asked.result.marks_alone, 1),
         "without_neighbors": tally.without_neighbors,
@@ -102,6 +102,11 @@ def answer_figures(
             for source, result in results.items()
         ],
     }
+    if asked.manifest.schema.is_libsvm and any(file["far"] for file in figures["files"]):
+        job.note(
+            "A LIBSVM file looks far if it counts its indices from 0 and the training files count "
+            "from 1, or the reverse. scikit-learn writes from 0, and LIBSVM's own files from 1."
+        )
     for output in asked.result.outputs:
         figures |= output.figures(tally, total, job.note)
     return figures

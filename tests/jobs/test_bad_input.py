@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import lknn
+from lknn.cli.summaries import _answers
 from lknn.store.versions import writing_index
 from tests.jobs.harness import snapshot
 from tests.samples import clustered
@@ -89,6 +90,7 @@ def test_one_bad_file_does_not_stop_the_others(jobs):
     with pytest.raises(lknn.FilesFailedError, match="2 of 4 files failed") as failure:
         lknn.predict(jobs.build(GOOD, label="y"), files, out := jobs.path())
     assert [file["rows"] for file in failure.value.report["files"]] == [40, 0, 0, 40]
+    assert "80 from 2 file(s)" in _answers(failure.value.report, str(out))["Rows"]
     assert sorted(path.name for path in out.glob("*.csv")) == [files[0].name, files[3].name]
     assert files[1].name in json.loads((out / "report.json").read_text())["files"][1]["error"]
 

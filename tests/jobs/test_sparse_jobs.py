@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 import scipy.sparse
 import zarr
-from sklearn.datasets import dump_svmlight_file
+from sklearn.datasets import dump_svmlight_file, load_digits
 from sklearn.metrics import pairwise_distances
 
 import lknn
@@ -223,6 +223,21 @@ def test_a_libsvm_querys_higher_indices_count_in_its_distances(jobs, metric, las
     np.testing.assert_allclose(
         table["distance"], oracle.nearest(rows, queries, 2, metric)[0].ravel()
     )
+
+
+@pytest.mark.parametrize("from_zero", [False, True])
+def test_a_libsvm_file_that_counts_from_another_index_is_flagged_with_the_cause(jobs, from_zero):
+    rows, labels = load_digits(return_X_y=True)
+
+    def saved(some, zero_based):
+        path = jobs.path().with_suffix(".libsvm")
+        dump_svmlight_file(rows[some], labels[some], str(path), zero_based=zero_based)
+        return path
+
+    index = jobs.build(saved(slice(None, None, 2), from_zero), label="label", k=3)
+    for zero_based in (False, True):
+        notes = lknn.predict(index, saved(slice(1, 400, 2), zero_based), jobs.path())["notes"]
+        assert any("counts its indices" in note for note in notes) == (zero_based != from_zero)
 
 
 def test_a_growing_vocabulary_is_an_update(jobs):
