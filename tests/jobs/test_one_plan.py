@@ -25,7 +25,7 @@ def test_both_kinds_of_index_give_the_same_plan(jobs, monkeypatch, partition_row
     settings = {"k": 5, "engine": "learned", "recall": 0.9, "cell_rows": 25}
     settings["partition_rows"] = partition_rows
     lknn.build(rows, stored := jobs.path(), label=labels, **settings)
-    report, manifest = lknn.predict(stored, queries, jobs.path()), open_index(str(stored))
+    report, manifest = lknn.predict(stored, queries, explain=5), open_index(str(stored))
     in_memory = Index.build(rows, make_metric("euclidean"), payload={"targets": labels}, **settings)
 
     assert in_memory.survey == manifest.survey
@@ -38,4 +38,9 @@ def test_both_kinds_of_index_give_the_same_plan(jobs, monkeypatch, partition_row
     assert len(np.unique(plan.thresholds.logits)) > 1
     assert to_threshold(plan.params.logit) == report["threshold"]
     assert plan.widened == report["recall"]["widened"]
-    assert in_memory.search(batch, plan).work[0] / len(queries) == report["scanned_per_query"]
+    found, explained = in_memory.search(batch, plan), report.to_pandas()
+    np.testing.assert_array_equal(
+        explained.filter(regex=r"^neighbor_\d$"), found.neighbors.row_ids.reshape(-1, 5)
+    )
+    # Which blocks a scan can skip also depends on how its rows and queries happen to be grouped.
+    assert found.work[0] / len(queries) == pytest.approx(report["scanned_per_query"], rel=1e-3)
