@@ -60,8 +60,7 @@ def _ranking(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     from scipy.special import ndtri
 
     every, distinct = np.sort(column), np.unique(column)
-    picks = [own[np.linspace(0, len(own) - 1, _KNOTS).astype(int)] for own in (every, distinct)]
-    knots = np.sort(np.concatenate(picks))
+    knots = np.sort(np.concatenate([_evenly_spaced(own, _KNOTS) for own in (every, distinct)]))
     shares = (every.searchsorted(knots) + every.searchsorted(knots, "right")) / 2 / len(every)
     even = ((distinct.searchsorted(knots) + 0.5) / len(distinct) - 0.5) * 12**0.5
     return knots, (ndtri(shares).clip(-3, 3) + even) / 2
@@ -70,7 +69,12 @@ def _ranking(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def hat_peaks(column: np.ndarray, most: int) -> np.ndarray:
     """Pick a column's distinct values, or an even spread of them if there are too many."""
     distinct = np.unique(column)
-    return distinct[np.linspace(0, len(distinct) - 1, min(most, len(distinct))).astype(int)]
+    return _evenly_spaced(distinct, min(most, len(distinct)))
+
+
+def _evenly_spaced(values: np.ndarray, count: int) -> np.ndarray:
+    """Take so many values at even steps, from the first to the last."""
+    return values[np.linspace(0, len(values) - 1, count).astype(int)]
 
 
 def hats(inputs: np.ndarray, peaks: Sequence[np.ndarray]) -> np.ndarray:
@@ -82,9 +86,10 @@ def hats(inputs: np.ndarray, peaks: Sequence[np.ndarray]) -> np.ndarray:
     rows, first = np.arange(len(inputs)), 0
     heights = np.zeros((len(inputs), sum(map(len, peaks))), np.float32)
     for column, own in zip(inputs.T, peaks, strict=False):
-        place = np.interp(column, own, np.arange(first, first := first + len(own)))
+        place = np.interp(column, own, first + np.arange(len(own)))
         heights[rows, np.ceil(place).astype(int)] = _HAT_HEIGHT * (place % 1)
         heights[rows, place.astype(int)] = _HAT_HEIGHT * (1 - place % 1)
+        first += len(own)
     return heights
 
 
